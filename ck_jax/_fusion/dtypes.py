@@ -1,0 +1,42 @@
+"""The element types that kernels know, by their NumPy names."""
+
+import jax.numpy as jnp
+
+CPP_TYPES = {
+    "bool": "bool",
+    "int4": "i4",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+    "uint8": "u8",
+    "uint16": "u16",
+    "uint32": "u32",
+    "uint64": "u64",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    "float8_e4m3fnuz": "e4m3_fnuz",
+    "float8_e5m2fnuz": "e5m2_fnuz",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+}
+
+FP8_TYPES = tuple(name for name in CPP_TYPES if name.startswith("float8"))
+
+
+def bits(dtype: str) -> int:
+    """The width of one element in device memory, where XLA packs int4 two to a byte."""
+    return 4 if dtype == "int4" else 8 * jnp.dtype(dtype).itemsize
+
+
+def is_float(dtype: str) -> bool:
+    return jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
+
+
+def accumulate_type(dtype: str) -> str:
+    """The type in which values of `dtype` are summed."""
+    if not is_float(dtype):
+        return dtype
+    return "float64" if dtype == "float64" else "float32"

@@ -1,0 +1,1 @@
+"""Pure functions from a problem and an architecture to kernel launches. May import `_fusion`."""

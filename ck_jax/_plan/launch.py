@@ -1,0 +1,131 @@
+"""What a planner hands to the runtime: launches over the buffers of one custom call."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from ck_jax._fusion.dtypes import CPP_TYPES
+from ck_jax._plan.sizes import Size
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A dense row-major array of the call. `index` runs over operands, results, then scratch."""
+
+    index: int
+    shape: tuple[Size, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """The address of a buffer, as a pointer to `dtype` if that is not the buffer's own."""
+
+    buffer: Buffer
+    writable: bool = False
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A descriptor for Hopper's copy engine, encoded at the launch. Dimensions run fastest first."""
+
+    buffer: Buffer
+    element_bytes: int
+    sizes: tuple[Size, ...]
+    byte_strides: tuple[Size, ...]  # of every dimension but the first
+    box: tuple[int, ...]
+    swizzle_bytes: int = 0
+    byte_offset: Size = 0
+
+
+Argument: TypeAlias = Pointer | TensorMap | Size | float
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. Its only parameter is a struct of `arguments`, in order.
+
+    Pointers, sizes (as i64) and floats (as f64) take 8 bytes each. Tensor maps take 128, aligned to
+    128, and come first.
+    """
+
+    name: str
+    source: str
+    arguments: tuple[Argument, ...]
+    grid: tuple[Size, Size, Size]  # in blocks; on the CPU, tasks. An empty grid launches nothing
+    block: int
+    shared_bytes: int = 0  # dynamic shared memory
+    cluster: int = 1  # blocks per cluster along x, on sm_90 and later
+    overlaps: bool = False  # may start early: the kernel calls `await_previous_kernel` before any access
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The launches of one custom call, in stream order."""
+
+    launches: tuple[Launch, ...]
+    scratch: tuple[Buffer, ...] = ()  # uninitialised; their indices follow the results'
+    aliases: tuple[tuple[int, int], ...] = ()  # (operand, result) positions that share memory
+    slower_than_xla: str | None = None  # why `auto` should not use this plan
+
+
+def float_bits(value: float) -> int:
+    """A float argument as the i64 that the handler packs."""
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+def _declaration(name: str, argument: Argument) -> str:
+    if isinstance(argument, Pointer):
+        element = CPP_TYPES[argument.dtype or argument.buffer.dtype]
+        return f"{'' if argument.writable else 'const '}{element}* {name};"
+    if isinstance(argument, TensorMap):
+        return f"TensorMap {name};"
+    return f"{'f64' if isinstance(argument, float) else 'i64'} {name};"
+
+
+def _constant(name: str, value: int | bool) -> str:
+    if isinstance(value, bool):
+        return f"static constexpr bool {name} = {str(value).lower()};"
+    return f"static constexpr {'int' if abs(value) < 2**31 else 'i64'} {name} = {value};"
+
+
+def instantiate(
+    name: str,
+    header: str,
+    template: str,
+    *,
+    arguments: Mapping[str, Argument],
+    grid: Sequence[Size],
+    block: int,
+    constants: Mapping[str, int | bool] | None = None,
+    types: Mapping[str, str] | None = None,
+    members: str = "",
+    blocks_per_core: int = 1,
+    shared_bytes: int = 0,
+    cluster: int = 1,
+    overlaps: bool = False,
+) -> Launch:
+    """A launch of the function `template` of `header` on a generated `struct Problem`.
+
+    The struct holds `arguments` as fields, `constants` as constexpr members, `types` as aliases and
+    `members` verbatim. A template reads `problem.width` whether that is an argument or a constant,
+    so the planner alone decides what is compiled in. `blocks_per_core` caps the registers so that
+    that many blocks fit one multiprocessor.
+    """
+    fields = sorted(arguments.items(), key=lambda item: not isinstance(item[1], TensorMap))
+    lines = [
+        *(f"using {alias} = {value};" for alias, value in (types or {}).items()),
+        *(_constant(*item) for item in (constants or {}).items()),
+        *(_declaration(*item) for item in fields),
+        *members.splitlines(),
+    ]
+    body = "\n".join(f"  {line}".rstrip() for line in lines)
+    source = (
+        f'#include "{header}"\n\nnamespace ck {{\nstruct Problem {{\n{body}\n}};\n'
+        f"}}  // namespace ck\n\nCK_KERNEL({name}, {template}, {block}, {blocks_per_core})\n"
+    )
+    x, y, z = (*grid, 1, 1)[:3]
+    values = tuple(value for _, value in fields)
+    return Launch(name, source, values, (x, y, z), block, shared_bytes, cluster, overlaps)

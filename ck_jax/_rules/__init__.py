@@ -1,0 +1,1 @@
+"""The primitives and their JAX rules, each rule written once for every operation."""

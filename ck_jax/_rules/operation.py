@@ -1,0 +1,71 @@
+"""What an op tells the shared rules about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import jax
+
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.launch import Buffer, Plan
+
+Shape: TypeAlias = tuple[Any, ...]  # dimensions may be symbolic
+
+# One label per dimension, as in an einsum. Dimensions with equal labels are split over devices
+# alike. None marks one that each device needs whole, or one of size 1 that broadcasts.
+Labels: TypeAlias = tuple[Hashable | None, ...]
+
+
+@dataclass(frozen=True)
+class ResultType:
+    shape: Shape
+    dtype: str
+    labels: Labels
+    summed: frozenset[Hashable] = frozenset()  # labels whose shards give partial sums
+
+
+@dataclass(frozen=True)
+class Signature:
+    operands: tuple[Labels, ...]
+    results: tuple[ResultType, ...]
+
+
+class Operation(ABC):
+    """The static part of one custom call. Subclasses are frozen dataclasses.
+
+    An operation holds no batch size, and accepts more leading axes on all its operands at once,
+    each of one size or of size 1. Its results then gain those axes. That is all `vmap` needs.
+    """
+
+    # The primitive is "ck_" + name, and the custom call's target "ck_jax_" + name.
+    name: ClassVar[str]
+
+    # Whether, under Auto sharding, each device may run the kernel on its share of the leading
+    # labelled axes, for the price of broadcasting the smaller operands along them.
+    partitionable: ClassVar[bool] = True
+
+    @abstractmethod
+    def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
+        """The labels of the operands, and the types of the results."""
+
+    @abstractmethod
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        """The results in plain JAX, for where there is no kernel. It is never differentiated."""
+
+    @abstractmethod
+    def plans(
+        self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
+    ) -> Iterator[Plan]:
+        """Ways to run it, best first; a later one serves if an earlier one has no code object.
+
+        Raises `UnsupportedError` if there is none. No buffer is known to be empty.
+        """
+
+    def keeping(self, used: Sequence[bool]) -> tuple["Operation", Sequence[int]] | None:
+        """The operation with only the `used` results, and the operands it reads; None if fixed."""
+        return None
+
+    def with_wide_sums(self) -> "Operation":
+        """The operation with its summed results unrounded, to be added across devices."""
+        return self
