@@ -1,0 +1,52 @@
+"""Runs every test under the suite's backend: $CK_JAX_BACKEND, or else `emulate:gfx942`."""
+
+import os
+
+# JAX and ck_jax read these once, and the tests' subprocesses inherit them.
+os.environ.setdefault("CK_JAX_BACKEND", "emulate:gfx942")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
+if os.environ["CK_JAX_BACKEND"].startswith("emulate"):
+    os.environ["JAX_PLATFORMS"] = "cpu"
+
+import hypothesis
+import jax
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import compilers, has_gpu, on_cpu
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_gpu():
+        pytest.skip("needs a GPU, and CK_JAX_BACKEND=kernel")
+    for marker in item.iter_markers("compilers"):
+        if hint := compilers.missing(*marker.args):
+            if os.environ.get("CI") == "true":
+                pytest.fail(hint, pytrace=False)
+            pytest.skip(hint)
+
+
+@pytest.fixture
+def cpu_devices():
+    """Four CPU devices. On a machine with a GPU, the test's kernels are emulated on them."""
+    with on_cpu():
+        yield jax.devices("cpu")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,22 @@
+"""What all tests share: seeded data, the comparison with float64, and counts of custom calls."""
+
+from support.backends import SUITE_BACKEND, emulate, has_gpu, on_cpu
+from support.calls import custom_calls, launches, run
+from support.compare import assert_close, assert_same_bits, ulp
+from support.data import f64, random_array, rounded
+
+__all__ = [
+    "SUITE_BACKEND",
+    "assert_close",
+    "assert_same_bits",
+    "custom_calls",
+    "emulate",
+    "f64",
+    "has_gpu",
+    "launches",
+    "on_cpu",
+    "random_array",
+    "rounded",
+    "run",
+    "ulp",
+]

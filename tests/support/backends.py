@@ -1,0 +1,26 @@
+"""Where a test runs, when that is not simply the suite's backend on the default device."""
+
+import contextlib
+import os
+
+import jax
+
+import ck_jax as ck
+
+SUITE_BACKEND = os.environ["CK_JAX_BACKEND"]
+
+
+def has_gpu():
+    return jax.default_backend() != "cpu"
+
+
+@contextlib.contextmanager
+def emulate(arch):
+    """Runs the kernels of the AMD GPU `arch` on the CPU, whatever the default device is."""
+    with jax.default_device(jax.devices("cpu")[0]), ck.backend(f"emulate:{arch}"):
+        yield
+
+
+def on_cpu():
+    """Keeps the suite's backend if that runs on the CPU, and otherwise emulates."""
+    return emulate("gfx942") if has_gpu() else contextlib.nullcontext()
