@@ -1,0 +1,138 @@
+"""The GEMM as an operation: its signature, its plain JAX reference and its plans."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from ck_jax._fusion.dtypes import accumulate_type
+from ck_jax._fusion.interpret import interpret
+from ck_jax._fusion.program import Result
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.problem import gemm_problem
+from ck_jax._plan.gemm.select import gemm_plans
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._rules.operation import Labels, Operation, ResultType, Shape, Signature
+
+
+@dataclass(frozen=True)
+class Gemm(Operation):
+    """One GEMM with its epilogue. `GemmSpec` gives the order and the shapes of the operands."""
+
+    spec: GemmSpec
+
+    name: ClassVar[str] = "gemm"
+    partitionable: ClassVar[bool] = False
+
+    def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
+        spec, roles = self.spec, self.spec.by_role(shapes)
+        batch = [
+            next((shape[axis] for shape in shapes if shape[axis] != 1), 1)
+            for axis in range(len(roles.a) - 2)
+        ]
+        m = roles.a[-1 if spec.transpose_a else -2]
+        n = roles.b[0][-2 if spec.transpose_b else -1]
+        space = (*batch, m, n // 2 if spec.gating == "halves" else n)
+
+        n_label = None if spec.gating == "halves" else "n"
+        k_label = "k" if self._is_bare() else None
+
+        def labels(shape: Shape, row: Hashable, column: Hashable, swap: bool = False) -> Labels:
+            last = (column, row) if swap else (row, column)
+            names = (*(f"batch{axis}" for axis in range(len(batch))), *last)
+            return tuple(None if d == 1 else name for d, name in zip(shape, names, strict=True))
+
+        def result_type(result: Result) -> ResultType:
+            rank = len(space)
+            shape = tuple(1 if i - rank in result.collapsed else d for i, d in enumerate(space))
+            summed = {labels(space, "m", n_label)[axis] for axis in result.summed} | {k_label}
+            return ResultType(
+                shape, result.dtype, labels(shape, "m", n_label), frozenset(summed - {None})
+            )
+
+        def left(shape: Shape) -> Labels:
+            return labels(shape, "m", k_label, spec.transpose_a)
+
+        def right(shape: Shape) -> Labels:
+            return labels(shape, k_label, n_label, spec.transpose_b)
+
+        operands = (
+            left(roles.a),
+            *map(right, roles.b),
+            *([left(roles.a_scale)] if roles.a_scale else []),
+            *map(right, roles.b_scales),
+            *(labels(shape, "m", n_label) for shape in roles.epilogue),
+        )
+        return Signature(operands, tuple(map(result_type, spec.epilogue.results)))
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        spec, roles = self.spec, self.spec.by_role(operands)
+        a = self._factor(roles.a, roles.a_scale, spec.a_scale_block, spec.transpose_a, k_axis=-1)
+        products = [
+            jnp.matmul(
+                a,
+                self._factor(b, scale, spec.b_scale_block, spec.transpose_b, k_axis=-2),
+                precision="default" if spec.tf32 or a.dtype.itemsize < 4 else "highest",
+                preferred_element_type=spec.accumulate,
+            )
+            for b, scale in zip(roles.b, roles.b_scales or (None, None), strict=False)
+        ]
+        if spec.gating == "halves":
+            products = jnp.split(products[0], 2, axis=-1)
+        return interpret(spec.epilogue, *products, *roles.epilogue)
+
+    def plans(
+        self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
+    ) -> Iterator[Plan]:
+        return gemm_plans(gemm_problem(self.spec, operands, results), arch)
+
+    def keeping(self, used: Sequence[bool]) -> tuple["Gemm", Sequence[int]]:
+        spec = self.spec
+        results = [i for i, is_used in enumerate(used) if is_used]
+        program, inputs = spec.epilogue.pruned(
+            [spec.epilogue.results[i] for i in results], fixed=spec.accumulators
+        )
+        operands = [i - spec.accumulators for i in inputs[spec.accumulators :]]
+        in_place = None
+        if spec.in_place and spec.in_place[0] in operands and spec.in_place[1] in results:
+            in_place = (operands.index(spec.in_place[0]), results.index(spec.in_place[1]))
+        kept = [*range(spec.factor_count), *(spec.factor_count + i for i in operands)]
+        return Gemm(replace(spec, epilogue=program, in_place=in_place)), kept
+
+    def with_wide_sums(self) -> "Gemm":
+        program, is_bare = self.spec.epilogue, self._is_bare()
+        results = tuple(
+            replace(result, dtype=accumulate_type(program.nodes[result.node].dtype), saturate=False)
+            if result.summed or is_bare
+            else result
+            for result in program.results
+        )
+        return Gemm(replace(self.spec, epilogue=replace(program, results=results)))
+
+    def _is_bare(self) -> bool:
+        """Whether the results are plain products, so that devices may each take a part of K."""
+        spec, program = self.spec, self.spec.epilogue
+        return (
+            not (spec.a_scale_block or spec.b_scale_block)
+            and len(program.inputs) == spec.accumulators
+            and all(program.nodes[result.node].op == "input" for result in program.results)
+        )
+
+    def _factor(
+        self, values: jax.Array, scale: jax.Array | None, block: int, transposed: bool, k_axis: int
+    ) -> jax.Array:
+        """One matrix as it is multiplied: untransposed, cast and scaled."""
+        spec = self.spec
+        values = values.mT if transposed else values
+        # Every fp8 value is also a bfloat16 value.
+        values = values.astype("bfloat16" if spec.multiply == "float8" else spec.multiply)
+        if spec.a_scale_block or spec.b_scale_block:
+            values = values.astype(spec.accumulate)
+        if scale is None:
+            return values
+        scale = jnp.repeat(scale.mT if transposed else scale, block, axis=k_axis)
+        scale = jax.lax.slice_in_dim(scale, 0, values.shape[k_axis], axis=k_axis)
+        return values * scale.astype(values.dtype)

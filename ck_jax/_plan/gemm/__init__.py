@@ -1,0 +1,1 @@
+"""Planners for the GEMM kernels."""

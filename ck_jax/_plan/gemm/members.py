@@ -1,0 +1,176 @@
+"""Generates the members of `struct Problem` through which GEMM kernels reach their matrices.
+
+`kernels/gemm/matrix.h` and `kernels/gemm/epilogue.h` are the other side of this interface.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ck_jax._fusion.dtypes import CPP_TYPES
+from ck_jax._fusion.emit import functor
+from ck_jax._fusion.program import Program
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
+from ck_jax._plan.sizes import Size
+
+
+@dataclass(frozen=True)
+class Members:
+    """A part of `struct Problem`. Parts join with `|`."""
+
+    arguments: Mapping[str, Argument] = field(default_factory=dict)
+    constants: Mapping[str, int | bool] = field(default_factory=dict)
+    types: Mapping[str, str] = field(default_factory=dict)
+    code: str = ""
+
+    def __or__(self, other: "Members") -> "Members":
+        return Members(
+            {**self.arguments, **other.arguments},
+            {**self.constants, **other.constants},
+            {**self.types, **other.types},
+            self.code + other.code,
+        )
+
+    def launch(
+        self,
+        name: str,
+        header: str,
+        template: str,
+        *,
+        grid: Sequence[Size],
+        block: int,
+        blocks_per_core: int = 1,
+        shared_bytes: int = 0,
+        cluster: int = 1,
+        overlaps: bool = False,
+    ) -> Launch:
+        return instantiate(
+            name,
+            header,
+            template,
+            arguments=self.arguments,
+            constants=self.constants,
+            types=self.types,
+            members=self.code,
+            grid=grid,
+            block=block,
+            blocks_per_core=blocks_per_core,
+            shared_bytes=shared_bytes,
+            cluster=cluster,
+            overlaps=overlaps,
+        )
+
+
+def shape_members(problem: GemmProblem) -> Members:
+    """`m`, `n`, `batch_size0`... and `Accumulator`, which every other part needs."""
+    sizes = {f"batch_size{axis}": size for axis, size in enumerate(problem.batch)}
+    return Members(
+        arguments={"m": problem.m, "n": problem.n, **sizes},
+        constants={"accumulators": problem.spec.accumulators},
+        types={"Accumulator": CPP_TYPES[problem.spec.accumulate]},
+    )
+
+
+def factor_members(problem: GemmProblem, *, any_shape: bool = False) -> Members:
+    """`k`, the layouts, and the matrices `a(batch)` and `b(batch, accumulator)`.
+
+    With `any_shape`, here and below, the source holds nothing that depends on a size.
+    """
+    layout = {"transpose_a": problem.spec.transpose_a, "transpose_b": problem.spec.transpose_b}
+    return (
+        Members(arguments={"k": problem.k}, constants=layout)
+        | matrix_members("a", "A", [problem.a], any_shape=any_shape)
+        | matrix_members("b", "B", problem.b, any_shape=any_shape)
+    )
+
+
+def scale_members(problem: GemmProblem) -> Members:
+    """The block lengths, and where they are not 0, `a_scale(batch)` and `b_scale(batch, which)`."""
+    spec = problem.spec
+    members = Members(
+        constants={"a_scale_block": spec.a_scale_block, "b_scale_block": spec.b_scale_block}
+    )
+    if problem.a_scale:
+        members |= matrix_members("a_scale", "AScale", [problem.a_scale], broadcasts=True)
+    if problem.b_scales:
+        members |= matrix_members("b_scale", "BScale", problem.b_scales, broadcasts=True)
+    return members
+
+
+def epilogue_members(
+    program: Program,
+    operands: Sequence[Matrix],
+    results: Sequence[Matrix],
+    *,
+    any_shape: bool = False,
+) -> Members:
+    """What `Epilogue<Problem>` reads. A summed result's matrix holds its partial sums."""
+    members = Members()
+    for i, matrix in enumerate(operands):
+        members |= matrix_members(f"operand{i}", f"Operand{i}", [matrix], broadcasts=True)
+    for i, matrix in enumerate(results):
+        members |= matrix_members(
+            f"result{i}", f"Result{i}", [matrix], writable=True, any_shape=any_shape
+        )
+    stores = ", ".join(
+        f"Store<Result{i}, {CPP_TYPES[program.nodes[result.node].dtype]}, "
+        f"StoreKind::{'sum' if result.summed else 'saturate' if result.saturate else 'convert'}>"
+        for i, result in enumerate(program.results)
+    )
+    lists = {
+        "Operands": f"List<{', '.join(f'Operand{i}' for i in range(len(operands)))}>",
+        "Stores": f"List<{stores}>",
+    }
+    by_position = "".join(
+        f"CK_DEVICE {role.title()}{i} {role}(Index<{i}>, i64 batch) const "
+        f"{{ return {role}{i}(batch); }}\n"
+        for role, matrices in (("operand", operands), ("result", results))
+        for i in range(len(matrices))
+    )
+    return members | Members(types=lists, code=by_position + functor(program) + "\n")
+
+
+def matrix_members(
+    name: str,
+    alias: str,
+    matrices: Sequence[Matrix],
+    *,
+    writable: bool = False,
+    broadcasts: bool = False,
+    any_shape: bool = False,
+) -> Members:
+    """The type `alias`, and the method `name(batch, which = 0)` that gives one of `matrices`."""
+    first, last = matrices[0], matrices[-1]
+    arguments: dict[str, Argument] = {
+        f"{name}_data": Pointer(first.buffer, writable),
+        f"{name}_row_stride": first.row_stride,
+        **{f"{name}_stride{axis}": stride for axis, stride in enumerate(first.batch_strides)},
+    }
+    rank = len(first.batch_strides)
+    data = f"{name}_data"
+    offset = " + ".join(f"{_coordinate(axis, rank)} * {name}_stride{axis}" for axis in range(rank))
+    if len(matrices) == 2:
+        arguments |= {f"{name}_second": Pointer(last.buffer), f"{name}_offset": last.offset}
+        data = f"which ? {name}_second : {data}"
+        offset += f" + which * {name}_offset"
+    elif first.offset != 0:
+        arguments[f"{name}_offset"] = first.offset
+        offset += f" + {name}_offset"
+
+    element = f"{'' if writable else 'const '}{CPP_TYPES[first.dtype]}"
+    alignment = 0 if any_shape else min(matrix.alignment for matrix in matrices)
+    varies = [not broadcasts or size != 1 for size in (first.rows, first.columns)]
+    return Members(
+        arguments=arguments,
+        types={alias: f"Matrix<{element}, {alignment}, {', '.join(map(str, varies)).lower()}>"},
+        code=(
+            f"CK_DEVICE {alias} {name}(i64 batch, int which = 0) const {{\n"
+            f"  return {{{data}, {offset}, {name}_row_stride}};\n}}\n"
+        ),
+    )
+
+
+def _coordinate(axis: int, rank: int) -> str:
+    """The position along `axis` of the flat index `batch`."""
+    inner = "".join(f" / batch_size{later}" for later in range(axis + 1, rank))
+    return f"batch{inner}" + (f" % batch_size{axis}" if axis else "")

@@ -1,0 +1,180 @@
+"""What GEMM planners receive: a call's buffers as batches of strided matrices."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.launch import Buffer
+from ck_jax._plan.sizes import Size, product
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A batch of row-major matrices, as stored. Strides and offsets count elements."""
+
+    buffer: Buffer  # reshaped to (*batch axes, rows, row stride)
+    rows: Size
+    columns: Size
+    row_stride: Size
+    batch_strides: tuple[Size, ...]  # one for each batch axis of the problem; 0 broadcasts
+    offset: Size = 0  # where the second of two halves starts
+
+    @property
+    def dtype(self) -> str:
+        return self.buffer.dtype
+
+    @property
+    def alignment(self) -> int:
+        """The longest run, of 16 bytes at most, into which every row divides at aligned addresses."""
+        if isinstance(self.columns, int) and isinstance(self.row_stride, int):
+            # Offsets and batch strides are multiples of one of the two.
+            return math.gcd(128 // bits(self.dtype), self.columns, self.row_stride)
+        return 1
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether it can be read 16 bytes at a time."""
+        return self.alignment * bits(self.dtype) == 128
+
+
+@dataclass(frozen=True)
+class GemmProblem:
+    """A GEMM with its axes simplified. Packed halves appear as a pair, in one buffer."""
+
+    spec: GemmSpec
+    batch: tuple[Size, ...]  # at least one axis; a kernel's batch index runs over their product
+    m: Size
+    n: Size  # of each accumulator
+    k: Size
+    a: Matrix  # (M, K), or (K, M) if `spec.transpose_a`
+    b: tuple[Matrix, ...]  # one for each accumulator: (K, N), or (N, K) if `spec.transpose_b`
+    a_scale: Matrix | None
+    b_scales: tuple[Matrix, ...]  # none, or one for each accumulator
+    operands: tuple[Matrix, ...]  # the epilogue's; one row or one column broadcasts
+    results: tuple[Matrix, ...]
+    aliases: tuple[tuple[int, int], ...]  # for `Plan.aliases`
+    first_scratch: int  # the index of the first scratch buffer
+
+    @property
+    def batch_count(self) -> Size:
+        return product(self.batch)
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.a_scale or self.b_scales)
+
+    @property
+    def has_sums(self) -> bool:
+        return any(result.summed for result in self.spec.epilogue.results)
+
+
+def gemm_problem(
+    spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]
+) -> GemmProblem:
+    """Describes a call. Raises `UnsupportedError` for what no GEMM kernel can store or scale."""
+    _check_supported(spec, operands, results)
+    buffers = _merge_axes(spec, [*operands, *results])
+    roles = spec.by_role([dense_matrix(buffer) for buffer in buffers[: len(operands)]])
+    a, b, b_scales = roles.a, roles.b, roles.b_scales
+    if spec.gating == "halves":
+        b = _halves(b[0], spec.transpose_b)
+        b_scales = _halves(b_scales[0], spec.transpose_b) if b_scales else ()
+    m, k = (a.columns, a.rows) if spec.transpose_a else (a.rows, a.columns)
+    aliases: tuple[tuple[int, int], ...] = ()
+    if spec.in_place:
+        operand, result = spec.in_place
+        index = roles.epilogue[operand].buffer.index
+        # Under `vmap` the operand may be shared by a batch of results.
+        if _broadcast_axes(operands[index]) == _broadcast_axes(results[result]):
+            aliases = ((index, result),)
+    return GemmProblem(
+        spec=spec,
+        batch=tuple(_extent(buffers, axis) for axis in range(len(buffers[0].shape) - 2)),
+        m=m,
+        n=b[0].rows if spec.transpose_b else b[0].columns,
+        k=k,
+        a=a,
+        b=b,
+        a_scale=roles.a_scale,
+        b_scales=b_scales,
+        operands=roles.epilogue,
+        results=tuple(dense_matrix(buffer) for buffer in buffers[len(operands) :]),
+        aliases=aliases,
+        first_scratch=len(buffers),
+    )
+
+
+def _check_supported(spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
+    if spec.a_scale_block % 32 or spec.b_scale_block % 32:
+        raise UnsupportedError("A GEMM fuses scales along K only for multiples of 32 values.")
+    if any(buffer.dtype == "int4" for buffer in (*spec.by_role(operands).epilogue, *results)):
+        raise UnsupportedError("A GEMM's epilogue can neither read nor store int4.")
+    m = operands[0].shape[-1 if spec.transpose_a else -2]
+    for result in spec.epilogue.results:
+        if result.step != 1 or set(result.collapsed) != set(result.summed):
+            raise UnsupportedError("A GEMM's epilogue stores only whole results and sums.")
+        if result.summed and -2 not in result.summed and m != 1:
+            raise UnsupportedError("A sum in a GEMM's epilogue must run over the rows.")
+
+
+def _broadcast_axes(buffer: Buffer) -> list[bool]:
+    return [size == 1 for size in buffer.shape]
+
+
+def _extent(buffers: Sequence[Buffer], axis: int) -> Size:
+    """The size to which the buffers broadcast along `axis`."""
+    return next((buffer.shape[axis] for buffer in buffers if buffer.shape[axis] != 1), 1)
+
+
+def _merge_axes(spec: GemmSpec, buffers: list[Buffer]) -> list[Buffer]:
+    """Folds batch axes into M and into each other wherever all buffers agree, leaving one at least."""
+    weights = spec.by_role(buffers)
+    right = {buffer.index for buffer in (*weights.b, *weights.b_scales)}
+
+    def merged(buffer: Buffer, axis: int) -> Buffer:
+        shape = buffer.shape
+        return replace(
+            buffer, shape=(*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :])
+        )
+
+    def agree(some: Sequence[Buffer], axis: int) -> bool:
+        if _extent(some, axis) == 1 or _extent(some, axis + 1) == 1:
+            return True
+        return all((buffer.shape[axis] == 1) == (buffer.shape[axis + 1] == 1) for buffer in some)
+
+    for axis in reversed(range(len(buffers[0].shape) - 3)):
+        if agree(buffers, axis):
+            buffers = [merged(buffer, axis) for buffer in buffers]
+
+    while (axis := len(buffers[0].shape) - 3) >= 0:
+        left = [buffer for buffer in buffers if buffer.index not in right]
+        only_left = all(buffers[index].shape[axis] == 1 for index in right)
+        in_a = buffers[0].shape[axis] != 1 and not spec.transpose_a
+        # A sum that keeps this axis could not keep it as part of M.
+        kept_by_sum = any(
+            result.summed and buffer.shape[axis] != 1
+            for result, buffer in zip(spec.epilogue.results[::-1], buffers[::-1], strict=False)
+        )
+        if not (only_left and in_a and agree(left, axis)) or kept_by_sum:
+            return buffers
+        buffers = [merged(buffer, axis) for buffer in buffers]
+    return [replace(buffer, shape=(1, *buffer.shape)) for buffer in buffers]
+
+
+def dense_matrix(buffer: Buffer) -> Matrix:
+    *batch, rows, columns = shape = buffer.shape
+    strides = tuple(0 if size == 1 else product(shape[i + 1 :]) for i, size in enumerate(batch))
+    return Matrix(buffer, rows, columns, columns, strides)
+
+
+def _halves(matrix: Matrix, transposed: bool) -> tuple[Matrix, Matrix]:
+    if (matrix.rows if transposed else matrix.columns) == 1:  # a scale that all columns share
+        return matrix, matrix
+    if transposed:
+        first = replace(matrix, rows=matrix.rows // 2)
+        return first, replace(first, offset=first.rows * first.row_stride)
+    first = replace(matrix, columns=matrix.columns // 2)
+    return first, replace(first, offset=first.columns)

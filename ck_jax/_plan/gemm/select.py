@@ -1,0 +1,19 @@
+"""Picks among the GEMM planners."""
+
+from collections.abc import Callable, Iterator
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.launch import Plan
+
+# In order of preference. A planner yields nothing for a problem that a later one serves better.
+_PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = ()
+
+
+def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+    """Ways to run `problem`, best first."""
+    if arch.vendor == "cpu":
+        raise UnsupportedError("ck_jax has no GEMM kernel for the CPU.")
+    for planner in _PLANNERS:
+        yield from planner(problem, arch)

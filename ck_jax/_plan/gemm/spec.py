@@ -1,0 +1,75 @@
+"""The static description of a GEMM call: everything but its shapes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from ck_jax._fusion.program import Program
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Operands(Generic[T]):
+    """A call's operands by role, in the order in which they are passed."""
+
+    a: T
+    b: tuple[T, ...]  # two for a pair
+    a_scale: T | None
+    b_scales: tuple[T, ...]  # none, or one for each `b`
+    epilogue: tuple[T, ...]
+
+
+@dataclass(frozen=True)
+class GemmSpec:
+    """`epilogue(a @ b, *operands)`, on operands that all have the results' rank, 2 or more.
+
+    A batch axis of size 1 broadcasts, in any operand. The epilogue's operands may also have size 1
+    along M and N. A scale is laid out and transposed like its matrix: it has one entry for each
+    block of K, the last of which may be ragged, and along M or N either all entries or one.
+    """
+
+    # Both matrices are cast to this type first: a float of 16 bits or more, or "int8". "float8"
+    # stands for two fp8 matrices of any kinds, which are multiplied exactly.
+    multiply: str
+
+    # Its first inputs are the accumulators, in float32; float64 for float64; int32 for "int8" with
+    # no scales. It has no reductions, but a result may be summed over M and any other axes.
+    epilogue: Program
+
+    transpose_a: bool = False  # `a` is stored (K, M)
+    transpose_b: bool = False  # `b` is stored (N, K)
+
+    # Two accumulators come from a "pair" of matrices alike in shape and type, or from the
+    # "halves" of one along N, in which case the results have half of its columns.
+    gating: Literal["pair", "halves"] | None = None
+
+    tf32: bool = False  # float32 may be rounded to 10 bits of fraction before it is multiplied
+    a_scale_block: int = 0  # values of K that share a scale, a multiple of 32; 0 for no scales
+    b_scale_block: int = 0
+    in_place: tuple[int, int] | None = None  # an epilogue operand, and the result to overwrite it
+    split_k: int | None = None  # None leaves it to the planner
+    deterministic: bool = True
+
+    @property
+    def accumulators(self) -> int:
+        return 2 if self.gating else 1
+
+    @property
+    def accumulate(self) -> str:
+        return self.epilogue.inputs[0]
+
+    @property
+    def factor_count(self) -> int:
+        """How many operands come before the epilogue's."""
+        matrices = 2 if self.gating == "pair" else 1
+        return 1 + bool(self.a_scale_block) + matrices * (1 + bool(self.b_scale_block))
+
+    def by_role(self, operands: Sequence[T]) -> Operands[T]:
+        """Sorts a call's operands: a, b, [second b], [a's scale], [b's scales], the epilogue's."""
+        rest = iter(operands)
+        a = next(rest)
+        b = tuple(next(rest) for _ in range(2 if self.gating == "pair" else 1))
+        a_scale = next(rest) if self.a_scale_block else None
+        b_scales = tuple(next(rest) for _ in b if self.b_scale_block)
+        return Operands(a, b, a_scale, b_scales, tuple(rest))

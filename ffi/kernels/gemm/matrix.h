@@ -1,0 +1,123 @@
+// A strided row-major matrix in global memory, read and written in runs along its rows.
+
+#pragma once
+
+#include "arch/device.h"
+
+namespace ck {
+
+template <class T>
+constexpr int bits_of = is_same<T, i4> ? 4 : 8 * sizeof(T);
+
+// N consecutive values as they lie in memory, where int4 is packed two to a byte.
+template <class T, int N>
+using Run = Vec<T, is_same<T, i4> ? (N + 1) / 2 : N>;
+
+// The same bits as `count` equal parts.
+template <int count, class T, int N>
+CK_DEVICE auto split(const Vec<T, N>& whole) {
+  return bit_cast<Vec<Vec<T, N / count>, count>>(whole);
+}
+
+template <class T, int N, int count>
+CK_DEVICE auto join(const Vec<Vec<T, N>, count>& parts) {
+  return bit_cast<Vec<T, N * count>>(parts);
+}
+
+namespace detail {
+
+template <class T>
+struct Mutable {
+  using Type = T;
+};
+template <class T>
+struct Mutable<const T> {
+  using Type = T;
+};
+
+}  // namespace detail
+
+// Every row divides into aligned runs of `known_alignment` elements; 0 leaves that to be found out
+// at run time. Unless `varies_by_row`, all rows are row 0, and likewise for columns.
+template <class T, int known_alignment, bool varies_by_row, bool varies_by_column>
+struct Matrix {
+  using Element = typename detail::Mutable<T>::Type;
+  static constexpr int alignment = max(known_alignment, 1);
+  static constexpr bool per_row = varies_by_row;
+  static constexpr bool per_column = varies_by_column;
+
+  T* data;
+  i64 offset;  // in elements, so that an int4 matrix may start inside a byte
+  i64 row_stride;
+
+  CK_DEVICE i64 index(i64 row, i64 column) const {
+    return offset + (per_row ? row * row_stride : 0) + (per_column ? column : 0);
+  }
+
+  CK_DEVICE T* address(i64 index) const {
+    return data + (bits_of<Element> == 4 ? index >> 1 : index);
+  }
+
+  // The N values from `index` on, whose column is a multiple of N. Only the first `count` exist,
+  // and the others read as zero. A constant `count` of N or more costs nothing.
+  template <int N>
+  CK_DEVICE Run<Element, N> read(i64 index, int count = N) const {
+    if constexpr (!per_column) {
+      const Element value = count > 0 ? load(address(index)) : Element{};
+      Vec<Element, N> run;
+      CK_UNROLL
+      for (int i = 0; i < N; ++i) run[i] = value;
+      return run;
+    } else {
+      if (is_found_aligned<N>() && count >= N) return read_pieces<N, N>(index, N);
+      return read_pieces<N, min(N, alignment)>(index, count);
+    }
+  }
+
+  template <int N>
+  CK_DEVICE void write(i64 index, const Vec<Element, N>& run, int count = N) const {
+    if (is_found_aligned<N>() && count >= N) return store_vec(address(index), run);
+    constexpr int piece = min(N, alignment);
+    const auto pieces = split<N / piece>(run);
+    CK_UNROLL
+    for (int i = 0; i < N / piece; ++i) {
+      if (i * piece < count) store_vec(address(index + i * piece), pieces[i]);
+    }
+  }
+
+ private:
+  template <int N>
+  CK_DEVICE bool is_found_aligned() const {
+    return known_alignment == 0 && (offset | row_stride) % N == 0;
+  }
+
+  template <int N, int piece>
+  CK_DEVICE Run<Element, N> read_pieces(i64 index, int count) const {
+    if constexpr (bits_of<Element> * piece < 8) {
+      Run<i4, N> run = {};
+      CK_UNROLL
+      for (int i = 0; i < N; ++i) {
+        const int pair = i < count ? load(address(index + i)).bits : 0;
+        run[i / 2].bits |= (pair >> ((index + i) % 2 * 4) & 15) << (i % 2 * 4);
+      }
+      return run;
+    } else {
+      using Piece = Run<Element, piece>;
+      Vec<Piece, N / piece> pieces;
+      CK_UNROLL
+      for (int i = 0; i < N / piece; ++i) {
+        const T* source = address(index + i * piece);
+        pieces[i] = i * piece < count ? load_vec<sizeof(Piece) / sizeof(T)>(source) : Piece{};
+      }
+      return join(pieces);
+    }
+  }
+};
+
+// How many of a run's N positions, from `first` on, lie before `end`. None if negative.
+template <int N>
+CK_DEVICE int count_before(i64 first, i64 end) {
+  return static_cast<int>(max(min(end - first, i64{N}), i64{0}));
+}
+
+}  // namespace ck
