@@ -1,0 +1,91 @@
+// Threads, barriers and memory of a GPU emulated on the CPU. device.h describes the interface; the
+// work is done in ffi/emulator, behind `Machine`, so that a kernel compiles quickly.
+
+#pragma once
+
+#include "arch/emulator_interface.h"
+#include "arch/types.h"
+
+#define CK_KERNEL(name, function, block, blocks_per_core)                               \
+  extern "C" __attribute__((visibility("default"))) const ck::emulator::Kernel name = { \
+      ck::wave_size, block, [](ck::emulator::Machine& machine, const void* arguments) { \
+        using namespace ck;                                                             \
+        native::machine = &machine;                                                     \
+        function(native::read_arguments<Problem>(arguments));                           \
+      }};
+
+namespace ck {
+namespace native {
+
+// One for each host thread, since several devices may run the same kernel at once.
+static thread_local emulator::Machine* machine;
+
+template <class Problem>
+Problem read_arguments(const void* arguments) {
+  Problem problem;
+  if constexpr (!__is_empty(Problem)) __builtin_memcpy(&problem, arguments, sizeof problem);
+  return problem;
+}
+
+// Gives every lane of the wave the `x` of all of them, as an array that lasts until this lane's
+// next exchange or shuffle. Cross-lane and matrix instructions are emulated on top of this.
+template <class T>
+const T* exchange(const T& x) {
+  static_assert(sizeof(T) <= emulator::max_exchange_bytes);
+  return static_cast<const T*>(machine->exchange(&x, sizeof x));
+}
+
+}  // namespace native
+
+inline int thread_index() { return native::machine->thread; }
+inline int lane_index() { return thread_index() % wave_size; }
+inline int block_index() { return native::machine->block[0]; }
+inline int block_index_y() { return native::machine->block[1]; }
+inline int block_index_z() { return native::machine->block[2]; }
+inline int block_count() { return native::machine->blocks_along_x; }
+
+inline void sync_block(int line = __builtin_LINE()) { native::machine->barrier(line); }
+inline void sync_wave() { native::exchange(u8{}); }
+
+template <class T>
+T& shared() {
+  static char key;
+  return *static_cast<T*>(native::machine->shared(&key, sizeof(T)));
+}
+
+// Threads take turns, so a plain addition is atomic.
+template <class T>
+T atomic_add(T* address, T x) {
+  native::machine->check(address, sizeof(T), emulator::Access::atomic);
+  const T old = *address;
+  *address = old + x;
+  return old;
+}
+
+inline void await_previous_kernel() {}
+inline void release_next_kernel() {}
+inline void prefetch_l2(const void*) {}
+
+namespace native {
+
+template <int bytes>
+using Piece = Conditional<bytes == 16, Vec<u64, 2>, Unsigned<bytes>>;
+
+template <bool once, class P>
+P load(const P* address) {
+  machine->check(address, sizeof(P), emulator::Access::read);
+  return *address;
+}
+
+template <class P>
+void store(P* address, P x) {
+  machine->check(address, sizeof(P), emulator::Access::write);
+  *address = x;
+}
+
+inline u32 shuffle(u32 word, int lane) { return exchange(word)[lane & (wave_size - 1)]; }
+inline u32 shuffle_xor(u32 word, int mask) { return shuffle(word, lane_index() ^ mask); }
+inline u32 opaque(u32 word) { return word; }
+
+}  // namespace native
+}  // namespace ck

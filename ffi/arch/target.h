@@ -1,0 +1,53 @@
+// What is being compiled for. The runtime defines one of CK_NVIDIA, CK_AMD, CK_EMULATED and CK_CPU,
+// one CK_FAMILY_*, and CK_WAVE_SIZE. Code outside arch/ reads the constants, not the macros.
+
+#pragma once
+
+#if defined(CK_NVIDIA) || defined(CK_AMD)
+#define CK_DEVICE __device__ __forceinline__
+#define CK_UNROLL _Pragma("unroll")
+#define CK_NO_UNROLL _Pragma("unroll 1")
+#elif defined(CK_CPU)
+#define CK_DEVICE inline __attribute__((always_inline))
+#define CK_UNROLL _Pragma("GCC unroll 16")
+#define CK_NO_UNROLL _Pragma("GCC unroll 1")
+#elif defined(CK_EMULATED)
+// An emulated kernel takes longer to compile than to run, so nothing is forced inline or unrolled.
+#define CK_DEVICE inline
+#define CK_UNROLL
+#define CK_NO_UNROLL
+#else
+#error "Define one of CK_NVIDIA, CK_AMD, CK_EMULATED and CK_CPU."
+#endif
+
+namespace ck {
+
+enum class Family { cdna2, cdna3, cdna4, rdna2, rdna3, rdna4, ampere, hopper, blackwell, cpu };
+
+#if defined(CK_FAMILY_CDNA2)
+constexpr Family family = Family::cdna2;
+#elif defined(CK_FAMILY_CDNA3)
+constexpr Family family = Family::cdna3;
+#elif defined(CK_FAMILY_CDNA4)
+constexpr Family family = Family::cdna4;
+#elif defined(CK_FAMILY_RDNA2)
+constexpr Family family = Family::rdna2;
+#elif defined(CK_FAMILY_RDNA3)
+constexpr Family family = Family::rdna3;
+#elif defined(CK_FAMILY_RDNA4)
+constexpr Family family = Family::rdna4;
+#elif defined(CK_FAMILY_AMPERE)
+constexpr Family family = Family::ampere;
+#elif defined(CK_FAMILY_HOPPER)
+constexpr Family family = Family::hopper;
+#elif defined(CK_FAMILY_BLACKWELL)
+constexpr Family family = Family::blackwell;
+#elif defined(CK_FAMILY_CPU)
+constexpr Family family = Family::cpu;
+#else
+#error "Define one CK_FAMILY_* macro."
+#endif
+
+constexpr int wave_size = CK_WAVE_SIZE;
+
+}  // namespace ck
