@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._fusion.program import Builder, Program, Result
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.members import Members, epilogue_members, matrix_members, shape_members
@@ -20,7 +21,7 @@ def assemble(
     arch: Architecture,
     main_loop: Callable[[Members], Launch],
     *,
-    splits: int = 1,
+    splits: Size = 1,
     rows_per_sum: int = 0,
     before: Sequence[Launch] = (),
     scratch: Sequence[Buffer] = (),
@@ -93,19 +94,26 @@ def _clear(buffer: Buffer, arch: Architecture) -> Launch:
     count = product(buffer.shape)
     members = Members(arguments={"data": Pointer(buffer, writable=True), "count": count})
     blocks = minimum(ceil_div(count, _THREADS), 8 * arch.cores)
-    members |= Members(constants={"threads": _THREADS})
+    members |= Members(
+        constants={"threads": _THREADS}, types={"Accumulator": CPP_TYPES[buffer.dtype]}
+    )
     return members.launch(
         "gemm_clear", "kernels/gemm/split_k.h", "clear_parts", grid=(blocks,), block=_THREADS
     )
 
 
 def _finish(
-    problem: GemmProblem, epilogue: Members, parts: Sequence[Matrix], copies: int, stride: Size
+    problem: GemmProblem, epilogue: Members, parts: Sequence[Matrix], copies: Size, stride: Size
 ) -> Launch:
     members = epilogue | matrix_members("part", "Part", parts)
     members |= Members(
         arguments={"copies": copies, "copy_stride": stride},
-        constants={"threads": _THREADS, "tile_m": _FINISH_ROWS, "tile_n": _FINISH_COLUMNS},
+        constants={
+            "threads": _THREADS,
+            "tile_m": _FINISH_ROWS,
+            "tile_n": _FINISH_COLUMNS,
+            "store_run": _FINISH_ROWS * _FINISH_COLUMNS // _THREADS,
+        },
     )
     tiles = ceil_div(problem.m, _FINISH_ROWS) * ceil_div(problem.n, _FINISH_COLUMNS)
     return members.launch(

@@ -13,6 +13,19 @@ constexpr int bits_of = is_same<T, i4> ? 4 : 8 * sizeof(T);
 template <class T, int N>
 using Run = Vec<T, is_same<T, i4> ? (N + 1) / 2 : N>;
 
+// The N values of a run, cast to `To`.
+template <class To, int N, class From, int stored>
+CK_DEVICE Vec<To, N> convert_run(const Vec<From, stored>& run) {
+  if constexpr (is_same<From, i4>) {
+    Vec<i32, N> values;
+    CK_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = ((run[i / 2].bits >> i % 2 * 4 & 15) ^ 8) - 8;
+    return convert<To>(values);
+  } else {
+    return convert<To>(run);
+  }
+}
+
 // The same bits as `count` equal parts.
 template <int count, class T, int N>
 CK_DEVICE auto split(const Vec<T, N>& whole) {
@@ -22,6 +35,12 @@ CK_DEVICE auto split(const Vec<T, N>& whole) {
 template <class T, int N, int count>
 CK_DEVICE auto join(const Vec<Vec<T, N>, count>& parts) {
   return bit_cast<Vec<T, N * count>>(parts);
+}
+
+template <class T, int N>
+CK_DEVICE void add_to(Vec<T, N>& total, const Vec<T, N>& term) {
+  CK_UNROLL
+  for (int i = 0; i < N; ++i) total[i] += term[i];
 }
 
 namespace detail {

@@ -1,0 +1,112 @@
+"""Plans the portable tiled GEMM, `kernels/gemm/tiled/kernel.h`, which covers every problem."""
+
+from collections.abc import Iterator
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.assemble import assemble
+from ck_jax._plan.gemm.members import Members, factor_members, scale_members
+from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.gemm.tiling import GENERAL_TILE, Tiling, ranked_tilings, stage_bytes, tiling
+from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.sizes import ceil_div, typical
+
+_STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
+
+
+def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+    """The tilings that suit the shape, best first, then one whose source serves any shape."""
+    unit = matrix_unit(problem, arch)
+    for ranked, splits in ranked_tilings(problem, unit, arch):
+        yield tiled_plan(problem, arch, unit, ranked, splits)
+
+    unit = matrix_unit(problem, arch, any_shape=True)
+    if general := tiling(problem, unit, arch, GENERAL_TILE, any_shape=True):
+        yield tiled_plan(problem, arch, unit, general, problem.spec.split_k or 1, any_shape=True)
+
+
+def tiled_plan(
+    problem: GemmProblem,
+    arch: Architecture,
+    unit: Unit,
+    tiling: Tiling,
+    splits: int = 1,
+    *,
+    any_shape: bool = False,
+) -> Plan:
+    """The plan for one choice of unit, tiling and number of splits."""
+    spec = problem.spec
+    threads = tiling.waves_m * tiling.waves_n * arch.wave_size
+    split_depth = ceil_div(ceil_div(problem.k, tiling.k), splits) * tiling.k
+    # Whole tiles may cover K in fewer splits than were asked for.
+    used_splits = ceil_div(problem.k, split_depth)
+
+    stage = stage_bytes(problem, unit, tiling.m, tiling.n, tiling.k, tiling.promotion_span)
+    ring_bytes = tiling.stages * stage
+    slab_row_bytes = spec.accumulators * (tiling.n + 8) * bits(spec.accumulate) // 8
+    slab_rows = tiling.waves_m * unit.rows
+    while slab_rows < tiling.m and 2 * slab_rows * slab_row_bytes <= ring_bytes:
+        slab_rows *= 2
+    store_run = max(_store_run(problem, splits, any_shape), tiling.n // threads)
+    sum_bytes = 8 * threads * store_run if problem.has_sums else 0
+    shared_bytes = max(ring_bytes, slab_rows * slab_row_bytes, sum_bytes)
+
+    members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
+    members |= Members(
+        arguments={"split_depth": split_depth},
+        types={"Unit": unit.cpp_type},
+        constants={
+            "threads": threads,
+            "waves_m": tiling.waves_m,
+            "tile_m": tiling.m,
+            "tile_n": tiling.n,
+            "tile_k": tiling.k,
+            "stages": tiling.stages,
+            "async_a": tiling.async_a,
+            "async_b": tiling.async_b,
+            "pack": _pack(unit, tiling),
+            "promotion_span": tiling.promotion_span,
+            "slab_rows": slab_rows,
+            "store_run": store_run,
+            "shared_bytes": shared_bytes,
+            "chiplets": 8 if arch.family in ("cdna3", "cdna4") else 1,
+        },
+    )
+    tiles = problem.batch_count * ceil_div(problem.m, tiling.m) * ceil_div(problem.n, tiling.n)
+    is_dynamic = arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES
+
+    def main_loop(epilogue: Members) -> Launch:
+        return (epilogue | members).launch(
+            f"gemm_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
+            "kernels/gemm/tiled/kernel.h",
+            "tiled_gemm",
+            grid=(tiles, used_splits),
+            block=threads,
+            blocks_per_core=2 if unit.kind == "mfma" and threads == 256 else 1,
+            shared_bytes=shared_bytes if is_dynamic else 0,
+        )
+
+    return assemble(
+        problem,
+        arch,
+        main_loop,
+        splits=used_splits if splits > 1 else 1,
+        rows_per_sum=tiling.m,
+        any_shape=any_shape,
+    )
+
+
+def _pack(unit: Unit, tiling: Tiling) -> int:
+    """How many instructions' fragments a lane reads from shared memory at once."""
+    if unit.kind == "multiply_add" or (unit.kind == "mma_sync" and unit.a != "float64"):
+        return 1
+    fill = 128 // (unit.k_per_lane * bits(unit.a))
+    return max(min(fill, (tiling.promotion_span or tiling.k) // unit.depth), 1)
+
+
+def _store_run(problem: GemmProblem, splits: int, any_shape: bool) -> int:
+    """The columns of a thread in the epilogue: 16 bytes of the narrowest result, if rows allow."""
+    dtypes = [problem.spec.accumulate] if splits > 1 else [r.dtype for r in problem.results]
+    run = min(128 // min(map(bits, dtypes)), 8)
+    return run if any_shape else min(run, typical(problem.n) & -typical(problem.n))

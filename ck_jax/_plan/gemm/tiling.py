@@ -1,0 +1,146 @@
+"""The tilings that the portable GEMM can use for a problem, ranked by a short cost model."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.gemm.units import Unit
+from ck_jax._plan.sizes import ceil_div, typical
+
+# Rows and columns of a block's accumulators. A pair of accumulators shares the columns.
+_TILES = ((256, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 128))
+GENERAL_TILE = (64, 64)
+
+# Costs, in the time of one multiply-add on a matrix unit.
+_LOAD_COST = 64  # of one value's way into shared memory
+_EPILOGUE_COST = 128  # of one result
+_PART_COST = 512  # of storing one partial sum and reading it again
+_LAUNCH_COST = 10**7
+
+
+@dataclass(frozen=True)
+class Tiling:
+    m: int
+    n: int  # of each accumulator
+    k: int
+    waves_m: int
+    waves_n: int
+    stages: int  # tiles of K in shared memory
+    promotion_span: int  # values of K after which the unit's sums join the totals; 0 for never
+    async_a: bool = False  # copied to shared memory past the registers
+    async_b: bool = False
+
+
+def ranked_tilings(
+    problem: GemmProblem, unit: Unit, arch: Architecture
+) -> list[tuple[Tiling, int]]:
+    """Tilings, each with its number of splits of K, best first."""
+    thin = [(unit.rows, 8 * unit.columns)] if unit.kind == "dpp" and unit.rows < 16 else []
+    found = [tiling(problem, unit, arch, tile) for tile in (*_TILES, *thin)]
+    options = [
+        min(((one, s) for s in _splits(problem, one, arch)), key=lambda o: _cost(problem, arch, *o))
+        for one in found
+        if one
+    ]
+    return sorted(options, key=lambda option: _cost(problem, arch, *option))
+
+
+def tiling(
+    problem: GemmProblem,
+    unit: Unit,
+    arch: Architecture,
+    tile: tuple[int, int],
+    *,
+    any_shape: bool = False,
+) -> Tiling | None:
+    """The way to run a block tile of this size, unless it does not fit the unit or the chip."""
+    spec = problem.spec
+    rows, columns = tile[0], tile[1] // spec.accumulators
+    may_copy = arch.vendor == "nvidia" and not any_shape
+    async_a = may_copy and _can_copy(problem.a, unit.a, not spec.transpose_a)
+    async_b = may_copy and _can_copy(problem.b[0], unit.b, spec.transpose_b)
+
+    # Lines of 128 bytes use whole cache lines. Without a matrix unit, a step is long at 16 values.
+    depth = 16 if unit.kind == "multiply_add" else 1024 // bits(unit.a)
+    span = 0
+    if problem.is_scaled or unit.drops_low_bits:
+        span = math.gcd(depth, spec.a_scale_block, spec.b_scale_block)
+
+    # Half of a lane's registers may hold sums, unless it also needs many for tiles in flight.
+    is_roomy = unit.kind == "mfma" or (unit.kind == "mma_sync" and async_a and async_b)
+    words = tile[0] * tile[1] * bits(spec.accumulate) // 32 * (2 if span else 1)
+    for waves in (4, 8):
+        if words <= waves * arch.wave_size * (128 if is_roomy else 64):
+            break
+    else:
+        return None
+    grid = min(
+        _wave_grids(rows, columns, waves, unit),
+        key=lambda grid: rows / grid[0] + tile[1] / grid[1],  # what each wave reads
+        default=None,
+    )
+    stage = stage_bytes(problem, unit, rows, columns, depth, span)
+    if grid is None or stage > arch.shared_bytes:
+        return None
+
+    # Leave room for a second block, whose products hide this one's barriers and epilogue.
+    room = arch.shared_bytes // (1 if waves * arch.wave_size > 256 else 2) // stage
+    stages = min(max(room, 2), 3) if async_a or async_b else min(max(room, 1), 2)
+    if stages * stage > arch.shared_bytes or (tile == _TILES[0] and unit.kind != "mfma"):
+        return None
+    return Tiling(rows, columns, depth, *grid, stages, span, async_a, async_b)
+
+
+def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: int) -> int:
+    """The shared memory for one tile of K."""
+    spec = problem.spec
+    sides = (m, *[n] * spec.accumulators)
+    size = sum(sides) * k * bits(unit.a) // 8
+    if problem.is_scaled:
+        size += sum(16 * ceil_div(k // span * side * bits(spec.accumulate), 128) for side in sides)
+    return size
+
+
+def _can_copy(matrix: Matrix, dtype: str, is_k_major: bool) -> bool:
+    """Whether tiles serve as they are stored. Fragments can be transposed only at 16 bits."""
+    return matrix.dtype == dtype and matrix.is_aligned and (is_k_major or bits(dtype) == 16)
+
+
+def _wave_grids(rows: int, columns: int, waves: int, unit: Unit) -> Iterator[tuple[int, int]]:
+    # NVIDIA's fragments of B are loaded two at a time.
+    strip = unit.columns * (2 if unit.kind == "mma_sync" else 1)
+    for waves_m in (1, 2, 4, 8):
+        waves_n = waves // waves_m
+        if waves_n and rows % (waves_m * unit.rows) == 0 and columns % (waves_n * strip) == 0:
+            yield waves_m, waves_n
+
+
+def _blocks(problem: GemmProblem, tiling: Tiling) -> int:
+    tiles = ceil_div(problem.m, tiling.m) * ceil_div(problem.n, tiling.n)
+    return typical(problem.batch_count * tiles)
+
+
+def _splits(problem: GemmProblem, tiling: Tiling, arch: Architecture) -> set[int]:
+    """The numbers of splits worth costing: none, and enough to give each core one block or two."""
+    if problem.spec.split_k:
+        return {problem.spec.split_k}
+    most = typical(problem.k) // (4 * tiling.k)
+    fills = (resident * arch.cores // _blocks(problem, tiling) for resident in (0, 1, 2))
+    return {max(min(fill, most), 1) for fill in fills}
+
+
+def _cost(problem: GemmProblem, arch: Architecture, tiling: Tiling, splits: int) -> float:
+    """The time of the busiest core."""
+    count = problem.spec.accumulators
+    rows, columns = tiling.m, tiling.n * count
+    depth = typical(problem.k) / splits
+    block = rows * columns * (depth + _EPILOGUE_COST) + _LOAD_COST * (rows + columns) * depth
+    # A block that has a core to itself leaves it idle at every barrier.
+    cost = block * max(ceil_div(_blocks(problem, tiling) * splits, arch.cores), 1.5)
+    if splits > 1:
+        parts = typical(problem.batch_count * problem.m * problem.n) * count * splits
+        cost += _LAUNCH_COST + _PART_COST * parts / arch.cores
+    return cost

@@ -1,0 +1,135 @@
+// The portable GEMM: each block multiplies one tile on whatever matrix unit the plan names, then
+// passes the accumulators through shared memory to an epilogue that stores whole rows.
+//
+// `_plan/gemm/tiled.py` generates `Problem`.
+
+#pragma once
+
+#include "arch/device.h"
+#include "kernels/gemm/tile_store.h"
+#include "kernels/gemm/tiled/main_loop.h"
+
+namespace ck {
+
+struct TilePosition {
+  i64 batch;
+  i64 first_row;
+  i64 first_column;
+};
+
+// Orders the tiles so that the blocks which run together share rows and columns in the L2.
+template <class Problem>
+CK_DEVICE TilePosition locate_tile(const Problem& problem) {
+  // Successive blocks go to different chiplets, each with its own L2: give each a range of tiles.
+  constexpr u32 chiplets = Problem::chiplets;
+  const u32 blocks = block_count(), block = block_index(), chiplet = block % chiplets;
+  const u32 tile =
+      chiplet * (blocks / chiplets) + min(chiplet, blocks % chiplets) + block / chiplets;
+
+  // Within a group of rows, tiles run down the columns.
+  constexpr u32 group_rows = 8;
+  const u32 tiles_m = ceil_div(problem.m, Problem::tile_m);
+  const u32 tiles_n = ceil_div(problem.n, Problem::tile_n);
+  const u32 in_batch = tile % (tiles_m * tiles_n);
+  const u32 group = in_batch / tiles_n / group_rows * group_rows;
+  const u32 height = min(tiles_m - group, group_rows);
+  const u32 in_group = in_batch - group * tiles_n;
+  return {tile / (tiles_m * tiles_n), i64{group + in_group % height} * Problem::tile_m,
+          i64{in_group / height} * Problem::tile_n};
+}
+
+// Some rows of a tile's accumulators, on their way from the lanes that summed them to the threads
+// that store them.
+template <class Problem>
+struct alignas(16) Slab {
+  using T = typename Problem::Accumulator;
+  static constexpr int chunk = 16 / sizeof(T);
+  // The padding spreads a column over the banks, for writers of two values or of a chunk.
+  static constexpr int stride = Problem::tile_n + (Problem::Unit::output_run == 2 ? 8 : chunk);
+
+  T values[Problem::accumulators * Problem::slab_rows * stride];
+
+  // Readers of two chunks each would meet in the banks but for the swap in every second 128 bytes.
+  CK_DEVICE T* at(int which, u32 row, u32 column) {
+    return values + (which * Problem::slab_rows + row) * stride + (column ^ (column / 8 & chunk));
+  }
+
+  template <int N>
+  CK_DEVICE void write(int which, int row, int column, const Vec<T, N>& run) {
+    constexpr int piece = min(N, chunk);
+    const auto pieces = split<N / piece>(run);
+    CK_UNROLL
+    for (int i = 0; i < N / piece; ++i) store_vec(at(which, row, column + i * piece), pieces[i]);
+  }
+
+  template <int N>
+  CK_DEVICE Vec<T, N> read(int which, int row, int column) {
+    constexpr int piece = min(N, chunk);
+    Vec<Vec<T, piece>, N / piece> pieces;
+    CK_UNROLL
+    for (int i = 0; i < N / piece; ++i)
+      pieces[i] = load_vec<piece>(at(which, row, column + i * piece));
+    return join(pieces);
+  }
+};
+
+// Writes the bands of `totals` that make up slab number `pass`.
+template <class Problem, int pass>
+CK_DEVICE void fill_slab(Slab<Problem>& slab, const typename MainLoop<Problem>::Totals& totals) {
+  using Wave = WaveProduct<Problem>;
+  constexpr int bands = Problem::slab_rows / Wave::band_rows;
+  constexpr int run = Problem::Unit::output_run;
+  const Wave wave;
+  Wave::for_each_sum([&](int which, int i, int j, int e) {
+    if (i / bands != pass || e % run != 0) return;
+    const auto runs = split<Problem::Unit::outputs / run>(totals[which][i][j]);
+    slab.write(which, wave.row(i % bands, e), wave.column(j, e), runs[e / run]);
+  });
+}
+
+template <class Problem>
+CK_DEVICE void tiled_gemm(const Problem& problem) {
+  using Loop = MainLoop<Problem>;
+  using Store = TileStore<Problem>;
+  union Memory {
+    typename Loop::Ring ring;
+    Slab<Problem> slab;
+    typename Store::Scratch sums;
+  };
+  static_assert(sizeof(Memory) <= Problem::shared_bytes, "The plan has miscounted.");
+  Memory& memory = shared<Memory>();
+
+  const TilePosition tile = locate_tile(problem);
+  const int split = block_index_y();
+  const i64 first_k = split * problem.split_depth;
+  const i64 steps = ceil_div(min(problem.k - first_k, problem.split_depth), Problem::tile_k);
+
+  typename Loop::Totals totals = {};
+  Loop::run(problem, tile.batch, {tile.first_row, problem.m, problem.k},
+            {tile.first_column, problem.n, problem.k}, first_k, steps, memory.ring, totals);
+
+  // The loop stays rolled, so that a long epilogue is compiled and fetched once.
+  Store store(problem, tile.batch, split, tile.first_row, tile.first_column);
+  constexpr int passes = Problem::tile_m / Problem::slab_rows;
+  CK_NO_UNROLL
+  for (int pass = 0; pass < passes; ++pass) {
+    sync_block();
+    static_for<passes>([&](auto known) {
+      if (pass == known) fill_slab<Problem, known.value>(memory.slab, totals);
+    });
+    sync_block();
+    const int first_row = pass * Problem::slab_rows;
+    store.template store_rows<Problem::slab_rows>(first_row, [&](int row, int column) {
+      typename Store::Products products;
+      CK_UNROLL
+      for (int which = 0; which < Problem::accumulators; ++which) {
+        products[which] =
+            memory.slab.template read<Problem::store_run>(which, row - first_row, column);
+      }
+      return products;
+    });
+  }
+  store.finish_sums(memory.sums);
+}
+
+}  // namespace ck

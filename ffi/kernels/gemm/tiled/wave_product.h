@@ -1,0 +1,133 @@
+// One wave's share of a block's tile: a grid of matrix-unit tiles, fed from shared memory.
+
+#pragma once
+
+#include "arch/matrix_unit.h"
+#include "kernels/gemm/matrix.h"
+
+namespace ck {
+
+// The waves take turns along M, a unit's rows at a time, so that the accumulators at one index
+// `i` of all waves form a band of whole rows. Along N each wave has one range.
+template <class Problem>
+class WaveProduct {
+  using Unit = typename Problem::Unit;
+  static constexpr int count = Problem::accumulators;
+  static constexpr int waves_n = Problem::threads / wave_size / Problem::waves_m;
+
+  // A lane reads the fragments of several instructions at once, up to 16 bytes.
+  static constexpr int pack = Problem::pack;
+  static constexpr int step_depth = pack * Unit::depth;
+  using PackA = Vec<typename Unit::FragmentA, pack>;
+  using PackB = Vec<typename Unit::FragmentB, pack>;
+
+ public:
+  static constexpr int band_rows = Problem::waves_m * Unit::rows;
+  static constexpr int bands = Problem::tile_m / band_rows;
+  static constexpr int across = Problem::tile_n / (waves_n * Unit::columns);
+
+  template <class T>
+  using Sums = Vec<T, Unit::outputs>[count][bands][across];
+
+  CK_DEVICE WaveProduct()
+      : lane_(thread_index() % u32{wave_size}),
+        first_row_(wave() / waves_n % Problem::waves_m * Unit::rows),
+        first_column_(wave() % waves_n * across * Unit::columns) {}
+
+  // The place, in the block's tile, of sum `e` of the unit tile (i, j).
+  CK_DEVICE int row(int i, int e) const { return band(i) + Unit::c_row(lane_, e); }
+  CK_DEVICE int column(int j, int e) const { return strip(j) + Unit::c_column(lane_, e); }
+
+  // Calls `body(which, i, j, e)` for each of a lane's sums.
+  template <class Body>
+  static CK_DEVICE void for_each_sum(const Body& body) {
+    CK_UNROLL
+    for (int tile = 0; tile < count * bands * across; ++tile) {
+      CK_UNROLL
+      for (int e = 0; e < Unit::outputs; ++e) {
+        body(tile / (bands * across), tile / across % bands, tile % across, e);
+      }
+    }
+  }
+
+  // Adds the products over `depth` values of k, from `first_k` on.
+  template <int depth, class TileA, class TileB>
+  CK_DEVICE void multiply(TileA& tile_a, TileB (&tiles_b)[count], int first_k,
+                          Sums<typename Unit::Accumulator>& sums) const {
+    CK_UNROLL
+    for (int step = 0; step < depth / step_depth; ++step) {
+      const int k = first_k + step * step_depth;
+      PackA a[bands];
+      CK_UNROLL
+      for (int i = 0; i < bands; ++i) a[i] = read_a(tile_a, band(i), k);
+      CK_UNROLL
+      for (int which = 0; which < count; ++which) {
+        PackB b[across];
+        read_b(tiles_b[which], k, b);
+        add_products(a, b, sums[which]);
+      }
+    }
+  }
+
+ private:
+  static CK_DEVICE u32 wave() { return thread_index() / u32{wave_size}; }
+  CK_DEVICE int band(int i) const { return first_row_ + i * band_rows; }
+  CK_DEVICE int strip(int j) const { return first_column_ + j * Unit::columns; }
+
+  // Successive instructions go to different sums, so that none waits for the one before.
+  static CK_DEVICE void add_products(const PackA (&a)[bands], const PackB (&b)[across],
+                                     typename Unit::FragmentC (&sums)[bands][across]) {
+    CK_UNROLL
+    for (int p = 0; p < pack; ++p) {
+      CK_UNROLL
+      for (int i = 0; i < bands; ++i) {
+        CK_UNROLL
+        for (int j = 0; j < across; ++j) Unit::multiply(a[i][p], b[j][p], sums[i][j]);
+      }
+    }
+  }
+
+  template <class Tile>
+  CK_DEVICE PackA read_a(Tile& tile, int first_line, int k) const {
+    if constexpr (Unit::has_matrix_loads) {
+      const Vec<u32, 4> words = read_square(tile, first_line, k, lane_ / 8 % 2, lane_ / 16);
+      return bit_cast<PackA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
+    } else {
+      return bit_cast<PackA>(read_line(tile, first_line + Unit::a_row(lane_, 0), k));
+    }
+  }
+
+  template <class Tile>
+  CK_DEVICE void read_b(Tile& tile, int k, PackB (&b)[across]) const {
+    CK_UNROLL
+    for (int j = 0; j < across; j += Unit::has_matrix_loads ? 2 : 1) {
+      if constexpr (Unit::has_matrix_loads) {
+        const auto halves = split<2>(read_square(tile, strip(j), k, lane_ / 16, lane_ / 8 % 2));
+        b[j] = bit_cast<PackB>(halves[0]);
+        b[j + 1] = bit_cast<PackB>(halves[1]);
+      } else {
+        b[j] = bit_cast<PackB>(read_line(tile, strip(j) + Unit::b_column(lane_), k));
+      }
+    }
+  }
+
+  template <class Tile>
+  CK_DEVICE auto read_line(Tile& tile, int line, int k) const {
+    constexpr int length = pack * Unit::k_per_lane;
+    return tile.template read<length>(line, k + Unit::k_group(lane_) * length);
+  }
+
+  // 16 lines by 32 bytes of k, as four matrices. This lane names a row of the given quarter.
+  template <class Tile>
+  CK_DEVICE Vec<u32, 4> read_square(Tile& tile, int line, int k, int line_half, int k_half) const {
+    line += 8 * line_half + (Tile::is_k_major ? lane_ % 8 : 0);
+    k += Tile::chunk * k_half + (Tile::is_k_major ? 0 : lane_ % 8);
+    return load_matrices<!Tile::is_k_major>(tile.at(line, k));
+  }
+
+  const u32 lane_;
+  const int first_row_;
+  const int first_column_;
+};
+
+}  // namespace ck
