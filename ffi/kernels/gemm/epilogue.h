@@ -45,8 +45,10 @@ struct CountTo<0, Is...> {
   using Type = Indices<Is...>;
 };
 
+template <int I, class... Ts>
+struct Nth;
 template <int I, class T, class... Rest>
-struct Nth : Nth<I - 1, Rest...> {};
+struct Nth<I, T, Rest...> : Nth<I - 1, Rest...> {};
 template <class T, class... Rest>
 struct Nth<0, T, Rest...> {
   using Type = T;
@@ -80,7 +82,10 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>> {
 
   // `split` tells which part of K the products cover, if K is split.
   CK_DEVICE Epilogue(const Problem& problem, i64 batch, int split = 0) {
-    static_for<operand_count>([&](auto i) { get<i.value>(operands) = problem.operand(i, batch); });
+    if constexpr (operand_count > 0) {
+      static_for<operand_count>(
+          [&](auto i) { get<i.value>(operands) = problem.operand(i, batch); });
+    }
     static_for<result_count>([&](auto i) {
       get<i.value>(results) = problem.result(i, batch);
       get<i.value>(results).offset += i64{split} * problem.split_stride;
