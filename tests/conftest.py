@@ -11,9 +11,6 @@ if os.environ["CK_JAX_BACKEND"].startswith("emulate"):
 import hypothesis
 import jax
 import pytest
-
-pytest.register_assert_rewrite("support")
-
 from support import compilers, has_gpu, on_cpu
 
 jax.config.update("jax_num_cpu_devices", 4)

@@ -22,9 +22,9 @@ def assert_close(actual, expected, *, magnitude=None, accumulate=None, ulps=1, a
     """Each element of `actual` is the float64 `expected`, to the error that the contract allows.
 
     That is `ulps` units in the last place of `actual`'s dtype, plus `atol`, plus the error of
-    summing, in the `accumulate` type, terms whose absolute values add up to `magnitude`: for a GEMM,
-    `abs(a) @ abs(b)`. `magnitude` broadcasts, and by default is the element's own size plus the
-    array's mean size. NaNs and infinities must be in the same places, and integers equal.
+    summing, in the `accumulate` type, terms whose absolute values add up to `magnitude`: for a
+    GEMM, `abs(a) @ abs(b)`. `magnitude` broadcasts, and by default is the element's own size plus
+    the array's mean size. NaNs and infinities must be in the same places, and integers equal.
     """
     actual, expected = np.asarray(actual), f64(np.asarray(expected))
     what = what and f"{what}: "

@@ -1,0 +1,1 @@
+"""Times ck_jax beside plain JAX and a copy, in one run: `python -m benchmarks --help`."""

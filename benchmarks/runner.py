@@ -1,0 +1,165 @@
+"""Runs a suite: compiles all its cases in threads, then checks and times them one by one."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled
+
+from benchmarks import pytorch
+from benchmarks.case import Case, Function, Suite
+from benchmarks.result import COPY, OURS, PLAIN, TORCH, Result
+from ck_jax._cli.data import Input, compile_generator
+from ck_jax._cli.programs import compile_under, compile_untimed, count_calls, largest_errors
+from ck_jax._cli.timing import Call, measure, on_gpu
+
+# Inputs rotate through this many bytes, or sets, so that no call finds its own in a cache.
+_ROTATED_BYTES = 128 * 2**20
+_MOST_SETS = 16
+
+# The check is for a wrong kernel, not for its last bits: plain JAX rounds intermediate values.
+_TOLERANCE = 2**-4
+
+
+@dataclass(frozen=True)
+class _Programs:
+    generate: Compiled
+    ours: Compiled
+    plain: list[Compiled]
+    beside: dict[str, Compiled]
+    compare: Compiled
+
+
+def run(
+    suite: Suite,
+    requested: Collection[str],
+    measuring: Callable[[], AbstractContextManager[Any]],
+) -> Iterator[Result]:
+    """The results, as they come. `requested` names the slow rivals to add."""
+    with ThreadPoolExecutor() as compiler, ThreadPoolExecutor(len(suite.cases)) as waiters:
+        start = functools.partial(_compile_case, compiler, suite.backend, requested)
+        compiled = [waiters.submit(start, case) for case in suite.cases]
+    with measuring():
+        copy = _Copy() if suite.memory_bound else None
+        for case, programs in zip(suite.cases, compiled, strict=True):
+            try:
+                yield _time_case(case, programs.result(), suite, copy, TORCH in requested)
+            except Exception as error:  # one broken case must not cost the others
+                yield Result(case.name, case.target, error=f"{type(error).__name__}: {error}")
+
+
+def timed_function(case: Case, fn: Function) -> Function:
+    """`fn`, or its training step, which takes the cotangents after the inputs."""
+    if (backward := case.backward) is None:
+        return lambda *inputs: jax.tree.leaves(fn(*inputs))
+
+    def step(*arrays: jax.Array) -> list[jax.Array]:
+        inputs, cotangents = arrays[: len(case.inputs)], arrays[len(case.inputs) :]
+        results, pull_back = jax.vjp(lambda *inputs: jax.tree.leaves(fn(*inputs)), *inputs)
+        gradients = pull_back(list(cotangents))
+        wanted = [g for i, g in enumerate(gradients) if i not in backward.frozen]
+        return wanted if backward.alone else results + wanted
+
+    return step
+
+
+def _compile_case(
+    pool: ThreadPoolExecutor, backend: str, requested: Collection[str], case: Case
+) -> _Programs:
+    inputs = case.all_inputs
+    structs = [spec.struct for spec in inputs]
+    beside = {**case.beside, **{k: fn for k, fn in case.on_request.items() if k in requested}}
+    ours, *rivals = (
+        pool.submit(compile_under, backend, timed_function(case, fn), *structs)
+        for fn in (case.ours, *case.plain, *beside.values())
+    )
+    generator = pool.submit(compile_generator, inputs)
+    results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in ours.result().out_info]
+    compare = pool.submit(compile_untimed, largest_errors, results, results)
+    others = [rival.result() for rival in rivals]
+    return _Programs(
+        generator.result(),
+        ours.result(),
+        others[: len(case.plain)],
+        dict(zip(beside, others[len(case.plain) :], strict=True)),
+        compare.result(),
+    )
+
+
+def _bytes(arrays: Sequence[Any]) -> int:
+    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in arrays)
+
+
+class _Copy:
+    """The yardstick: an elementwise kernel of XLA's over far more memory than any cache holds."""
+
+    def __init__(self) -> None:
+        spec = Input((2**26 if on_gpu() else 2**22,), "float32")
+        count = 1 if on_gpu() else _ROTATED_BYTES // _bytes([spec.struct])
+        generator = compile_generator([spec])
+        self._arrays = itertools.cycle([generator(np.uint32(seed))[0] for seed in range(count)])
+        self._negate = jax.jit(jnp.negative)
+        self.moved = 2 * _bytes([spec.struct])
+
+    def __call__(self) -> jax.Array:
+        return self._negate(next(self._arrays))
+
+
+def _time_case(
+    case: Case, programs: _Programs, suite: Suite, copy: _Copy | None, with_torch: bool
+) -> Result:
+    input_bytes = _bytes([spec.struct for spec in case.all_inputs])
+    count = min(math.ceil(_ROTATED_BYTES / input_bytes), _MOST_SETS)
+    sets = [programs.generate(np.uint32(seed)) for seed in range(count)]
+
+    errors = programs.compare(programs.ours(*sets[0]), programs.plain[0](*sets[0]))
+    for result, error in zip(programs.ours.out_info, jax.device_get(errors), strict=True):
+        floating = jnp.issubdtype(result.dtype, jnp.floating)
+        if error > _TOLERANCE + (float(jnp.finfo(result.dtype).eps) if floating else 0):
+            raise ValueError(f"{result.dtype}{result.shape} differs from plain JAX by {error:.3g}")
+
+    turns = itertools.cycle(sets)
+
+    def call(program: Compiled) -> Call:
+        return lambda: program(*next(turns))
+
+    ways = {f"way {i}": program for i, program in enumerate(programs.plain)}
+    timed = {OURS: programs.ours, **ways, **programs.beside}
+    calls: dict[str, Call] = {COPY: copy} if copy else {}
+    calls |= {name: call(program) for name, program in timed.items()}
+    if with_torch and case.torch:
+        calls[TORCH] = pytorch.compiled_call(case, sets)
+    timings = measure(calls, wall=suite.clock == "wall")
+
+    fastest = min(ways, key=lambda way: timings[way].microseconds)
+    rivals = {name: timing for name, timing in timings.items() if name not in (*ways, COPY)}
+    rivals = {OURS: timings[OURS], PLAIN: timings[fastest], **rivals}
+    of_copy = None
+    if copy:
+        moved = case.moved or input_bytes + _bytes(programs.ours.out_info)
+        of_copy = (moved / timings[OURS].microseconds) / (copy.moved / timings[COPY].microseconds)
+    return Result(
+        case.name,
+        case.target,
+        microseconds={name: round(timing.microseconds, 2) for name, timing in rivals.items()},
+        of_copy=of_copy,
+        kernels=timings[OURS].kernels,
+        temporary_bytes={
+            OURS: _temporary_bytes(programs.ours),
+            PLAIN: _temporary_bytes(ways[fastest]),
+        },
+        custom_calls=count_calls(programs.ours),
+    )
+
+
+def _temporary_bytes(program: Compiled) -> int:
+    analysis = program.memory_analysis()
+    return analysis.temp_size_in_bytes if analysis else 0

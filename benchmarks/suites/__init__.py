@@ -1,0 +1,18 @@
+"""The suites by name. Each module declares the cases of one family of ops."""
+
+from benchmarks.case import Suite
+from benchmarks.suites import blocks, costs, cpu, elementwise, gemm, norm, rearrange
+
+SUITES: dict[str, Suite] = {
+    "norm": norm.MAIN,
+    "norm-shapes": norm.OTHER_SHAPES,
+    "norm-chain": norm.CHAIN,
+    "rearrange": rearrange.SUITE,
+    "elementwise": elementwise.SUITE,
+    "gemm": gemm.MAIN,
+    "gemm-gradients": gemm.WEIGHT_GRADIENTS,
+    "gemm-models": gemm.MODELS,
+    "blocks": blocks.SUITE,
+    "costs": costs.SUITE,
+    "cpu": cpu.SUITE,
+}

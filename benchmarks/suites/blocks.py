@@ -1,0 +1,116 @@
+"""Whole residual blocks, where a custom call also costs XLA its fusions around it."""
+
+import functools
+
+import jax
+
+import ck_jax as ck
+from benchmarks import plain
+from benchmarks.case import Backward, Case, Function, Suite, speedup
+from benchmarks.plain import wide
+from benchmarks.suites.gemm import swiglu, weights
+from benchmarks.suites.norm import group_with_silu, modulate
+from ck_jax._cli.data import Input
+
+Array = jax.Array
+
+_exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
+
+
+def _gamma(width: int) -> Input:
+    return Input((width,), scale=0.1, mean=1.0)
+
+
+def _small(*shape: int) -> Input:
+    return Input(shape, scale=0.1)
+
+
+def _mlp_inputs(width: int, hidden: int) -> tuple[Input, ...]:
+    return weights(width, hidden), _small(hidden), weights(hidden, width), _small(width)
+
+
+def _vit(x: Array, gamma: Array, beta: Array, *mlp: Array) -> Array:
+    w1, b1, w2, b2 = mlp
+    h = ck.layer_norm(x, gamma, beta)
+    return ck.mlp(
+        h, w1, w2, activation=lambda acc: _exact_gelu(acc + b1), epilogue=lambda acc: acc + b2 + x
+    )
+
+
+def _plain_vit(x: Array, gamma: Array, beta: Array, *mlp: Array) -> Array:
+    w1, b1, w2, b2 = mlp
+    h = (plain.layer_in_one_pass(wide(x)) * gamma + beta).astype(x.dtype)
+    return x + (_exact_gelu(h @ w1 + b1) @ w2 + b2)
+
+
+def _dit(x: Array, scale: Array, shift: Array, gate: Array, *mlp: Array) -> Array:
+    w1, b1, w2, b2 = mlp
+    return ck.mlp(
+        ck.layer_norm(x, epilogue=lambda y: modulate(y, scale, shift)),
+        w1,
+        w2,
+        activation=lambda acc: jax.nn.gelu(acc + b1),
+        epilogue=lambda acc: x + gate[:, None] * (acc + b2),
+    )
+
+
+def _plain_dit(x: Array, scale: Array, shift: Array, gate: Array, *mlp: Array) -> Array:
+    w1, b1, w2, b2 = mlp
+    h = modulate(plain.layer_in_one_pass(wide(x)), scale, shift).astype(x.dtype)
+    return x + gate[:, None] * (jax.nn.gelu(h @ w1 + b1) @ w2 + b2)
+
+
+def _unet(norm_and_silu: Function, x: Array, *parameters: Array) -> Array:
+    h = x
+    for gamma, beta, kernel in (parameters[:3], parameters[3:]):
+        h = norm_and_silu(h, gamma, beta)
+        layouts = ("NHWC", "HWIO", "NHWC")
+        h = jax.lax.conv_general_dilated(h, kernel, (1, 1), "SAME", dimension_numbers=layouts)
+    return x + h
+
+
+def _llama(x: Array, gamma: Array, gate: Array, up: Array, down: Array) -> Array:
+    h = ck.rms_norm(x, gamma)
+    return ck.mlp(h, (gate, up), down, activation=swiglu, epilogue=lambda acc: acc + x)
+
+
+def _plain_llama(x: Array, gamma: Array, gate: Array, up: Array, down: Array) -> Array:
+    h = (plain.rms(wide(x)) * gamma).astype(x.dtype)
+    return x + swiglu(h @ gate, h @ up) @ down
+
+
+def _block(
+    name: str, inputs: tuple[Input, ...], ours: Function, in_jax: Function, *ratios: float
+) -> tuple[Case, Case]:
+    forward, step = map(speedup, ratios)
+    return (
+        Case(f"{name}, forward", inputs, ours, (in_jax,), forward),
+        Case(f"{name}, step", inputs, ours, (in_jax,), step, Backward(inputs[:1])),
+    )
+
+
+_VIT = (Input((32768, 768)), _gamma(768), _small(768), *_mlp_inputs(768, 3072))
+_DIT = (Input((32, 1024, 1152)), *[_small(32, 1152)] * 3, *_mlp_inputs(1152, 4608))
+_LLAMA = (Input((8192, 4096)), _gamma(4096), *[weights(4096, 14336)] * 2, weights(14336, 4096))
+_GROUP_NORM = group_with_silu((32, 64, 64, 320))
+_KERNEL = Input((3, 3, 320, 320), scale=(9 * 320) ** -0.5)
+_UNET = (_GROUP_NORM.inputs[0], *(*_GROUP_NORM.inputs[1:], _KERNEL) * 2)
+
+SUITE = Suite(
+    "Whole blocks, under auto",
+    (
+        *_block("ViT-B", _VIT, _vit, _plain_vit, 1.45, 1.45),
+        *_block("DiT-XL", _DIT, _dit, _plain_dit, 1.25, 1.3),
+        *_block(
+            "UNet",
+            _UNET,
+            functools.partial(_unet, _GROUP_NORM.ours),
+            functools.partial(_unet, _GROUP_NORM.plain[-1]),
+            1.15,
+            1.25,
+        ),
+        *_block("Llama-8B", _LLAMA, _llama, _plain_llama, 1.03, 1.02),
+    ),
+    backend="auto",
+    memory_bound=False,
+)

@@ -1,0 +1,1 @@
+"""`python -m ck_jax`, and the measuring tools that it shares with the benchmarks."""

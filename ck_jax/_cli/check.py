@@ -1,0 +1,168 @@
+"""`python -m ck_jax`: runs the examples, checks them against float64, and times them."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Column, Table
+
+import ck_jax as ck
+from ck_jax import _backend
+from ck_jax._cli import examples
+from ck_jax._cli.data import compile_generator
+from ck_jax._cli.examples import EXAMPLES, TRANSFORMATIONS, Example
+from ck_jax._cli.programs import compile_under, compile_untimed, count_calls, largest_errors
+from ck_jax._cli.timing import ProfilerError, measure, on_gpu
+
+_EMULATOR = "emulate:gfx942"
+
+# Of an element's size plus the typical size. A 16-bit GEMM's backward rounds between its kernels.
+_TOLERANCES = {"bfloat16": 2**-5, "float32": 1e-4}
+
+
+@dataclass(frozen=True)
+class _Check:
+    backend: str
+    ours: Compiled
+    plain: Compiled | None  # None where timing would be of the emulator
+    generate: Compiled
+    errors: Compiled  # of ours' results, from them and the inputs
+    tolerance: float
+    note: str
+
+
+def _backends() -> list[str]:
+    """Those to try for each example, in order."""
+    chosen = _backend.current()
+    if chosen.name in ("auto", "kernel"):
+        return ["kernel", "xla" if on_gpu() else _EMULATOR]
+    return [str(chosen)]
+
+
+def _compile_errors(example: Example, results: Any) -> Compiled:
+    def errors(actual: Any, *inputs: jax.Array) -> list[jax.Array]:
+        wide = [
+            x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in inputs
+        ]
+        return largest_errors(jax.tree.leaves(actual), jax.tree.leaves(example.fn(*wide)))
+
+    structs = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), jax.tree.leaves(results)
+    )
+    with jax.enable_x64(), ck.backend("xla"):
+        return compile_untimed(errors, structs, *(spec.struct for spec in example.inputs))
+
+
+def _compile(name: str, transformation: str, backend: str) -> _Check:
+    emulated = backend.startswith("emulate")
+    scale = examples.EMULATED if emulated else examples.GPU if on_gpu() else examples.CPU
+    example = TRANSFORMATIONS[transformation](EXAMPLES[name][0](scale))
+    structs = [spec.struct for spec in example.inputs]
+    ours = compile_under(backend, example.fn, *structs)
+    return _Check(
+        backend,
+        ours,
+        None if emulated else compile_under("xla", example.fn, *structs),
+        compile_generator(example.inputs),
+        _compile_errors(example, ours.out_info),
+        max(example.tolerance, _TOLERANCES[scale.dtype]),
+        "Emulated rows run an AMD GPU's kernels on the CPU, lane by lane, on a small problem. They "
+        "are checked, not timed."
+        if emulated
+        else "",
+    )
+
+
+def _compile_first(name: str, transformation: str, backends: list[str]) -> _Check:
+    backend, *others = backends
+    try:
+        return _compile(name, transformation, backend)
+    except ck.UnsupportedError as error:
+        if not others:
+            raise
+        check = _compile_first(name, transformation, others)
+        return replace(check, note=check.note or f"Left to XLA: {error}")
+
+
+def _times(check: _Check, inputs: list[jax.Array], notes: list[str]) -> list[str]:
+    if (plain := check.plain) is None:
+        return []
+    calls = {"ours": lambda: check.ours(*inputs), "plain": lambda: plain(*inputs)}
+    try:
+        timings = measure(calls)
+    except ProfilerError:
+        notes.append("JAX's profiler cannot read this GPU's clock, so the times are wall times.")
+        timings = measure(calls, wall=True)
+    ours, theirs = (timing.microseconds for timing in timings.values())
+    return [f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}x"]
+
+
+def _table() -> Table:
+    figures = ("calls", "error", "µs", "JAX µs", "gain")
+    columns = [Column(heading, no_wrap=True) for heading in ("op", "under", "backend")]
+    columns += [Column(heading, justify="right") for heading in figures]
+    return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+
+
+def run(only: str) -> int:
+    """Prints the table of the examples with `only` in their names, and returns the exit status."""
+    console = Console(highlight=False, markup=False)
+    rows = [
+        (name, transformation)
+        for name, (_, transformations) in EXAMPLES.items()
+        for transformation in transformations
+        if only.lower() in name.lower()
+    ]
+    if not rows:
+        raise ValueError(f"No op's name has {only!r} in it. They are: {'; '.join(EXAMPLES)}.")
+    backends = _backends()
+    if backends[0].startswith("emulate"):
+        jax.config.update("jax_platforms", "cpu")
+    device = jax.devices()[0].device_kind if on_gpu() else "the CPU, with no GPU"
+    console.print(f"ck_jax with jax {jax.__version__} on {device}")
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        pending = [pool.submit(_compile_first, *row, backends) for row in rows]
+        for future in track(pending, "Compiling", console=console, transient=True):
+            future.exception()
+
+    table, notes, failures = _table(), list[str](), list[str]()
+    for (name, transformation), future in zip(rows, pending, strict=True):
+        try:
+            check = future.result()
+            inputs = check.generate(np.uint32(0))
+            results = jax.tree.leaves(check.ours(*inputs))
+            with jax.enable_x64():
+                error = float(max(jax.device_get(check.errors(results, *inputs))))
+        except (RuntimeError, ck.UnsupportedError) as cause:
+            table.add_row(name, transformation, "failed", style="red")
+            failures.append(f"{name} under {transformation} failed: {cause}")
+            continue
+        notes.append(check.note)
+        wrong = error > check.tolerance
+        if wrong:
+            failures.append(
+                f"{name} under {transformation} is WRONG: its error is {error:.1e}, "
+                f"and {check.tolerance:.1e} is allowed."
+            )
+        cells = [check.backend, str(count_calls(check.ours)), f"{error:.0e}"]
+        cells += _times(check, inputs, notes)
+        table.add_row(name, transformation, *cells, style="red" if wrong else None)
+
+    console.print(table)
+    console.print("An error is the worst element's, against float64 and relative to its size.")
+    for note in filter(None, dict.fromkeys(notes)):
+        console.print(note)
+    for failure in failures:
+        console.print(failure, style="red")
+    if not failures:
+        console.print(f"All {len(rows)} checks passed.", style="green")
+    return int(bool(failures))

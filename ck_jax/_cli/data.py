@@ -1,0 +1,50 @@
+"""Random inputs, made on the device. Constant data would run faster than real data does."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Compiled
+
+from ck_jax._cli.programs import compile_untimed
+
+
+@dataclass(frozen=True)
+class Input:
+    """An array of normally distributed values. Integers spread over their type's range."""
+
+    shape: tuple[int, ...]
+    dtype: str = "bfloat16"
+    scale: float = 1.0
+    mean: float = 0.0
+
+    @property
+    def struct(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, jnp.dtype(self.dtype))
+
+
+def compile_generator(inputs: Sequence[Input]) -> Compiled:
+    """A program that makes one array for each of `inputs`, from a uint32 seed."""
+
+    def generate(seed: jax.Array) -> list[jax.Array]:
+        return [_array(spec, seed * len(inputs) + i) for i, spec in enumerate(inputs)]
+
+    return compile_untimed(generate, jax.ShapeDtypeStruct((), jnp.uint32))
+
+
+def _array(spec: Input, seed: jax.Array) -> jax.Array:
+    # An integer hash compiles much faster than jax.random, and its four bytes add up to a bell
+    # curve between -3.5 and 3.5.
+    bits = jax.lax.iota(jnp.uint32, math.prod(spec.shape)) + seed * jnp.uint32(0x9E3779B9)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        bits = (bits ^ (bits >> 16)) * jnp.uint32(multiplier)
+    bits ^= bits >> 16
+    total = jnp.asarray(sum((bits >> shift) & 255 for shift in (0, 8, 16, 24)), jnp.float32)
+    normal = ((total - 510) / 147.8).reshape(spec.shape)
+    if spec.dtype == "bool":
+        return normal > 0
+    if jnp.issubdtype(spec.dtype, jnp.integer):
+        return jnp.round(normal * (jnp.iinfo(spec.dtype).max / 3.5)).astype(spec.dtype)
+    return (spec.mean + spec.scale * normal).astype(spec.dtype)

@@ -1,0 +1,180 @@
+"""What `python -m ck_jax` runs: a use of each family of kernels, sized for the device."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import ck_jax as ck
+from ck_jax._cli.data import Input
+
+Array = jax.Array
+
+
+@dataclass(frozen=True)
+class Scale:
+    dtype: str
+    rows: int
+    width: int
+    images: int
+    side: int  # of an image
+
+
+GPU = Scale("bfloat16", rows=16384, width=2048, images=32, side=64)
+CPU = Scale("float32", rows=1024, width=1024, images=2, side=48)
+EMULATED = Scale("bfloat16", rows=24, width=128, images=2, side=8)
+
+
+@dataclass(frozen=True)
+class Example:
+    fn: Callable[..., Any]
+    inputs: tuple[Input, ...]
+    tolerance: float = 0.0  # if the op itself rounds more coarsely than its inputs' type
+
+
+def _vmap(example: Example) -> Example:
+    """Over a new axis of the first input."""
+    first, *shared = example.inputs
+    batched = replace(first, shape=(2, *first.shape))
+    fn = jax.vmap(example.fn, (0, *[None] * len(shared)))
+    return replace(example, fn=fn, inputs=(batched, *shared))
+
+
+def _grad(example: Example) -> Example:
+    """Of a randomly weighted sum of the result, by every input."""
+    with ck.backend("xla"):
+        result = jax.eval_shape(example.fn, *(spec.struct for spec in example.inputs))
+
+    def gradients(weights: Array, *inputs: Array) -> Any:
+        return jax.grad(lambda inputs: jnp.sum(example.fn(*inputs) * weights))(inputs)
+
+    weights = Input(result.shape, result.dtype.name)
+    return replace(example, fn=gradients, inputs=(weights, *example.inputs))
+
+
+TRANSFORMATIONS: dict[str, Callable[[Example], Example]] = {
+    "jit": lambda example: example,
+    "vmap": _vmap,
+    "grad": _grad,
+}
+
+
+def _rows(scale: Scale) -> Input:
+    return Input((scale.rows, scale.width), scale.dtype)
+
+
+def _images(scale: Scale, channels: int) -> Input:
+    return Input((scale.images, scale.side, scale.side, channels), scale.dtype)
+
+
+def _affine(width: int, dtype: str) -> tuple[Input, Input]:
+    return Input((width,), dtype, scale=0.1, mean=1.0), Input((width,), dtype, scale=0.1)
+
+
+def _linear(depth: int, width: int, dtype: str) -> tuple[Input, Input]:
+    return Input((depth, width), dtype, scale=depth**-0.5), Input((width,), dtype, scale=0.1)
+
+
+def _add_and_norm(scale: Scale) -> Example:
+    return Example(
+        lambda x, residual, gamma, beta: ck.layer_norm((x, residual), gamma, beta),
+        (_rows(scale), _rows(scale), *_affine(scale.width, scale.dtype)),
+    )
+
+
+def _norm_to_int8(scale: Scale) -> Example:
+    def fn(x: Array) -> Any:
+        return ck.rms_norm(x, epilogue=functools.partial(ck.quantize, dtype=jnp.int8))
+
+    return Example(fn, (_rows(scale),), tolerance=0.05)  # a near tie may round the other way
+
+
+def _group_norm(scale: Scale) -> Example:
+    channels = scale.width // 4
+    return Example(
+        lambda x, gamma, beta: ck.group_norm(x, 16, gamma, beta, epilogue=jax.nn.silu),
+        (_images(scale, channels), *_affine(channels, scale.dtype)),
+    )
+
+
+def _image_to_column(scale: Scale) -> Example:
+    fn = functools.partial(ck.image_to_column, window=(3, 3), padding="SAME")
+    return Example(fn, (_images(scale, 32),))
+
+
+def _column_to_image(scale: Scale) -> Example:
+    def fn(columns: Array) -> Array:
+        return ck.column_to_image(columns, (2 * scale.side,) * 2, (7, 7), strides=2, padding=3)
+
+    return Example(fn, (_images(scale, 7 * 7 * 3),))
+
+
+def _elementwise(scale: Scale) -> Example:
+    def fn(x: Array, bias: Array) -> Any:
+        return ck.elementwise(lambda x, bias: ck.unary_divide(jax.nn.gelu(x + bias), 3), x, bias)
+
+    return Example(fn, (_rows(scale), Input((scale.width,), scale.dtype)))
+
+
+def _dense(x: Array, weights: Array, bias: Array) -> Any:
+    return ck.gemm(x, weights, epilogue=lambda acc: jax.nn.gelu(acc + bias))
+
+
+def _gemm(scale: Scale) -> Example:
+    rows = Input(
+        (max(scale.rows, 72), scale.width), scale.dtype
+    )  # too many for the decoding kernel
+    return Example(_dense, (rows, *_linear(scale.width, scale.width, scale.dtype)))
+
+
+def _decoding(scale: Scale) -> Example:
+    depth = 2 * scale.width
+    return Example(_dense, (Input((4, depth), scale.dtype), *_linear(depth, depth, scale.dtype)))
+
+
+def _int4_decoding(scale: Scale) -> Example:
+    def fn(x: Array, values: Array, scales: Array) -> Any:
+        return ck.gemm(x, ck.Quantized(values, scales, block=(128, 1)), out_dtype=x.dtype)
+
+    depth = 2 * scale.width
+    scales = Input((depth // 128, depth), "float32", scale=0.001, mean=0.01)
+    return Example(fn, (Input((1, depth), scale.dtype), Input((depth, depth), "int4"), scales))
+
+
+def _int8_gemm(scale: Scale) -> Example:
+    shapes = (max(scale.rows, 72), scale.width), (scale.width, scale.width)
+    fn = functools.partial(ck.gemm, transpose_b=True)
+    return Example(fn, tuple(Input(shape, "int8") for shape in shapes))
+
+
+def _block(scale: Scale) -> Example:
+    """A vision transformer's first layer."""
+
+    def fn(image: Array, weights: Array, bias: Array, position: Array, *affine: Array) -> Any:
+        tokens = _dense(ck.image_to_column(image, (4, 4), strides=4), weights, bias)
+        return ck.layer_norm((tokens, position), *affine)
+
+    width, dtype, grid = scale.width // 2, scale.dtype, scale.side // 4
+    position = Input((scale.images, grid, grid, width), dtype)
+    return Example(
+        fn, (_images(scale, 4), *_linear(64, width, dtype), position, *_affine(width, dtype))
+    )
+
+
+# By name: how to make an example, and the transformations to run it under.
+EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
+    "add + layer norm": (_add_and_norm, ("jit", "vmap", "grad")),
+    "RMS norm to int8": (_norm_to_int8, ("jit",)),
+    "group norm + SiLU": (_group_norm, ("jit", "grad")),
+    "image to column": (_image_to_column, ("jit", "vmap", "grad")),
+    "column to image": (_column_to_image, ("jit",)),
+    "elementwise": (_elementwise, ("jit", "grad")),
+    "GEMM + bias + GELU": (_gemm, ("jit", "vmap", "grad")),
+    "GEMM of 4 rows": (_decoding, ("jit",)),
+    "GEMM, int4 weights": (_int4_decoding, ("jit",)),
+    "GEMM, int8": (_int8_gemm, ("jit",)),
+    "patches, GEMM, norm": (_block, ("vmap",)),
+}

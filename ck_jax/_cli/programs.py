@@ -1,0 +1,39 @@
+"""Compiles the programs that are compared and timed. Safe to call from many threads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.stages import Compiled
+
+import ck_jax as ck
+from ck_jax._cli.timing import on_gpu
+
+
+def compile_under(backend: str, fn: Callable[..., Any], *arguments: Any) -> Compiled:
+    with ck.backend(backend):
+        return jax.jit(fn).lower(*arguments).compile()
+
+
+def compile_untimed(fn: Callable[..., Any], *arguments: Any) -> Compiled:
+    """Spares a program whose speed does not matter the seconds of XLA's autotuning."""
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    return jax.jit(fn).lower(*arguments).compile(options if on_gpu() else None)
+
+
+def count_calls(program: Compiled) -> int:
+    return (program.as_text() or "").count('custom_call_target="ck_jax')
+
+
+def largest_errors(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> list[jax.Array]:
+    """For each pair of arrays, the worst element's error, over its size plus the typical size."""
+
+    def largest(got: jax.Array, want: jax.Array) -> jax.Array:
+        wide = jnp.float64 if want.dtype == jnp.float64 else jnp.float32
+        got, want = got.astype(wide), want.astype(wide)
+        size = jnp.abs(want) + jnp.sqrt(jnp.mean(want**2))
+        error = jnp.where(got == want, 0, jnp.abs(got - want) / size)
+        return jnp.max(jnp.nan_to_num(error, nan=jnp.inf, posinf=jnp.inf))
+
+    return [largest(*pair) for pair in zip(actual, expected, strict=True)]

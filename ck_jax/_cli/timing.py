@@ -1,0 +1,132 @@
+"""Times rival calls in turns: by the device's own clock on a GPU, by the wall clock elsewhere."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+
+Call: TypeAlias = Callable[[], Any]
+
+# A turn begins with one more call, untimed, that pays for what its rival left in the caches.
+_CALLS_PER_TURN = 3
+_DEVICE_TURNS = 2
+_WALL_TURNS = 7  # the host's clock is the noisier one
+
+
+@dataclass(frozen=True)
+class Timing:
+    microseconds: float  # the median
+    kernels: tuple[
+        tuple[str, float], ...
+    ] = ()  # of the median call, if the device's clock timed it
+
+
+class _Event(NamedTuple):
+    start: float  # microseconds
+    end: float
+    name: str
+    module: str
+
+
+def on_gpu() -> bool:
+    return jax.default_backend() == "gpu"
+
+
+def measure(calls: Mapping[str, Call], *, wall: bool = False) -> dict[str, Timing]:
+    """The time of each call. They take turns, so that a drifting clock or load is fair to all."""
+    for call in calls.values():
+        jax.block_until_ready(call())
+    samples: dict[str, list[Timing]] = {name: [] for name in calls}
+    for name, timing in _by_device(calls) if on_gpu() and not wall else _by_wall(calls):
+        samples[name].append(timing)
+    return {name: _median(timings) for name, timings in samples.items()}
+
+
+def _median(timings: Sequence[Timing]) -> Timing:
+    middle = statistics.median_low(timing.microseconds for timing in timings)
+    return next(timing for timing in timings if timing.microseconds == middle)
+
+
+def _schedule(calls: Mapping[str, Call], turns: int) -> list[tuple[str, bool]]:
+    """Whose call comes next, and whether it counts."""
+    order = itertools.product(range(turns), calls, range(1 + _CALLS_PER_TURN))
+    return [(name, position > 0) for _, name, position in order]
+
+
+def _by_wall(calls: Mapping[str, Call]) -> Iterator[tuple[str, Timing]]:
+    for name, counts in _schedule(calls, _WALL_TURNS):
+        start = time.perf_counter()
+        jax.block_until_ready(calls[name]())
+        if counts:
+            yield name, Timing(1e6 * (time.perf_counter() - start))
+
+
+@jax.jit
+def _separator(count: jax.Array) -> jax.Array:
+    """A tiny kernel that shows in the profile where one call ends and the next begins."""
+    return count + 1
+
+
+def _by_device(calls: Mapping[str, Call]) -> Iterator[tuple[str, Timing]]:
+    schedule = _schedule(calls, _DEVICE_TURNS)
+    count = _separator(jax.device_put(np.int32(0))).block_until_ready()
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    options.enable_hlo_proto = False
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, profiler_options=options):
+            for name, _ in schedule:
+                count = _separator(count).block_until_ready()
+                jax.block_until_ready(calls[name]())
+        events = _device_events(Path(folder))
+
+    groups: list[list[_Event]] = []
+    for event in events:
+        if event.module.endswith(_separator.__name__):
+            groups.append([])
+        elif groups:
+            groups[-1].append(event)
+    if len(groups) != len(schedule):
+        # Another profiler or a debugger holds the device's one subscription.
+        raise ProfilerError(f"JAX's profiler recorded {len(groups)} of {len(schedule)} calls.")
+    for (name, counts), group in zip(schedule, groups, strict=True):
+        if counts:
+            kernels = tuple((event.name, event.end - event.start) for event in group)
+            yield name, Timing(_busy(group), kernels)
+
+
+class ProfilerError(RuntimeError):
+    """The device's clock cannot be read."""
+
+
+def _device_events(folder: Path) -> list[_Event]:
+    profile = jax.profiler.ProfileData.from_file(str(next(folder.rglob("*.xplane.pb"))))
+    return sorted(
+        _Event(
+            event.start_ns / 1e3,
+            event.end_ns / 1e3,
+            event.name,
+            str(dict(event.stats).get("hlo_module")),
+        )
+        for plane in profile.planes
+        if plane.name.startswith("/device:")
+        for line in plane.lines
+        if line.name.startswith("Stream")
+        for event in line.events
+    )
+
+
+def _busy(events: Sequence[_Event]) -> float:
+    """The time in which any of the sorted `events` ran: a kernel may start before the last ends."""
+    total, reached = 0.0, 0.0
+    for event in events:
+        total += max(event.end - max(event.start, reached), 0.0)
+        reached = max(reached, event.end)
+    return total
