@@ -1,0 +1,102 @@
+"""Group norm in both layouts, with any number of batch axes."""
+
+import math
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from norm_oracle import arrays_of, check, check_step, on_grid
+from support import assert_close, emulate, f64, random_array, run
+
+import ck_jax as ck
+
+gpu = partial(pytest.param, marks=pytest.mark.gpu)
+
+
+def _with_silu(groups, **options):
+    def norm(ops, x, gamma, beta):
+        return ops.group_norm(x, groups, gamma, beta, epilogue=jax.nn.silu, **options)
+
+    return norm
+
+
+def test_a_group_is_a_run_of_adjacent_channels():
+    x = random_array((2, 5, 12), mean=0.5)
+    y, stats = run(partial(ck.group_norm, num_groups=3, return_stats=True), x, calls=1)
+    for sample, group in np.ndindex(2, 3):
+        where = sample, slice(None), slice(4 * group, 4 * group + 4)
+        values = f64(x[where])
+        assert_close(y[where], (values - values.mean()) / np.sqrt(values.var() + 1e-5))
+        assert_close(stats.var[sample, group], values.var())
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "channels_first", "batch_ndim", "dtype"),
+    [
+        ((2, 6, 7, 40), 4, False, 1, "bfloat16"),
+        ((2, 12, 4, 6), 3, True, 1, "bfloat16"),
+        ((1, 700, 32), 2, False, 1, "float32"),
+        ((13, 9), 9, False, 0, "float32"),
+        ((6, 3, 5, 3), 1, True, 0, "float16"),
+        ((2, 3, 7, 15), 5, False, 2, "float16"),
+        ((2, 3, 8, 11), 2, True, 2, "float32"),
+        ((5, 24), 3, False, 1, "float32"),
+        gpu((4, 32, 32, 320), 32, False, 1, "bfloat16"),
+        gpu((1, 192, 192, 128), 32, False, 1, "float16"),
+        gpu((9, 16, 16, 1280), 32, False, 1, "bfloat16"),
+        gpu((3, 320, 32, 32), 32, True, 1, "bfloat16"),
+        gpu((1, 64, 127, 129), 8, True, 1, "float32"),
+    ],
+    ids=str,
+)
+def test_values_statistics_and_gradients(shape, groups, channels_first, batch_ndim, dtype):
+    channels = (shape[batch_ndim if channels_first else -1],)
+    layout = {"channels_first": channels_first, "batch_ndim": batch_ndim}
+    norm = _with_silu(groups, return_stats=True, **layout)
+    (_, stats), _ = check_step(norm, *arrays_of(shape, channels, channels, dtype=dtype))
+    assert stats.mean.shape == (*shape[:batch_ndim], groups)
+
+
+def test_a_unet_s_time_embedding_before_and_after():
+    def block(ops, x, skip, time, gamma, scale):
+        return ops.group_norm(
+            (x, skip),
+            4,
+            gamma,
+            prologue=lambda x, skip: x + skip + time[:, None, None],
+            epilogue=lambda y: jax.nn.silu(y * scale[:, None, None]),
+            return_input=True,
+        )
+
+    shape = (2, 4, 5, 24)
+    arrays = arrays_of(shape, shape, (2, 24), (24,), (2, 24), dtype="bfloat16")
+    check_step(block, *map(on_grid, arrays), condition=2)
+
+
+def test_waves_of_32_lanes():
+    with emulate("gfx1100"):
+        check_step(_with_silu(4), *arrays_of((2, 6, 7, 40), (40,), (40,), dtype="bfloat16"))
+
+
+def test_the_variance_is_stable_across_blocks():
+    x = random_array((1, 700, 32), mean=1e4)
+    # The mean itself is only known to a float32's precision at 10000.
+    _, stats = check(lambda ops, x: ops.group_norm(x, 2, return_stats=True), x, condition=1e3)
+    assert_close(stats.var, f64(x).reshape(700, 2, 16).var((0, 2))[None], atol=1e-3)
+
+
+def test_a_nan_stays_in_its_group():
+    x = random_array((2, 5, 12))
+    x[1, 2, 7] = np.nan
+    y, _ = check(lambda ops, x: ops.group_norm(x, 3, return_stats=True), x)
+    assert np.isnan(y).sum() == 5 * 4
+
+
+@pytest.mark.compilers("nvrtc")
+@pytest.mark.parametrize("shape", [(1, 512, 512, 128), (1, 128, 512, 512)], ids=["last", "first"])
+def test_one_example_fills_the_gpu(shape):
+    norm = partial(ck.group_norm, num_groups=32, channels_first=shape[1] == 128)
+    with ck.backend("kernel"):
+        report = ck.explain(norm, jax.ShapeDtypeStruct(shape, "bfloat16"), arch="sm_90")
+    assert max(math.prod(kernel.grid) for kernel in report.kernels) >= 128
