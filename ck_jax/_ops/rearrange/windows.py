@@ -1,0 +1,110 @@
+"""Checks the arguments that describe the windows, and turns them into axes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from ck_jax._plan.rearrange.geometry import Axis
+from ck_jax._plan.sizes import ceil_div
+
+Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
+
+
+def _is_sequence(value: Any) -> bool:
+    return not isinstance(value, str) and hasattr(value, "__len__") and getattr(value, "ndim", 1)
+
+
+def _integer(name: str, value: Any, whole: Any) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be made of static ints, but got {whole!r}.")
+
+
+def positive(name: str, value: Any) -> int:
+    number = _integer(name, value, value)
+    if number < 1:
+        raise ValueError(f"{name} must be at least 1, but got {number}.")
+    return number
+
+
+def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    values = tuple(value) if _is_sequence(value) else (value,) * rank
+    if len(values) != rank:
+        raise ValueError(
+            f"{name} must have one entry for each of the window's {rank} axes, but got {value!r}."
+        )
+    return values
+
+
+def _sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    sizes = tuple(_integer(name, size, value) for size in _per_axis(name, value, rank))
+    if min(sizes) < 1:
+        raise ValueError(f"{name} must be at least 1 along every axis, but got {value!r}.")
+    return sizes
+
+
+def window_sizes(window: Any) -> tuple[int, ...]:
+    if not _is_sequence(window):
+        raise TypeError(
+            f"window must be a tuple with one size for each spatial axis, such as (3,) or (3, 3), "
+            f"but got {window!r}."
+        )
+    if not 1 <= len(window) <= 3:
+        raise ValueError(f"window must have 1, 2 or 3 sizes, but got {window!r}.")
+    return _sizes("window", window, len(window))
+
+
+def spatial_sizes(spatial_shape: Any, rank: int) -> tuple[int, ...]:
+    if not _is_sequence(spatial_shape):
+        raise TypeError(
+            f"spatial_shape must be a tuple of {rank} sizes, but got {spatial_shape!r}."
+        )
+    entries = _per_axis("spatial_shape", spatial_shape, rank)
+    sizes = tuple(_integer("spatial_shape", size, spatial_shape) for size in entries)
+    if min(sizes) < 0:
+        raise ValueError(f"spatial_shape must not be negative, but got {spatial_shape!r}.")
+    return sizes
+
+
+def _low_and_high(entry: Any, padding: Padding, axis: Axis) -> tuple[int, int]:
+    if isinstance(padding, str):
+        if padding.upper() == "VALID":
+            return 0, 0
+        if padding.upper() == "SAME":
+            total = max(axis.span(ceil_div(axis.size, axis.stride)) - axis.size, 0)
+            return (total // 2, total - total // 2) if axis.size else (0, 0)
+    elif not _is_sequence(entry) or len(entry) == 2:
+        low, high = entry if _is_sequence(entry) else (entry, entry)
+        return _integer("padding", low, padding), _integer("padding", high, padding)
+    raise ValueError(
+        "padding must be 'VALID', 'SAME', an int, or one int or (low, high) pair for each axis, "
+        f"but got {padding!r}."
+    )
+
+
+def window_axes(
+    spatial_shape: Sequence[int],
+    window: Sequence[int],
+    strides: int | Sequence[int],
+    dilation: int | Sequence[int],
+    padding: Padding,
+) -> tuple[Axis, ...]:
+    """As in `lax`, negative padding crops, and a window larger than the image fits nowhere."""
+    rank = len(window)
+    axes = []
+    for size, taps, stride, spacing, entry in zip(
+        spatial_shape,
+        window,
+        _sizes("strides", strides, rank),
+        _sizes("dilation", dilation, rank),
+        _per_axis("padding", padding, rank),
+        strict=True,
+    ):
+        axis = Axis(size, 1, taps, stride, spacing if taps > 1 else 1)
+        low, high = _low_and_high(entry, padding, axis)
+        windows = max((low + size + high - axis.span()) // stride + 1, 0)
+        axes.append(Axis(size, windows, taps, stride, axis.dilation, low))
+    return tuple(axes)

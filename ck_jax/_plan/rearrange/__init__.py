@@ -1,0 +1,32 @@
+"""Chooses the kernels of `image_to_column` and `column_to_image`."""
+
+from collections.abc import Iterator
+
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.launch import Plan
+from ck_jax._plan.rearrange import cpu, direct, narrow, planar
+from ck_jax._plan.rearrange.problem import Problem
+from ck_jax._plan.sizes import typical
+
+# With no more elements than this, a launch costs more than the generic kernel's index arithmetic.
+_SMALL_PER_CORE = 2048
+
+
+def plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
+    """A kernel compiled for the geometry where that is faster, then one that takes any."""
+    problem = problem.simplified()
+    if arch.vendor == "cpu":
+        yield cpu.plan(problem)
+        return
+    size = max(problem.geometry.columns_size, problem.geometry.image_size)
+    if typical(problem.images) * size > _SMALL_PER_CORE * arch.cores:
+        yield _specialised(problem) or direct.plan(problem, generic=False)
+    yield direct.plan(problem, generic=True)
+
+
+def _specialised(problem: Problem) -> Plan | None:
+    if not problem.has_32_bit_offsets:
+        return None
+    if problem.geometry.taps_first:
+        return planar.plan(problem)
+    return narrow.plan(problem) if direct.vector_bytes(problem) < 8 else None

@@ -1,0 +1,35 @@
+"""Launches of ffi/cpu/rearrange.h. Its loops are long, so no geometry is worth a compile."""
+
+from ck_jax._plan.launch import Plan
+from ck_jax._plan.rearrange.problem import Problem
+from ck_jax._plan.sizes import ceil_div
+
+_PIECE_BYTES = 16 * 1024  # of columns: half of a first-level cache
+_MAX_SUMS = 2048  # on a task's stack
+_TASK_BYTES = 256 * 1024  # of traffic, beside which handing out a task costs little
+
+
+def plan(problem: Problem) -> Plan:
+    geometry = problem.geometry
+    depth, height, width = geometry.axes
+    if problem.direction == "image_to_column":
+        rows, length = depth.windows * height.windows, width.windows
+        # With taps first, a piece is many short runs, each of them written only once.
+        window = geometry.channels if geometry.taps_first else geometry.patch_size
+        piece = ceil_div(_PIECE_BYTES, window * problem.element_bytes)
+    else:
+        rows, length = depth.size * height.size, width.size * geometry.groups * geometry.channels
+        piece = _MAX_SUMS
+    pieces = rows * ceil_div(length, piece)
+    traffic = (geometry.image_size + geometry.columns_size) * problem.element_bytes
+    task_pieces = ceil_div(_TASK_BYTES * pieces, traffic)
+    launch = problem.launch(
+        "cpu",
+        "cpu/rearrange.h",
+        grid=(ceil_div(problem.images * pieces, task_pieces),),
+        block=1,
+        sizes={"piece": piece, "task_pieces": task_pieces},
+        constants={"max_piece": _MAX_SUMS},
+        generic=True,
+    )
+    return Plan((launch,))

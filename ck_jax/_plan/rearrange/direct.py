@@ -1,0 +1,44 @@
+"""Launches of ffi/kernels/rearrange/direct.h, which takes every geometry."""
+
+import math
+
+from ck_jax._plan.launch import Plan
+from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
+from ck_jax._plan.sizes import ceil_div
+
+_THREADS = 256
+
+
+def vector_bytes(problem: Problem) -> int:
+    """The widest access that stays within one pixel's channels."""
+    return math.gcd(problem.geometry.channels * problem.element_bytes, VECTOR_BYTES)
+
+
+def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
+    if problem.direction == "column_to_image":
+        overlap = math.prod(axis.overlap for axis in problem.geometry.axes)
+        if generic or overlap > 2:
+            return 1
+    return 2 if access_bytes == VECTOR_BYTES else 4
+
+
+def plan(problem: Problem, *, generic: bool) -> Plan:
+    access_bytes = vector_bytes(problem)
+    if generic and access_bytes < VECTOR_BYTES:
+        access_bytes = problem.element_bytes  # fewer instances
+    dtype = problem.dtype
+    vectors = problem.geometry.channels * problem.element_bytes // access_bytes
+    if problem.copies_bits:
+        dtype = f"uint{8 * min(access_bytes, 4)}"
+    problem = problem.with_channels(vectors, dtype)
+
+    geometry = problem.geometry
+    size = geometry.columns_size if problem.direction == "image_to_column" else geometry.image_size
+    per_thread = _per_thread(problem, access_bytes, generic)
+    return problem.gpu_plan(
+        "direct",
+        blocks=lambda images: ceil_div(images * size, _THREADS * per_thread),
+        threads=_THREADS,
+        constants={"vector": access_bytes // problem.element_bytes, "per_thread": per_thread},
+        generic=generic,
+    )

@@ -1,0 +1,82 @@
+"""Launches of ffi/kernels/rearrange/narrow.h, for channels last with few or odd channels."""
+
+import math
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.launch import Plan
+from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
+from ck_jax._plan.sizes import ceil_div
+
+_THREADS = 256
+_TILE_BYTES = 24 * 1024  # of shared memory: several blocks fit a multiprocessor of either vendor
+_MAX_STRANDS = 8 * _THREADS  # the kernels unroll a thread's strands
+_MAX_SPAN = 48  # rows of a strand that a thread holds in registers
+_WINDOW_ROWS = 4  # in a tile of columns
+_IMAGE_ROWS = 8  # in a tile of the image
+
+
+def _even_part(size: int, limit: int, multiple: int = 1) -> int:
+    """The size of the fewest equal parts, of at most `limit`, that cover `size`.
+
+    It is a multiple of `multiple` if the limit allows.
+    """
+    multiple = multiple if multiple <= limit else 1
+    steps = ceil_div(size, multiple)
+    return ceil_div(steps, ceil_div(steps, limit // multiple)) * multiple
+
+
+def _strands_per_window(problem: Problem) -> int:
+    geometry = problem.geometry
+    return geometry.groups * geometry.width.taps * geometry.channels
+
+
+def _column_tile(problem: Problem) -> tuple[int, int] | None:
+    """The height and width of a tile, in windows."""
+    _, height, width = problem.geometry.axes
+    patch_bytes = problem.geometry.patch_size * problem.element_bytes
+    for limit in range(_WINDOW_ROWS, 0, -1):
+        rows = _even_part(height.windows, limit)
+        windows = min(
+            (_TILE_BYTES // rows - 2 * VECTOR_BYTES) // patch_bytes,
+            _MAX_STRANDS // _strands_per_window(problem),
+        )
+        if windows and height.span(rows) <= _MAX_SPAN:
+            aligned = VECTOR_BYTES // math.gcd(patch_bytes, VECTOR_BYTES)
+            return rows, _even_part(width.windows, windows, aligned)
+    return None
+
+
+def _image_tile(problem: Problem) -> tuple[int, int] | None:
+    """The height and width of a tile, in strides."""
+    _, height, width = problem.geometry.axes
+    if max(height.stride, height.span()) > _MAX_SPAN:
+        return None
+    rows = _even_part(ceil_div(height.size, height.stride), ceil_div(_IMAGE_ROWS, height.stride))
+    strand_bytes = rows * height.stride * bits(problem.sum_dtype) // 8
+    windows = min(_TILE_BYTES // strand_bytes, _MAX_STRANDS) // _strands_per_window(problem)
+    # The threads of windows that hang over the tile's sides are partly idle.
+    overhang = (width.padding - 1) // width.stride + 1
+    overhang += (width.span() - 1 - width.padding) // width.stride
+    if windows <= 2 * overhang:
+        return None
+    return rows, _even_part(ceil_div(width.size, width.stride), windows - overhang)
+
+
+def plan(problem: Problem) -> Plan | None:
+    """None if too few windows fit a tile."""
+    axes = problem.geometry.axes
+    if problem.direction == "image_to_column":
+        tile = _column_tile(problem)
+        depth, height, width = (axis.windows for axis in axes)
+    else:
+        tile = _image_tile(problem)
+        depth, height, width = axes[0].size, *(ceil_div(a.size, a.stride) for a in axes[1:])
+    if tile is None:
+        return None
+    tiles = depth * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
+    return problem.gpu_plan(
+        "narrow",
+        blocks=lambda images: images * tiles,
+        threads=_THREADS,
+        constants={"tile_height": tile[0], "tile_width": tile[1]},
+    )

@@ -1,0 +1,222 @@
+// Rearranges channels-last images whose channels do not fill a vector, such as RGB, with the
+// geometry known at compile time.
+//
+// A *strand* is one channel of one tap across one window, followed down the image. A thread owns
+// strands, so it works out an address once and reaches every row at a constant offset from it, and
+// neighbouring threads touch neighbouring elements. Shared memory joins the strands of a tile.
+#pragma once
+
+#include "arch/device.h"
+#include "kernels/rearrange/values.h"
+
+namespace ck::rearrange {
+
+struct Strand {
+  int channel, tap, group, window;  // the window counts from the tile's first
+
+  CK_DEVICE Strand(const Geometry<int>& geometry, int index)
+      : channel(take_digit(index, geometry.channels)),
+        tap(take_digit(index, geometry.width.taps)),
+        group(take_digit(index, geometry.groups)),
+        window(index) {}
+
+  CK_DEVICE int column_offset(const Geometry<int>& geometry) const {
+    return window * geometry.width.window_pitch + group * geometry.group_pitch +
+           tap * geometry.width.tap_pitch + channel;
+  }
+};
+
+CK_DEVICE constexpr int strands_per_window(const Geometry<int>& geometry) {
+  return geometry.groups * geometry.width.taps * geometry.channels;
+}
+
+// Calls `body` for this thread's share of the indices below `count`.
+template <class Problem, int count, class Body>
+CK_DEVICE void share_out(Body body) {
+  CK_UNROLL
+  for (int first = 0; first < count; first += Problem::threads) {
+    const int index = first + thread_index();
+    if (first + Problem::threads <= count || index < count) body(index);
+  }
+}
+
+// The columns of `tile_height` by `tile_width` windows. Each row of them is contiguous in the
+// result, and is kept at the alignment that it has there, so that it leaves in whole vectors.
+template <class Problem>
+struct ColumnTile {
+  using Element = typename Problem::Element;
+  static constexpr int vector = 16 / sizeof(Element);
+  static constexpr int patch = Problem::geometry().width.window_pitch;
+  static constexpr int length = Problem::tile_width * patch;
+  static constexpr bool is_aligned =
+      length % vector == 0 && Problem::geometry().height.window_pitch % vector == 0;
+  static constexpr int row_vectors = ceil_div(is_aligned ? length : length + vector - 1, vector);
+
+  alignas(16) Element rows[Problem::tile_height][row_vectors * vector];
+};
+
+template <class Problem>
+CK_DEVICE void narrow_image_to_column(const Problem& problem) {
+  using Element = typename Problem::Element;
+  using Tile = ColumnTile<Problem>;
+  constexpr Geometry<int> geometry = Problem::geometry();
+  constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
+  constexpr int tile_height = Problem::tile_height, tile_width = Problem::tile_width;
+  constexpr int span = height.pixel(tile_height - 1, height.taps - 1) - height.pixel(0, 0) + 1;
+  constexpr int strands = tile_width * strands_per_window(geometry), vector = Tile::vector;
+
+  const Chunk chunk = chunk_at(problem, block_index_y());
+  int index = block_index();
+  const int left = take_digit(index, ceil_div(width.windows.value, tile_width)) * tile_width;
+  const int top = take_digit(index, ceil_div(height.windows.value, tile_height)) * tile_height;
+  const int window_z = take_digit(index, depth.windows);
+  if (index >= chunk.images) return;
+  const Element* image = problem.image + (chunk.first + index) * geometry.image_size;
+  const i64 corner =
+      (chunk.first + index) * geometry.columns_size +
+      (window_z * depth.window_pitch + top * height.window_pitch + left * Tile::patch);
+  const auto skew = [&](int row) { return (u32(corner) + row * height.window_pitch) % vector; };
+  Tile& tile = shared<Tile>();
+
+  share_out<Problem, strands>([&](int number) {
+    const Strand strand(geometry, number);
+    const int x = width.pixel(left + strand.window, strand.tap);
+    for (int tap_z = 0; tap_z < depth.taps; ++tap_z) {
+      const int z = depth.pixel(window_z, tap_z), first_y = height.pixel(top, 0);
+      const Element* first =
+          image + geometry.image_offset(0, z, first_y, x, strand.group, strand.channel);
+      Element pixels[span] = {};
+      CK_UNROLL
+      for (int i = 0; i < span; ++i) {
+        if (!geometry.contains(z, first_y + i, x)) continue;
+        const Element value = load(first + geometry.image_offset(0, 0, i, 0));
+        pixels[i] = share<Problem>(value, geometry, z, first_y + i, x);
+      }
+      CK_UNROLL
+      for (int row = 0; row < tile_height; ++row) {
+        Element* taps =
+            tile.rows[row] + skew(row) + strand.column_offset(geometry) + tap_z * depth.tap_pitch;
+        CK_UNROLL
+        for (int tap = 0; tap < Problem::geometry().height.taps.value; ++tap) {
+          store(taps + tap * height.tap_pitch, pixels[row * height.stride + tap * height.dilation]);
+        }
+      }
+    }
+  });
+  sync_block();
+
+  const int length = min(tile_width, width.windows - left) * Tile::patch;
+  share_out<Problem, tile_height * Tile::row_vectors>([&](int row) {
+    const int place = take_digit(row, Tile::row_vectors) * vector, start = place - skew(row);
+    if (top + row >= height.windows || start >= length) return;
+    const Element* source = tile.rows[row] + place;
+    i64 offset = corner + (row * height.window_pitch + start);
+    opaque(offset);  // NVRTC splits a store in four if it can fold their offsets into this sum
+    Element* target = problem.columns + offset;
+    if (Tile::is_aligned || (start >= 0 && start + vector <= length)) {
+      store_vec(target, load_vec<vector>(source));
+    } else {
+      CK_NO_UNROLL
+      for (int i = max(-start, 0); i < min(length - start, +vector); ++i) {
+        store(target + i, load(source + i));
+      }
+    }
+  });
+}
+
+// For each of an image tile's rows, the sums down the strands of all the windows that touch it.
+template <class Problem>
+struct StrandSums {
+  static constexpr Axis<int> width() { return Problem::geometry().width; }
+  // These count from the window at the tile's own first stride.
+  static constexpr int first_window =
+      -floor_div(width().pixel(0, width().taps - 1), width().stride);
+  static constexpr int last_window =
+      Problem::tile_width + floor_div(width().padding - 1, width().stride);
+  static constexpr int strands =
+      (last_window - first_window + 1) * strands_per_window(Problem::geometry());
+  static constexpr int height = Problem::tile_height * Problem::geometry().height.stride;
+
+  typename Problem::Sum rows[height][strands];
+};
+
+// Sums down the strands straight from global memory, then across them in shared memory. The tile is
+// `tile_height` by `tile_width` strides of the image, and reads only the taps that fall on it.
+template <class Problem>
+CK_DEVICE void narrow_column_to_image(const Problem& problem) {
+  using Element = typename Problem::Element;
+  using Sum = typename Problem::Sum;
+  using Tile = StrandSums<Problem>;
+  constexpr Geometry<int> geometry = Problem::geometry();
+  constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
+  constexpr int tile_pixels = Problem::tile_width * width.stride;
+  constexpr int first_window = -floor_div(height.pixel(0, height.taps - 1), height.stride);
+  constexpr int last_window = Problem::tile_height + floor_div(height.padding - 1, height.stride);
+
+  const Chunk chunk = chunk_at(problem, block_index_y());
+  int index = block_index();
+  const int left = take_digit(index, ceil_div(width.size.value, tile_pixels)) * Problem::tile_width;
+  const int top =
+      take_digit(index, ceil_div(height.size.value, Tile::height)) * Problem::tile_height;
+  const int z = take_digit(index, depth.size);
+  if (index >= chunk.images) return;
+  const Element* columns = problem.columns + (chunk.first + index) * geometry.columns_size;
+  Element* image = problem.image + (chunk.first + index) * geometry.image_size;
+  const Cover<int> through = depth.cover(z);
+  const int first_x = left + Tile::first_window;
+  Tile& tile = shared<Tile>();
+
+  share_out<Problem, Tile::strands>([&](int number) {
+    const Strand strand(geometry, number);
+    const bool is_needed =
+        is_within(first_x + strand.window, width.windows.value) &&
+        is_within(width.pixel(Tile::first_window + strand.window, strand.tap), +tile_pixels);
+    Sum sums[Tile::height] = {};
+    for (int k = 0; k < depth.overlap; ++k) {
+      const Element* first =
+          columns + (depth.column_offset(through, k) + top * height.window_pitch +
+                     first_x * width.window_pitch + strand.column_offset(geometry));
+      CK_UNROLL
+      for (int window = first_window; window <= last_window; ++window) {
+        const bool exists =
+            is_needed && k < through.count && is_within(top + window, height.windows.value);
+        CK_UNROLL
+        for (int tap = 0; tap < Problem::geometry().height.taps.value; ++tap) {
+          const int row = height.pixel(window, tap);
+          if (!is_within(row, +Tile::height)) continue;
+          Element value{};
+          if (exists) value = load(first + (window * height.window_pitch + tap * height.tap_pitch));
+          sums[row] += convert<Sum>(value);
+        }
+      }
+    }
+    CK_UNROLL
+    for (int row = 0; row < Tile::height; ++row) store(&tile.rows[row][number], sums[row]);
+  });
+  sync_block();
+
+  share_out<Problem, tile_pixels * geometry.groups * geometry.channels>([&](int x) {
+    const int channel = take_digit(x, geometry.channels), group = take_digit(x, geometry.groups);
+    x += left * width.stride;
+    if (x >= width.size) return;
+    const Cover<int> across = width.cover(x);
+    Sum sums[Tile::height] = {};
+    for (int i = 0; i < across.count; ++i) {
+      const int window = across.window - i * width.window_step - first_x;
+      const int tap = across.tap + i * width.tap_step;
+      const int strand =
+          ((window * geometry.groups + group) * width.taps + tap) * geometry.channels + channel;
+      CK_UNROLL
+      for (int row = 0; row < Tile::height; ++row) sums[row] += load(&tile.rows[row][strand]);
+    }
+    CK_UNROLL
+    for (int row = 0; row < Tile::height; ++row) {
+      const int y = top * height.stride + row;
+      if (y >= height.size) break;
+      if (Problem::mean) sums[row] = average(sums[row], geometry.coverage(z, y, x));
+      store(image + geometry.image_offset(0, z, y, x, group, channel), rounded<Problem>(sums[row]));
+    }
+  });
+}
+
+}  // namespace ck::rearrange

@@ -1,0 +1,140 @@
+// Rearranges channels-first planes, with the geometry known at compile time.
+//
+// There a row of the image and a row of windows are both contiguous, but shifted and strided
+// against each other. So a thread takes `Problem::run` neighbouring windows, moves both sides in
+// aligned vectors, and does the shifting and striding by the choice of registers.
+#pragma once
+
+#include "arch/device.h"
+#include "kernels/rearrange/values.h"
+
+namespace ck::rearrange {
+
+// Reads the elements of a row from `origin + first` on, with zeros beyond its `size`. Both `origin`
+// and `size` are multiples of `vector`.
+template <int first, int vector, int count, class Element>
+CK_DEVICE void read_span(Element (&span)[count], const Element* row, int origin, int size,
+                         bool row_exists) {
+  CK_UNROLL
+  for (int start = floor_div(first, vector) * vector; start < first + count; start += vector) {
+    Vec<Element, vector> values{};
+    if (row_exists && is_within(origin + start, size)) {
+      values = load_vec<vector>(row + origin + start);
+    }
+    CK_UNROLL
+    for (int i = 0; i < vector; ++i) {
+      if (is_within(start + i - first, count)) span[start + i - first] = values[i];
+    }
+  }
+}
+
+// A thread writes its windows' taps for `Problem::rows` rows of the window.
+template <class Problem>
+CK_DEVICE void planar_image_to_column(const Problem& problem) {
+  using Element = typename Problem::Element;
+  constexpr Geometry<int> geometry = Problem::geometry();
+  constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
+  constexpr int run = Problem::run, rows = Problem::rows;
+  constexpr int span = width.pixel(run - 1, width.taps - 1) - width.pixel(0, 0) + 1;
+
+  const Chunk chunk = chunk_at(problem, block_index_y());
+  int index = block_index() * Problem::threads + thread_index();
+  const int window_x = take_digit(index, width.windows / run) * run;
+  const int window_y = take_digit(index, height.windows);
+  const int window_z = take_digit(index, depth.windows);
+  const int first_tap_y = take_digit(index, height.taps / rows) * rows;
+  const int tap_z = take_digit(index, depth.taps);
+  if (index >= chunk.images) return;
+  const Element* plane = problem.image + (chunk.first + index) * geometry.image_size;
+  Element* columns = problem.columns + (chunk.first + index) * geometry.columns_size +
+                     (tap_z * depth.tap_pitch + first_tap_y * height.tap_pitch +
+                      window_z * depth.window_pitch + window_y * height.window_pitch + window_x);
+
+  const int z = depth.pixel(window_z, tap_z);
+  Element pixels[rows][span];
+  CK_UNROLL
+  for (int row = 0; row < rows; ++row) {
+    const int y = height.pixel(window_y, first_tap_y + row);
+    read_span<-width.padding, Problem::image_vector>(
+        pixels[row], plane + geometry.image_offset(0, z, y, 0), window_x * width.stride, width.size,
+        depth.contains(z) && height.contains(y));
+    CK_UNROLL
+    for (int i = 0; i < span; ++i) {
+      pixels[row][i] = share<Problem>(pixels[row][i], geometry, z, y, width.pixel(window_x, 0) + i);
+    }
+  }
+  CK_UNROLL
+  for (int row = 0; row < rows; ++row) {
+    CK_UNROLL
+    for (int tap = 0; tap < width.taps.value; ++tap) {
+      Vec<Element, run> values;
+      CK_UNROLL
+      for (int i = 0; i < run; ++i)
+        values[i] = pixels[row][i * width.stride + tap * width.dilation];
+      store_vec(columns + row * height.tap_pitch + tap * width.tap_pitch, values);
+    }
+  }
+}
+
+// Adds one row of the window to the `run` strides of pixels that begin at stride number `origin`.
+template <class Problem, class Sum, int count, class Element>
+CK_DEVICE void add_taps(Sum (&sums)[count], const Element* row, int origin, bool row_exists) {
+  static_for<Problem::geometry().width.taps.value>([&](auto tap) {
+    constexpr Axis<int> width = Problem::geometry().width;
+    constexpr int reach = width.pixel(0, decltype(tap){}), shift = floor_div(reach, width.stride);
+    Element values[Problem::run];
+    read_span<-shift, Problem::run>(values, row + tap * width.tap_pitch, origin, width.windows,
+                                    row_exists);
+    CK_UNROLL
+    for (int i = 0; i < Problem::run; ++i) {
+      sums[reach + (i - shift) * width.stride] += convert<Sum>(values[i]);
+    }
+  });
+}
+
+// A thread sums `Problem::run` strides of one row of the image.
+template <class Problem>
+CK_DEVICE void planar_column_to_image(const Problem& problem) {
+  using Element = typename Problem::Element;
+  using Sum = typename Problem::Sum;
+  constexpr Geometry<int> geometry = Problem::geometry();
+  constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
+  constexpr int count = Problem::run * width.stride, vector = Problem::image_vector;
+
+  // Neighbouring threads take rows a stride apart, since those lie side by side in the columns.
+  const Chunk chunk = chunk_at(problem, block_index_y());
+  int index = block_index() * Problem::threads + thread_index();
+  const int origin = take_digit(index, ceil_div(width.size.value, count)) * Problem::run;
+  const int strides_down = take_digit(index, ceil_div(height.size.value, height.stride.value));
+  const int y = strides_down * height.stride + take_digit(index, height.stride);
+  const int z = take_digit(index, depth.size);
+  if (index >= chunk.images || y >= height.size) return;
+  const Element* columns = problem.columns + (chunk.first + index) * geometry.columns_size;
+  Element* plane = problem.image + (chunk.first + index) * geometry.image_size;
+
+  const Cover<int> through = depth.cover(z), down = height.cover(y);
+  Sum sums[count] = {};
+  for (int k = 0; k < depth.overlap; ++k) {
+    CK_UNROLL
+    for (int j = 0; j < height.overlap; ++j) {
+      add_taps<Problem>(sums,
+                        columns + (depth.column_offset(through, k) + height.column_offset(down, j)),
+                        origin, k < through.count && j < down.count);
+    }
+  }
+  CK_UNROLL
+  for (int start = 0; start < count; start += vector) {
+    const int x = origin * width.stride + start;
+    Vec<Sum, vector> results;
+    CK_UNROLL
+    for (int i = 0; i < vector; ++i) {
+      results[i] = sums[start + i];
+      if (Problem::mean) results[i] = average(results[i], geometry.coverage(z, y, x + i));
+    }
+    if (x < width.size) {
+      store_vec(plane + geometry.image_offset(0, z, y, x), rounded<Problem>(results));
+    }
+  }
+}
+
+}  // namespace ck::rearrange
