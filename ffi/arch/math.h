@@ -39,7 +39,6 @@ CK_UNARY(ceil, ceil)
 CK_UNARY(cos, cos)
 CK_UNARY(cosh, cosh)
 CK_UNARY(floor, floor)
-CK_UNARY(lgamma, lgamma)
 CK_UNARY(log2, log2)
 CK_UNARY(round_away, round)
 CK_UNARY(round_even, rint)
@@ -131,6 +130,12 @@ CK_DEVICE T rem(T a, T b) {
   return is_signed<T> && b == static_cast<T>(-1) ? T{0} : static_cast<T>(a % b);
 }
 
+// A float to an integer's power.
+template <class T, class Integer>
+CK_DEVICE T pow(T base, Integer exponent) {
+  return pow(base, static_cast<T>(exponent));
+}
+
 template <int exponent, class T>
 CK_DEVICE T integer_pow(T x) {
   if constexpr (exponent < 0) {
@@ -156,6 +161,26 @@ CK_DEVICE T one_minus_square(T x) {
 template <class T>
 CK_DEVICE bool is_finite(T x) {
   return abs(x) <= ck::detail::largest_finite<T>();
+}
+
+template <class T>
+CK_DEVICE T bitwise_and(T a, T b) {
+  return static_cast<T>(a & b);
+}
+
+template <class T>
+CK_DEVICE T bitwise_or(T a, T b) {
+  return static_cast<T>(a | b);
+}
+
+template <class T>
+CK_DEVICE T bitwise_xor(T a, T b) {
+  return static_cast<T>(a ^ b);
+}
+
+template <class T>
+CK_DEVICE T bitwise_not(T x) {
+  return bitwise_xor(x, static_cast<T>(-1));
 }
 
 // A shift by the type's width or more, or by a negative count, moves every bit out.

@@ -1,0 +1,72 @@
+"""Writes programs as C++ over ffi/arch/math.h. Only numbers and the table's own text reach it."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from ck_jax._fusion.dtypes import CPP_TYPES, bits, is_float
+from ck_jax._fusion.elementwise import OPS
+from ck_jax._fusion.program import Node, Program
+
+
+def value_type(dtype: str) -> str:
+    """The C++ type that holds one value of `dtype` in a register."""
+    return CPP_TYPES["int8" if dtype == "int4" else dtype]
+
+
+def _is_narrow_float(dtype: str) -> bool:
+    return is_float(dtype) and bits(dtype) < 32
+
+
+def _constant(data: bytes, dtype: str) -> str:
+    value = np.frombuffer(data, jnp.dtype(dtype))[0]
+    if dtype == "bool":
+        return "true" if value else "false"
+    if not is_float(dtype) and abs(int(value)) < 2**31:
+        return f"{value_type(dtype)}{{{int(value)}}}"
+    pattern = f"u{8 * len(data)}{{{int.from_bytes(data, 'little'):#x}}}"
+    return f"bit_cast<{CPP_TYPES[dtype]}>({pattern} /* {float(value):.7g} */)"
+
+
+def expression(node: Node, names: Sequence[str], dtypes: Sequence[str]) -> str:
+    """The value of a constant or elementwise `node`, whose arguments have these names and types."""
+    if node.op == "constant":
+        assert isinstance(node.param, bytes)
+        return _constant(node.param, node.dtype)
+    op = OPS[node.op]
+    if op.raw:
+        return op.cpp(node, *names)
+    widened = (
+        f"convert<f32>({name})" if _is_narrow_float(dtype) else name
+        for name, dtype in zip(names, dtypes, strict=True)
+    )
+    value = op.cpp(node, *widened)
+    if _is_narrow_float(node.dtype) or node.dtype == "int4":
+        return f"convert<{CPP_TYPES[node.dtype]}>({value})"
+    return value
+
+
+def functor(program: Program, name: str = "apply") -> str:
+    """A static member function that computes one element of a program with no reductions.
+
+    It takes the operands' values, then a reference for each result's node. The cast to the result's
+    dtype is left to the store.
+    """
+    nodes = program.nodes
+    names = [f"in{node.param}" if node.op == "input" else f"v{i}" for i, node in enumerate(nodes)]
+    results = [result.node for result in program.results]
+    parameters = [
+        *(f"const {value_type(dtype)} in{k}" for k, dtype in enumerate(program.inputs)),
+        *(f"{value_type(nodes[i].dtype)}& out{k}" for k, i in enumerate(results)),
+    ]
+    lines = [f"static CK_DEVICE void {name}({', '.join(parameters)}) {{"]
+    for i in program.ancestors(results):
+        node = nodes[i]
+        if node.op != "input":
+            value = expression(
+                node, [names[a] for a in node.args], [nodes[a].dtype for a in node.args]
+            )
+            lines.append(f"  const {value_type(node.dtype)} {names[i]} = {value};")
+    lines += (f"  out{k} = {names[i]};" for k, i in enumerate(results))
+    return "\n".join([*lines, "}"])
