@@ -80,8 +80,23 @@ CK_DEVICE P load(const P* address) {
   return x;
 }
 
+// NVRTC may split a plain vector store into words. The test of the address folds at compile time.
 template <class P>
 CK_DEVICE void store(P* address, P x) {
+  if constexpr (sizeof(P) == 16) {
+    if (__isGlobal(address)) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(x.x), "r"(x.y),
+                   "r"(x.z), "r"(x.w)
+                   : "memory");
+      return;
+    }
+  } else if constexpr (sizeof(P) == 8) {
+    if (__isGlobal(address)) {
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(x.x), "r"(x.y)
+                   : "memory");
+      return;
+    }
+  }
   *address = x;
 }
 
