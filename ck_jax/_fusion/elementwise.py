@@ -4,7 +4,6 @@ To teach kernels a primitive, add a row here and, if C++ has no operator for it,
 ffi/arch/math.h.
 """
 
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
+from ck_jax._fusion import markers
 from ck_jax._fusion.dtypes import CPP_TYPES, accumulate_type, bits, is_float
 from ck_jax._fusion.program import Node
 
@@ -34,10 +34,6 @@ class Op:
     param: Callable[[Mapping[str, Any]], Param] = lambda _: None
     reads: tuple[str, ...] = ()  # the equation's parameters that the row accounts for
     accepts: Callable[[Sequence[str], str], bool] = lambda _arguments, _result: True
-
-
-def _marker(name: str) -> Callable[..., jax.Array]:
-    return lambda *args: getattr(importlib.import_module("ck_jax._fusion.markers"), name)(*args)
 
 
 def _formula(template: str, function: Callable[..., jax.Array], **fields: Any) -> Op:
@@ -114,7 +110,7 @@ OPS: dict[str, Op] = {
     "square": _formula("math::integer_pow<2>({})", lax.square),
     "one_minus_square": _call("one_minus_square", _rounded_once(lambda x: (1 + x) * (1 - x))),
     "pow": _call("pow", lax.pow, accepts=lambda _, result: is_float(result)),
-    "true_divide": _formula("{} / {}", _marker("true_divide"), accepts=lambda _, t: is_float(t)),
+    "true_divide": _formula("{} / {}", markers.true_divide, accepts=lambda _, t: is_float(t)),
     "integer_pow": Op(
         lambda node, x: f"math::integer_pow<{node.param}>({x})",
         lambda node, x: lax.integer_pow(x, node.param),
@@ -149,7 +145,7 @@ OPS: dict[str, Op] = {
     "convert": _cast(
         "convert", lax.convert_element_type, reads=("new_dtype", "weak_type", "sharding")
     ),
-    "saturate": _cast("saturate", _marker("saturate"), reads=("dtype",)),
+    "saturate": _cast("saturate", markers.saturate, reads=("dtype",)),
     "bitcast_convert_type": _cast(
         "bit_cast",
         lax.bitcast_convert_type,
