@@ -1,1 +1,1 @@
-"""From a plan to code objects and a custom call. May import `_plan`."""
+"""From a plan to a running kernel: code objects, their cache, and the custom call's encoding."""

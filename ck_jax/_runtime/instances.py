@@ -1,0 +1,42 @@
+"""The standard instances: code objects that the build compiled into the native library.
+
+They are one uncompressed zip archive, whose entries are named TARGET/DIGEST. The digest covers the
+source and its headers, so an instance is never used after either has changed.
+"""
+
+import functools
+import io
+import zipfile
+from collections.abc import Mapping
+
+from ck_jax._runtime import extension
+from ck_jax._runtime.sources import Unit
+
+
+def entry_name(unit: Unit, target: str) -> str:
+    return f"{target}/{unit.digest}"
+
+
+def pack(entries: Mapping[str, bytes]) -> bytes:
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as writer:
+        for name, code in sorted(entries.items()):
+            writer.writestr(zipfile.ZipInfo(name), code)  # undated, so that builds are repeatable
+    return archive.getvalue()
+
+
+@functools.cache
+def _archive() -> zipfile.ZipFile:
+    return zipfile.ZipFile(io.BytesIO(extension.library().instances()))
+
+
+def built_targets() -> list[str]:
+    """The targets that the library has instances for."""
+    return sorted({name.partition("/")[0] for name in _archive().namelist()})
+
+
+def find(unit: Unit, target: str) -> bytes | None:
+    try:
+        return _archive().read(entry_name(unit, target))
+    except KeyError:
+        return None
