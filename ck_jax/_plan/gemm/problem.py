@@ -28,7 +28,7 @@ class Matrix:
 
     @property
     def alignment(self) -> int:
-        """The longest run, of 16 bytes at most, into which every row divides at aligned addresses."""
+        """The longest aligned run, of 16 bytes at most, into which every row divides."""
         if isinstance(self.columns, int) and isinstance(self.row_stride, int):
             # Offsets and batch strides are multiples of one of the two.
             return math.gcd(128 // bits(self.dtype), self.columns, self.row_stride)
@@ -130,7 +130,7 @@ def _extent(buffers: Sequence[Buffer], axis: int) -> Size:
 
 
 def _merge_axes(spec: GemmSpec, buffers: list[Buffer]) -> list[Buffer]:
-    """Folds batch axes into M and into each other wherever all buffers agree, leaving one at least."""
+    """Folds batch axes into M and into each other where all buffers agree. One always remains."""
     weights = spec.by_role(buffers)
     right = {buffer.index for buffer in (*weights.b, *weights.b_scales)}
 

@@ -44,7 +44,8 @@ def tiled_plan(
 
     stage = stage_bytes(problem, unit, tiling.m, tiling.n, tiling.k, tiling.promotion_span)
     ring_bytes = tiling.stages * stage
-    slab_row_bytes = spec.accumulators * (tiling.n + 8) * bits(spec.accumulate) // 8
+    slab_stride = _slab_stride(tiling.n, spec.accumulate, unit)
+    slab_row_bytes = spec.accumulators * slab_stride * bits(spec.accumulate) // 8
     slab_rows = tiling.waves_m * unit.rows
     while slab_rows < tiling.m and 2 * slab_rows * slab_row_bytes <= ring_bytes:
         slab_rows *= 2
@@ -55,7 +56,7 @@ def tiled_plan(
     members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
     members |= Members(
         arguments={"split_depth": split_depth},
-        types={"Unit": unit.cpp_type},
+        types={"Unit": unit.cpp_type, "TileOffset": _tile_offset(problem, any_shape)},
         constants={
             "threads": threads,
             "waves_m": tiling.waves_m,
@@ -68,6 +69,7 @@ def tiled_plan(
             "pack": _pack(unit, tiling),
             "promotion_span": tiling.promotion_span,
             "slab_rows": slab_rows,
+            "slab_stride": slab_stride,
             "store_run": store_run,
             "shared_bytes": shared_bytes,
             "chiplets": 8 if arch.family in ("cdna3", "cdna4") else 1,
@@ -103,6 +105,22 @@ def _pack(unit: Unit, tiling: Tiling) -> int:
         return 1
     fill = 128 // (unit.k_per_lane * bits(unit.a))
     return max(min(fill, (tiling.promotion_span or tiling.k) // unit.depth), 1)
+
+
+def _tile_offset(problem: GemmProblem, any_shape: bool) -> str:
+    """A type for the distance between two elements of one tile."""
+    strides = (problem.a.row_stride, problem.b[0].row_stride)
+    is_near = all(isinstance(stride, int) and stride < 2**23 for stride in strides)
+    return "u32" if is_near and not any_shape else "i64"
+
+
+def _slab_stride(columns: int, dtype: str, unit: Unit) -> int:
+    """A row of `Slab` with its gaps, padded so that successive rows start in other banks."""
+    chunk = 128 // bits(dtype)
+    # On NVIDIA four lanes fill 8 values of a row; elsewhere one lane fills a chunk at most.
+    shift = 8 if unit.kind == "mma_sync" else chunk
+    used = columns + columns // 8
+    return used + (shift - used) % (2 * shift)
 
 
 def _store_run(problem: GemmProblem, splits: int, any_shape: bool) -> int:

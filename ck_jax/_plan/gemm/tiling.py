@@ -11,7 +11,8 @@ from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
 
 # Rows and columns of a block's accumulators. A pair of accumulators shares the columns.
-_TILES = ((256, 256), (128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 128))
+_TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 128))
+_CDNA_TILE = (256, 256)
 GENERAL_TILE = (64, 64)
 
 # Costs, in the time of one multiply-add on a matrix unit.
@@ -38,8 +39,12 @@ def ranked_tilings(
     problem: GemmProblem, unit: Unit, arch: Architecture
 ) -> list[tuple[Tiling, int]]:
     """Tilings, each with its number of splits of K, best first."""
-    thin = [(unit.rows, 8 * unit.columns)] if unit.kind == "dpp" and unit.rows < 16 else []
-    found = [tiling(problem, unit, arch, tile) for tile in (*_TILES, *thin)]
+    tiles = list(_TILES)
+    if unit.kind == "mfma" and _fits_cdna_tile(problem, unit):
+        tiles.append(_CDNA_TILE)
+    if unit.kind == "dpp" and unit.rows < 16:
+        tiles.append((unit.rows, 4 * unit.columns * problem.spec.accumulators))
+    found = [tiling(problem, unit, arch, tile) for tile in tiles]
     options = [
         min(((one, s) for s in _splits(problem, one, arch)), key=lambda o: _cost(problem, arch, *o))
         for one in found
@@ -70,7 +75,7 @@ def tiling(
         span = math.gcd(depth, spec.a_scale_block, spec.b_scale_block)
 
     # Half of a lane's registers may hold sums, unless it also needs many for tiles in flight.
-    is_roomy = unit.kind == "mfma" or (unit.kind == "mma_sync" and async_a and async_b)
+    is_roomy = tile == _CDNA_TILE or (unit.kind == "mma_sync" and async_a and async_b)
     words = tile[0] * tile[1] * bits(spec.accumulate) // 32 * (2 if span else 1)
     for waves in (4, 8):
         if words <= waves * arch.wave_size * (128 if is_roomy else 64):
@@ -89,7 +94,7 @@ def tiling(
     # Leave room for a second block, whose products hide this one's barriers and epilogue.
     room = arch.shared_bytes // (1 if waves * arch.wave_size > 256 else 2) // stage
     stages = min(max(room, 2), 3) if async_a or async_b else min(max(room, 1), 2)
-    if stages * stage > arch.shared_bytes or (tile == _TILES[0] and unit.kind != "mfma"):
+    if stages * stage > arch.shared_bytes:
         return None
     return Tiling(rows, columns, depth, *grid, stages, span, async_a, async_b)
 
@@ -102,6 +107,12 @@ def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: 
     if problem.is_scaled:
         size += sum(16 * ceil_div(k // span * side * bits(spec.accumulate), 128) for side in sides)
     return size
+
+
+def _fits_cdna_tile(problem: GemmProblem, unit: Unit) -> bool:
+    """It leaves no register to spare: on gfx942, float32 or a transposed `a` spilled."""
+    is_plain = _can_copy(problem.a, unit.a, True) and _can_copy(problem.b[0], unit.b, True)
+    return is_plain and bits(unit.a) <= 16 and not problem.spec.transpose_a
 
 
 def _can_copy(matrix: Matrix, dtype: str, is_k_major: bool) -> bool:
@@ -138,8 +149,9 @@ def _cost(problem: GemmProblem, arch: Architecture, tiling: Tiling, splits: int)
     rows, columns = tiling.m, tiling.n * count
     depth = typical(problem.k) / splits
     block = rows * columns * (depth + _EPILOGUE_COST) + _LOAD_COST * (rows + columns) * depth
-    # A block that has a core to itself leaves it idle at every barrier.
-    cost = block * max(ceil_div(_blocks(problem, tiling) * splits, arch.cores), 1.5)
+    # A small block that has a core to itself leaves it idle at every barrier.
+    alone = 1 if tiling.waves_m * tiling.waves_n == 8 else 1.5
+    cost = block * max(ceil_div(_blocks(problem, tiling) * splits, arch.cores), alone)
     if splits > 1:
         parts = typical(problem.batch_count * problem.m * problem.n) * count * splits
         cost += _LAUNCH_COST + _PART_COST * parts / arch.cores

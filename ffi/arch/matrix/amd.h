@@ -99,9 +99,11 @@ CK_DEVICE void dot2_dpp8(const Vec<f16, 2>& a, const Vec<f16, 2>& b, Vec<f32, N>
 #define CK_DOT2 "v_dot2acc_f32_f16_dpp"
 #endif
   static_for<N>([&](auto i) {
+    f32& sum = c[i];
+    const u32 x = bit_cast<u32>(a), y = bit_cast<u32>(b);
     asm(CK_DOT2 " %0, %1, %2 dpp8:[%3,%3,%3,%3,%3,%3,%3,%3]"
-        : "+v"(c[i])
-        : "v"(bit_cast<u32>(a)), "v"(bit_cast<u32>(b)), "n"(i.value));
+        : "+v"(sum)
+        : "v"(x), "v"(y), "n"(i.value));
   });
 #undef CK_DOT2
 }

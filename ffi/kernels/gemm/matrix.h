@@ -77,6 +77,13 @@ struct Matrix {
     return data + (bits_of<Element> == 4 ? index >> 1 : index);
   }
 
+  // The matrix whose first element is this one's at `index`. Its offset is 0 wherever that hides
+  // nothing about its alignment, so that a small index is all that a thread adds to the pointer.
+  CK_DEVICE Matrix moved(i64 index) const {
+    constexpr int kept = known_alignment == 0 ? 31 : bits_of<Element> * alignment < 8 ? 1 : 0;
+    return {address(index & ~i64{kept}), index & kept, row_stride};
+  }
+
   // The N values from `index` on, whose column is a multiple of N. Only the first `count` exist,
   // and the others read as zero. A constant `count` of N or more costs nothing.
   template <int N>

@@ -44,32 +44,13 @@ template <class Problem>
 struct alignas(16) Slab {
   using T = typename Problem::Accumulator;
   static constexpr int chunk = 16 / sizeof(T);
-  // The padding spreads a column over the banks, for writers of two values or of a chunk.
-  static constexpr int stride = Problem::tile_n + (Problem::Unit::output_run == 2 ? 8 : chunk);
+  static constexpr int stride = Problem::slab_stride;
 
   T values[Problem::accumulators * Problem::slab_rows * stride];
 
-  // Readers of two chunks each would meet in the banks but for the swap in every second 128 bytes.
-  CK_DEVICE T* at(int which, u32 row, u32 column) {
-    return values + (which * Problem::slab_rows + row) * stride + (column ^ (column / 8 & chunk));
-  }
-
-  template <int N>
-  CK_DEVICE void write(int which, int row, int column, const Vec<T, N>& run) {
-    constexpr int piece = min(N, chunk);
-    const auto pieces = split<N / piece>(run);
-    CK_UNROLL
-    for (int i = 0; i < N / piece; ++i) store_vec(at(which, row, column + i * piece), pieces[i]);
-  }
-
-  template <int N>
-  CK_DEVICE Vec<T, N> read(int which, int row, int column) {
-    constexpr int piece = min(N, chunk);
-    Vec<Vec<T, piece>, N / piece> pieces;
-    CK_UNROLL
-    for (int i = 0; i < N / piece; ++i)
-      pieces[i] = load_vec<piece>(at(which, row, column + i * piece));
-    return join(pieces);
+  // Readers of two chunks each would meet in the banks but for a gap after every eighth chunk.
+  static CK_DEVICE int offset(int which, int row, u32 column) {
+    return (which * Problem::slab_rows + row) * stride + column + column / (8 * chunk) * chunk;
   }
 };
 
@@ -80,10 +61,12 @@ CK_DEVICE void fill_slab(Slab<Problem>& slab, const typename MainLoop<Problem>::
   constexpr int bands = Problem::slab_rows / Wave::band_rows;
   constexpr int run = Problem::Unit::output_run;
   const Wave wave;
+  auto* own = slab.values + slab.offset(0, wave.own_row(), wave.own_column());
   Wave::for_each_sum([&](int which, int i, int j, int e) {
     if (i / bands != pass || e % run != 0) return;
     const auto runs = split<Problem::Unit::outputs / run>(totals[which][i][j]);
-    slab.write(which, wave.row(i % bands, e), wave.column(j, e), runs[e / run]);
+    const int step = slab.offset(which, Wave::row_step(i % bands, e), Wave::column_step(j, e));
+    store_vec(own + step, runs[e / run]);
   });
 }
 
@@ -102,7 +85,7 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
   const TilePosition tile = locate_tile(problem);
   const int split = block_index_y();
   const i64 first_k = split * problem.split_depth;
-  const i64 steps = ceil_div(min(problem.k - first_k, problem.split_depth), Problem::tile_k);
+  const int steps = ceil_div(min(problem.k - first_k, problem.split_depth), Problem::tile_k);
 
   typename Loop::Totals totals = {};
   Loop::run(problem, tile.batch, {tile.first_row, problem.m, problem.k},
@@ -123,8 +106,8 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
       typename Store::Products products;
       CK_UNROLL
       for (int which = 0; which < Problem::accumulators; ++which) {
-        products[which] =
-            memory.slab.template read<Problem::store_run>(which, row - first_row, column);
+        const int offset = memory.slab.offset(which, row - first_row, column);
+        products[which] = load_vec<Problem::store_run>(memory.slab.values + offset);
       }
       return products;
     });

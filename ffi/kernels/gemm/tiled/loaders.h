@@ -21,63 +21,75 @@ struct Panel {
 
 // Deals a tile out to the threads in *tasks*: `stack` runs of `run` values, one below the other as
 // the matrix is stored. Neighbouring threads take neighbouring runs.
-template <class Source, bool k_major, int lines, int depth, int threads, int run, int stack>
+template <class Problem, class Source, bool k_major, int lines, int run, int stack>
 class TileWalk {
-  static constexpr int runs_per_row = (k_major ? depth : lines) / run;
+  static constexpr int depth = Problem::tile_k;
+  static constexpr int threads = Problem::threads;
+  static constexpr u32 runs_per_row = (k_major ? depth : lines) / run;
   static constexpr int total = lines * depth / (run * stack);
 
  public:
   static constexpr int tasks = ceil_div(total, threads);
 
-  CK_DEVICE TileWalk(const Source& source, const Panel& panel) : source(source), end_(panel.k) {
+  CK_DEVICE TileWalk(const Source& source, const Panel& panel)
+      : panel_(source.moved(k_major ? source.index(panel.first_line, 0)
+                                    : source.index(0, panel.first_line))),
+        end_(panel.k) {
+    const int present = count_before<lines>(panel.first_line, panel.lines);
     CK_UNROLL
     for (int task = 0; task < tasks; ++task) {
-      const i64 wanted = panel.first_line + line(task);
-      const i64 taken = wanted < panel.lines ? wanted : panel.first_line;
-      origins_[task] = k_major ? source.index(taken, k(task)) : source.index(k(task), taken);
+      const int wanted = own().line + step(task).line, k = own().k + step(task).k;
+      const int line = wanted < present ? wanted : 0;
+      offsets_[task] =
+          Offset(k_major ? line : k) * Offset(source.row_stride) + (k_major ? k : line);
+      opaque(offsets_[task]);  // or the compiler may multiply again at every step
       // Unless runs divide the rows, one may hang over the last line.
-      widths_[task] =
-          k_major || Source::alignment >= run ? run : count_before<run>(taken, panel.lines);
+      widths_[task] = k_major || Source::alignment >= run ? run : present - line;
     }
   }
 
-  static CK_DEVICE bool has(int task) { return total % threads == 0 || position(task) < total; }
-  static CK_DEVICE int line(int task) { return k_major ? row(task) : column(task); }
-  static CK_DEVICE int k(int task) { return k_major ? column(task) : row(task); }
+  static CK_DEVICE bool is_idle() { return total < threads && thread_index() >= total; }
+  static CK_DEVICE Place own() { return place(thread_index() % u32{threads}); }
+  static CK_DEVICE Place step(int task) { return place(task * threads); }
 
-  // Where run `level` of a task lies, in the tile at `tile_k`.
-  CK_DEVICE i64 index(int task, int level, i64 tile_k) const {
-    return origins_[task] + (k_major ? tile_k : (tile_k + level) * source.row_stride);
+  // The block's tile at `k`, less its first `level` rows, and where a task lies in it.
+  CK_DEVICE Source tile(i64 k, int level) const {
+    return panel_.moved(k_major ? panel_.index(0, k) : panel_.index(k + level, 0));
   }
+  CK_DEVICE i64 index(const Source& tile, int task) const { return tile.offset + offsets_[task]; }
 
-  // How many of that run's values exist.
+  // How many values of that run exist.
   template <bool masked>
-  CK_DEVICE int count(int task, int level, i64 tile_k) const {
+  CK_DEVICE int count(i64 k, int level, int task) const {
     if constexpr (!masked) return widths_[task];
-    const int left = count_before<depth>(tile_k, end_) - k(task) - level;
+    const int left = count_before<depth>(k, end_) - own().k - step(task).k - level;
     return k_major ? left : left > 0 ? widths_[task] : 0;
   }
 
-  const Source source;
-
  private:
-  static CK_DEVICE u32 position(int task) { return thread_index() % u32{threads} + task * threads; }
-  static CK_DEVICE int row(int task) { return position(task) / runs_per_row * stack; }
-  static CK_DEVICE int column(int task) { return position(task) % runs_per_row * run; }
+  using Offset = typename Problem::TileOffset;
 
+  static CK_DEVICE Place place(u32 position) {
+    const int row = position / runs_per_row * stack, column = position % runs_per_row * run;
+    return k_major ? Place{row, column} : Place{column, row};
+  }
+
+  const Source panel_;
   const i64 end_;
-  i64 origins_[tasks];
+  Offset offsets_[tasks];
   int widths_[tasks];
 };
 
 // Holds the next tile in registers while the present one is multiplied. On the way it converts to
 // T, and transposes a matrix whose lines are not contiguous.
-template <class T, class Source, bool k_major, int lines, int depth, int threads>
+template <class Problem, class T, class Source, bool k_major, int lines>
 class RegisterLoader {
+  static constexpr int depth = Problem::tile_k;
   static constexpr int chunk = 16 / sizeof(T);
   static constexpr int run = k_major ? chunk : min(chunk, lines);
-  static constexpr int stack = k_major ? 1 : min(max(lines * depth / (run * threads), 1), chunk);
-  using Walk = TileWalk<Source, k_major, lines, depth, threads, run, stack>;
+  static constexpr int runs_each = max(lines * depth / (run * Problem::threads), 1);
+  static constexpr int stack = k_major ? 1 : min(runs_each, chunk);
+  using Walk = TileWalk<Problem, Source, k_major, lines, run, stack>;
 
  public:
   using Tile = SharedTile<T, lines, depth, k_major ? TileLayout::k_major : TileLayout::transposed>;
@@ -87,31 +99,33 @@ class RegisterLoader {
 
   template <bool masked>
   CK_DEVICE void fetch(Tile&, i64 k) {
+    if (Walk::is_idle()) return;
     CK_UNROLL
-    for (int task = 0; task < Walk::tasks; ++task) {
-      if (!Walk::has(task)) continue;
+    for (int level = 0; level < stack; ++level) {
+      const Source source = walk_.tile(k, level);
       CK_UNROLL
-      for (int level = 0; level < stack; ++level) {
-        held_[task][level] = walk_.source.template read<run>(
-            walk_.index(task, level, k), walk_.template count<masked>(task, level, k));
+      for (int task = 0; task < Walk::tasks; ++task) {
+        const int count = walk_.template count<masked>(k, level, task);
+        held_[task][level] = source.template read<run>(walk_.index(source, task), count);
       }
     }
   }
 
   CK_DEVICE void commit(Tile& tile) const {
+    if (Walk::is_idle()) return;
     CK_UNROLL
     for (int task = 0; task < Walk::tasks; ++task) {
-      if (!Walk::has(task)) continue;
       Vec<Vec<T, run>, stack> runs;
       CK_UNROLL
       for (int level = 0; level < stack; ++level)
         runs[level] = convert_run<T, run>(held_[task][level]);
+      const Place step = Walk::step(task);
       if constexpr (k_major) {
-        store_vec(tile.at(Walk::line(task), Walk::k(task)), runs[0]);
+        store_vec(tile.at(Walk::own(), step), runs[0]);
       } else {
         CK_UNROLL
         for (int i = 0; i < run; ++i) {
-          store_vec(tile.at(Walk::line(task) + i, Walk::k(task)), column_of(runs, i));
+          store_vec(tile.at(Walk::own(), {step.line + i, step.k}), column_of(runs, i));
         }
       }
     }
@@ -130,24 +144,26 @@ class RegisterLoader {
 };
 
 // Copies aligned tiles as they are, past the registers, and may so run several steps ahead.
-template <class T, class Source, bool k_major, int lines, int depth, int threads>
+template <class Problem, class T, class Source, bool k_major, int lines>
 class AsyncLoader {
-  using Walk = TileWalk<Source, k_major, lines, depth, threads, 16 / sizeof(T), 1>;
+  using Walk = TileWalk<Problem, Source, k_major, lines, 16 / sizeof(T), 1>;
 
  public:
-  using Tile = SharedTile<T, lines, depth, k_major ? TileLayout::k_major : TileLayout::line_major>;
+  using Tile =
+      SharedTile<T, lines, Problem::tile_k, k_major ? TileLayout::k_major : TileLayout::line_major>;
   static constexpr bool is_async = true;
 
   CK_DEVICE AsyncLoader(const Source& source, const Panel& panel) : walk_(source, panel) {}
 
   template <bool masked>
   CK_DEVICE void fetch(Tile& tile, i64 k) const {
+    if (Walk::is_idle()) return;
+    Source source = walk_.tile(k, 0);
+    opaque(source.data);  // so that each address is one multiply-add away
     CK_UNROLL
     for (int task = 0; task < Walk::tasks; ++task) {
-      if (!Walk::has(task)) continue;
-      copy_async(tile.at(Walk::line(task), Walk::k(task)),
-                 walk_.source.address(walk_.index(task, 0, k)),
-                 walk_.template count<masked>(task, 0, k) > 0);
+      copy_async(tile.at(Walk::own(), Walk::step(task)), source.address(walk_.index(source, task)),
+                 walk_.template count<masked>(k, 0, task) > 0);
     }
   }
 

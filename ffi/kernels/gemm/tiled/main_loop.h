@@ -25,8 +25,8 @@ class MainLoop {
   static constexpr int span = Problem::promotion_span;
 
   template <bool async, class T, class Source, bool k_major, int lines>
-  using Loader = Conditional<async, AsyncLoader<T, Source, k_major, lines, depth, Problem::threads>,
-                             RegisterLoader<T, Source, k_major, lines, depth, Problem::threads>>;
+  using Loader = Conditional<async, AsyncLoader<Problem, T, Source, k_major, lines>,
+                             RegisterLoader<Problem, T, Source, k_major, lines>>;
   using LoaderA = Loader<Problem::async_a, typename Unit::A, typename Problem::A,
                          !Problem::transpose_a, Problem::tile_m>;
   using LoaderB = Loader<Problem::async_b, typename Unit::B, typename Problem::B,
@@ -49,9 +49,9 @@ class MainLoop {
   using Ring = Stage[stages];
   using Totals = typename Wave::template Sums<Accumulator>;
 
-  // Adds the products of `steps` tiles of K, from `first_k` on, to `totals`.
+  // Adds the products of `steps` tiles of K, at least one, from `first_k` on, to `totals`.
   static CK_DEVICE void run(const Problem& problem, i64 batch, const Panel& rows,
-                            const Panel& columns, i64 first_k, i64 steps, Ring& ring,
+                            const Panel& columns, i64 first_k, int steps, Ring& ring,
                             Totals& totals) {
     LoaderA a(problem.a(batch), rows);
     LoaderB b0(problem.b(batch, 0), columns);
@@ -76,10 +76,10 @@ class MainLoop {
     };
 
     // K is walked backward. Only its last tile can be ragged, so the loop itself needs no masks.
-    i64 k = first_k + (steps - 1) * depth;
+    i64 k = first_k + i64{steps - 1} * depth;
     static_for<max(stages - 1, 1)>([&](auto step) {
       for_each_loader([&](auto& loader, auto tile_of) {
-        if (step < lead(loader) && step < steps) {
+        if (step == 0 || (step < lead(loader) && step < steps)) {
           loader.template fetch<decltype(step)::value == 0>(tile_of(ring[step]), k - step * depth);
         }
       });
@@ -87,21 +87,24 @@ class MainLoop {
     });
 
     const Wave wave;
+    int stage = 0;
     CK_NO_UNROLL
-    for (u32 stage = 0; k >= first_k; k -= depth, stage = stage + 1 == stages ? 0 : stage + 1) {
+    do {
       for_each_loader([&](auto& loader, auto tile_of) { loader.commit(tile_of(ring[stage])); });
       if constexpr (is_async) await_copy_groups<stages - 2>();
       sync_block();
       for_each_loader([&](auto& loader, auto tile_of) {
         // An async loader refills the stage that the barrier has just freed.
-        const i64 next_k = k - lead(loader) * depth;
         Stage& freed = ring[stage ? stage - 1 : stages - 1];
-        if (next_k >= first_k) loader.template fetch<false>(tile_of(freed), next_k);
+        if (steps > lead(loader))
+          loader.template fetch<false>(tile_of(freed), k - lead(loader) * depth);
       });
       if constexpr (is_async) close_copy_group();
       multiply(wave, ring[stage], totals);
       if constexpr (stages == 1) sync_block();
-    }
+      stage = stage + 1 < stages ? stage + 1 : 0;
+      k -= depth;
+    } while (--steps > 0);
   }
 
  private:
@@ -141,9 +144,11 @@ class MainLoop {
         wave.template multiply<span>(stage.a, stage.b, k, sums);
         Wave::for_each_sum([&](int which, int i, int j, int e) {
           Accumulator sum = sums[which][i][j][e];
-          if constexpr (Problem::a_scale_block > 0) sum *= stage.a_scales.read(wave.row(i, e), k);
+          if constexpr (Problem::a_scale_block > 0) {
+            sum *= stage.a_scales.read(wave.own_row() + Wave::row_step(i, e), k);
+          }
           if constexpr (Problem::b_scale_block > 0) {
-            sum *= stage.b_scales[which].read(wave.column(j, e), k);
+            sum *= stage.b_scales[which].read(wave.own_column() + Wave::column_step(j, e), k);
           }
           totals[which][i][j][e] += sum;
         });

@@ -4,6 +4,7 @@
 
 #include "arch/matrix_unit.h"
 #include "kernels/gemm/matrix.h"
+#include "kernels/gemm/tiled/shared_tile.h"
 
 namespace ck {
 
@@ -34,9 +35,14 @@ class WaveProduct {
         first_row_(wave() / waves_n % Problem::waves_m * Unit::rows),
         first_column_(wave() % waves_n * across * Unit::columns) {}
 
-  // The place, in the block's tile, of sum `e` of the unit tile (i, j).
-  CK_DEVICE int row(int i, int e) const { return band(i) + Unit::c_row(lane_, e); }
-  CK_DEVICE int column(int j, int e) const { return strip(j) + Unit::c_column(lane_, e); }
+  // Sum `e` of the unit tile (i, j) belongs in the block's tile at this lane's own place plus a
+  // step.
+  CK_DEVICE int own_row() const { return first_row_ + Unit::c_row(lane_, 0); }
+  CK_DEVICE int own_column() const { return first_column_ + Unit::c_column(lane_, 0); }
+  static CK_DEVICE int row_step(int i, int e) { return i * band_rows + Unit::c_row(0, e); }
+  static CK_DEVICE int column_step(int j, int e) {
+    return j * Unit::columns + Unit::c_column(0, e);
+  }
 
   // Calls `body(which, i, j, e)` for each of a lane's sums.
   template <class Body>
@@ -59,7 +65,7 @@ class WaveProduct {
       const int k = first_k + step * step_depth;
       PackA a[bands];
       CK_UNROLL
-      for (int i = 0; i < bands; ++i) a[i] = read_a(tile_a, band(i), k);
+      for (int i = 0; i < bands; ++i) a[i] = read_a(tile_a, {i * band_rows, k});
       CK_UNROLL
       for (int which = 0; which < count; ++which) {
         PackB b[across];
@@ -71,8 +77,6 @@ class WaveProduct {
 
  private:
   static CK_DEVICE u32 wave() { return thread_index() / u32{wave_size}; }
-  CK_DEVICE int band(int i) const { return first_row_ + i * band_rows; }
-  CK_DEVICE int strip(int j) const { return first_column_ + j * Unit::columns; }
 
   // Successive instructions go to different sums, so that none waits for the one before.
   static CK_DEVICE void add_products(const PackA (&a)[bands], const PackB (&b)[across],
@@ -88,12 +92,12 @@ class WaveProduct {
   }
 
   template <class Tile>
-  CK_DEVICE PackA read_a(Tile& tile, int first_line, int k) const {
+  CK_DEVICE PackA read_a(Tile& tile, Place step) const {
     if constexpr (Unit::has_matrix_loads) {
-      const Vec<u32, 4> words = read_square(tile, first_line, k, lane_ / 8 % 2, lane_ / 16);
+      const Vec<u32, 4> words = read_square(tile, first_row_, step, lane_ / 8 % 2, lane_ / 16);
       return bit_cast<PackA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
     } else {
-      return bit_cast<PackA>(read_line(tile, first_line + Unit::a_row(lane_, 0), k));
+      return bit_cast<PackA>(read_line(tile, first_row_ + Unit::a_row(lane_, 0), step));
     }
   }
 
@@ -101,28 +105,31 @@ class WaveProduct {
   CK_DEVICE void read_b(Tile& tile, int k, PackB (&b)[across]) const {
     CK_UNROLL
     for (int j = 0; j < across; j += Unit::has_matrix_loads ? 2 : 1) {
+      const Place step = {j * Unit::columns, k};
       if constexpr (Unit::has_matrix_loads) {
-        const auto halves = split<2>(read_square(tile, strip(j), k, lane_ / 16, lane_ / 8 % 2));
-        b[j] = bit_cast<PackB>(halves[0]);
-        b[j + 1] = bit_cast<PackB>(halves[1]);
+        const auto two =
+            split<2>(read_square(tile, first_column_, step, lane_ / 16, lane_ / 8 % 2));
+        b[j] = bit_cast<PackB>(two[0]);
+        b[j + 1] = bit_cast<PackB>(two[1]);
       } else {
-        b[j] = bit_cast<PackB>(read_line(tile, strip(j) + Unit::b_column(lane_), k));
+        b[j] = bit_cast<PackB>(read_line(tile, first_column_ + Unit::b_column(lane_), step));
       }
     }
   }
 
   template <class Tile>
-  CK_DEVICE auto read_line(Tile& tile, int line, int k) const {
+  CK_DEVICE auto read_line(Tile& tile, int line, Place step) const {
     constexpr int length = pack * Unit::k_per_lane;
-    return tile.template read<length>(line, k + Unit::k_group(lane_) * length);
+    return tile.template read<length>({line, Unit::k_group(lane_) * length}, step);
   }
 
   // 16 lines by 32 bytes of k, as four matrices. This lane names a row of the given quarter.
   template <class Tile>
-  CK_DEVICE Vec<u32, 4> read_square(Tile& tile, int line, int k, int line_half, int k_half) const {
-    line += 8 * line_half + (Tile::is_k_major ? lane_ % 8 : 0);
-    k += Tile::chunk * k_half + (Tile::is_k_major ? 0 : lane_ % 8);
-    return load_matrices<!Tile::is_k_major>(tile.at(line, k));
+  CK_DEVICE Vec<u32, 4> read_square(Tile& tile, int line, Place step, int line_half,
+                                    int k_half) const {
+    Place own = {line + 8 * line_half, Tile::chunk * k_half};
+    (Tile::is_k_major ? own.line : own.k) += lane_ % 8;
+    return load_matrices<!Tile::is_k_major>(tile.at(own, step));
   }
 
   const u32 lane_;
