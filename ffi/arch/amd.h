@@ -7,8 +7,8 @@
 // Where CUDA's second launch bound counts blocks on a multiprocessor, AMD's counts waves on one of
 // the four SIMDs of a compute unit (on RDNA, of a workgroup processor).
 #define CK_KERNEL(name, function, block, blocks_per_core)                            \
-  extern "C" __global__ __attribute__((                                              \
-      amdgpu_flat_work_group_size(block, block),                                     \
+  extern "C" __attribute__((                                                         \
+      global, amdgpu_flat_work_group_size(block, block),                             \
       amdgpu_waves_per_eu(ck::native::waves_per_simd(block, blocks_per_core)))) void \
   name(const ck::Problem problem) {                                                  \
     using namespace ck;                                                              \
@@ -22,9 +22,15 @@ CK_DEVICE int lane_index() { return __builtin_amdgcn_workitem_id_x() % wave_size
 CK_DEVICE int block_index() { return __builtin_amdgcn_workgroup_id_x(); }
 CK_DEVICE int block_index_y() { return __builtin_amdgcn_workgroup_id_y(); }
 CK_DEVICE int block_index_z() { return __builtin_amdgcn_workgroup_id_z(); }
-CK_DEVICE int block_count() { return gridDim.x; }
+CK_DEVICE int block_count() {
+  return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x();
+}
 
-CK_DEVICE void sync_block() { __syncthreads(); }
+CK_DEVICE void sync_block() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
 
 // A wave's lanes run in step, so this only keeps the compiler from moving accesses across it.
 CK_DEVICE void sync_wave() {
@@ -35,13 +41,13 @@ CK_DEVICE void sync_wave() {
 
 template <class T>
 CK_DEVICE T& shared() {
-  __shared__ __attribute__((aligned(max(alignof(T), 16u)))) u8 bytes[sizeof(T)];
+  __attribute__((shared, aligned(max(alignof(T), 16u)))) u8 bytes[sizeof(T)];
   return *reinterpret_cast<T*>(bytes);
 }
 
 template <class T>
 CK_DEVICE T atomic_add(T* address, T x) {
-  return atomicAdd(address, x);
+  return __hip_atomic_fetch_add(address, x, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 }
 
 CK_DEVICE void await_previous_kernel() {}

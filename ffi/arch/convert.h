@@ -72,8 +72,8 @@ CK_DEVICE Unpacked<To> float_to_integer(F x) {
     return static_cast<Value>(min(max(wide, i32{lowest<To>}), i32{highest<To>}));
   }
 #endif
-  if constexpr (nearest && is_same<F, f32>) x = CK_LIBM(rintf)(x);
-  if constexpr (nearest && is_same<F, f64>) x = CK_LIBM(rint)(x);
+  if constexpr (nearest && is_same<F, f32>) x = CK_BUILTIN(rintf)(x);
+  if constexpr (nearest && is_same<F, f64>) x = CK_BUILTIN(rint)(x);
   // The bounds are powers of two, so F holds them exactly.
   constexpr F low = static_cast<F>(lowest<To>), end = 2 * static_cast<F>(highest<To> / 2 + 1);
   const F floored = x == x ? max(x, low) : 0;

@@ -29,7 +29,7 @@ CK_DEVICE f32 logarithm(f32 x, f32 x_minus_1, f32 x_plus_1) {
   const f32 r = native::reciprocal(x_plus_1), z = x_minus_1 * r;
   const f32 series = polynomial(z * z, 2.0f, 0.6666641f, 0.40021837f, 0.27995718f, 0.28046116f);
   const f32 binary = native::log2(x);
-  return CK_LIBM(fabsf)(binary) < 1.0f ? x_minus_1 * (r * series) : binary * ln_2;
+  return CK_BUILTIN(fabsf)(binary) < 1.0f ? x_minus_1 * (r * series) : binary * ln_2;
 }
 
 }  // namespace detail
@@ -46,7 +46,7 @@ CK_DEVICE f32 expm1(f32 x) {
   const f32 series = detail::polynomial(x, 1.0f, 0.5000003f, 0.16666655f, 0.04166167f, 0.008333902f,
                                         0.0014098439f, 0.00019897713f);
   const f32 large = exp(x) - 1.0f;
-  return CK_LIBM(fabsf)(x) < 0.7f ? x * series : large;
+  return CK_BUILTIN(fabsf)(x) < 0.7f ? x * series : large;
 }
 
 CK_DEVICE f32 log(f32 x) { return detail::logarithm(x, x - 1.0f, x + 1.0f); }
@@ -65,18 +65,18 @@ CK_DEVICE f32 tanh(f32 x) {
   using namespace detail;
   const f32 series = polynomial(x * x, 1.0f, -0.33332598f, 0.13313127f, -0.05221223f, 0.0156132f);
   const f32 large = fma(native::reciprocal(native::exp2(x * (2 * log2_e)) + 1.0f), -2.0f, 1.0f);
-  return CK_LIBM(fabsf)(x) < 0.6f ? x * series : large;
+  return CK_BUILTIN(fabsf)(x) < 0.6f ? x * series : large;
 }
 
 CK_DEVICE f32 erf(f32 x) {
   using namespace detail;
-  const f32 a = CK_LIBM(fabsf)(x);
+  const f32 a = CK_BUILTIN(fabsf)(x);
   const f32 series = polynomial(x * x, 1.1283791f, -0.3761224f, 0.112794094f, -0.026687842f,
                                 0.0048886687f, -0.00055080705f);
   // Fitted up to 4, where erf rounds to 1. Beyond, it keeps falling.
   const f32 log2_erfc = polynomial(a, -0.0037786202f, -1.6123868f, -0.9438687f, -0.128111f,
                                    0.021397837f, -0.001669514f);
-  const f32 large = CK_LIBM(copysignf)(1.0f - native::exp2(log2_erfc), x);
+  const f32 large = CK_BUILTIN(copysignf)(1.0f - native::exp2(log2_erfc), x);
   return a < 1.0f ? x * series : large;
 }
 
@@ -84,7 +84,7 @@ CK_DEVICE f32 erf(f32 x) {
 CK_DEVICE f32 erfc(f32 x) {
   using namespace detail;
   // erfc(|x|) e^(x^2) is smooth in q over the whole range, so that one polynomial covers it.
-  const f32 q = native::reciprocal(fma(CK_LIBM(fabsf)(x), 0.4375f, 1.0f));
+  const f32 q = native::reciprocal(fma(CK_BUILTIN(fabsf)(x), 0.4375f, 1.0f));
   const f32 scaled = q * polynomial(q, 0.24687222f, 0.2466156f, 0.2208801f, 0.2030109f,
                                     -0.00016848776f, 0.2817106f, -0.26632592f, 0.067405f);
   const f32 tail = scaled * native::exp2(x * x * -log2_e);

@@ -5,6 +5,7 @@
 
 #include "arch/types.h"
 
+#define CK_BUILTIN(name) __builtin_##name
 #define CK_LIBM(name) __builtin_##name
 
 namespace ck::native {

@@ -8,60 +8,44 @@
 
 namespace ck::math {
 
-#define CK_UNARY_F64(name, function) \
-  CK_DEVICE f64 name(f64 x) { return CK_LIBM(function)(x); }
-#define CK_UNARY(name, function) \
-  CK_UNARY_F64(name, function)   \
-  CK_DEVICE f32 name(f32 x) { return CK_LIBM(function##f)(x); }
+#define CK_EXACT(name, function)                                \
+  CK_DEVICE f64 name(f64 x) { return CK_BUILTIN(function)(x); } \
+  CK_DEVICE f32 name(f32 x) { return CK_BUILTIN(function##f)(x); }
+#define CK_UNARY_F64(name) \
+  CK_DEVICE f64 name(f64 x) { return CK_LIBM(name)(x); }
+#define CK_UNARY(name) \
+  CK_UNARY_F64(name)   \
+  CK_DEVICE f32 name(f32 x) { return CK_LIBM(name##f)(x); }
 #define CK_BINARY(name, function)                                      \
   CK_DEVICE f64 name(f64 a, f64 b) { return CK_LIBM(function)(a, b); } \
   CK_DEVICE f32 name(f32 a, f32 b) { return CK_LIBM(function##f)(a, b); }
 
 // clang-format off
-CK_UNARY_F64(erf, erf)
-CK_UNARY_F64(erfc, erfc)
-CK_UNARY_F64(exp, exp)
-CK_UNARY_F64(exp2, exp2)
-CK_UNARY_F64(expm1, expm1)
-CK_UNARY_F64(log, log)
-CK_UNARY_F64(log1p, log1p)
-CK_UNARY_F64(sqrt, sqrt)
-CK_UNARY_F64(tanh, tanh)
-CK_UNARY(abs, fabs)
-CK_UNARY(acos, acos)
-CK_UNARY(acosh, acosh)
-CK_UNARY(asin, asin)
-CK_UNARY(asinh, asinh)
-CK_UNARY(atan, atan)
-CK_UNARY(atanh, atanh)
-CK_UNARY(cbrt, cbrt)
-CK_UNARY(ceil, ceil)
-CK_UNARY(cos, cos)
-CK_UNARY(cosh, cosh)
-CK_UNARY(floor, floor)
-CK_UNARY(log2, log2)
-CK_UNARY(round_away, round)
-CK_UNARY(round_even, rint)
-CK_UNARY(sin, sin)
-CK_UNARY(sinh, sinh)
-CK_UNARY(tan, tan)
-CK_BINARY(atan2, atan2)
-CK_BINARY(pow, pow)
-CK_BINARY(rem, fmod)
-// clang-format on
+CK_EXACT(abs, fabs) CK_EXACT(ceil, ceil) CK_EXACT(floor, floor)
+CK_EXACT(round_away, round) CK_EXACT(round_even, rint)
 
+CK_UNARY_F64(exp) CK_UNARY_F64(exp2) CK_UNARY_F64(expm1) CK_UNARY_F64(log) CK_UNARY_F64(log1p)
+CK_UNARY_F64(erf) CK_UNARY_F64(erfc) CK_UNARY_F64(tanh)
+
+CK_UNARY(sin) CK_UNARY(cos) CK_UNARY(tan) CK_UNARY(asin) CK_UNARY(acos) CK_UNARY(atan)
+CK_UNARY(sinh) CK_UNARY(cosh) CK_UNARY(asinh) CK_UNARY(acosh) CK_UNARY(atanh)
+CK_UNARY(cbrt) CK_UNARY(log2) CK_BINARY(atan2, atan2) CK_BINARY(pow, pow) CK_BINARY(rem, fmod)
+
+#undef CK_EXACT
 #undef CK_UNARY_F64
 #undef CK_UNARY
 #undef CK_BINARY
 
 CK_DEVICE f32 exp2(f32 x) { return native::exp2(x); }
+// clang-format on
+CK_DEVICE f64 sqrt(f64 x) { return CK_BUILTIN(sqrt)(x); }
 CK_DEVICE f32 sqrt(f32 x) { return native::sqrt(x); }
 CK_DEVICE f32 rsqrt(f32 x) { return native::rsqrt(x); }
 CK_DEVICE f64 rsqrt(f64 x) { return 1.0 / sqrt(x); }
 CK_DEVICE f64 logistic(f64 x) { return 1.0 / (1.0 + exp(-x)); }
 
 CK_DEVICE f32 fma(f32 a, f32 b, f32 c) { return native::fma(a, b, c); }
-CK_DEVICE f64 fma(f64 a, f64 b, f64 c) { return CK_LIBM(fma)(a, b, c); }
+CK_DEVICE f64 fma(f64 a, f64 b, f64 c) { return CK_BUILTIN(fma)(a, b, c); }
 
 // What to compute in: integers wrap, which in C++ only unsigned ones of 32 bits or more do.
 template <class T>

@@ -4,6 +4,7 @@
 
 #include "arch/types.h"
 
+#define CK_BUILTIN(name) ::name
 #define CK_LIBM(name) ::name
 
 namespace ck::native {

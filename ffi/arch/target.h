@@ -3,8 +3,13 @@
 
 #pragma once
 
-#if defined(CK_NVIDIA) || defined(CK_AMD)
+#if defined(CK_NVIDIA)
 #define CK_DEVICE __device__ __forceinline__
+#define CK_UNROLL _Pragma("unroll")
+#define CK_NO_UNROLL _Pragma("unroll 1")
+#elif defined(CK_AMD)
+// The AMD files use the compiler's attributes and builtins alone, so they need no header of HIP's.
+#define CK_DEVICE inline __attribute__((device, always_inline))
 #define CK_UNROLL _Pragma("unroll")
 #define CK_NO_UNROLL _Pragma("unroll 1")
 #elif defined(CK_CPU)
