@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from support import assert_close, f64, random_array, run
 
+import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._fusion.program import Builder, Node, Result
 from ck_jax._ops.gemm.operation import Gemm
@@ -126,6 +127,10 @@ class Case:
 
     def __call__(self, *operands):
         return bind(self.operation(), *operands, backend=_backend.current())
+
+    def explain(self, arch=None):
+        with jax.enable_x64(self.a == "float64"):
+            return ck.explain(self, *self.shapes(), arch=arch)
 
     def oracle(self, operands, absolute=False):
         roles = self.operation().spec.by_role(operands)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from kernel_cases import Case
-from support import assert_same_bits, launches, run
+from support import assert_same_bits, run
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
@@ -96,7 +96,7 @@ def test_summed_results(case):
 )
 def test_split_k(case):
     case.check()
-    assert launches(case, *case.shapes())[-1] == "gemm_finish"
+    assert case.explain().kernels[-1].name == "gemm_finish"
 
 
 def test_split_k_repeats_bit_for_bit():

@@ -34,7 +34,7 @@ inline f32 truncate_to_xf32(f32 x) { return bit_cast<f32>(bit_cast<u32>(x) & 0xF
 // i = 4 (l / 16) + r; in float64, for i = 4 r + l / 16.
 template <class A, class B, int N, class C>
 Vec<C, 4> mfma(const Vec<A, N>& a, const Vec<B, N>& b, Vec<C, 4> c) {
-  static_assert(wave_size == 64);
+  static_assert(N > 0 && wave_size == 64);
   const auto* lanes = detail::share_operands<C>(a, b);
   const int lane = lane_index();
   for (int r = 0; r < 4; ++r) {
