@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kernel_cases import Case
+from support.gemm_cases import Case
 from support import assert_same_bits, run
 
 LAYOUTS = ("NN", "NT", "TN", "TT")

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from kernel_cases import Case
+from support.gemm_cases import Case
 from support import emulate
 
 import ck_jax as ck

@@ -29,10 +29,15 @@ def _has_clang():
     return bool(shutil.which("clang-22"))
 
 
+def _has_cuobjdump():
+    return bool(shutil.which("cuobjdump") and shutil.which("nvdisasm"))
+
+
 _COMPILERS = {
     "hiprtc": (_has_hiprtc, "install ROCm, or name its libhiprtc.so in CK_JAX_HIPRTC"),
     "nvrtc": (_has_nvrtc, "pip install nvidia-cuda-nvrtc"),
     "clang": (_has_clang, "apt install clang-22 llvm-22 lld-22"),
+    "cuobjdump": (_has_cuobjdump, "put CUDA's cuobjdump and nvdisasm on the PATH"),
 }
 
 

@@ -128,8 +128,11 @@ class Case:
     def __call__(self, *operands):
         return bind(self.operation(), *operands, backend=_backend.current())
 
+    def precision(self):
+        return jax.enable_x64(self.a == "float64")
+
     def explain(self, arch=None):
-        with jax.enable_x64(self.a == "float64"):
+        with self.precision():
             return ck.explain(self, *self.shapes(), arch=arch)
 
     def oracle(self, operands, absolute=False):
@@ -158,7 +161,7 @@ class Case:
 
     def check(self, operands=None):
         operands = operands or self.operands()
-        with jax.enable_x64(self.a == "float64"):
+        with self.precision():
             results = run(self, *operands, calls=1)
         expected, magnitudes = self.oracle(operands), self.oracle(operands, absolute=True)
         for actual, right, magnitude in zip(results, expected, magnitudes, strict=True):
