@@ -4,8 +4,8 @@
 
 #include "arch/types.h"
 
-#define CK_KERNEL(name, function, block, blocks_per_core)                            \
-  extern "C" __attribute__((visibility("default"))) void name(const void* arguments, \
-                                                              ck::i64 task) {        \
-    ck::function(*static_cast<const ck::Problem*>(arguments), task);                 \
+#define CK_KERNEL(name, function, block, blocks_per_core)                                     \
+  extern "C" __attribute__((visibility("default"), flatten)) void name(const void* arguments, \
+                                                                       ck::i64 task) {        \
+    ck::function(*static_cast<const ck::Problem*>(arguments), task);                          \
   }

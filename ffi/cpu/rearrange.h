@@ -1,4 +1,5 @@
-// `image_to_column` and `column_to_image` on the CPU, for any geometry.
+// `image_to_column` and `column_to_image` on the CPU, for any geometry, known at compile time or
+// not.
 //
 // Both go through their result row by row, in pieces that stay in the first-level cache. A task
 // takes a fixed range of pieces, so no result depends on the number of threads.
@@ -15,33 +16,62 @@ struct Run {
   Int column, count;
   Int place, step;  // may begin and end in the padding
 
-  // How many of the elements lie before the place `limit`.
-  CK_DEVICE Int before(Int limit) const {
+  // Calls `inside(i, place)` for each element whose place is from `first` to `end`, and
+  // `outside(i)` for the others.
+  template <class Inside, class Outside>
+  CK_DEVICE void clip(Int first, Int end, Inside inside, Outside outside) const {
+    if (place >= first && place + (count - 1) * step < end) return visit(0, count, inside);
+    const Int entry = count_before(first), exit = count_before(end);
+    for (Int i = 0; i < entry; ++i) outside(i);
+    visit(entry, exit, inside);
+    for (Int i = exit; i < count; ++i) outside(i);
+  }
+
+ private:
+  CK_DEVICE Int count_before(Int limit) const {
     const Int distance = max(limit - place, Int(0));
     return min(step == 1 ? distance : ceil_div(distance, step), count);
   }
+
+  // Only loops with a constant step vectorise.
+  template <class Body>
+  CK_DEVICE void visit(i64 first, i64 end, Body body) const {
+    if (step == 1) {
+      for (i64 i = first; i < end; ++i) body(i, place + i);
+    } else if (step == 2) {
+      for (i64 i = first; i < end; ++i) body(i, place + 2 * i);
+    } else {
+      for (i64 i = first; i < end; ++i) body(i, place + i * step);
+    }
+  }
 };
 
-// Calls `body` on the longest runs that make up one row of the windows from `first` to `end`.
+// Calls `body` on the longest runs that make up one row of the windows from `first` to `end`. Where
+// a run lies within a window, it takes the windows in `passes` interleaved sets.
 template <class Int, class Body>
-CK_DEVICE void for_each_run(const Geometry<Int>& geometry, Int first, Int end, Body body) {
+CK_DEVICE void for_each_run(const Geometry<Int>& geometry, Int first, Int end, Int passes,
+                            Body body) {
   const Axis<Int>& width = geometry.width;
   const Int channels = geometry.channels, pixel = geometry.groups * channels;
   if (geometry.taps_first && channels == 1) {
-    for (Int tap = 0; tap < width.taps; ++tap) {
+    CK_UNROLL
+    for (Int tap = 0; tap < width.taps.value; ++tap) {
       body(Run<Int>{tap * width.tap_pitch + first, end - first, width.pixel(first, tap),
                     width.stride});
     }
     return;
   }
-  const bool taps_adjoin = width.dilation == 1 && width.tap_pitch == pixel;
-  const Int taps_per_run = taps_adjoin && geometry.groups == 1 ? width.taps.value : 1;
-  for (Int window = first; window < end; ++window) {
-    for (Int tap = 0; tap < width.taps; tap += taps_per_run) {
-      for (Int group = 0; group < geometry.groups; ++group) {
-        body(Run<Int>{
-            window * width.window_pitch + group * geometry.group_pitch + tap * width.tap_pitch,
-            taps_per_run * channels, width.pixel(window, tap) * pixel + group * channels, 1});
+  const bool taps_adjoin =
+      width.dilation == 1 && width.tap_pitch == channels && geometry.groups == 1;
+  const Int taps_per_run = taps_adjoin ? width.taps.value : 1;
+  for (Int pass = 0; pass < passes; ++pass) {
+    for (Int window = first + pass; window < end; window += passes) {
+      for (Int tap = 0; tap < width.taps; tap += taps_per_run) {
+        for (Int group = 0; group < geometry.groups; ++group) {
+          body(Run<Int>{
+              window * width.window_pitch + group * geometry.group_pitch + tap * width.tap_pitch,
+              taps_per_run * channels, width.pixel(window, tap) * pixel + group * channels, 1});
+        }
       }
     }
   }
@@ -61,18 +91,6 @@ CK_DEVICE void for_each_piece(const Problem& problem, i64 task, Divisor<Int> dep
   }
 }
 
-// Calls `body(i, i * step)` for i from `first` to `end`. Loops with a constant step vectorise.
-template <class Int, class Body>
-CK_DEVICE void strided_for(Int first, Int end, Int step, Body body) {
-  if (step == 1) {
-    for (i64 i = first; i < end; ++i) body(i, i);
-  } else if (step == 2) {
-    for (i64 i = first; i < end; ++i) body(i, 2 * i);
-  } else {
-    for (i64 i = first; i < end; ++i) body(i, i * step);
-  }
-}
-
 // A piece is `problem.piece` windows.
 template <class Problem>
 void cpu_image_to_column(const Problem& problem, i64 task) {
@@ -82,18 +100,16 @@ void cpu_image_to_column(const Problem& problem, i64 task) {
   const auto &depth = geometry.depth, &height = geometry.height, &width = geometry.width;
   const Int pixel = geometry.groups * geometry.channels;
 
-  const auto copy_row = [&](Element* taps, const Element* image, Int z, Int y, Int first, Int end) {
+  const auto copy_row = [&](Element* __restrict taps, const Element* __restrict image, Int z, Int y,
+                            Int first, Int end) {
     const bool exists = depth.contains(z) && height.contains(y);
     const Int row = geometry.image_offset(0, z, y, 0), length = exists ? width.size * pixel : 0;
-    for_each_run(geometry, first, end, [&](Run<Int> run) {
-      const Int entry = run.before(0), exit = run.before(length);
-      Element* __restrict target = taps + run.column;
-      const Element* __restrict source = image + row + run.place;
-      for (Int i = 0; i < entry; ++i) target[i] = {};
-      strided_for(entry, exit, run.step, [&](i64 i, i64 offset) {
-        target[i] = share<Problem>(source[offset], geometry, z, y, Int(run.place + offset) / pixel);
-      });
-      for (Int i = exit; i < run.count; ++i) target[i] = {};
+    for_each_run(geometry, first, end, Int(1), [&](Run<Int> run) {
+      const auto copy = [&](i64 i, i64 place) {
+        taps[run.column + i] =
+            share<Problem>(image[row + place], geometry, z, y, Int(place) / pixel);
+      };
+      run.clip(0, length, copy, [&](i64 i) { taps[run.column + i] = {}; });
     });
   };
   const auto copy_piece = [&](i64 image, Int window_z, Int window_y, Int first, Int end) {
@@ -120,6 +136,9 @@ void cpu_column_to_image(const Problem& problem, i64 task) {
   const auto &depth = geometry.depth, &height = geometry.height, &width = geometry.width;
   const Int pixel = geometry.groups * geometry.channels;
 
+  // A load that straddles two recent stores stalls, so overlapping short runs are kept apart.
+  const Int passes = pixel % 16 == 0 ? 1 : width.overlap;
+
   const auto sum_piece = [&](i64 image, Int z, Int y, Int first, Int end) {
     // The windows that reach from the piece's first pixel to its last.
     const auto windows_up_to = [&](Int x) {
@@ -135,10 +154,11 @@ void cpu_column_to_image(const Problem& problem, i64 task) {
       for (Int j = 0; j < down.count; ++j) {
         const Element* taps = problem.columns + image * geometry.columns_size +
                               depth.column_offset(through, k) + height.column_offset(down, j);
-        for_each_run(geometry, first_window, end_window, [&](Run<Int> run) {
-          strided_for(run.before(first), run.before(end), run.step, [&](i64 i, i64 offset) {
-            sums[run.place - first + offset] += convert<Sum>(taps[run.column + i]);
-          });
+        for_each_run(geometry, first_window, end_window, passes, [&](Run<Int> run) {
+          const auto add = [&](i64 i, i64 place) {
+            sums[place - first] += convert<Sum>(taps[run.column + i]);
+          };
+          run.clip(first, end, add, [](i64) {});
         });
       }
     }

@@ -6,7 +6,8 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from index_map import Case
+from hypothesis import given
+from index_map import Case, cases
 from support import SUITE_BACKEND, assert_close, emulate, has_gpu, launches, random_array, run
 
 import ck_jax as ck
@@ -65,6 +66,11 @@ def test_specialised(name, specialised):
         f"ck_column_to_image_{kernel}",
     ]
     case.check(dtype)
+
+
+@given(case=cases())
+def test_specialised_for_any_geometry(case, specialised):
+    case.check("bfloat16")
 
 
 @pytest.mark.parametrize("case", [STEM, PLANES], ids=["narrow", "planar"])

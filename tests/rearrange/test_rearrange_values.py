@@ -97,7 +97,7 @@ def test_channels_first_is_lax_patches(padding):
         )
 
     theirs = lax.conv_general_dilated_patches(
-        image, (3, 2), (2, 3), padding, rhs_dilation=(1, 2), precision="highest"
+        image, (3, 2), (2, 3), padding, rhs_dilation=(1, 2), precision=lax.Precision.HIGHEST
     )
     assert_close(run(ours, image), theirs)
 

@@ -39,9 +39,9 @@ def image_to_column(
         channels_first: where the channel axis is, in the image and in the result.
 
     Returns:
-        `(*batch, *out, K)`, with K running over `(*window, C)`; with groups, `(*batch, *out, G, K)`.
-        With `channels_first`, `(*batch, K, *out)`, with K running over `(C, *window)`; with
-        groups, `(*batch, G, K, *out)`.
+        `(*batch, *out, K)`, where K runs over `(*window, C)`; with groups, `(*batch, *out, G, K)`.
+        With `channels_first`, `(*batch, K, *out)`, where K runs over `(C, *window)`; with groups,
+        `(*batch, G, K, *out)`.
     """
     image = _array("image", image)
     window = windows.window_sizes(window)
@@ -81,8 +81,8 @@ def column_to_image(
             `image_to_column`; a pixel under none is 0. For floats only.
 
     Returns:
-        `(*batch, *spatial_shape, C)`, or `(*batch, C, *spatial_shape)` with `channels_first`, in the
-        dtype of `columns`.
+        `(*batch, *spatial_shape, C)`, or `(*batch, C, *spatial_shape)` with `channels_first`, in
+        the dtype of `columns`.
     """
     columns = _array("columns", columns)
     if reduce not in ("sum", "mean"):
@@ -102,10 +102,10 @@ def column_to_image(
     expected, taps = tuple(axis.windows for axis in axes), math.prod(window)
     if found != expected:
         raise ValueError(
-            f"columns of shape {columns.shape} has {found} windows, but spatial_shape={spatial_shape} "
-            f"has {expected}, with window={window}, strides={strides}, dilation={dilation}, "
-            f"padding={padding!r}, groups={groups} and channels_first={channels_first}. Pass the "
-            "arguments that image_to_column was given."
+            f"columns of shape {columns.shape} has {found} windows, but "
+            f"spatial_shape={spatial_shape} has {expected}, with window={window}, "
+            f"strides={strides}, dilation={dilation}, padding={padding!r}, groups={groups} and "
+            f"channels_first={channels_first}. Pass the arguments that image_to_column was given."
         )
     if groups is not None and features[0] != groups:
         raise ValueError(
@@ -148,7 +148,8 @@ def _split(
     sizes = array.shape[-len(names) :]
     if not all(isinstance(size, int) for size in sizes):
         raise ValueError(
-            f"only the batch axes of {expected} may be symbolic, but {name} has the shape {array.shape}."
+            f"only the batch axes of {expected} may be symbolic, but {name} has the shape "
+            f"{array.shape}."
         )
     if channels_first:
         return sizes[-rank:], sizes[:-rank]

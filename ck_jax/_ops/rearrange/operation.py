@@ -1,7 +1,7 @@
 """The two rearrangements as operations. Each is linear, and the transpose of the other.
 
-Channels last, they map `(*batch, *spatial, G, C)` to `(*batch, *out, G, K)` and back. Channels first,
-every channel is a plane of its own: `(*batch, *spatial)` and `(*batch, taps, *out)`.
+Channels last, they map `(*batch, *spatial, G, C)` to `(*batch, *out, G, K)` and back. Channels
+first, every channel is a plane of its own: `(*batch, *spatial)` and `(*batch, taps, *out)`.
 """
 
 import math

@@ -10,16 +10,20 @@ from ck_jax._plan.sizes import typical
 
 # With no more elements than this, a launch costs more than the generic kernel's index arithmetic.
 _SMALL_PER_CORE = 2048
+# Below this, a thousand calls would not win back the time of a compile.
+_SMALL_ON_CPU = 2**20
 
 
 def plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
     """A kernel compiled for the geometry where that is faster, then one that takes any."""
     problem = problem.simplified()
+    size = typical(problem.images) * max(problem.geometry.columns_size, problem.geometry.image_size)
     if arch.vendor == "cpu":
-        yield cpu.plan(problem)
+        if size > _SMALL_ON_CPU:
+            yield cpu.plan(problem, generic=False)
+        yield cpu.plan(problem, generic=True)
         return
-    size = max(problem.geometry.columns_size, problem.geometry.image_size)
-    if typical(problem.images) * size > _SMALL_PER_CORE * arch.cores:
+    if size > _SMALL_PER_CORE * arch.cores:
         yield _specialised(problem) or direct.plan(problem, generic=False)
     yield direct.plan(problem, generic=True)
 

@@ -1,4 +1,4 @@
-"""Launches of ffi/cpu/rearrange.h. Its loops are long, so no geometry is worth a compile."""
+"""Launches of ffi/cpu/rearrange.h."""
 
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import Problem
@@ -9,7 +9,7 @@ _MAX_SUMS = 2048  # on a task's stack
 _TASK_BYTES = 256 * 1024  # of traffic, beside which handing out a task costs little
 
 
-def plan(problem: Problem) -> Plan:
+def plan(problem: Problem, *, generic: bool) -> Plan:
     geometry = problem.geometry
     depth, height, width = geometry.axes
     if problem.direction == "image_to_column":
@@ -23,13 +23,14 @@ def plan(problem: Problem) -> Plan:
     pieces = rows * ceil_div(length, piece)
     traffic = (geometry.image_size + geometry.columns_size) * problem.element_bytes
     task_pieces = ceil_div(_TASK_BYTES * pieces, traffic)
+    sizes = {"piece": piece, "task_pieces": task_pieces}
     launch = problem.launch(
         "cpu",
         "cpu/rearrange.h",
         grid=(ceil_div(problem.images * pieces, task_pieces),),
         block=1,
-        sizes={"piece": piece, "task_pieces": task_pieces},
-        constants={"max_piece": _MAX_SUMS},
-        generic=True,
+        sizes=sizes if generic else {},
+        constants={"max_piece": _MAX_SUMS, **({} if generic else sizes)},
+        generic=generic,
     )
     return Plan((launch,))

@@ -104,7 +104,7 @@ class Geometry:
     def as_constants(self) -> str:
         """A member `geometry()` of a kernel's problem that the compiler evaluates."""
         literals = _initializer(self._fields(), "", None)
-        return f"static CK_DEVICE constexpr rearrange::Geometry<Int> geometry() {{\n  return {literals};\n}}"
+        return f"static constexpr rearrange::Geometry<Int> geometry() {{\n  return {literals};\n}}"
 
     def as_arguments(self) -> tuple[str, dict[str, int]]:
         """A member `geometry()` whose text is the same for every geometry, and what it reads."""

@@ -56,7 +56,7 @@ class Problem:
         return replace(self, geometry=replace(self.geometry, channels=channels), dtype=dtype)
 
     def simplified(self) -> "Problem":
-        """The same problem, with the widest pixels and in one of the few types that kernels need."""
+        """The same problem, with the widest pixels and in one of the types that kernels take."""
         problem = replace(self, geometry=self.geometry.with_widest_pixels())
         dtype, width = jnp.dtype(self.dtype), bits(self.dtype)
         if self.copies_bits or jnp.issubdtype(dtype, jnp.integer):

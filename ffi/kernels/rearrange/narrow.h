@@ -110,9 +110,7 @@ CK_DEVICE void narrow_image_to_column(const Problem& problem) {
     const int place = take_digit(row, Tile::row_vectors) * vector, start = place - skew(row);
     if (top + row >= height.windows || start >= length) return;
     const Element* source = tile.rows[row] + place;
-    i64 offset = corner + (row * height.window_pitch + start);
-    opaque(offset);  // NVRTC splits a store in four if it can fold their offsets into this sum
-    Element* target = problem.columns + offset;
+    Element* target = problem.columns + corner + (row * height.window_pitch + start);
     if (Tile::is_aligned || (start >= 0 && start + vector <= length)) {
       store_vec(target, load_vec<vector>(source));
     } else {
