@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.gemm_cases import Case
 from support import assert_same_bits, run
+from support.gemm_cases import Case
 
 LAYOUTS = ("NN", "NT", "TN", "TT")
 E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"

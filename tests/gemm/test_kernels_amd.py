@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-from support.gemm_cases import Case
 from support import emulate
+from support.gemm_cases import Case
 
 import ck_jax as ck
 from ck_jax._plan.architectures import architecture

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import assert_close, f64, random_array, run
 
 import ck_jax as ck
 from ck_jax import _backend
@@ -21,6 +20,7 @@ from ck_jax._plan.gemm.tiled import tiled_plan, tiled_plans
 from ck_jax._plan.gemm.tiling import tiling
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._rules.primitives import bind
+from support import assert_close, f64, random_array, run
 
 
 @dataclass(frozen=True)

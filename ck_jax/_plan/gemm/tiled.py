@@ -13,6 +13,7 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
 
 _STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
+_MOST_SPLITS = 65535  # the longest second axis of a grid
 
 
 def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -38,7 +39,7 @@ def tiled_plan(
     """The plan for one choice of unit, tiling and number of splits."""
     spec = problem.spec
     threads = tiling.waves_m * tiling.waves_n * arch.wave_size
-    split_depth = ceil_div(ceil_div(problem.k, tiling.k), splits) * tiling.k
+    split_depth = ceil_div(ceil_div(problem.k, tiling.k), min(splits, _MOST_SPLITS)) * tiling.k
     # Whole tiles may cover K in fewer splits than were asked for.
     used_splits = ceil_div(problem.k, split_depth)
 

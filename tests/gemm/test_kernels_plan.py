@@ -1,0 +1,101 @@
+"""The GEMM's problem description and portable planner, with nothing compiled."""
+
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.gemm_cases import Case
+
+from ck_jax._plan.architectures import architecture
+from ck_jax._plan.gemm.problem import gemm_problem
+from ck_jax._plan.gemm.tiled import tiled_plans
+from ck_jax._plan.launch import Buffer
+
+ARCHS = ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201", "sm_80", "sm_89", "sm_90")
+
+
+def problem_of(case):
+    operation, operands = case.operation(), case.shapes()
+    shapes, dtypes = [x.shape for x in operands], [x.dtype.name for x in operands]
+    types = [*zip(shapes, dtypes, strict=True)]
+    types += [(r.shape, r.dtype) for r in operation.signature(shapes, dtypes).results]
+    buffers = [Buffer(index, *type_) for index, type_ in enumerate(types)]
+    return gemm_problem(operation.spec, buffers[: len(operands)], buffers[len(operands) :])
+
+
+def gather(array, matrix, batch):
+    """The values that a kernel reads through `matrix`."""
+    shape = (*batch, matrix.rows, matrix.columns)
+    strides = (*matrix.batch_strides, matrix.row_stride, 1)
+    return array.ravel()[matrix.offset + np.tensordot(strides, np.indices(shape), 1)]
+
+
+@settings(max_examples=200)
+@given(st.data())
+def test_merging_axes_keeps_the_product(data):
+    space = data.draw(st.lists(st.integers(1, 3), min_size=2, max_size=5))
+
+    def part_of(shape):
+        return tuple(data.draw(st.sampled_from([size, 1])) for size in shape)
+
+    *batch, m, n = space
+    case = Case(
+        *(m, 2, n, "float64"),
+        layout=data.draw(st.sampled_from(["NN", "TT"])),
+        a_batch=part_of(batch),
+        b_batch=part_of(batch),
+        terms=(part_of(space),),
+    )
+    problem, operands = problem_of(case), case.operands()
+    matrices = (problem.a, problem.b[0], problem.operands[0])
+    a, b, term = (gather(*pair, problem.batch) for pair in zip(operands, matrices, strict=True))
+    result = (a.mT @ b.mT if case.layout == "TT" else a @ b) + term
+    assert result.shape == (*problem.batch, problem.m, problem.n)
+    np.testing.assert_allclose(result.ravel(), case.oracle(operands)[0].ravel())
+
+
+@pytest.mark.parametrize(
+    ("case", "batch", "m"),
+    [
+        (Case(m=5, a_batch=(2, 3), terms=((1, 1, 1, 96),)), (1,), 30),
+        (Case(m=5, a_batch=(2, 3), terms=((2, 1, 1, 96),)), (2,), 15),
+        (Case(m=1, a_batch=(7,), terms=((7, 1, 96),)), (1,), 7),
+        (Case(m=5, a_batch=(2, 3), b_batch=(2, 3)), (6,), 5),
+        (Case(m=5, a_batch=(2,), summed=(-3, -2)), (1,), 10),
+        (Case(m=5, a_batch=(2,), summed=(-2,)), (2,), 5),
+    ],
+    ids=str,
+)
+def test_batches_of_a_alone_join_the_rows(case, batch, m):
+    problem = problem_of(case)
+    assert (problem.batch, problem.m) == (batch, m)
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_every_problem_has_a_tuned_and_a_general_plan(arch):
+    types = ("float64", "float32", "float16", "bfloat16", "int8", "float8_e4m3fn")
+    options = (types, (1, 1000), (None, "pair"), ((0, 0), (32, 128)))
+    for dtype, m, gating, scales in itertools.product(*options):
+        problem = problem_of(Case(m, 1024, 1024, dtype, gating=gating, scales=scales))
+        sources = [plan.launches[0].source for plan in tiled_plans(problem, architecture(arch))]
+        assert "TileOffset = u32" in sources[0]
+        assert "TileOffset = i64" in sources[-1]
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_the_last_plan_has_one_source_for_all_shapes(arch):
+    cases = [
+        Case(*shape, "float16", out="float16", a_batch=batch, b_batch=batch)
+        for shape in ((1, 1, 1), (4, 4096, 64), (1001, 77, 3), (4096, 4096, 4096))
+        for batch in ((), (3,), (2, 3))
+    ]
+    plans = [list(tiled_plans(problem_of(case), architecture(arch)))[-1] for case in cases]
+    assert len({launch.source for plan in plans for launch in plan.launches}) == 1
+
+
+@pytest.mark.parametrize(("m", "k", "is_split"), [(256, 65536, True), (4096, 4096, False)])
+def test_k_is_split_only_to_fill_the_chip(m, k, is_split):
+    plan = next(tiled_plans(problem_of(Case(m, k, m)), architecture("gfx942")))
+    assert (plan.launches[0].grid[1] > 1) == is_split
