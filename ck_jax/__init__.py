@@ -3,6 +3,27 @@
 from ck_jax._backend import backend
 from ck_jax._errors import UnsupportedError
 from ck_jax._explain import explain
+from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
+from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
+from ck_jax._ops.quantize import quantize
+from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.rearrange import column_to_image, image_to_column
+from ck_jax._runtime.compilers import CompileError
 
-__all__ = ["UnsupportedError", "backend", "column_to_image", "explain", "image_to_column"]
+__all__ = [
+    "CompileError",
+    "NormStats",
+    "Quantized",
+    "UnsupportedError",
+    "backend",
+    "column_to_image",
+    "elementwise",
+    "explain",
+    "group_norm",
+    "image_to_column",
+    "layer_norm",
+    "quantize",
+    "rms_norm",
+    "saturate_cast",
+    "unary_divide",
+]

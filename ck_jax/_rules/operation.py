@@ -66,6 +66,9 @@ class Operation(ABC):
         """The operation with only the `used` results, and the operands it reads; None if fixed."""
         return None
 
-    def with_wide_sums(self) -> "Operation":
-        """The operation with its summed results unrounded, to be added across devices."""
+    def with_wide_sums(self, trailing: int | None = None) -> "Operation":
+        """The operation with its summed results unrounded, to be added across devices.
+
+        With `trailing`, it sums along only that many last axes, and the results span the others.
+        """
         return self

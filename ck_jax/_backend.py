@@ -1,0 +1,111 @@
+"""Which code runs an op. Ops read this once, while tracing, and pass it on as a parameter."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import architecture
+
+# Both are part of jit's cache key, so a change retraces.
+_choice = jax.make_user_context(None)
+_inquiry = jax.make_user_context(None)
+
+
+@dataclass(eq=False)
+class Inquiry:
+    """What `explain` collects while a function is traced and lowered."""
+
+    arch: str | None
+    calls: list[Any] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str  # "auto", "kernel", "xla" or "emulate"
+    arch: str | None = None  # None: that of the device
+    inquiry: Inquiry | None = None
+
+    def __repr__(self) -> str:
+        return f"{self.name}:{self.arch}" if self.arch else self.name
+
+    @property
+    def demands_kernel(self) -> bool:
+        return self.name in ("kernel", "emulate")
+
+    def note(self, reason: str) -> None:
+        """Tells `explain` why some part runs in XLA."""
+        if self.inquiry is not None and reason not in self.inquiry.fallbacks:
+            self.inquiry.fallbacks.append(reason)
+
+    def fall_back(self, reason: str) -> None:
+        """As `note`, but an error if the user asked for a kernel."""
+        if self.demands_kernel:
+            raise UnsupportedError(
+                f"{reason.rstrip('.')}. The backend {self!r} demands a kernel; "
+                "under 'auto' this would run in XLA."
+            )
+        self.note(reason)
+
+
+def _parse(name: object, arch: str | None, source: str) -> Backend:
+    if isinstance(name, str):
+        if name in ("auto", "kernel", "xla"):
+            return Backend(name, arch)
+        kind, _, chip = name.partition(":")
+        if kind == "emulate" and arch is None and _is_amd(chip):
+            return Backend(kind, chip)
+    raise ValueError(
+        f"{source} is {name!r}, which is no backend. Use 'auto', 'kernel', 'xla', or "
+        "'emulate:ARCH' (without `arch=`) with an AMD architecture: gfx90a, gfx942, gfx950, "
+        "gfx1030, gfx1100, gfx1201 or a sibling."
+    )
+
+
+def _is_amd(name: str) -> bool:
+    try:
+        return architecture(name).vendor == "amd"
+    except UnsupportedError:
+        return False
+
+
+@contextmanager
+def _choosing(choice: Backend) -> Iterator[None]:
+    with _choice(choice):
+        yield
+
+
+def backend(name: str, *, arch: str | None = None) -> Any:
+    """A context manager that chooses what runs the ops traced inside it.
+
+    Args:
+        name: "auto" for a kernel wherever one exists and is not known to be slower, else XLA;
+            "kernel" for a kernel or `UnsupportedError`; "xla" for the plain JAX reference; or
+            "emulate:ARCH" for that AMD GPU's kernels, run lane by lane on the CPU. Outside any
+            such context, `CK_JAX_BACKEND` decides, and its default is "auto".
+        arch: the GPU to compile for when it is not this machine's, as under `jax.export`.
+    """
+    if arch is not None and not isinstance(arch, str):
+        raise TypeError(f"arch is {arch!r}; give a name such as 'gfx942' or 'sm_90'.")
+    return _choosing(_parse(name, arch, "The backend's name"))
+
+
+def inquiring(inquiry: Inquiry) -> Any:
+    return _inquiry(inquiry)
+
+
+def current() -> Backend:
+    choice = _choice.value or _parse(
+        os.environ.get("CK_JAX_BACKEND") or "auto", None, "CK_JAX_BACKEND"
+    )
+    inquiry = _inquiry.value
+    if inquiry is None:
+        return choice
+    if inquiry.arch is None:
+        return Backend(choice.name, choice.arch, inquiry)
+    return Backend("kernel" if choice.demands_kernel else choice.name, inquiry.arch, inquiry)

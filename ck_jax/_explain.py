@@ -1,0 +1,97 @@
+"""`explain`: which kernels a function launches, and why any part of it runs in XLA."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+
+from ck_jax import _backend
+from ck_jax._plan import sizes
+from ck_jax._rules.lowering import INQUIRY_ATTRIBUTE
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One launch."""
+
+    name: str
+    source: str = field(repr=False)
+    code: bytes = field(repr=False)
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Report:
+    kernels: list[Kernel]
+    fallbacks: list[str]
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.kernels)} kernel launch{'' if len(self.kernels) == 1 else 'es'}"]
+        lines += [
+            f"  {k.name}: grid {k.grid}, block {k.block}, {len(k.code)} bytes of code"
+            for k in self.kernels
+        ]
+        if self.fallbacks:
+            lines += ["In XLA:", *(f"  {reason}" for reason in self.fallbacks)]
+        return "\n".join(lines)
+
+
+def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None) -> Report:
+    """Lowers `fn(*args)` under the current backend, without running it.
+
+    Args:
+        fn: any function that `jax.jit` accepts.
+        args: its arguments, as arrays or `jax.ShapeDtypeStruct`s.
+        arch: an architecture such as "gfx942" or "sm_90" to lower for, with no GPU needed.
+            By default, this machine's.
+
+    Returns:
+        A printable report. `kernels` has each launch's `name`, `source`, `code`, `grid` and
+        `block`; a launch in a loop counts once. `fallbacks` says why any part went to XLA.
+    """
+    inquiry = _backend.Inquiry(arch)
+    with _backend.inquiring(inquiry):
+        traced = jax.jit(lambda *inputs: fn(*inputs)).trace(*args)
+        lowered = traced.lower(lowering_platforms=_platforms(_backend.current()))
+    module = lowered.compiler_ir("stablehlo")
+    assert module is not None
+    functions = {
+        ir.StringAttr(op.attributes["sym_name"]).value: op
+        for op in module.body.operations
+        if op.operation.name == "func.func"
+    }
+    kernels = []
+    for index in _calls(functions["main"], functions):
+        plan, code, shapes = inquiry.calls[index]
+        for launch, binary in zip(plan.launches, code, strict=True):
+            x, y, z = (sizes.evaluate(size, shapes) for size in launch.grid)
+            block = (launch.block, 1, 1)
+            kernels.append(Kernel(launch.name, launch.source, binary, (x, y, z), block))
+    return Report(kernels, inquiry.fallbacks)
+
+
+def _platforms(backend: _backend.Backend) -> tuple[str] | None:
+    if backend.name == "emulate" or backend.arch == "cpu":
+        return ("cpu",)
+    if backend.arch is None:
+        return None
+    # By prefix, since a chip that has no kernels is a fallback to report and not an error.
+    for prefix, platform in (("gfx", "rocm"), ("sm_", "cuda")):
+        if str(backend.arch).startswith(prefix):
+            return (platform,)
+    raise ValueError(f"arch is {backend.arch!r}; give a name such as 'gfx942', 'sm_90' or 'cpu'.")
+
+
+def _calls(op: Any, functions: dict[str, Any]) -> Iterator[int]:
+    """Our custom calls under `op` in program order. JAX lowers equal calls only once."""
+    if INQUIRY_ATTRIBUTE in op.attributes:
+        yield ir.IntegerAttr(op.attributes[INQUIRY_ATTRIBUTE]).value
+    elif op.operation.name == "func.call":
+        yield from _calls(functions[ir.FlatSymbolRefAttr(op.attributes["callee"]).value], functions)
+    for region in op.regions:
+        for block in region.blocks:
+            for child in block.operations:
+                yield from _calls(child, functions)

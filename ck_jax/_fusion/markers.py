@@ -1,0 +1,177 @@
+"""Primitives that tell the splitter what plain JAX could only spell out.
+
+Each also lowers to that plain JAX, so a function that uses them runs anywhere.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.sharding import PartitionSpec
+
+
+def _marker(
+    name: str, reference: Callable[..., Any], abstract_eval: Callable[..., Any]
+) -> Primitive:
+    primitive = Primitive(f"ck_{name}")
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(abstract_eval)
+    mlir.register_lowering(primitive, mlir.lower_fun(reference, multiple_results=False))
+    batching.fancy_primitive_batchers[primitive] = partial(_batch, primitive)
+    return primitive
+
+
+def _batch(
+    primitive: Primitive, axis: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any
+) -> tuple[jax.Array, int | None]:
+    """Markers count their axes from the end, so a leading axis changes nothing."""
+    if all(dim is None for dim in dims):
+        return primitive.bind(*args, **params), None
+    args = [
+        batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+        for x, dim in zip(args, dims, strict=True)
+    ]
+    rank = max(x.ndim for x in args)
+    args = [lax.expand_dims(x, range(x.ndim, rank)) for x in args]
+    return primitive.bind(*args, **params), 0
+
+
+# Saturating casts
+
+
+def _saturate(x: jax.Array, *, dtype: Any) -> jax.Array:
+    if jnp.issubdtype(dtype, jnp.floating):
+        wide = x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
+        limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(wide.dtype).max))
+        return jnp.clip(wide, -limit, limit).astype(dtype)
+    low, high = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
+    if jnp.issubdtype(x.dtype, jnp.integer):
+        held = jnp.iinfo(x.dtype)
+        return jnp.clip(x, max(low, int(held.min)), min(high, int(held.max))).astype(dtype)
+    # XLA's cast to an integer saturates, but only at 8 bits and more.
+    wide = jnp.round(x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32))
+    return jnp.clip(jnp.where(jnp.isnan(wide), 0, wide), float(low), float(high)).astype(dtype)
+
+
+def _saturate_jvp(primals: Any, tangents: Any, *, dtype: Any) -> tuple[jax.Array, Any]:
+    y = saturate(primals[0], dtype)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return y, ad.Zero(jax.typeof(y).to_tangent_aval())
+    return y, jax.jvp(partial(_saturate, dtype=dtype), tuple(primals), tuple(tangents))[1]
+
+
+_saturate_p = _marker(
+    "saturate", _saturate, lambda x, dtype: x.update(dtype=dtype, weak_type=False)
+)
+ad.primitive_jvps[_saturate_p] = _saturate_jvp
+
+
+def saturate(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x` rounded to nearest even and clamped to the finite values of `dtype`."""
+    return _saturate_p.bind(x, dtype=jnp.dtype(dtype))
+
+
+# Correctly rounded division
+
+
+def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    return x / lax.optimization_barrier(y)  # XLA would multiply by a constant's reciprocal
+
+
+def _divide_on_nvidia(x: jax.Array, y: jax.Array) -> jax.Array:
+    with jax.enable_x64(True):  # XLA's float32 division is approximate there
+        return _divide(x.astype(jnp.float64), y.astype(jnp.float64)).astype(x.dtype)
+
+
+_true_divide_p = _marker("true_divide", _divide, lambda x, y: lax.div_p.abstract_eval(x, y)[0])
+mlir.register_lowering(
+    _true_divide_p, mlir.lower_fun(_divide_on_nvidia, multiple_results=False), platform="cuda"
+)
+ad.defjvp2(_true_divide_p, lambda t, _, x, y: t / y, lambda t, out, x, y: t * (-out / y))
+
+
+def true_divide(x: jax.Array, y: jax.Array) -> jax.Array:
+    """`x / y` as IEEE 754 defines it, for floats of one type whose shapes broadcast."""
+    varying = [jax.typeof(value).manual_axis_type.varying for value in (x, y)]
+    x, y = (
+        lax.pcast(value, tuple(missing), to="varying") if missing else value
+        for value, missing in ((x, varying[1] - varying[0]), (y, varying[0] - varying[1]))
+    )
+    return _true_divide_p.bind(x, y)
+
+
+# Statistics. Kernels compute the variance in whichever stable way suits their layout.
+
+
+def _reduced(x: Any, *_: Any, axes: tuple[int, ...]) -> Any:
+    spec = getattr(x.sharding.spec, "partitions", x.sharding.spec)
+    kept = [dim - x.ndim not in axes for dim in range(x.ndim)]
+    return x.update(
+        shape=tuple(size if keep else 1 for size, keep in zip(x.shape, kept, strict=True)),
+        sharding=x.sharding.update(
+            spec=PartitionSpec(*(s if keep else None for s, keep in zip(spec, kept, strict=True)))
+        ),
+    )
+
+
+def _mean(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
+    count = math.prod(x.shape[axis] for axis in axes)
+    return x.sum(axes, keepdims=True) / (float(count) if isinstance(count, int) else count)
+
+
+def _variance(x: jax.Array, mean: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
+    return _mean(jnp.square(x - mean), axes=axes)
+
+
+_mean_p = _marker("mean", _mean, _reduced)
+_variance_p = _marker("variance", _variance, _reduced)
+ad.defjvp(_mean_p, lambda t, x, axes: _mean(t, axes=axes))
+# The centred values sum to zero, so the mean's tangent drops out; that saves the backward a pass.
+ad.defjvp(_variance_p, lambda t, x, mean, axes: 2 * _mean((x - mean) * t, axes=axes), None)
+
+
+def mean(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The mean over the negative `axes`, which stay with size 1."""
+    return _mean_p.bind(x, axes=axes)
+
+
+def variance(x: jax.Array, mean: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """The biased variance. `mean` must be that of `x` over the same axes."""
+    return _variance_p.bind(x, mean, axes=axes)
+
+
+# Block maxima
+
+
+def _block_max(x: jax.Array, *, block: int) -> jax.Array:
+    *lead, width = x.shape
+    count = -(-width // block)
+    padding = [(0, 0)] * len(lead) + [(0, count * block - width)]
+    blocks = jnp.pad(x, padding, constant_values=-jnp.inf).reshape(*lead, count, block)
+    maxima = jnp.broadcast_to(blocks.max(-1, keepdims=True), blocks.shape)
+    return maxima.reshape(*lead, count * block)[..., :width]
+
+
+_block_max_p = _marker("block_max", _block_max, lambda x, block: x)
+
+
+def block_max(x: jax.Array, block: int) -> jax.Array:
+    """At each element, the maximum of its run of `block` along the last axis. No derivative."""
+    return _block_max_p.bind(x, block=block)
+
+
+# Values that the backward reads rather than recomputes
+
+keep_p = _marker("keep", lambda x, dtype: x, lambda x, dtype: x)
+ad.defjvp(keep_p, lambda t, x, dtype: t)
+
+
+def keep(x: jax.Array, dtype: Any = None) -> jax.Array:
+    """`x`. If the backward needs it, the forward stores it, rounded to `dtype`."""
+    return keep_p.bind(x, dtype=jnp.dtype(dtype or x.dtype))

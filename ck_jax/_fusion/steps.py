@@ -1,0 +1,127 @@
+"""What each kind of step does to layouts: the knowledge that splitting and flattening share."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+
+from ck_jax._fusion import dtypes, elementwise
+from ck_jax._fusion.space import Layout, Space, axes_of
+from ck_jax._fusion.trace import Step, Value
+
+IDENTITIES = frozenset({"copy", "stop_gradient", "pvary", "reshard", "name", "ck_keep"})
+REDUCTIONS = {
+    "reduce_sum": "sum",
+    "reduce_max": "max",
+    "reduce_min": "min",
+    "ck_mean": "mean",
+    "ck_variance": "variance",
+}
+MAX_BLOCK = 1024  # a block maximum is taken within one thread block
+
+
+def is_loadable(value: Value) -> bool:
+    """Whether a kernel can read it. int4 shares bytes, and is widened by XLA first."""
+    return value.dtype in dtypes.CPP_TYPES and value.dtype != "int4"
+
+
+def is_reshape(step: Step) -> bool:
+    transposes = step.eqn.params.get("dimensions") is not None
+    return step.name == "squeeze" or (step.name == "reshape" and not transposes)
+
+
+def is_pointwise(step: Step) -> bool:
+    known = all(value.dtype in dtypes.CPP_TYPES for value in (*step.inputs, *step.outputs))
+    return known and (step.name in IDENTITIES or elementwise.translate(step.eqn) is not None)
+
+
+def is_broadcast(step: Step) -> bool:
+    if step.name != "broadcast_in_dim":
+        return False
+    dims = list(step.eqn.params["broadcast_dimensions"])
+    return dims == sorted(dims)
+
+
+def reduced_axes(step: Step, layout: Layout) -> tuple[int, ...]:
+    return tuple(sorted(axes_of(layout[dim] for dim in step.eqn.params["axes"])))
+
+
+def can_sink(step: Step) -> bool:
+    """Whether the step can be computed element by element, in whatever layout is asked of it."""
+    if step.eqn.effects or not all(map(is_loadable, (*step.inputs, *step.outputs))):
+        return False
+    if step.body is not None:
+        return all(map(can_sink, step.body))
+    if is_reshape(step):  # if it only splits dimensions
+        before, after = (
+            set(itertools.accumulate(value.shape, operator.mul, initial=1))
+            for value in (step.inputs[0], step.outputs[0])
+        )
+        return before <= after
+    return is_broadcast(step) or is_pointwise(step)
+
+
+def is_cheap(step: Step) -> bool:
+    """Whether the step is of a kind that fuses, so that leaving it to XLA is no failure."""
+    return can_sink(step) or is_reshape(step) or is_pointwise(step)
+
+
+def layout_after(step: Step, given: Sequence[Layout | None], space: Space) -> Layout | None:
+    """The layout of the step's output, from those of its inputs that have one; None if it has none.
+
+    A reduction gets a layout whatever its axes: the caller knows which ones can fuse.
+    """
+    shape = step.outputs[0].shape
+    first = given[0] if given else None
+    if is_pointwise(step):
+        known = [layout for layout in given if layout]
+        choices = [{layout[dim] for layout in known} - {()} for dim in range(len(shape))]
+        if any(len(choice) > 1 for choice in choices):
+            return None
+        layout = space.complete(shape, tuple(next(iter(choice), ()) for choice in choices))
+        in_order = layout is not None and all(a < b for a, b in itertools.pairwise(axes_of(layout)))
+        return layout if in_order else None
+    if is_broadcast(step):
+        placed = dict(zip(step.eqn.params["broadcast_dimensions"], first or (), strict=False))
+        return space.complete(shape, tuple(placed.get(dim, ()) for dim in range(len(shape))))
+    if first is None:
+        return space.filling(shape) if can_sink(step) else None
+    if is_reshape(step):
+        return space.regroup(first, shape)
+    if step.name in REDUCTIONS and dtypes.is_float(step.outputs[0].dtype):
+        gone = reduced_axes(step, first)
+        return space.regroup((tuple(a for a in axes_of(first) if a not in gone),), shape)
+    if step.name == "ck_block_max" and _blocks_fuse(step.eqn.params["block"], first, space):
+        return first
+    return None
+
+
+def _blocks_fuse(block: int, layout: Layout, space: Space) -> bool:
+    """Whether each block lies with a power of two of neighbouring threads."""
+    width = space.shape[-1]
+    whole_rows = space.row == tuple(range(-len(space.row), 0))
+    return (
+        layout[-1] == (-1,)
+        and whole_rows
+        and (space.row == (-1,) or (-1 in space.row and width % block == 0))
+        and block <= MAX_BLOCK
+        and block.bit_count() == 1
+    )
+
+
+def layouts_before(
+    step: Step, layout: Layout, space: Space, placed: dict[Value, Layout]
+) -> list[Layout]:
+    """The layouts in which the step reads its inputs, to give its output in `layout`."""
+    source = step.inputs[0]
+    if step.name in REDUCTIONS:
+        return [placed[value] for value in step.inputs]
+    if is_reshape(step):
+        regrouped = space.regroup(layout, source.shape)
+        assert regrouped is not None
+        return [regrouped]
+    if is_broadcast(step):
+        layout = tuple(layout[dim] for dim in step.eqn.params["broadcast_dimensions"])
+    return [
+        tuple(() if size == 1 else group for size, group in zip(value.shape, layout, strict=False))
+        for value in step.inputs
+    ]

@@ -1,0 +1,160 @@
+"""A JAX function as a list of steps that can be cut up and run again."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+# Calls that mean no more than their bodies, and calls whose derivative is not their bodies'.
+_PLAIN_CALLS = frozenset({"jit", "closed_call", "remat2"})
+_CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+_tracing = jax.make_user_context(False)
+
+
+def is_tracing() -> bool:
+    """Whether the caller is part of a function that is being traced in order to fuse it."""
+    return _tracing.value
+
+
+@dataclass(eq=False)
+class Value:
+    aval: Any
+    constant: Any = None  # a literal, or an array that a nested call closes over
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return getattr(self.aval, "shape", ())
+
+    @property
+    def dtype(self) -> str:
+        return str(getattr(self.aval, "dtype", "token"))
+
+
+@dataclass(eq=False)
+class Step:
+    eqn: JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value]
+    body: "list[Step] | None" = None  # of a custom call: steps that give the same outputs
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+    def __call__(self, *args: Any) -> Sequence[Any]:
+        primitive = self.eqn.primitive
+        with self.eqn.ctx.manager:
+            results = primitive.bind(*args, **primitive.get_bind_params(self.eqn.params))
+        return results if primitive.multiple_results else [results]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A function of flat arrays that closes over no tracer."""
+
+    inputs: Sequence[Value]
+    steps: Sequence[Step]
+    outputs: Sequence[Value]
+
+    def __call__(self, *args: Any, replacing: Mapping[Step, Callable[..., Any]] = {}) -> list[Any]:
+        env = dict(zip(self.inputs, args, strict=True))
+
+        def read(value: Value) -> Any:
+            return env[value] if value.constant is None else value.constant
+
+        for step in self.steps:
+            results = replacing.get(step, step)(*map(read, step.inputs))
+            env.update(zip(step.outputs, results, strict=True))
+        return [read(value) for value in self.outputs]
+
+    def reads(self) -> list[bool]:
+        """For each input, whether anything uses it."""
+        used = {value for step in self.steps for value in step.inputs}.union(self.outputs)
+        return [value in used for value in self.inputs]
+
+
+@dataclass(frozen=True)
+class Traced:
+    function: Function  # of the arguments, then the captured arrays
+    captured: list[Any]
+    tree: Any  # of the results
+
+
+def type_of(x: Any) -> jax.ShapeDtypeStruct:
+    """What tracing needs to know of an array or abstract value, its sharding included."""
+    aval = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+    return jax.ShapeDtypeStruct(
+        aval.shape,
+        aval.dtype,
+        weak_type=aval.weak_type,
+        sharding=None if aval.sharding.mesh.empty else aval.sharding,
+        manual_axis_type=aval.manual_axis_type,
+    )
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> Traced:
+    """Traces `fn` on flat arrays, or their types. Nested jits are inlined, and dead steps dropped."""
+    # A fresh function, or JAX would reuse an old trace although what `fn` captures has changed.
+    tracer = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)
+    types = [x if isinstance(x, jax.ShapeDtypeStruct) else type_of(x) for x in args]
+    with _tracing(True):
+        closed, shapes = tracer(*types)
+    jaxpr = closed.jaxpr
+    arguments = [Value(var.aval) for var in jaxpr.invars]
+    captured = [Value(var.aval) for var in jaxpr.constvars]
+    steps: list[Step] = []
+    outputs = _inline(jaxpr, captured, arguments, steps)
+    function = Function([*arguments, *captured], needed(steps, outputs), outputs)
+    return Traced(function, list(closed.consts), jax.tree.structure(shapes))
+
+
+def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
+    """The steps that have effects, or that `outputs` depend on."""
+    live, kept = set(outputs), []
+    for step in reversed(steps):
+        if step.eqn.effects or not live.isdisjoint(step.outputs):
+            live.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
+def _inline(
+    jaxpr: Any, constants: Sequence[Value], arguments: Sequence[Value], steps: list[Step]
+) -> list[Value]:
+    env = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+    def read(atom: Any) -> Value:
+        return Value(atom.aval, atom.val) if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        inputs = [read(atom) for atom in eqn.invars]
+        if eqn.primitive.name in _PLAIN_CALLS:
+            outputs = _inline_callee(eqn, inputs, steps)
+        else:
+            outputs = [Value(var.aval) for var in eqn.outvars]
+            body = _body(eqn, inputs, outputs) if eqn.primitive.name in _CUSTOM_CALLS else None
+            steps.append(Step(eqn, inputs, outputs, body))
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _inline_callee(eqn: JaxprEqn, inputs: Sequence[Value], steps: list[Step]) -> list[Value]:
+    callee = eqn.params.get("call_jaxpr") or eqn.params["jaxpr"]
+    constants = [Value(jax.typeof(x), x) for x in getattr(callee, "consts", ())]
+    return _inline(getattr(callee, "jaxpr", callee), constants, inputs, steps)
+
+
+def _body(eqn: JaxprEqn, inputs: Sequence[Value], outputs: Sequence[Value]) -> list[Step]:
+    steps: list[Step] = []
+    results = _inline_callee(eqn, inputs, steps)
+    copy = eqn.replace(primitive=jax.lax.copy_p, params={})
+    steps += [Step(copy, [inner], [outer]) for inner, outer in zip(results, outputs, strict=True)]
+    return expanded(needed(steps, outputs))
+
+
+def expanded(steps: Iterable[Step]) -> list[Step]:
+    """The steps with custom calls replaced by their bodies: the same values, other derivatives."""
+    return [inner for step in steps for inner in (step.body if step.body is not None else [step])]

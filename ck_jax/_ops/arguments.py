@@ -1,0 +1,59 @@
+"""Checks that several ops share. Each error says what was received and what would work."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def array(value: Any, name: str) -> jax.Array:
+    """`value` as an array of real numbers or bools. Like JAX, this takes scalars but not lists."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
+        raise TypeError(f"{name} must be an array, but is a {type(value).__name__}.")
+    x = jnp.asarray(value)
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be a float, integer or bool array.")
+    return x
+
+
+def dtype(value: Any, name: str) -> np.dtype:
+    """`value` as a float or integer dtype, of 32 bits at most unless x64 is enabled."""
+    try:
+        found = None if value is None else jnp.dtype(value)
+    except (TypeError, ValueError):
+        found = None
+    if found is None or not any(jnp.issubdtype(found, k) for k in (jnp.floating, jnp.integer)):
+        raise TypeError(
+            f"{name} is {value!r}; give a float or integer dtype, such as jnp.bfloat16."
+        )
+    return jax.dtypes.canonicalize_dtype(found)
+
+
+def integer(value: Any, name: str) -> int:
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be a Python int, known while tracing, but is {value!r}.")
+
+
+def axes(value: Any, rank: int, name: str = "axis") -> tuple[int, ...]:
+    """An int or a sequence of ints as distinct axes, sorted and counted from the end."""
+    listed = [integer(v, name) for v in (value if isinstance(value, tuple | list) else [value])]
+    if not listed or not all(-rank <= axis < rank for axis in listed):
+        wanted = f"one or more axes from {-rank} to {rank - 1}" if rank else "an array with an axis"
+        raise ValueError(f"{name} is {value!r} for an array of rank {rank}; give {wanted}.")
+    found = sorted(axis % rank - rank for axis in listed)
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name} is {value!r}, which repeats an axis; name each once.")
+    return tuple(found)
+
+
+def function(value: Any, name: str) -> Callable[..., Any] | None:
+    if value is not None and not callable(value):
+        raise TypeError(f"{name} must be a function or None, but is a {type(value).__name__}.")
+    return value

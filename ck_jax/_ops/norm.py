@@ -1,0 +1,312 @@
+"""Layer, RMS and group normalization."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ck_jax import _backend
+from ck_jax._fusion import markers
+from ck_jax._fusion.space import Space
+from ck_jax._fusion.split import split
+from ck_jax._fusion.trace import Traced, trace
+from ck_jax._ops import arguments, rounding, rows
+
+Prologue = Callable[..., jax.Array] | None
+Epilogue = Callable[[jax.Array], Any] | None
+
+
+class NormStats(NamedTuple):
+    """A norm's statistics, in the accumulate type and without the normalized axes.
+
+    For `rms_norm`, `mean` is None and `var` is the mean square.
+    """
+
+    mean: jax.Array | None
+    var: jax.Array
+    inv_std: jax.Array
+
+
+NormStats.__module__ = "ck_jax"
+
+
+def layer_norm(
+    x: Any,
+    gamma: Any = None,
+    beta: Any = None,
+    *,
+    axis: int | tuple[int, ...] = -1,
+    eps: float = 1e-5,
+    prologue: Prologue = None,
+    epilogue: Epilogue = None,
+    out_dtype: Any = None,
+    return_input: bool = False,
+    return_stats: bool = False,
+) -> Any:
+    """`epilogue((h - mean) / sqrt(var + eps) * gamma + beta)` for `h = prologue(*x)`, as one kernel.
+
+    Args:
+        x: an array, or a tuple of arrays. Floats are widened to float32 (float64 if any is that).
+        gamma: a scale that broadcasts to the input. Unless the normalized axes are the last ones,
+            it must have the input's rank.
+        beta: a shift, likewise.
+        axis: the axis or axes to normalize over, adjacent or not.
+        eps: added to the variance.
+        prologue: combines the inputs; by default, their sum. Its result is not rounded.
+        epilogue: a function of the normalized value. It may return a pytree.
+        out_dtype: what float32 and float64 results are rounded to: a dtype, or a pytree of them.
+            By default the first input's, if that is a float of 16 bits or more, else float32.
+        return_input: also return the prologue's result, in the inputs' promoted float dtype.
+        return_stats: also return a `NormStats`.
+
+    Returns:
+        The result; or a tuple of it, then the input if asked for, then the statistics.
+    """
+    arrange = partial(_over_axes, axis, gamma, beta)
+    options = _Options(True, eps, prologue, epilogue, out_dtype, return_input, return_stats)
+    return _normalize(x, arrange, options)
+
+
+def rms_norm(
+    x: Any,
+    gamma: Any = None,
+    *,
+    axis: int | tuple[int, ...] = -1,
+    eps: float = 1e-6,
+    prologue: Prologue = None,
+    epilogue: Epilogue = None,
+    out_dtype: Any = None,
+    return_input: bool = False,
+    return_stats: bool = False,
+) -> Any:
+    """`epilogue(h / sqrt(mean(h**2) + eps) * gamma)` for `h = prologue(*x)`, as one kernel.
+
+    The arguments and results are those of `layer_norm`.
+    """
+    arrange = partial(_over_axes, axis, gamma, None)
+    options = _Options(False, eps, prologue, epilogue, out_dtype, return_input, return_stats)
+    return _normalize(x, arrange, options)
+
+
+def group_norm(
+    x: Any,
+    num_groups: int,
+    gamma: Any = None,
+    beta: Any = None,
+    *,
+    channels_first: bool = False,
+    batch_ndim: int = 1,
+    eps: float = 1e-5,
+    prologue: Prologue = None,
+    epilogue: Epilogue = None,
+    out_dtype: Any = None,
+    return_input: bool = False,
+    return_stats: bool = False,
+) -> Any:
+    """Normalizes each example over its spatial axes and each group of channels.
+
+    Args:
+        x: `(*batch, *spatial, C)`, or `(*batch, C, *spatial)` with `channels_first`; or a tuple
+            that `prologue` combines into that.
+        num_groups: how many groups of neighbouring channels there are. It must divide C.
+        gamma: a scale of shape `(C,)`.
+        beta: a shift of shape `(C,)`.
+        channels_first: whether the channels come before the spatial axes.
+        batch_ndim: the number of batch axes; 0 for one example.
+
+    The other arguments and the results are those of `layer_norm`. The statistics have the shape
+    `(*batch, num_groups)`.
+    """
+    arrange = partial(_over_groups, num_groups, channels_first, batch_ndim, gamma, beta)
+    options = _Options(True, eps, prologue, epilogue, out_dtype, return_input, return_stats)
+    return _normalize(x, arrange, options)
+
+
+@dataclass(frozen=True)
+class _Options:
+    centred: bool
+    eps: Any
+    prologue: Prologue
+    epilogue: Epilogue
+    out_dtype: Any
+    return_input: bool
+    return_stats: bool
+
+    def __post_init__(self) -> None:
+        arguments.function(self.prologue, "prologue")
+        arguments.function(self.epilogue, "epilogue")
+        if arguments.array(self.eps, "eps").shape:
+            raise TypeError(f"eps has shape {np.shape(self.eps)}; it must be a scalar.")
+        if not isinstance(self.eps, jax.core.Tracer) and not 0 <= float(self.eps) < math.inf:
+            raise ValueError(f"eps is {self.eps}; it must be finite and not negative.")
+
+
+@dataclass(frozen=True)
+class _Arrangement:
+    """Which elements are normalized together; and gamma and beta, ready to broadcast."""
+
+    space: Space
+    gamma: jax.Array | None
+    beta: jax.Array | None
+
+
+def _over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> _Arrangement:
+    axes = arguments.axes(axis, len(shape))
+    trailing = axes == tuple(range(-len(axes), 0))
+
+    def parameter(value: Any, name: str) -> jax.Array | None:
+        if value is None:
+            return None
+        p = arguments.array(value, name)
+        pairs = zip(p.shape[::-1], shape[::-1], strict=False)
+        if p.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
+            raise ValueError(f"{name} has shape {p.shape}, which does not broadcast to {shape}.")
+        if not trailing and p.ndim not in (0, len(shape)):
+            raise ValueError(
+                f"{name} has shape {p.shape}, but axis={axis!r} is not the last axes of {shape}, so "
+                f"it is unclear along which it runs. Give it rank {len(shape)}, with sizes of 1."
+            )
+        return p
+
+    return _Arrangement(Space(shape, axes), parameter(gamma, "gamma"), parameter(beta, "beta"))
+
+
+def _over_groups(
+    num_groups: Any,
+    channels_first: bool,
+    batch_ndim: Any,
+    gamma: Any,
+    beta: Any,
+    shape: tuple[Any, ...],
+) -> _Arrangement:
+    groups = arguments.integer(num_groups, "num_groups")
+    batch = arguments.integer(batch_ndim, "batch_ndim")
+    if not 0 <= batch < len(shape):
+        raise ValueError(
+            f"batch_ndim is {batch} for an input of shape {shape}; it must be at least 0 and leave "
+            "a channel axis."
+        )
+    at = batch if channels_first else len(shape) - 1
+    channels = shape[at]
+    if groups < 1 or channels % groups:
+        raise ValueError(
+            f"num_groups is {groups}; it must be a positive divisor of the {channels} channels on "
+            f"axis {at} of {shape}."
+        )
+
+    def parameter(value: Any, name: str) -> jax.Array | None:
+        if value is None:
+            return None
+        p = arguments.array(value, name)
+        if p.shape != (channels,):
+            raise ValueError(
+                f"{name} has shape {p.shape}; it must be ({channels},), one a channel."
+            )
+        return lax.expand_dims(p, range(1, len(shape) - at))
+
+    split_shape = (*shape[:at], groups, channels // groups, *shape[at + 1 :])
+    rank = len(split_shape)
+    row = tuple(axis - rank for axis in range(batch, rank) if axis != at)
+    space = Space(split_shape, row, joined=at - rank)
+    return _Arrangement(space, parameter(gamma, "gamma"), parameter(beta, "beta"))
+
+
+def _normalize(x: Any, arrange: Callable[[Any], _Arrangement], options: _Options) -> Any:
+    if isinstance(x, tuple) and not x:
+        raise ValueError("x is an empty tuple; give an array, or a tuple of at least one.")
+    inputs = [arguments.array(item, "x") for item in (x if isinstance(x, tuple) else (x,))]
+    default = rounding.default_out_dtype(inputs[0].dtype)
+    input_dtype = _promoted_float(inputs)
+    prologue = trace(partial(_combine, options.prologue), *inputs)
+    arrangement = arrange(prologue.function.outputs[0].shape)
+
+    def combined(*xs: jax.Array) -> jax.Array:
+        return prologue.function(*xs, *prologue.captured)[0]
+
+    finish = partial(_finish, arrangement, options, default, input_dtype)
+    backend = _backend.current()
+    if backend.name == "xla" or 0 in arrangement.space.shape:
+        return finish(jnp.asarray(combined(*inputs)))
+    if _prologue_fuses(prologue, len(inputs), arrangement.space, backend):
+        traced = trace(lambda *xs: finish(combined(*xs)), *inputs)
+    else:
+        inputs = [jnp.asarray(combined(*inputs))]
+        traced = trace(finish, *inputs)
+    return rows.run(traced, inputs, arrangement.space, backend, backend.fall_back)
+
+
+def _promoted_float(inputs: list[jax.Array]) -> np.dtype:
+    floats = [x for x in inputs if rounding.is_float(x.dtype)]
+    if len({x.dtype for x in floats}) == 1:
+        return floats[0].dtype
+    wide = [x for x in floats if x.dtype.itemsize > 1]  # JAX promotes no type of 8 bits
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*wide) if wide else jnp.dtype(jnp.float32)
+
+
+def _combine(prologue: Prologue, *inputs: jax.Array) -> jax.Array:
+    wide = rounding.accumulate_type(*(x.dtype for x in inputs))
+    if prologue is not None:
+        h = arguments.array(prologue(*rounding.widen(inputs)), "The prologue's result")
+        return lax.convert_element_type(h, wide)
+    try:
+        jnp.broadcast_shapes(*(x.shape for x in inputs))
+    except ValueError:
+        raise ValueError(
+            f"The inputs have the shapes {[x.shape for x in inputs]}, which do not broadcast, so "
+            "they cannot be summed. Give equal shapes, or a prologue that combines them."
+        ) from None
+    first, *others = (lax.convert_element_type(x, wide) for x in inputs)
+    return sum(others, first)
+
+
+def _prologue_fuses(prologue: Traced, count: int, space: Space, backend: _backend.Backend) -> bool:
+    """If not, all of it must run first, or the norm itself would fall outside the kernel."""
+    parts = split(prologue.function, space, count)
+    for obstacle in parts.obstacles:
+        backend.fall_back(obstacle)
+    return not parts.obstacles and prologue.function.outputs[0] in parts.region.placed
+
+
+def _finish(
+    arrangement: _Arrangement,
+    options: _Options,
+    default: np.dtype,
+    input_dtype: np.dtype,
+    h: jax.Array,
+) -> Any:
+    """All that follows the prologue, in plain JAX: the specification of the three norms."""
+    row = arrangement.space.row
+    if options.return_input and input_dtype.itemsize > 1:
+        h = markers.keep(h, input_dtype)  # one array for the backward to read, in place of several
+    grouped = h.reshape(arrangement.space.shape)
+    if options.centred:
+        mean = markers.keep(markers.mean(grouped, row))
+        var = markers.keep(markers.variance(grouped, mean, row))
+        grouped = grouped - mean
+    else:
+        mean, var = None, markers.keep(markers.mean(grouped * grouped, row))
+    inv_std = lax.rsqrt(var + jnp.asarray(options.eps, h.dtype))
+    y = (grouped * inv_std).reshape(h.shape)
+    if arrangement.gamma is not None:
+        y = y * _at_rank(arrangement.gamma, y)
+    if arrangement.beta is not None:
+        y = y + _at_rank(arrangement.beta, y)
+    y = y if options.epilogue is None else options.epilogue(y)
+
+    results = [rounding.round_results(y, options.out_dtype, default)]
+    if options.return_input:
+        results.append(rounding.round_to(h, input_dtype))
+    if options.return_stats:
+        results.append(jax.tree.map(lambda s: s.squeeze(row), NormStats(mean, var, inv_std)))
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _at_rank(parameter: jax.Array, y: jax.Array) -> jax.Array:
+    return lax.expand_dims(parameter.astype(y.dtype), range(y.ndim - parameter.ndim))

@@ -1,0 +1,77 @@
+"""The two ends of every op: `round(epilogue(op(prologue(widen(x)))))`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ck_jax._fusion import markers
+from ck_jax._ops import arguments
+from ck_jax._ops.quantized import Quantized
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+def accumulate_type(*dtypes: Any) -> np.dtype:
+    return jnp.dtype(jnp.float64 if any(dtype == jnp.float64 for dtype in dtypes) else jnp.float32)
+
+
+def widen(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Floats in the accumulate type; bools and integers as they are."""
+    wide = accumulate_type(*(x.dtype for x in arrays))
+    return [jax.lax.convert_element_type(x, wide) if is_float(x.dtype) else x for x in arrays]
+
+
+def default_out_dtype(first_input: Any) -> np.dtype:
+    """The first input's dtype if that is a float of 16 bits or more, else float32."""
+    dtype = jnp.dtype(first_input)
+    return dtype if is_float(dtype) and dtype.itemsize >= 2 else jnp.dtype(jnp.float32)
+
+
+def round_to(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """One rounding to nearest even. Integers and floats of 8 bits saturate."""
+    if is_float(dtype) and dtype.itemsize >= 2:
+        return jax.lax.convert_element_type(x, dtype)
+    return markers.saturate(x, dtype)
+
+
+def round_results(results: Any, out_dtype: Any, default: np.dtype) -> Any:
+    """Rounds each float32 or float64 result outside a `Quantized`.
+
+    `out_dtype` is None, one dtype, or a pytree of those that is a prefix of `results`.
+    """
+
+    def round_one(y: Any, dtype: np.dtype) -> Any:
+        if isinstance(y, Quantized):
+            return y.standing_for(dtype if is_float(dtype) else default)
+        if not isinstance(y, jax.Array | np.ndarray | np.generic | bool | int | float):
+            raise TypeError(f"The function must return arrays, but gave a {type(y).__name__}.")
+        y = jnp.asarray(y)
+        return round_to(y, dtype) if y.dtype in (jnp.float32, jnp.float64) else y
+
+    def round_subtree(choice: Any, subtree: Any) -> Any:
+        dtype = default if choice is None else arguments.dtype(choice, "out_dtype")
+        return jax.tree.map(lambda y: round_one(y, dtype), subtree, is_leaf=_is_quantized)
+
+    structure = jax.tree.structure(out_dtype, is_leaf=_is_none)
+    try:
+        structure.flatten_up_to(results)
+    except ValueError:
+        actual = jax.tree.structure(results, is_leaf=_is_quantized)
+        raise ValueError(
+            f"out_dtype is {out_dtype!r}, but the results have the structure {actual}. Give one "
+            "dtype, or a pytree of dtypes with that structure."
+        ) from None
+    return jax.tree.map(round_subtree, out_dtype, results, is_leaf=_is_none)
+
+
+def _is_quantized(x: Any) -> bool:
+    return isinstance(x, Quantized)
+
+
+def _is_none(x: Any) -> bool:
+    return x is None

@@ -1,0 +1,173 @@
+"""Runs a function over rows as kernels, and its derivatives likewise.
+
+A norm, an elementwise function, a quantization and the backward of any of them are all one thing: a
+program over a space, with reductions along the same row axes.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ck_jax._backend import Backend
+from ck_jax._fusion import dtypes
+from ck_jax._fusion.flatten import flatten
+from ck_jax._fusion.interpret import interpret
+from ck_jax._fusion.linearize import Arrays, LinearMap, linearize
+from ck_jax._fusion.program import Program
+from ck_jax._fusion.space import Space
+from ck_jax._fusion.split import Region, split
+from ck_jax._fusion.trace import Traced, trace
+from ck_jax._plan import rows
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._rules.autodiff import Derivative, differentiable
+from ck_jax._rules.operation import Labels, Operation, ResultType, Shape, Signature
+from ck_jax._rules.primitives import bind
+from ck_jax._rules.sharding import conform
+
+
+@dataclass(frozen=True)
+class Elementwise(Operation):
+    name = "elementwise"
+
+    program: Program
+    row: tuple[tuple[int, Any], ...] = ()  # each reduced axis and its size
+
+    def _space(self, shapes: Sequence[Shape]) -> list[Any]:
+        space = [next((n for n in sizes if n != 1), 1) for sizes in zip(*shapes, strict=True)]
+        for axis, size in self.row:
+            space[axis] = size
+        return space
+
+    def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
+        space = self._space(shapes)
+        axes = range(-len(space), 0)
+        whole = dict(self.row)
+
+        def labels(shape: Shape) -> Labels:
+            return tuple(None if axis in whole or shape[axis] == 1 else axis for axis in axes)
+
+        results = []
+        for result in self.program.results:
+            *lead, last = (1 if axis in result.collapsed else space[axis] for axis in axes)
+            shape = (*lead, (last + result.step - 1) // result.step)
+            results.append(ResultType(shape, result.dtype, labels(shape), frozenset(result.summed)))
+        return Signature(tuple(map(labels, shapes)), tuple(results))
+
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        return interpret(self.program, *operands, row=dict(self.row))
+
+    def plans(
+        self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
+    ) -> Iterator[Plan]:
+        shape = tuple(self._space([buffer.shape for buffer in operands]))
+        task = rows.Task(self.program, tuple(operands), tuple(results), shape)
+        return rows.plans(self.name, task, arch)
+
+    def keeping(self, used: Sequence[bool]) -> tuple[Operation, Sequence[int]] | None:
+        program, kept = self.program.pruned([*itertools.compress(self.program.results, used)])
+        return (replace(self, program=program), kept) if kept else None
+
+    def with_wide_sums(self, trailing: int | None = None) -> Operation:
+        def within(axes: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(axis for axis in axes if trailing is None or axis >= -trailing)
+
+        results = tuple(
+            replace(
+                result,
+                dtype=dtypes.accumulate_type(result.dtype) if result.summed else result.dtype,
+                collapsed=within(result.collapsed),
+                summed=within(result.summed),
+            )
+            for result in self.program.results
+        )
+        return replace(self, program=replace(self.program, results=results))
+
+
+@dataclass(frozen=True)
+class Norm(Elementwise):
+    """The same, under the name that profiles and jaxprs should show for rows that are reduced."""
+
+    name = "norm"
+
+
+def run(
+    traced: Traced, args: Arrays, space: Space, backend: Backend, report: Callable[[str], None]
+) -> Any:
+    """The traced function of `args`: a kernel for what fuses over `space`, and XLA for the rest.
+
+    `report` hears of each obstacle: `backend.fall_back` in a forward, `backend.note` otherwise.
+    """
+    inputs = [*args, *traced.captured]
+    if 0 in space.shape:
+        return jax.tree.unflatten(traced.tree, traced.function(*inputs))
+    parts = split(traced.function, space, len(args))
+    for obstacle in parts.obstacles:
+        report(obstacle)
+    kernel = differentiable(
+        partial(_launch, parts.region, backend), partial(_linearize, parts.region, backend)
+    )
+    results = parts.run(inputs, lambda *leaves: kernel(*map(jnp.asarray, leaves)))
+    return jax.tree.unflatten(traced.tree, [jnp.asarray(y) for y in results])
+
+
+def pull(
+    linear: LinearMap,
+    residuals: Arrays,
+    cotangents: Sequence[jax.Array | None],
+    space: Space,
+    backend: Backend,
+) -> Arrays:
+    """The transpose of `linear` as a kernel, with each gradient summed over its broadcast axes."""
+    given = [cotangent is not None for cotangent in cotangents]
+    args = [*residuals, *(c for c in cotangents if c is not None)]
+    traced = trace(partial(linear.transposed, given), *args)
+    return run(traced, args, replace(space, sums=True), backend, backend.note)
+
+
+def _launch(region: Region, backend: Backend, *leaves: jax.Array) -> Arrays:
+    flat = flatten(region)
+    operands = flat.operands(leaves)
+    space = region.space
+    kind = Norm if space.row else Elementwise
+    operation = kind(flat.program, tuple((axis, space.shape[axis]) for axis in space.row))
+    outputs = flat.outputs(bind(operation, *operands, backend=backend))
+    return [conform(y, v.aval) for y, v in zip(outputs, region.function.outputs, strict=True)]
+
+
+def _linearize(
+    region: Region, backend: Backend, args: Arrays, active: Sequence[bool]
+) -> tuple[Arrays, Arrays, Derivative]:
+    parts = linearize(region.function, active)
+    values = run(trace(parts.forward, *args), args, region.space, backend, backend.note)
+    count = len(region.exits)
+    residuals = [*itertools.compress(args, parts.reads), *values[count:]]
+    return values[:count], residuals, _RowsDerivative(parts.linear, region.space, backend)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _RowsDerivative(Derivative):
+    linear: LinearMap
+    space: Space
+    backend: Backend
+
+    def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
+        return self.linear.push(residuals, tangents)
+
+    def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
+        return pull(self.linear, residuals, cotangents, self.space, self.backend)
+
+    def batched(
+        self, axis: Any, residuals: Sequence[bool], tangents: Sequence[bool]
+    ) -> tuple[Derivative, Sequence[bool], Sequence[bool]]:
+        linear = self.linear.batched(axis, residuals, tangents)
+        return (
+            replace(self, linear=linear, space=self.space.batched(axis.size)),
+            residuals,
+            tangents,
+        )

@@ -1,0 +1,135 @@
+"""Derivatives whose reverse mode is a kernel, and whose forward mode still works.
+
+`jax.custom_vjp` has no forward mode. So an op is a `jax.custom_jvp` whose tangent is a linear
+primitive: evaluated, that pushes tangents forward in XLA; transposed, it runs the backward kernels.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive, unmapped_aval
+from jax.interpreters import ad, batching, mlir
+
+from ck_jax._fusion.linearize import Arrays, is_differentiable
+
+
+class Derivative(ABC):
+    """An op's linear map from the tangents of its active arguments to those of its float results.
+
+    It closes over no array: the point at which it is taken comes in as `residuals`.
+    """
+
+    @abstractmethod
+    def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
+        """The results' tangents, in plain JAX."""
+
+    @abstractmethod
+    def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
+        """The arguments' cotangents, by kernels. None is a zero; at least one is not."""
+
+    @abstractmethod
+    def batched(
+        self, axis: Any, residuals: Sequence[bool], tangents: Sequence[bool]
+    ) -> tuple["Derivative", Sequence[bool], Sequence[bool]]:
+        """The map under `vmap` along `axis`, given which inputs have that as their first axis.
+
+        Also returns which must have it, at least those. The results all do. A shared weight stays
+        unbatched, so that its gradient is summed over the batch inside the kernel.
+        """
+
+    def __repr__(self) -> str:
+        return type(self).__name__
+
+
+def differentiable(
+    forward: Callable[..., Arrays],
+    linearize: Callable[[Arrays, Sequence[bool]], tuple[Arrays, Arrays, Derivative]],
+) -> Callable[..., Arrays]:
+    """`forward`, a function of flat arrays that closes over no tracer, with a derivative.
+
+    `linearize(args, active)` gives the results, the residuals and the derivative by the active
+    arguments. It must itself be built from differentiable ops, for the higher orders.
+    """
+    function = jax.custom_jvp(lambda *args: list(forward(*args)))
+
+    @partial(function.defjvp, symbolic_zeros=True)
+    def _(args: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, list[Any]]:
+        active = [
+            not isinstance(t, SymbolicZero) and is_differentiable(x)
+            for x, t in zip(args, tangents, strict=True)
+        ]
+        if not any(active):
+            results = function(*args)
+            return results, [_zero_tangent(y) for y in results]
+        results, residuals, derivative = linearize(args, active)
+        avals = tuple(jax.typeof(y).to_tangent_aval() for y in results if is_differentiable(y))
+        moving = [t for t, is_active in zip(tangents, active, strict=True) if is_active]
+        pushed = iter(_bind(derivative, residuals, moving, avals) if avals else ())
+        return list(results), [
+            next(pushed) if is_differentiable(y) else _zero_tangent(y) for y in results
+        ]
+
+    return function
+
+
+def _zero_tangent(y: jax.Array) -> Any:
+    return SymbolicZero(jax.typeof(y).to_tangent_aval())
+
+
+def _bind(derivative: Derivative, residuals: Arrays, tangents: Arrays, avals: Any) -> Arrays:
+    return _linear_p.bind(
+        *residuals, *tangents, derivative=derivative, count=len(residuals), avals=avals
+    )
+
+
+def _push(*args: jax.Array, derivative: Derivative, count: int, avals: Any) -> Arrays:
+    return list(derivative.push(args[:count], args[count:]))
+
+
+def _transpose(
+    cotangents: Sequence[Any], *args: Any, derivative: Derivative, count: int, avals: Any
+) -> list[Any]:
+    given = [None if isinstance(c, ad.Zero) else c for c in cotangents]
+    if all(c is None for c in given):
+        return [None] * len(args)
+    pulled = zip(derivative.pull(args[:count], given), args[count:], strict=True)
+    return [None] * count + [c if ad.is_undefined_primal(t) else None for c, t in pulled]
+
+
+def _jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
+    dense = [
+        ad.instantiate_zeros(t) if is_differentiable(x) else np.zeros(x.shape, jax.dtypes.float0)
+        for x, t in zip(primals, tangents, strict=True)
+    ]
+    return jax.jvp(partial(_push, **params), tuple(primals), tuple(dense))
+
+
+def _batch(
+    axis: Any, args: Arrays, dims: Sequence[Any], *, derivative: Derivative, count: int, avals: Any
+) -> tuple[Arrays, list[int | None]]:
+    has_axis = [dim is not None for dim in dims]
+    if not any(has_axis):
+        return _bind(derivative, args[:count], args[count:], avals), [None] * len(avals)
+    derivative, residuals, tangents = derivative.batched(axis, has_axis[:count], has_axis[count:])
+    mesh_axis = axis.explicit_mesh_axis
+    args = [
+        batching.bdim_at_front(x, dim, axis.size, mesh_axis=mesh_axis) if needs_axis else x
+        for x, dim, needs_axis in zip(args, dims, (*residuals, *tangents), strict=True)
+    ]
+    avals = tuple(unmapped_aval(axis.size, 0, aval, mesh_axis) for aval in avals)
+    return _bind(derivative, args[:count], args[count:], avals), [0] * len(avals)
+
+
+_linear_p = Primitive("ck_linear")
+_linear_p.multiple_results = True
+_linear_p.def_impl(_push)
+_linear_p.def_abstract_eval(lambda *args, avals, **_: list(avals))
+mlir.register_lowering(_linear_p, mlir.lower_fun(_push, multiple_results=True))
+ad.primitive_transposes[_linear_p] = _transpose
+ad.primitive_jvps[_linear_p] = _jvp
+batching.fancy_primitive_batchers[_linear_p] = _batch

@@ -1,0 +1,207 @@
+"""From a bound operation to a custom call that carries its code, or else to its reference."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from ck_jax._backend import Backend
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan import sizes
+from ck_jax._plan.architectures import CPU, Architecture, architecture
+from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._rules import sharding
+from ck_jax._rules.operation import Operation
+from ck_jax._runtime import call
+from ck_jax._runtime.compile import code_object
+
+PLATFORMS = {"amd": "rocm", "nvidia": "cuda", "cpu": "cpu"}
+INQUIRY_ATTRIBUTE = "ck_jax.explained"
+_TYPICAL_SYMBOLIC_SIZE = 256
+
+
+def target(name: str) -> str:
+    return f"ck_jax_{name}"
+
+
+def lower(
+    primitive: Primitive,
+    platform: str | None,
+    ctx: Any,
+    *values: ir.Value,
+    operation: Operation,
+    backend: Backend,
+    partitioned: int,
+) -> Any:
+    def through(function: Callable[..., Any]) -> Any:
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *values)
+
+    def run(operation: Operation, operands: Sequence[jax.Array], partitioned: int) -> Any:
+        return primitive.bind(
+            *operands, operation=operation, backend=backend, partitioned=partitioned
+        )
+
+    avals = ctx.avals_in
+    devices = _automatic_devices(ctx)
+    mesh = sharding.mesh_of(avals)
+    if mesh.explicit_axes:
+        if _is_static(avals):
+            return through(sharding.per_shard(run, operation, avals))
+        # JAX cannot refine symbolic shapes inside a `shard_map`.
+        return through(partial(_under_auto_axes, run, operation, mesh, ctx.avals_out))
+    if any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
+        return through(operation.reference)
+    try:
+        arch = _architecture(ctx, platform, backend)
+        if devices > 1 and not partitioned:
+            if not (operation.partitionable or backend.demands_kernel):
+                raise UnsupportedError("XLA partitions it better over Auto axes")
+            if operation.partitionable and (batch := sharding.leading_sizes(operation, avals)):
+                return through(partial(sharding.over_batch, run, operation, batch, devices))
+        operands, results = _buffers(operation, ctx, partitioned, devices)
+        plan, code = _choose_plan(operation, operands, results, arch, backend)
+    except UnsupportedError as error:
+        reason = f"{operation.name}: {error}"
+    else:
+        return _custom_call(ctx, values, operation, backend, arch, plan, code, partitioned)
+    backend.fall_back(reason)
+    return through(operation.reference)
+
+
+def _is_static(avals: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) for aval in avals for size in aval.shape)
+
+
+def _under_auto_axes(
+    run: sharding.Run, operation: Operation, mesh: Any, results: Sequence[Any], *operands: jax.Array
+) -> Any:
+    specs = [aval.sharding.spec for aval in results]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(lambda *xs: run(operation, xs, 0), out_sharding=specs)(
+            *operands
+        )
+
+
+def _automatic_devices(ctx: Any) -> int:
+    """The number of devices over which XLA may yet split this call."""
+    context = ctx.module_context.axis_context
+    if isinstance(context, mlir.SPMDAxisContext):
+        shape = context.mesh.shape
+        return math.prod(size for name, size in shape.items() if name not in context.manual_axes)
+    return getattr(context, "num_devices", 1)
+
+
+def _architecture(ctx: Any, platform: str | None, backend: Backend) -> Architecture:
+    if backend.name == "emulate":
+        if platform != "cpu":
+            raise UnsupportedError(
+                "the emulator runs on the CPU, but this computation is placed elsewhere. Set "
+                "JAX_PLATFORMS=cpu, or put the arrays on jax.devices('cpu')[0]"
+            )
+        return architecture(str(backend.arch), emulated=True)
+    if platform is None:
+        raise UnsupportedError("there are kernels only for AMD and NVIDIA GPUs and for CPUs")
+    if platform == "cpu":
+        return CPU
+    if backend.arch is not None:
+        arch = architecture(backend.arch)
+        if PLATFORMS[arch.vendor] == platform:
+            return arch
+    client = ctx.module_context.get_backend(optional=True)
+    device = client.local_devices()[0] if client is not None else None
+    name = str(getattr(device, "compute_capability", ""))
+    if not name or name.startswith("gfx") != (platform == "rocm"):
+        raise UnsupportedError(
+            f"this machine has no {platform} device to compile for. Name one, as in "
+            "ck.backend('auto', arch='gfx942')"
+        )
+    name = name if platform == "rocm" else f"sm_{name.replace('.', '')}"
+    return architecture(name, cores=getattr(device, "core_count", None))
+
+
+def _buffers(
+    operation: Operation, ctx: Any, partitioned: int, devices: int
+) -> tuple[list[Buffer], list[Buffer]]:
+    """The call's buffers, with a formula for each size that only the launch will know."""
+    batch: list[sizes.Size] = []
+    for axis, size in enumerate(ctx.avals_in[0].shape[:partitioned]):
+        known = size if isinstance(size, int) else _TYPICAL_SYMBOLIC_SIZE
+        share = math.gcd(known, devices)
+        devices //= share
+        batch.append(1 if size == 1 else sizes.dimension(0, axis, known // share))
+
+    signature = sharding.signature_of(operation, ctx.avals_in)
+    all_labels = [*signature.operands, *(result.labels for result in signature.results)]
+    symbols: dict[Any, sizes.Size] = {}
+    buffers = []
+    for index, aval in enumerate((*ctx.avals_in, *ctx.avals_out)):
+        shape = list(batch)
+        for axis, size in list(enumerate(aval.shape))[partitioned:]:
+            if not isinstance(size, int):
+                if all_labels[index][axis] is None:
+                    raise UnsupportedError(f"the size {size} is symbolic; only batch sizes may be")
+                size = symbols.setdefault(
+                    size, sizes.dimension(index, axis, _TYPICAL_SYMBOLIC_SIZE)
+                )
+            shape.append(size)
+        buffers.append(Buffer(index, tuple(shape), aval.dtype.name))
+    return buffers[: len(ctx.avals_in)], buffers[len(ctx.avals_in) :]
+
+
+def _choose_plan(
+    operation: Operation,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    arch: Architecture,
+    backend: Backend,
+) -> tuple[Plan, list[bytes]]:
+    """The best plan whose code objects can be had, and those."""
+    failure = None
+    for plan in operation.plans(operands, results, arch):
+        if plan.slower_than_xla and not backend.demands_kernel:
+            raise failure or UnsupportedError(plan.slower_than_xla)
+        try:
+            return plan, [code_object(launch, arch) for launch in plan.launches]
+        except UnsupportedError as error:
+            failure = failure or error
+    raise failure or UnsupportedError(f"there is no kernel for {arch.name}")
+
+
+def _custom_call(
+    ctx: Any,
+    values: Sequence[ir.Value],
+    operation: Operation,
+    backend: Backend,
+    arch: Architecture,
+    plan: Plan,
+    code: Sequence[bytes],
+    partitioned: int,
+) -> Any:
+    shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
+    scratch = [
+        jax.core.ShapedArray(
+            tuple(sizes.evaluate(size, shapes) for size in buffer.shape), jnp.dtype(buffer.dtype)
+        )
+        for buffer in plan.scratch
+    ]
+    results = [*ctx.avals_out, *scratch]
+    extra = {}
+    if partitioned:
+        extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(partitioned)})
+        if _is_static(results):  # symbolic shapes add operands that the rule would miss
+            rule = sharding.shardy_rule(ctx.avals_in, results, partitioned)
+            extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    if backend.inquiry is not None:
+        extra[INQUIRY_ATTRIBUTE] = mlir.ir_attribute(len(backend.inquiry.calls))
+        backend.inquiry.calls.append((plan, code, shapes))
+    emit = jax.ffi.ffi_lowering(
+        target(operation.name), operand_output_aliases=dict(plan.aliases), extra_attributes=extra
+    )
+    outputs = emit(ctx.replace(avals_out=results), *values, **call.attributes(plan, code, arch))
+    return list(outputs)[: len(ctx.avals_out)]

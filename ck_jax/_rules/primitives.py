@@ -1,0 +1,110 @@
+"""The kernel primitives: abstract evaluation, vmap, dead results and linear derivatives."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import partial_eval as pe
+
+from ck_jax._backend import Backend
+from ck_jax._rules import lowering, sharding
+from ck_jax._rules.operation import Operation
+from ck_jax._runtime import call
+
+# Named here, not by the operations, since a process that only runs an export needs the targets.
+NAMES = ("norm", "elementwise", "rearrange", "gemm")
+
+
+def bind(operation: Operation, *operands: jax.Array, backend: Backend) -> list[jax.Array]:
+    """Runs `operation` as one custom call, or as its reference if `backend` allows and needs it."""
+    operands = sharding.align(operation, operands)
+    return _PRIMITIVES[operation.name].bind(
+        *operands, operation=operation, backend=backend, partitioned=0
+    )
+
+
+def _abstract_eval(*avals: Any, operation: Operation, **_: Any) -> list[Any]:
+    return sharding.result_avals(operation, avals)
+
+
+def _batch(
+    axis: Any,
+    operands: Sequence[jax.Array],
+    dims: Sequence[int | None],
+    *,
+    operation: Operation,
+    backend: Backend,
+    partitioned: int,
+) -> tuple[list[jax.Array], list[int | None]]:
+    if all(dim is None for dim in dims):
+        results = bind(operation, *operands, backend=backend)
+        return results, [None] * len(results)
+    led = [
+        x[None] if d is None else jnp.moveaxis(x, d, 0) for x, d in zip(operands, dims, strict=True)
+    ]
+    results = bind(operation, *led, backend=backend)
+    return results, [0] * len(results)
+
+
+def _drop_dead_results(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    eqn = rest[-1]  # newer versions of JAX pass more before it
+    if not any(used):
+        return [False] * len(eqn.invars), None
+    smaller = None if all(used) else eqn.params["operation"].keeping(used)
+    if smaller is not None:
+        operation, kept = smaller
+        invars = [eqn.invars[k] for k in kept]
+        outvars = [var for var, is_used in zip(eqn.outvars, used, strict=True) if is_used]
+        # A dropped operand may have been the only one to span an axis of the results.
+        if sharding.result_avals(operation, [v.aval for v in invars]) == [v.aval for v in outvars]:
+            params = {**eqn.params, "operation": operation}
+            reads = [k in kept for k in range(len(eqn.invars))]
+            return reads, eqn.replace(invars=invars, outvars=outvars, params=params)
+    return [True] * len(eqn.invars), eqn
+
+
+def _linear_jvp(
+    primals: Sequence[jax.Array],
+    tangents: Sequence[Any],
+    *,
+    operation: Any,
+    backend: Backend,
+    **_: Any,
+) -> tuple[list[jax.Array], list[Any]]:
+    # Every other operation is bound inside `autodiff.differentiable`, and never gets here.
+    assert hasattr(operation, "transposed"), f"{operation} has no derivative of its own"
+    results = bind(operation, *primals, backend=backend)
+    if isinstance(tangents[0], ad.Zero) or not jnp.issubdtype(primals[0].dtype, jnp.inexact):
+        return results, [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    return results, bind(operation, *tangents, backend=backend)
+
+
+def _linear_transpose(
+    cotangents: Sequence[Any], operand: Any, *, operation: Any, backend: Backend, **_: Any
+) -> list[Any]:
+    if isinstance(cotangents[0], ad.Zero):
+        return [None]
+    return bind(operation.transposed(), *cotangents, backend=backend)
+
+
+def _define(name: str) -> Primitive:
+    primitive = Primitive(f"ck_{name}")
+    primitive.multiple_results = True
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.fancy_primitive_batchers[primitive] = _batch
+    pe.dce_rules[primitive] = _drop_dead_results
+    ad.primitive_jvps[primitive] = _linear_jvp
+    ad.primitive_transposes[primitive] = _linear_transpose
+    for platform in (None, "cpu", "cuda", "rocm"):
+        rule = partial(lowering.lower, primitive, platform)
+        mlir.register_lowering(primitive, rule, platform=platform)
+    call.register(lowering.target(name))
+    return primitive
+
+
+_PRIMITIVES = {name: _define(name) for name in NAMES}
