@@ -5,7 +5,7 @@ from html import escape
 from benchmarks.result import Table
 
 # By suite, the cases to show: each kind of work, and not only those where the gain is large.
-_HEADLINES = {
+HEADLINES = {
     "norm": (
         "rms 32768x4096, forward",
         "layer 16384x8192, step",
@@ -33,13 +33,13 @@ _STYLE = (
 def draw(tables: dict[str, Table]) -> str:
     bars = [
         (row.name, row.speedup, tables[suite].machine)
-        for suite, names in _HEADLINES.items()
+        for suite, names in HEADLINES.items()
         if suite in tables
         for row in tables[suite].results
         if row.name in names and row.speedup
     ]
     if not bars:
-        raise SystemExit(f"The chart needs results of one of the suites {', '.join(_HEADLINES)}.")
+        raise SystemExit(f"The chart needs results of one of the suites {', '.join(HEADLINES)}.")
     unit = _BARS / max(1.0, *(speedup for _, speedup, _ in bars))
     bottom = _TOP + _ROW * len(bars)
     parts = [

@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -11,22 +10,20 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.stages import Compiled
 
 from benchmarks import pytorch
 from benchmarks.case import Case, Function, Suite
 from benchmarks.result import COPY, OURS, PLAIN, TORCH, Result
-from ck_jax._cli.data import Input, compile_generator
-from ck_jax._cli.programs import compile_under, compile_untimed, count_calls, largest_errors
+from ck_jax._cli.data import Input, compile_generator, input_sets, size_in_bytes
+from ck_jax._cli.programs import (
+    compile_under,
+    compile_untimed,
+    count_calls,
+    disagreement,
+    largest_errors,
+)
 from ck_jax._cli.timing import Call, measure, on_gpu
-
-# Inputs rotate through this many bytes, or sets, so that no call finds its own in a cache.
-_ROTATED_BYTES = 128 * 2**20
-_MOST_SETS = 16
-
-# The check is for a wrong kernel, not for its last bits: plain JAX rounds intermediate values.
-_TOLERANCE = 2**-4
 
 
 @dataclass(frozen=True)
@@ -94,37 +91,26 @@ def _compile_case(
     )
 
 
-def _bytes(arrays: Sequence[Any]) -> int:
-    return sum(x.size * jax.dtypes.itemsize_bits(x.dtype) // 8 for x in arrays)
-
-
 class _Copy:
     """The yardstick: an elementwise kernel of XLA's over far more memory than any cache holds."""
 
     def __init__(self) -> None:
-        spec = Input((2**26 if on_gpu() else 2**22,), "float32")
-        count = 1 if on_gpu() else _ROTATED_BYTES // _bytes([spec.struct])
-        generator = compile_generator([spec])
-        self._arrays = itertools.cycle([generator(np.uint32(seed))[0] for seed in range(count)])
+        inputs = [Input((2**26 if on_gpu() else 2**22,), "float32")]
+        self._sets = itertools.cycle(input_sets(inputs, compile_generator(inputs)))
         self._negate = jax.jit(jnp.negative)
-        self.moved = 2 * _bytes([spec.struct])
+        self.moved = 2 * size_in_bytes(inputs)
 
     def __call__(self) -> jax.Array:
-        return self._negate(next(self._arrays))
+        return self._negate(*next(self._sets))
 
 
 def _time_case(
     case: Case, programs: _Programs, suite: Suite, copy: _Copy | None, with_torch: bool
 ) -> Result:
-    input_bytes = _bytes([spec.struct for spec in case.all_inputs])
-    count = min(math.ceil(_ROTATED_BYTES / input_bytes), _MOST_SETS)
-    sets = [programs.generate(np.uint32(seed)) for seed in range(count)]
-
+    sets = input_sets(case.all_inputs, programs.generate)
     errors = programs.compare(programs.ours(*sets[0]), programs.plain[0](*sets[0]))
-    for result, error in zip(programs.ours.out_info, jax.device_get(errors), strict=True):
-        floating = jnp.issubdtype(result.dtype, jnp.floating)
-        if error > _TOLERANCE + (float(jnp.finfo(result.dtype).eps) if floating else 0):
-            raise ValueError(f"{result.dtype}{result.shape} differs from plain JAX by {error:.3g}")
+    if fault := disagreement(programs.ours.out_info, errors):
+        raise ValueError(fault)
 
     turns = itertools.cycle(sets)
 
@@ -144,7 +130,7 @@ def _time_case(
     rivals = {OURS: timings[OURS], PLAIN: timings[fastest], **rivals}
     of_copy = None
     if copy:
-        moved = case.moved or input_bytes + _bytes(programs.ours.out_info)
+        moved = case.moved or size_in_bytes([*case.all_inputs, *programs.ours.out_info])
         of_copy = (moved / timings[OURS].microseconds) / (copy.moved / timings[COPY].microseconds)
     return Result(
         case.name,

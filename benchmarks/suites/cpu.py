@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from benchmarks.case import Case, Suite, speedup
 from benchmarks.suites import gemm, norm, rearrange
+from ck_jax._cli.data import size_in_bytes
 
 
 def _backward(op: norm.Norm, ratio: float) -> Case:
     step = op.step(speedup(ratio))
     assert step.backward is not None
-    x = op.inputs[0].struct
     return replace(
         step,
         name=f"{op.name}, backward",
         backward=replace(step.backward, alone=True),
-        moved=(op.streams + 2) * x.size * x.dtype.itemsize,
+        moved=(op.streams + 2) * size_in_bytes(op.inputs[:1]),
     )
 
 

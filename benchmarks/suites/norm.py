@@ -11,7 +11,7 @@ import ck_jax as ck
 from benchmarks import plain
 from benchmarks.case import Backward, Case, Function, Suite, Target, label, of_copy, speedup
 from benchmarks.plain import wide
-from ck_jax._cli.data import Input
+from ck_jax._cli.data import Input, size_in_bytes
 
 Shape = tuple[int, ...]
 
@@ -42,7 +42,7 @@ class Norm:
         # The streams of a sum share one gradient, which XLA would copy in order to return it twice.
         backward = Backward((x,) * self.streams, frozen=tuple(range(1, self.streams)))
         # Forward, each stream in and out; backward, their cotangents, the saved input and dx.
-        moved = (3 * self.streams + 2) * x.struct.size * x.struct.dtype.itemsize
+        moved = (3 * self.streams + 2) * size_in_bytes([x])
         name = f"{self.name}, step"
         return replace(self.forward(target), name=name, backward=backward, moved=moved)
 

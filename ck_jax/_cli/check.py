@@ -124,9 +124,7 @@ def run(only: str) -> int:
     if not rows:
         raise ValueError(f"No op's name has {only!r} in it. They are: {'; '.join(EXAMPLES)}.")
     backends = _backends()
-    if backends[0].startswith("emulate"):
-        jax.config.update("jax_platforms", "cpu")
-    device = jax.devices()[0].device_kind if on_gpu() else "the CPU, with no GPU"
+    device = jax.devices()[0].device_kind if on_gpu() else "the CPU"
     console.print(f"ck_jax with jax {jax.__version__} on {device}")
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

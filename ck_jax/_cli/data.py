@@ -3,12 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.stages import Compiled
 
 from ck_jax._cli.programs import compile_untimed
+from ck_jax._fusion.dtypes import bits
+
+# Timed calls take turns through this many bytes, or sets, so that none finds its inputs in a cache.
+_ROTATED_BYTES = 128 * 2**20
+_MOST_SETS = 16
 
 
 @dataclass(frozen=True)
@@ -34,14 +41,24 @@ def compile_generator(inputs: Sequence[Input]) -> Compiled:
     return compile_untimed(generate, jax.ShapeDtypeStruct((), jnp.uint32))
 
 
+def input_sets(inputs: Sequence[Input], generator: Compiled) -> list[list[jax.Array]]:
+    """Sets of arrays for timed calls to take turns through."""
+    count = min(math.ceil(_ROTATED_BYTES / size_in_bytes(inputs)), _MOST_SETS)
+    return [generator(np.uint32(seed)) for seed in range(count)]
+
+
+def size_in_bytes(arrays: Sequence[Any]) -> int:
+    return sum(math.prod(x.shape) * bits(jnp.dtype(x.dtype).name) // 8 for x in arrays)
+
+
 def _array(spec: Input, seed: jax.Array) -> jax.Array:
     # An integer hash compiles much faster than jax.random, and its four bytes add up to a bell
     # curve between -3.5 and 3.5.
-    bits = jax.lax.iota(jnp.uint32, math.prod(spec.shape)) + seed * jnp.uint32(0x9E3779B9)
+    word = jax.lax.iota(jnp.uint32, math.prod(spec.shape)) + seed * jnp.uint32(0x9E3779B9)
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        bits = (bits ^ (bits >> 16)) * jnp.uint32(multiplier)
-    bits ^= bits >> 16
-    total = jnp.asarray(sum((bits >> shift) & 255 for shift in (0, 8, 16, 24)), jnp.float32)
+        word = (word ^ (word >> 16)) * jnp.uint32(multiplier)
+    word ^= word >> 16
+    total = jnp.asarray(sum((word >> shift) & 255 for shift in (0, 8, 16, 24)), jnp.float32)
     normal = ((total - 510) / 147.8).reshape(spec.shape)
     if spec.dtype == "bool":
         return normal > 0

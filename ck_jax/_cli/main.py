@@ -1,17 +1,64 @@
 """The command line's arguments."""
 
 import argparse
+import re
 from collections.abc import Sequence
 
-from ck_jax._cli import check
+import jax
+
+import ck_jax as ck
+from ck_jax import _backend
+from ck_jax._cli import check, tune
+from ck_jax._runtime import tuning
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d*x[1-9]\d*x[1-9]\d*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is no MxKxN, such as 4096x768x3072")
+    return tuple(map(int, text.split("x")))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m ck_jax",
         description="Runs every family of kernels under jit, vmap and grad on this machine, checks "
         "the results against float64, and times them beside plain JAX.",
     )
     parser.add_argument("--only", default="", metavar="TEXT", help="only the ops with such names")
+    summary = "time the candidate GEMM kernels and XLA, and store the winners for `auto` to use"
+    tuner = parser.add_subparsers(dest="command").add_parser(
+        "tune", help=summary, description=summary
+    )
+    tuner.add_argument("shapes", nargs="*", type=_shape, metavar="MxKxN", help="of plain products")
+    tuner.add_argument(
+        "--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32", "int8"]
+    )
+    tuner.add_argument("--transpose-b", action="store_true", help="B is stored as N x K")
+    tuner.add_argument("--grad", action="store_true", help="tune their backward GEMMs too")
+    tuner.add_argument(
+        "--script",
+        nargs=argparse.REMAINDER,
+        help="run a Python file, with any further arguments, and tune every GEMM that it calls",
+    )
+    return parser
+
+
+def _tune(options: argparse.Namespace) -> int:
+    if not (options.shapes or options.script):
+        raise ValueError("tune needs shapes, as in 4096x768x3072, or --script FILE.")
+    tuning.read(tuning.path())  # a file that cannot be added to is best found before the work
+    calls = tune.calls_of_shapes(options.shapes, options.dtype, options.transpose_b, options.grad)
+    if options.script:
+        calls += tune.calls_of_script(options.script[0], options.script[1:])
+    return tune.run(calls)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
     options = parser.parse_args(argv)
-    return check.run(options.only)
+    try:
+        if _backend.current().name == "emulate":
+            jax.config.update("jax_platforms", "cpu")
+        return _tune(options) if options.command else check.run(options.only)
+    except (ValueError, OSError, ck.UnsupportedError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")

@@ -1,9 +1,10 @@
 """From a bound operation to a custom call that carries its code, or else to its reference."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,34 @@ from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._rules import sharding
 from ck_jax._rules.operation import Operation
-from ck_jax._runtime import call
+from ck_jax._runtime import call, tuning
 from ck_jax._runtime.compile import code_object
 
 PLATFORMS = {"amd": "rocm", "nvidia": "cuda", "cpu": "cpu"}
 INQUIRY_ATTRIBUTE = "ck_jax.explained"
 _TYPICAL_SYMBOLIC_SIZE = 256
+
+
+class Call(NamedTuple):
+    """An operation, and all that its plans depend on."""
+
+    operation: Operation
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    arch: Architecture
+
+
+_watchers: list[list[Call]] = []
+
+
+@contextmanager
+def watching() -> Iterator[list[Call]]:
+    """Collects the calls that any thread lowers, for tuning."""
+    _watchers.append([])
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 def target(name: str) -> str:
@@ -163,7 +186,10 @@ def _choose_plan(
 ) -> tuple[Plan, list[bytes]]:
     """The best plan whose code objects can be had, and those."""
     failure = None
-    for plan in operation.plans(operands, results, arch):
+    for watcher in _watchers:
+        watcher.append(Call(operation, tuple(operands), tuple(results), arch))
+    plans = operation.plans(operands, results, arch)
+    for plan in tuning.obeyed(plans, (*operands, *results), arch):
         if plan.slower_than_xla and not backend.demands_kernel:
             raise failure or UnsupportedError(plan.slower_than_xla)
         try:
