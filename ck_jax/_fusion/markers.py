@@ -81,7 +81,8 @@ def saturate(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
-    return x / lax.optimization_barrier(y)  # XLA would multiply by a constant's reciprocal
+    # XLA would multiply by the reciprocal of a constant or broadcast divisor, barrier or not.
+    return x / jnp.where(jnp.isnan(x), x, y)
 
 
 def _divide_on_nvidia(x: jax.Array, y: jax.Array) -> jax.Array:
