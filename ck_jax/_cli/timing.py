@@ -89,7 +89,7 @@ def _by_device(calls: Mapping[str, Call]) -> Iterator[tuple[str, Timing]]:
 
     groups: list[list[_Event]] = []
     for event in events:
-        if event.module.endswith(_separator.__name__):
+        if event.module.endswith("_separator"):
             groups.append([])
         elif groups:
             groups[-1].append(event)

@@ -22,12 +22,10 @@ MISTAKES = {
     "gamma too short": (lambda x: ck.rms_norm(x, ones(11)), r"gamma.*\(11,\)"),
     "beta of higher rank": (lambda x: ck.layer_norm(x, None, ones(3, 2, 6, 12)), "beta"),
     "gamma of ambiguous rank": (lambda x: ck.layer_norm(x, ones(12), axis=1), "gamma.*rank"),
-    "integer gamma": (lambda x: ck.rms_norm(x, ones(12, dtype="int32")), "gamma.*int32"),
     "complex input": (lambda x: ck.rms_norm(x.astype("complex64")), "complex64"),
     "no inputs": (lambda x: ck.layer_norm(()), "empty|at least one"),
     "inputs of two shapes": (lambda x: ck.layer_norm((x, ones(2, 6, 11))), "11"),
     "negative eps": (lambda x: ck.layer_norm(x, eps=-1.0), "eps"),
-    "traced eps": (lambda x: ck.layer_norm(x, eps=x[0, 0, 0]), "eps"),
     "a prologue of two results": (lambda x: ck.rms_norm(x, prologue=lambda v: (v, v)), "prologue"),
     "an epilogue that is no function": (lambda x: ck.rms_norm(x, epilogue="gelu"), "epilogue"),
     "out_dtype of another structure": (

@@ -120,6 +120,10 @@ def test_waves_of_32_lanes(norm, shape):
         check_step(norm, *arrays_of(shape, (1, shape[1]), dtype="bfloat16"))
 
 
+def test_eps_may_be_traced():
+    check(lambda ops, x, eps: ops.rms_norm(x, eps=eps), random_array((37, 16)), np.float32(0.3))
+
+
 def test_rms_statistics_have_no_mean():
     x = random_array((3, 7, 96), "bfloat16")
     _, stats = check(partial(rms, return_stats=True), x)
