@@ -54,7 +54,7 @@ def functor(program: Program, name: str = "apply") -> str:
     dtype is left to the store.
     """
     nodes = program.nodes
-    names = [f"in{node.param}" if node.op == "input" else f"v{i}" for i, node in enumerate(nodes)]
+    names = [f"in{node.param!r}" if node.op == "input" else f"v{i}" for i, node in enumerate(nodes)]
     results = [result.node for result in program.results]
     parameters = [
         *(f"const {value_type(dtype)} in{k}" for k, dtype in enumerate(program.inputs)),

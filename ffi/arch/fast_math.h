@@ -58,7 +58,8 @@ CK_DEVICE f32 logistic(f32 x) {
   // A clamp to [0, 1], which a GPU's fma does for free, then takes care of the infinities.
   const f32 t = x * -0x1.715474p0f;
   const f32 d = native::clamp_to_unit(fma(t, -ln_2, -x));
-  return native::reciprocal(fma(native::exp2(t), 1.0f + d, 1.0f));
+  // The term of `ln_2_remainder` grows with x as d does, and comes to 3% of it.
+  return native::reciprocal(fma(native::exp2(t), fma(d, 1.03f, 1.0f), 1.0f));
 }
 
 CK_DEVICE f32 tanh(f32 x) {

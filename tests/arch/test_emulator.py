@@ -28,7 +28,8 @@ static CK_DEVICE void run(const Problem& p) {
   const i32 value = load(p.x + i + (p.fault == read_beyond && last));
   if (p.fault == misaligned && t == 5) load_vec<4>(p.x + i);
   if (p.fault == write_operand && t == 7) store(const_cast<i32*>(p.x) + i, 0);
-  if (p.fault != no_shared_write || t > 0) store(tile.values + t + (p.fault == shared_beyond), value);
+  const int slot = t + (p.fault == shared_beyond);
+  if (p.fault != no_shared_write || t > 0) store(tile.values + slot, value);
   if (p.fault == other_barrier && t % 2) {
     sync_block();
   } else if (p.fault != no_barrier && (p.fault != half_barrier || t < 9)) {
