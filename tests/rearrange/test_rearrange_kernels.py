@@ -24,7 +24,7 @@ PLANES = Case((9, 32), (3, 3), padding=1, channels_first=True)
 # The case, its dtype, and the kernel that both ops get.
 KERNELS = {
     "wide": (Case((6, 7), (3, 3), padding=1, channels=16, groups=2), "bfloat16", "direct"),
-    "patches": (Case((32, 48), (16, 16), strides=16), "bfloat16", "direct"),
+    "joined pixels": (Case((32, 48), (16, 16), strides=8), "bfloat16", "direct"),
     "stem": (STEM, "bfloat16", "narrow"),
     "video": (
         Case((4, 9, 11), (2, 3, 3), (1, 2, 3), (2, 1, 2), ((1, 0), (-1, 2), (4, 1)), 6, groups=2),
@@ -43,7 +43,12 @@ KERNELS = {
         "float16",
         "planar",
     ),
-    "long frames": (Case((200,), (40,), strides=16, channels_first=True), "float32", "direct"),
+    "planar patches": (
+        Case((28, 56), (14, 14), strides=14, channels_first=True),
+        "bfloat16",
+        "planar",
+    ),
+    "long frames": (Case((400,), (130,), strides=16, channels_first=True), "float32", "direct"),
 }
 
 

@@ -11,7 +11,8 @@ Padding: TypeAlias = str | int | Sequence[int | Sequence[int]]
 
 
 def _is_sequence(value: Any) -> bool:
-    return not isinstance(value, str) and hasattr(value, "__len__") and getattr(value, "ndim", 1)
+    is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
+    return hasattr(value, "__len__") and not is_scalar
 
 
 def _integer(name: str, value: Any, whole: Any) -> int:

@@ -23,7 +23,7 @@ def plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
             yield cpu.plan(problem, generic=False)
         yield cpu.plan(problem, generic=True)
         return
-    if size > _SMALL_PER_CORE * arch.cores:
+    if size > _SMALL_PER_CORE * arch.cores and not direct.is_as_fast_generic(problem):
         yield _specialised(problem) or direct.plan(problem, generic=False)
     yield direct.plan(problem, generic=True)
 

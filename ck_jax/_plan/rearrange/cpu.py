@@ -9,6 +9,15 @@ _MAX_SUMS = 2048  # on a task's stack
 _TASK_BYTES = 256 * 1024  # of traffic, beside which handing out a task costs little
 
 
+def _why_slower(problem: Problem) -> str | None:
+    width = problem.geometry.width
+    if problem.mean and problem.direction == "image_to_column":
+        return "XLA divides each pixel once, and the kernel once for each window"
+    if problem.geometry.taps_first and width.taps == width.stride > 4:
+        return "channels-first patches are a transposition, which XLA does faster"
+    return None
+
+
 def plan(problem: Problem, *, generic: bool) -> Plan:
     geometry = problem.geometry
     depth, height, width = geometry.axes
@@ -33,4 +42,4 @@ def plan(problem: Problem, *, generic: bool) -> Plan:
         constants={"max_piece": _MAX_SUMS, **({} if generic else sizes)},
         generic=generic,
     )
-    return Plan((launch,))
+    return Plan((launch,), slower_than_xla=_why_slower(problem))

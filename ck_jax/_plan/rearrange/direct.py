@@ -7,11 +7,23 @@ from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
 from ck_jax._plan.sizes import ceil_div
 
 _THREADS = 256
+_GENERIC_BLOCKS = 6
 
 
 def vector_bytes(problem: Problem) -> int:
     """The widest access that stays within one pixel's channels."""
     return math.gcd(problem.geometry.channels * problem.element_bytes, VECTOR_BYTES)
+
+
+def is_as_fast_generic(problem: Problem) -> bool:
+    """Whether the traffic of each vector hides the run-time index arithmetic.
+
+    That takes a load for at least every other store.
+    """
+    geometry = problem.geometry
+    is_wide_copy = problem.copies_bits and vector_bytes(problem) == VECTOR_BYTES
+    fits = problem.has_32_bit_offsets
+    return is_wide_copy and fits and geometry.columns_size <= 2 * geometry.image_size
 
 
 def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
@@ -41,4 +53,5 @@ def plan(problem: Problem, *, generic: bool) -> Plan:
         threads=_THREADS,
         constants={"vector": access_bytes // problem.element_bytes, "per_thread": per_thread},
         generic=generic,
+        blocks_per_core=_GENERIC_BLOCKS if generic else 1,
     )

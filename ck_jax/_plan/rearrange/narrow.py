@@ -7,9 +7,9 @@ from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
 from ck_jax._plan.sizes import ceil_div
 
-_THREADS = 256
-_TILE_BYTES = 24 * 1024  # of shared memory: several blocks fit a multiprocessor of either vendor
-_MAX_STRANDS = 8 * _THREADS  # the kernels unroll a thread's strands
+_THREADS = (128, 256, 512)
+_BYTES_PER_THREAD = 96  # of shared memory: a multiprocessor of either vendor holds several blocks
+_STRANDS_PER_THREAD = 16  # the kernels unroll them
 _MAX_SPAN = 48  # rows of a strand that a thread holds in registers
 _WINDOW_ROWS = 4  # in a tile of columns
 _IMAGE_ROWS = 8  # in a tile of the image
@@ -30,30 +30,34 @@ def _strands_per_window(problem: Problem) -> int:
     return geometry.groups * geometry.width.taps * geometry.channels
 
 
-def _column_tile(problem: Problem) -> tuple[int, int] | None:
+def _column_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
     """The height and width of a tile, in windows."""
     _, height, width = problem.geometry.axes
     patch_bytes = problem.geometry.patch_size * problem.element_bytes
-    for limit in range(_WINDOW_ROWS, 0, -1):
-        rows = _even_part(height.windows, limit)
-        windows = min(
-            (_TILE_BYTES // rows - 2 * VECTOR_BYTES) // patch_bytes,
-            _MAX_STRANDS // _strands_per_window(problem),
-        )
-        if windows and height.span(rows) <= _MAX_SPAN:
-            aligned = VECTOR_BYTES // math.gcd(patch_bytes, VECTOR_BYTES)
-            return rows, _even_part(width.windows, windows, aligned)
-    return None
+    most_rows = min(_WINDOW_ROWS, (_MAX_SPAN - height.span()) // height.stride + 1)
+    if most_rows < 1:
+        return None
+    rows = _even_part(height.windows, most_rows)
+    windows = min(
+        (threads * _BYTES_PER_THREAD // rows - 2 * VECTOR_BYTES) // patch_bytes,
+        threads * _STRANDS_PER_THREAD // _strands_per_window(problem),
+    )
+    if not windows:
+        return None
+    aligned = VECTOR_BYTES // math.gcd(patch_bytes, VECTOR_BYTES)
+    return rows, _even_part(width.windows, windows, aligned)
 
 
-def _image_tile(problem: Problem) -> tuple[int, int] | None:
+def _image_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
     """The height and width of a tile, in strides."""
     _, height, width = problem.geometry.axes
     if max(height.stride, height.span()) > _MAX_SPAN:
         return None
     rows = _even_part(ceil_div(height.size, height.stride), ceil_div(_IMAGE_ROWS, height.stride))
     strand_bytes = rows * height.stride * bits(problem.sum_dtype) // 8
-    windows = min(_TILE_BYTES // strand_bytes, _MAX_STRANDS) // _strands_per_window(problem)
+    windows = min(
+        threads * _BYTES_PER_THREAD // strand_bytes, threads * _STRANDS_PER_THREAD
+    ) // _strands_per_window(problem)
     # The threads of windows that hang over the tile's sides are partly idle.
     overhang = (width.padding - 1) // width.stride + 1
     overhang += (width.span() - 1 - width.padding) // width.stride
@@ -63,20 +67,22 @@ def _image_tile(problem: Problem) -> tuple[int, int] | None:
 
 
 def plan(problem: Problem) -> Plan | None:
-    """None if too few windows fit a tile."""
+    """The smallest blocks that hold a worthwhile tile, or None if none do."""
     axes = problem.geometry.axes
     if problem.direction == "image_to_column":
-        tile = _column_tile(problem)
+        find_tile = _column_tile
         depth, height, width = (axis.windows for axis in axes)
     else:
-        tile = _image_tile(problem)
+        find_tile = _image_tile
         depth, height, width = axes[0].size, *(ceil_div(a.size, a.stride) for a in axes[1:])
+    found = ((threads, find_tile(problem, threads)) for threads in _THREADS)
+    threads, tile = next((pair for pair in found if pair[1]), (0, None))
     if tile is None:
         return None
     tiles = depth * ceil_div(height, tile[0]) * ceil_div(width, tile[1])
     return problem.gpu_plan(
         "narrow",
         blocks=lambda images: images * tiles,
-        threads=_THREADS,
+        threads=threads,
         constants={"tile_height": tile[0], "tile_width": tile[1]},
     )

@@ -77,6 +77,7 @@ class Problem:
         threads: int,
         constants: Mapping[str, int],
         generic: bool = False,
+        blocks_per_core: int = 1,
     ) -> Plan:
         """Runs a kernel of ffi/kernels/rearrange/, on `blocks(n)` blocks a chunk of n images."""
         chunks = ceil_div(self.images, max(_MAX_32_BIT_OFFSET // self._footprint, 1))
@@ -89,6 +90,7 @@ class Problem:
             sizes={"chunk_images": chunk_images},
             constants={"threads": threads, **constants},
             generic=generic,
+            blocks_per_core=blocks_per_core,
         )
         return Plan((launch,))
 
@@ -102,6 +104,7 @@ class Problem:
         sizes: Mapping[str, Size],
         constants: Mapping[str, int],
         generic: bool,
+        blocks_per_core: int = 1,
     ) -> Launch:
         """The source of a `generic` launch holds nothing of the geometry."""
         sums = self.direction == "column_to_image"
@@ -134,4 +137,5 @@ class Problem:
                 "Int": "i32" if self.has_32_bit_offsets else "i64",
             },
             members=members,
+            blocks_per_core=blocks_per_core,
         )

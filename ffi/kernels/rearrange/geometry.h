@@ -68,6 +68,8 @@ struct Axis {
   CK_DEVICE constexpr bool contains(Int pixel) const { return is_within(pixel, size.value); }
 
   CK_DEVICE Cover<Int> cover(Int pixel) const {
+    if (windows.value == 1 && taps.value == 1)
+      return {pixel + padding == 0, 0, 0};  // a missing axis
     if (pixel + padding < 0) return {};
     Int window = pixel + padding, tap = take_digit(window, stride);
     if (dilation > 1) {

@@ -92,48 +92,86 @@ CK_DEVICE void add_taps(Sum (&sums)[count], const Element* row, int origin, bool
   });
 }
 
-// A thread sums `Problem::run` strides of one row of the image.
+// The `Problem::run` strides of one row of the image that a thread sums.
+template <class Problem>
+struct Stretch {
+  static constexpr int pixels = Problem::run * Problem::geometry().width.stride;
+
+  i64 plane;
+  int z, y, origin;  // the origin counts strides
+  bool exists;
+
+  // Neighbouring threads take rows a stride apart, since those lie side by side in the columns.
+  CK_DEVICE Stretch(const Problem& problem, int thread) {
+    constexpr Geometry<int> geometry = Problem::geometry();
+    constexpr Axis<int> height = geometry.height;
+    const Chunk chunk = chunk_at(problem, block_index_y());
+    int index = block_index() * Problem::threads + thread;
+    origin = take_digit(index, ceil_div(geometry.width.size.value, pixels)) * Problem::run;
+    y = take_digit(index, ceil_div(height.size.value, height.stride.value)) * height.stride;
+    y += take_digit(index, height.stride);
+    z = take_digit(index, geometry.depth.size);
+    plane = chunk.first + index;
+    exists = index < chunk.images && y < height.size;
+  }
+
+  template <class Values>
+  CK_DEVICE void write(const Problem& problem, int start, const Values& values) const {
+    constexpr Geometry<int> geometry = Problem::geometry();
+    const int x = origin * geometry.width.stride + start;
+    if (!exists || x >= geometry.width.size) return;
+    store_vec(problem.image + plane * geometry.image_size + geometry.image_offset(0, z, y, x),
+              values);
+  }
+};
+
 template <class Problem>
 CK_DEVICE void planar_column_to_image(const Problem& problem) {
   using Element = typename Problem::Element;
   using Sum = typename Problem::Sum;
   constexpr Geometry<int> geometry = Problem::geometry();
-  constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
-  constexpr int count = Problem::run * width.stride, vector = Problem::image_vector;
+  constexpr Axis<int> depth = geometry.depth, height = geometry.height;
+  constexpr int vector = Problem::image_vector, vectors = Stretch<Problem>::pixels / vector;
 
-  // Neighbouring threads take rows a stride apart, since those lie side by side in the columns.
-  const Chunk chunk = chunk_at(problem, block_index_y());
-  int index = block_index() * Problem::threads + thread_index();
-  const int origin = take_digit(index, ceil_div(width.size.value, count)) * Problem::run;
-  const int strides_down = take_digit(index, ceil_div(height.size.value, height.stride.value));
-  const int y = strides_down * height.stride + take_digit(index, height.stride);
-  const int z = take_digit(index, depth.size);
-  if (index >= chunk.images || y >= height.size) return;
-  const Element* columns = problem.columns + (chunk.first + index) * geometry.columns_size;
-  Element* plane = problem.image + (chunk.first + index) * geometry.image_size;
-
-  const Cover<int> through = depth.cover(z), down = height.cover(y);
-  Sum sums[count] = {};
+  const Stretch<Problem> own(problem, thread_index());
+  const Element* columns = problem.columns + own.plane * geometry.columns_size;
+  const Cover<int> through = depth.cover(own.z), down = height.cover(own.y);
+  Sum sums[vectors * vector] = {};
   for (int k = 0; k < depth.overlap; ++k) {
     CK_UNROLL
     for (int j = 0; j < height.overlap; ++j) {
       add_taps<Problem>(sums,
                         columns + (depth.column_offset(through, k) + height.column_offset(down, j)),
-                        origin, k < through.count && j < down.count);
+                        own.origin, own.exists && k < through.count && j < down.count);
     }
   }
-  CK_UNROLL
-  for (int start = 0; start < count; start += vector) {
-    const int x = origin * width.stride + start;
-    Vec<Sum, vector> results;
+  const auto result = [&](int start) {
+    Vec<Sum, vector> values;
     CK_UNROLL
     for (int i = 0; i < vector; ++i) {
-      results[i] = sums[start + i];
-      if (Problem::mean) results[i] = average(results[i], geometry.coverage(z, y, x + i));
+      const int x = own.origin * geometry.width.stride + start + i;
+      values[i] = sums[start + i];
+      if (Problem::mean) values[i] = average(values[i], geometry.coverage(own.z, own.y, x));
     }
-    if (x < width.size) {
-      store_vec(plane + geometry.image_offset(0, z, y, x), rounded<Problem>(results));
+    return rounded<Problem>(values);
+  };
+
+  if constexpr (Problem::deals_stores) {
+    // With long stretches, one store of a wave would be scattered. So the block deals its vectors
+    // out again, in the image's order. An odd pitch spreads them over the banks.
+    auto& stretches = shared<Vec<Element, vector>[Problem::threads][vectors | 1]>();
+    CK_UNROLL
+    for (int i = 0; i < vectors; ++i) store(&stretches[thread_index()][i], result(i * vector));
+    sync_block();
+    CK_UNROLL
+    for (int round = 0; round < vectors; ++round) {
+      int owner = round * Problem::threads + thread_index();
+      const int i = take_digit(owner, vectors);
+      Stretch<Problem>(problem, owner).write(problem, i * vector, load(&stretches[owner][i]));
     }
+  } else {
+    CK_UNROLL
+    for (int i = 0; i < vectors; ++i) own.write(problem, i * vector, result(i * vector));
   }
 }
 
