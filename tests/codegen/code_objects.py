@@ -95,7 +95,7 @@ def _read_nvidia(arch, launch, tool):
 
 @dataclass(frozen=True)
 class Core:
-    """A compute unit of CDNA, a workgroup processor of RDNA, or a multiprocessor. It has 4 SIMDs."""
+    """Four SIMDs: a compute unit of CDNA, a workgroup processor of RDNA, or a multiprocessor."""
 
     registers: int  # for one lane of one SIMD
     granule: int  # registers are allotted in multiples of this

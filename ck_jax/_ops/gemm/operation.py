@@ -102,14 +102,15 @@ class Gemm(Operation):
         kept = [*range(spec.factor_count), *(spec.factor_count + i for i in operands)]
         return Gemm(replace(spec, epilogue=program, in_place=in_place)), kept
 
-    def with_wide_sums(self) -> "Gemm":
+    def with_wide_sums(self, trailing: int | None = None) -> "Gemm":
         program, is_bare = self.spec.epilogue, self._is_bare()
-        results = tuple(
-            replace(result, dtype=accumulate_type(program.nodes[result.node].dtype), saturate=False)
-            if result.summed or is_bare
-            else result
-            for result in program.results
-        )
+
+        def widened(result: Result) -> Result:
+            axes = tuple(axis for axis in result.summed if trailing is None or axis >= -trailing)
+            dtype = accumulate_type(program.nodes[result.node].dtype)
+            return Result(result.node, dtype, collapsed=axes, summed=axes)
+
+        results = tuple(widened(r) if r.summed or is_bare else r for r in program.results)
         return Gemm(replace(self.spec, epilogue=replace(program, results=results)))
 
     def _is_bare(self) -> bool:
@@ -119,6 +120,7 @@ class Gemm(Operation):
             not (spec.a_scale_block or spec.b_scale_block)
             and len(program.inputs) == spec.accumulators
             and all(program.nodes[result.node].op == "input" for result in program.results)
+            and not any(result.saturate for result in program.results)
         )
 
     def _factor(

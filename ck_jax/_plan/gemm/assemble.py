@@ -122,4 +122,5 @@ def _finish(
         "finish_parts",
         grid=(tiles * problem.batch_count,),
         block=_THREADS,
+        overlaps=True,
     )

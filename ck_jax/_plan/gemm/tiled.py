@@ -86,7 +86,7 @@ def tiled_plan(
             "tiled_gemm",
             grid=(tiles, used_splits),
             block=threads,
-            blocks_per_core=2 if unit.kind == "mfma" and threads == 256 else 1,
+            blocks_per_core=tiling.blocks_per_core,
             shared_bytes=shared_bytes if is_dynamic else 0,
         )
 

@@ -33,6 +33,7 @@ class Tiling:
     promotion_span: int  # values of K after which the unit's sums join the totals; 0 for never
     async_a: bool = False  # copied to shared memory past the registers
     async_b: bool = False
+    blocks_per_core: int = 1  # the registers are capped so that this many fit
 
 
 def ranked_tilings(
@@ -96,7 +97,8 @@ def tiling(
     stages = min(max(room, 2), 3) if async_a or async_b else min(max(room, 1), 2)
     if stages * stage > arch.shared_bytes:
         return None
-    return Tiling(rows, columns, depth, *grid, stages, span, async_a, async_b)
+    resident = 2 if unit.kind == "mfma" and waves == 4 else 1
+    return Tiling(rows, columns, depth, *grid, stages, span, async_a, async_b, resident)
 
 
 def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: int) -> int:

@@ -29,7 +29,7 @@ class Unit:
 
 
 # The depths of the 16x16 instructions, deepest first. "tf32" is AMD's xf32.
-_MFMA_DEPTHS = {
+_MFMA_DEPTHS: dict[str, dict[str, tuple[int, ...]]] = {
     "cdna2": {"float16": (16,), "bfloat16": (16,), "int8": (16,)},
     "cdna3": {"float16": (16,), "bfloat16": (16,), "int8": (32,), "float8": (32,), "tf32": (8,)},
     "cdna4": {"float16": (32,), "bfloat16": (32,), "int8": (64, 32), "float8": (32,)},

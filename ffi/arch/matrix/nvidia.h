@@ -14,8 +14,13 @@ CK_DEVICE u32 shared_offset(const void* pointer) {
 // The tensor cores would truncate, which biases every product toward zero.
 template <class T>
 CK_DEVICE u32 operand_word(u32 word) {
-  if constexpr (is_same<T, f32>)
+  if constexpr (is_same<T, f32>) {
+#if __CUDA_ARCH__ >= 900
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<f32>(word)));  // one instruction
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(bit_cast<f32>(word)));
+#endif
+  }
   return word;
 }
 

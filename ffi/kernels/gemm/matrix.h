@@ -16,10 +16,19 @@ using Run = Vec<T, is_same<T, i4> ? (N + 1) / 2 : N>;
 // The N values of a run, cast to `To`.
 template <class To, int N, class From, int stored>
 CK_DEVICE Vec<To, N> convert_run(const Vec<From, stored>& run) {
-  if constexpr (is_same<From, i4>) {
-    Vec<i32, N> values;
+  if constexpr (is_same<From, i4> || (is_same<From, i8> && is_float<To>)) {
+    constexpr int bits = bits_of<From>, per_word = 32 / bits, bias = 1 << (bits - 1);
+    using Word = Unsigned<min(stored, 4)>;
+    const auto words = bit_cast<Vec<Word, stored / sizeof(Word)>>(run);
+    Vec<Conditional<is_float<To>, f32, i32>, N> values;
     CK_UNROLL
-    for (int i = 0; i < N; ++i) values[i] = ((run[i / 2].bits >> i % 2 * 4 & 15) ^ 8) - 8;
+    for (int i = 0; i < N; ++i) {
+      const u32 word = words[i / per_word] ^ (bits == 4 ? 0x88888888 : 0x80808080);
+      const u32 biased = word >> i % per_word * bits & (2 * bias - 1);
+      // The low bits of 2^23 count in ones. NVIDIA's own conversion runs at an eighth of the rate.
+      if constexpr (is_float<To>) values[i] = bit_cast<f32>(0x4B000000 | biased) - (0x1p23f + bias);
+      if constexpr (!is_float<To>) values[i] = i32(biased) - bias;
+    }
     return convert<To>(values);
   } else {
     return convert<To>(run);
