@@ -4,12 +4,16 @@ from collections.abc import Callable, Iterator
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.hopper import hopper_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
-_PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (tiled_plans,)
+_PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
+    hopper_plans,
+    tiled_plans,
+)
 
 
 def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:

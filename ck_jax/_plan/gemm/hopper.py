@@ -1,0 +1,171 @@
+"""Plans Hopper's GEMM kernel, `kernels/gemm/hopper/kernel.h`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.assemble import assemble
+from ck_jax._plan.gemm.hopper_costs import ranked_configurations
+from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, matrix_number, tensor_map
+from ck_jax._plan.gemm.hopper_tiling import (
+    CHUNK_ROWS,
+    STAGE_DEPTH_BYTES,
+    WARPGROUP_WARPS,
+    Configuration,
+)
+from ck_jax._plan.gemm.members import Members
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.sizes import ceil_div, minimum, typical
+
+
+_LONGEST_SIDE = 2**31 - 1024  # the kernel counts rows and columns in 32 bits
+_RANKED_PLANS = 12
+
+
+def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+    """The most promising configurations, best first; none if another kernel must serve."""
+    if arch.family != "hopper" or not _is_covered(problem):
+        return
+    for config in ranked_configurations(problem, arch)[:_RANKED_PLANS]:
+        plan = configured_plan(problem, arch, config)
+        yield replace(plan, slower_than_xla=_why_xla(problem))
+
+
+def _is_covered(problem: GemmProblem) -> bool:
+    spec = problem.spec
+    dtypes = {problem.a.dtype, problem.b[0].dtype}
+    if spec.multiply == "float8":
+        has_instruction = dtypes <= {"float8_e4m3fn", "float8_e5m2"}
+    else:
+        has_instruction = spec.multiply in ("bfloat16", "float16", "int8") and "int4" not in dtypes
+    program = spec.epilogue
+    sums = {program.nodes[result.node].dtype for result in program.results if result.summed}
+    m, n, k, batch = map(typical, (problem.m, problem.n, problem.k, problem.batch_count))
+    return (
+        has_instruction
+        and not problem.is_scaled
+        and "float64" not in sums
+        and max(m, n, k, batch) <= _LONGEST_SIDE
+        and m * n >= 2048  # half of the smallest tile
+    )
+
+
+def _why_xla(problem: GemmProblem) -> str | None:
+    matrices = (problem.a, *problem.b, *problem.results)
+    program = problem.spec.epilogue
+    is_plain = len(program.nodes) == len(program.results) == 1 and not problem.has_sums
+    if is_plain and problem.spec.multiply.endswith("16"):
+        if all(matrix.is_aligned for matrix in matrices):
+            return "a GEMM with no epilogue has nothing to fuse, and cuBLAS runs it as fast"
+    return None
+
+
+def configured_plan(problem: GemmProblem, arch: Architecture, config: Configuration) -> Plan:
+    repacker = Repacker(problem)
+    a = repacker.readable(Factor((problem.a,), along_k=not problem.spec.transpose_a))
+    b = repacker.readable(Factor(problem.b, along_k=problem.spec.transpose_b))
+    tiling, staging = config.tiling, config.staging
+
+    rows = ceil_div(problem.m, tiling.tile_m * config.cluster_m)
+    columns = ceil_div(problem.n, config.tile_n * config.cluster_n)
+    units = rows * columns * problem.batch_count * config.splits
+    depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
+    schedule = Members(
+        arguments={
+            "units": units,
+            "unit_rows": rows,
+            "unit_columns": columns,
+            "band_rows": minimum(rows, config.band_rows),
+            "splits": config.splits,
+            "steps": ceil_div(problem.k, depth * config.splits),
+        },
+        constants={
+            "tile_m": tiling.tile_m,
+            "tile_n": config.tile_n,
+            "consumers": tiling.consumers,
+            "ping_pong": tiling.ping_pong,
+            "stages": config.stages,
+            "cluster_m": config.cluster_m,
+            "cluster_n": config.cluster_n,
+            "chunk_columns": staging.columns,
+            "operand_slots": staging.operand_slots,
+            "result_slots": staging.result_slots,
+            "unrolls_epilogue": config.unrolls_epilogue,
+            "prefetches": config.prefetches,
+            "shared_bytes": config.shared_bytes,
+        },
+    )
+    members = (
+        schedule
+        | _factor_members("a", a, tiling.tile_m, sharers=config.cluster_n)
+        | _factor_members("b", b, config.tile_n, sharers=config.cluster_m)
+        | _staged_members("operand", problem.operands, staging.operand_sizes, staging.columns)
+        | _staged_members("result", problem.results, staging.result_sizes, staging.columns)
+    )
+
+    def main_loop(epilogue: Members) -> Launch:
+        return (epilogue | members).launch(
+            f"gemm_hopper_{tiling.tile_m}x{tiling.width}{'_ping_pong' * tiling.ping_pong}",
+            "kernels/gemm/hopper/kernel.h",
+            "hopper::gemm",
+            grid=(minimum(units, arch.cores // config.cluster) * config.cluster,),
+            block=(tiling.consumers + 1) * WARPGROUP_WARPS * arch.wave_size,
+            shared_bytes=config.shared_bytes,
+            cluster=config.cluster,
+            overlaps=True,
+        )
+
+    return assemble(
+        problem,
+        arch,
+        main_loop,
+        splits=config.splits,
+        rows_per_sum=tiling.rows,
+        before=repacker.launches,
+        scratch=repacker.scratch,
+    )
+
+
+def _factor_members(name: str, factor: Factor, extent: int, *, sharers: int) -> Members:
+    """The boxes are those of `StagedOperand` in main_loop.h."""
+    size = bits(factor.dtype) // 8
+    rows = extent if factor.along_k else STAGE_DEPTH_BYTES // size
+    row_bytes = 128 if factor.along_k or extent * size % 128 == 0 else 64
+    maps = [tensor_map(matrix, rows // sharers, row_bytes) for matrix in factor.matrices]
+    number = matrix_number(factor.matrices[0])
+    return Members(
+        arguments=dict(zip((f"{name}_map", f"second_{name}_map"), maps, strict=False)),
+        constants={f"{name}_along_k": factor.along_k},
+        types={name.upper(): CPP_TYPES[factor.dtype]},
+        code=f"CK_DEVICE int {name}_matrix(u32 batch) const {{ return {number}; }}\n",
+    )
+
+
+def _staged_members(
+    role: str, matrices: Sequence[Matrix], sizes: Sequence[int], columns: int
+) -> Members:
+    """The maps of those of the epilogue's operands, or results, that the copy engine moves."""
+    staged = [i for i, size in enumerate(sizes) if size]
+    copied = [i for i in staged if matrices[i].is_aligned]
+
+    def method(name: str, parameters: str, values: Sequence[str]) -> str:
+        cases = (
+            f"  if constexpr (I == {i}) return {v};\n" for i, v in zip(copied, values, strict=True)
+        )
+        return f"template <int I>\nCK_DEVICE auto{name}(Index<I>{parameters}) const {{\n{''.join(cases)}}}\n"
+
+    maps = {
+        f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i]) for i in copied
+    }
+    numbers = [f"int({matrix_number(matrices[i])})" for i in copied]
+    return Members(
+        arguments=maps,
+        constants={
+            f"staged_{role}s": sum(1 << i for i in staged),
+            f"copied_{role}s": sum(1 << i for i in copied),
+        },
+        code=method(f"& {role}_map", "", list(maps))
+        + method(f" {role}_matrix", ", u32 batch", numbers),
+    )

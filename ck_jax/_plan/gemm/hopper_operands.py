@@ -1,0 +1,119 @@
+"""Describes matrices to Hopper's copy engine, and first copies those that it cannot read."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._plan.gemm.members import Members
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
+from ck_jax._plan.launch import Buffer, Launch, Pointer, TensorMap
+from ck_jax._plan.sizes import ceil_div, product
+
+# As in kernels/gemm/hopper/repack.h.
+_THREADS = 256
+_TRANSPOSED_BREADTH = 8
+_TRANSPOSED_STACK = 4
+
+
+@dataclass(frozen=True)
+class Factor:
+    """A or B, as the main loop reads it."""
+
+    matrices: tuple[Matrix, ...]
+    along_k: bool  # K runs along the stored rows
+
+    @property
+    def dtype(self) -> str:
+        return self.matrices[0].dtype
+
+
+@dataclass
+class Repacker:
+    """Collects the launches and the scratch that make a problem's factors readable."""
+
+    problem: GemmProblem
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Buffer] = field(default_factory=list)
+
+    def readable(self, factor: Factor) -> Factor:
+        multiply = self.problem.spec.multiply
+        dtype = factor.dtype if multiply == "float8" else multiply
+        transposes = bits(dtype) == 8 and not factor.along_k
+        if dtype == factor.dtype and not transposes and all(m.is_aligned for m in factor.matrices):
+            return factor
+        copies = tuple(self._copy(matrix, dtype, transposes) for matrix in factor.matrices)
+        return Factor(copies, factor.along_k or transposes)
+
+    def _copy(self, matrix: Matrix, dtype: str, transposes: bool) -> Matrix:
+        *batch, stored_rows, _ = matrix.buffer.shape
+        rows, columns = matrix.rows, matrix.columns
+        new_rows, new_columns = (columns, rows) if transposes else (rows, columns)
+        # Rows of whole cache lines cost the main loop the fewest requests.
+        line, vector = 1024 // bits(dtype), 128 // bits(dtype)
+        unit = vector if isinstance(new_columns, int) and new_columns < line else line
+        pitch = ceil_div(new_columns, unit) * unit
+        index = self.problem.first_scratch + len(self.scratch)
+        self.scratch.append(Buffer(index, (*batch, new_rows, pitch), dtype))
+
+        if transposes:
+            breadth = _TRANSPOSED_BREADTH
+            down = ceil_div(rows, vector * _TRANSPOSED_STACK) * _TRANSPOSED_STACK
+        else:
+            breadth, down = vector, rows
+        members = Members(
+            arguments={
+                "from": Pointer(matrix.buffer),
+                "to": Pointer(self.scratch[-1], writable=True),
+                "matrices": product(batch),
+                "rows": rows,
+                "columns": columns,
+                "offset": matrix.offset,
+                "matrix_stride": stored_rows * matrix.row_stride,
+                "row_stride": matrix.row_stride,
+                "pitch": pitch,
+            },
+            constants={
+                "threads": _THREADS,
+                "transposes": transposes,
+                "width": math.gcd(matrix.alignment, breadth),
+            },
+            types={"From": CPP_TYPES[matrix.dtype], "To": CPP_TYPES[dtype]},
+        )
+        patches = product(batch) * down * ceil_div(columns, breadth)
+        self.launches.append(
+            members.launch(
+                "gemm_repack",
+                "kernels/gemm/hopper/repack.h",
+                "hopper::repack",
+                grid=(ceil_div(patches, _THREADS),),
+                block=_THREADS,
+            )
+        )
+        return replace(dense_matrix(self.scratch[-1]), columns=new_columns)
+
+
+def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int) -> TensorMap:
+    """Swizzled boxes of `box_rows` rows of `row_bytes`, from any matrix of the batch."""
+    size = bits(matrix.dtype) // 8
+    *batch, stored_rows, _ = matrix.buffer.shape
+    pitch = matrix.row_stride * size
+    return TensorMap(
+        matrix.buffer,
+        element_bytes=size,
+        sizes=(matrix.columns, matrix.rows, product(batch)),
+        byte_strides=(pitch, stored_rows * pitch),
+        box=(row_bytes // size, box_rows, 1),
+        swizzle_bytes=row_bytes,
+        byte_offset=matrix.offset * size,
+    )
+
+
+def matrix_number(matrix: Matrix) -> str:
+    """An expression for which of its buffer's matrices belongs to the problem's index `batch`."""
+    sizes = matrix.buffer.shape[:-2]
+    number = "0"
+    for axis in (axis for axis, size in enumerate(sizes) if size != 1):
+        inner = "".join(f" / u32(batch_size{later})" for later in range(axis + 1, len(sizes)))
+        extent = f"u32(batch_size{axis})"
+        number = f"({number}) * {extent} + batch{inner} % {extent}" if axis else f"batch{inner}"
+    return number

@@ -1,0 +1,111 @@
+// Hopper's synchronization: barriers in shared memory, clusters of blocks, and warp roles.
+#pragma once
+
+#include "arch/device.h"
+
+namespace ck::hopper {
+
+// The instructions of this folder take shared memory by its 32-bit offset.
+using SharedAddress = u32;
+
+CK_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+// A barrier whose phase ends when all its arrivals, and all the bytes they announced, have come.
+struct Barrier {
+  SharedAddress address;
+
+  static constexpr int bytes = 8;
+
+  CK_DEVICE Barrier operator[](int index) const { return {address + index * bytes}; }
+
+  CK_DEVICE void initialize(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+  }
+
+  CK_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  CK_DEVICE void arrive_expecting(int copied_bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
+                 "r"(copied_bytes)
+                 : "memory");
+  }
+
+  // Arrives at this barrier's counterpart in block `rank` of the cluster.
+  CK_DEVICE void arrive_in(int rank) const {
+    asm volatile(
+        "{ .reg .b32 remote;\n"
+        "mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Waits for the end of the phase of this parity. On a new barrier, parity 1 passes at once.
+  CK_DEVICE void wait(int parity) const {
+#ifdef CK_BOUNDED_WAITS
+    asm volatile(
+        "{ .reg .pred over; .reg .u64 t0, t1;\n"
+        "mov.u64 t0, %%clock64;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+        "@over bra done;\n"
+        "mov.u64 t1, %%clock64; sub.u64 t1, t1, t0; setp.lt.u64 over, t1, 1000000000;\n"
+        "@over bra retry;\n trap;\n done: }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+#else
+    asm volatile(
+        "{ .reg .pred over;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+        "@!over bra retry; }" ::"r"(address),
+        "r"(parity)
+        : "memory");
+#endif
+  }
+};
+
+// Makes initialized barriers visible to the copy engine and, after `sync_cluster`, to other blocks.
+CK_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+CK_DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+constexpr int warpgroup_warps = 4;
+constexpr int warpgroup_threads = warpgroup_warps * wave_size;
+
+// `name` is from 1 to 15, and differs between warpgroups; `sync_block` uses 0.
+CK_DEVICE void sync_warpgroup(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(warpgroup_threads) : "memory");
+}
+
+// The warp's index in the block. The shuffle tells the compiler that all lanes agree, so that what
+// derives from it stays in uniform registers.
+CK_DEVICE int uniform_warp_index() { return shuffle(int(thread_index()) / wave_size, 0); }
+
+// True in one lane of a converged warp, always the same one.
+CK_DEVICE bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected;
+}
+
+// A whole warpgroup hands registers to the block's pool, or waits to take them from it.
+template <int PerThread>
+CK_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PerThread));
+}
+
+template <int PerThread>
+CK_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PerThread));
+}
+
+}  // namespace ck::hopper

@@ -1,0 +1,74 @@
+// Hopper's copy engine (TMA): boxes of a 3-D tensor, to and from shared memory.
+// One thread issues a copy. Parts of a box outside the tensor read as zeros and are not written.
+#pragma once
+
+#include "arch/hopper/barrier.h"
+
+namespace ck::hopper {
+
+// Where a box begins, in elements.
+struct BoxOrigin {
+  int column, row, matrix;
+};
+
+// The offset of a byte in a box whose rows are `RowBytes` long (32, 64 or 128) and swizzled by as
+// much. The box must begin at a multiple of 8 rows' bytes.
+template <int RowBytes>
+CK_DEVICE u32 swizzled(int row, int byte) {
+  const u32 line = row * RowBytes / 128;
+  return row * RowBytes + (byte ^ (line % (RowBytes / 16) * 16));
+}
+
+CK_DEVICE void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// Fetches a box into the L2 only.
+CK_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(at.column), "r"(at.row), "r"(at.matrix)
+               : "memory");
+}
+
+// Copies a box to the same place in the cluster's first `Blocks` blocks (1: to this block), and
+// counts its bytes at `arrived` in each.
+template <int Blocks = 1>
+CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, BoxOrigin at, Barrier arrived) {
+  if constexpr (Blocks == 1) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(arrived.address)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+        "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(arrived.address),
+        "h"(u16((1 << Blocks) - 1))
+        : "memory");
+  }
+}
+
+// Each thread that wrote shared memory calls this before the copy engine may read it.
+CK_DEVICE void publish_to_copy_engine() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+CK_DEVICE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress from) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
+      "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from)
+      : "memory");
+}
+
+// Closes a group of this thread's stores.
+CK_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's last `Pending` groups have read their shared memory.
+template <int Pending>
+CK_DEVICE void await_store_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+}  // namespace ck::hopper

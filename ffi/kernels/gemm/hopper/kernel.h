@@ -1,0 +1,97 @@
+// The Hopper GEMM: persistent blocks, in which one thread feeds the copy engine and whole
+// warpgroups multiply and finish tiles. `_plan/gemm/hopper.py` generates its `Problem`.
+//
+// The consumer warpgroups either share each tile, which loads the fewest bytes for each product, or
+// play ping-pong: each has its own tile, and multiplies while the others run their epilogues.
+#pragma once
+
+#include "kernels/gemm/hopper/main_loop.h"
+#include "kernels/gemm/hopper/scheduler.h"
+#include "kernels/gemm/hopper/tile_epilogue.h"
+
+namespace ck::hopper {
+
+template <class Problem>
+struct SharedLayout {
+  using Loop = MainLoop<Problem>;
+  using Finisher = TileEpilogue<Problem>;
+
+  alignas(1024) u8 tiles[Loop::bytes + Finisher::bytes()];
+  u64 loop_barriers[Loop::barriers];
+  u64 epilogue_barriers[Finisher::barriers];
+  u64 turns[Problem::consumers];  // in ping-pong, a phase ends when that consumer may multiply
+};
+
+template <class Problem>
+CK_DEVICE void produce(const Problem& problem, MainLoop<Problem>& loop) {
+  const Scheduler<Problem> scheduler{problem};
+  await_previous_kernel();
+  const int count = scheduler.count();
+  for (int turn = 0; turn < count; ++turn) loop.load(scheduler[turn]);
+  loop.drain();
+}
+
+template <class Problem>
+CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
+                       SharedLayout<Problem>& memory, int warp) {
+  using Loop = MainLoop<Problem>;
+  constexpr int teams = Problem::consumers / Loop::team;
+  const int consumer = warp / warpgroup_warps, team = consumer / Loop::team;
+  const int row = consumer % Loop::team * Loop::slabs * wgmma_rows;
+  const Barrier turns{shared_address(memory.turns)};
+  const Scheduler<Problem> scheduler{problem};
+  TileEpilogue<Problem> epilogue(problem, memory.tiles + Loop::bytes,
+                                 {shared_address(memory.epilogue_barriers)}, warp);
+  await_previous_kernel();
+
+  if constexpr (teams > 1) loop.skip(team);
+  int parity = team == 0;
+  const int count = scheduler.count();
+  for (int turn = Problem::ping_pong ? team : 0; turn < count; turn += teams, parity ^= 1) {
+    typename Loop::Sums sums;
+    epilogue.begin(scheduler[turn], row);
+    if constexpr (teams > 1) turns[team].wait(parity);
+    loop.multiply(sums, row, [&] {
+      if (teams > 1 && lane_index() == 0) turns[(team + 1) % teams].arrive();
+    });
+    if constexpr (teams > 1) loop.skip(teams - 1);
+    epilogue.finish(sums);
+  }
+  epilogue.drain();
+}
+
+template <class Problem>
+CK_DEVICE void gemm(const Problem& problem) {
+  using Layout = SharedLayout<Problem>;
+  static_assert(sizeof(Layout) == Problem::shared_bytes,
+                "the planner counts shared memory wrongly");
+  Layout& memory = shared<Layout>();
+  MainLoop<Problem> loop(problem, shared_address(memory.tiles),
+                         {shared_address(memory.loop_barriers)});
+
+  const int warp = uniform_warp_index();
+  if (warp == 0 && elect_lane()) {
+    prefetch_map(problem.a_map);
+    prefetch_map(problem.b_map);
+    loop.initialize();
+    TileEpilogue<Problem>::initialize({shared_address(memory.epilogue_barriers)});
+    const Barrier turns{shared_address(memory.turns)};
+    for (int i = 0; i < Problem::consumers; ++i) turns[i].initialize(warpgroup_warps);
+    publish_barriers();
+  }
+  sync_block();
+  if constexpr (MainLoop<Problem>::cluster_blocks > 1) sync_cluster();
+
+  // The producer needs few registers, and the consumers share all the rest.
+  constexpr int producer_registers = Problem::consumers == 2 ? 40 : 32;
+  constexpr int consumer_registers = Problem::consumers == 2 ? 232 : 160;
+  if (warp < warpgroup_warps) {
+    shrink_registers<producer_registers>();
+    if (warp == 0 && elect_lane()) produce(problem, loop);
+  } else {
+    grow_registers<consumer_registers>();
+    consume(problem, loop, memory, warp - warpgroup_warps);
+  }
+}
+
+}  // namespace ck::hopper

@@ -1,0 +1,209 @@
+// The products of one tile: the copy engine fills a ring of stages, and warpgroups multiply them.
+#pragma once
+
+#include "arch/hopper/tma.h"
+#include "arch/hopper/wgmma.h"
+#include "kernels/gemm/hopper/scheduler.h"
+
+namespace ck::hopper {
+
+constexpr int stage_depth_bytes = 128;  // of K, in one stage
+
+// One operand's part of a stage: `Extent` values of M or N. `Sharers` blocks of the cluster need
+// the same part; each copies some rows of every box, for all of them.
+template <class T, int Extent, bool AlongK, int Sharers>
+struct StagedOperand {
+  static constexpr int depth = stage_depth_bytes / sizeof(T);
+  static constexpr int bytes = Extent * stage_depth_bytes;
+  static constexpr int row_bytes = AlongK || Extent * sizeof(T) % 128 == 0 ? 128 : 64;
+  static constexpr int box_rows = AlongK ? Extent : depth;
+  static constexpr int box_bytes = box_rows * row_bytes;
+
+  static CK_DEVICE void load(SharedAddress to, const TensorMap& map, int first, int step,
+                             int matrix, int rank, Barrier filled) {
+    const int row = rank % Sharers * (box_rows / Sharers);
+    CK_UNROLL
+    for (int box = 0; box < bytes / box_bytes; ++box) {
+      const int across = first + box * int(row_bytes / sizeof(T));
+      const BoxOrigin at = AlongK ? BoxOrigin{step * depth, first + row, matrix}
+                                  : BoxOrigin{across, step * depth + row, matrix};
+      load_box<Sharers>(to + box * box_bytes + row * row_bytes, map, at, filled);
+    }
+  }
+
+  static CK_DEVICE u64 descriptor(SharedAddress start) {
+    return matrix_descriptor<row_bytes, AlongK ? 0 : box_bytes>(start);
+  }
+
+  // The offset of the values for one instruction, from `first` of M or N.
+  static constexpr CK_DEVICE u32 offset(int first, int instruction) {
+    constexpr int stride = AlongK ? wgmma_depth_bytes : wgmma_depth_bytes / sizeof(T) * row_bytes;
+    return first * stage_depth_bytes + instruction * stride;
+  }
+};
+
+// A place in a ring of `Stages`, with the parity of the laps made.
+template <int Stages>
+struct RingPosition {
+  int stage = 0, lap = 0;
+
+  CK_DEVICE void advance() {
+    if (++stage == Stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+
+  CK_DEVICE void skip(u32 count) {
+    lap ^= (stage + count) / Stages % 2;
+    stage = (stage + count) % Stages;
+  }
+};
+
+template <class Problem>
+struct MainLoop {
+  using A = typename Problem::A;
+  using B = typename Problem::B;
+  using Sum = typename Problem::Accumulator;
+  using Position = RingPosition<Problem::stages>;
+
+  // The matrices of a pair lie side by side in a stage, and one instruction multiplies by both.
+  using StagedA = StagedOperand<A, Problem::tile_m, Problem::a_along_k, Problem::cluster_n>;
+  using StagedB = StagedOperand<B, Problem::tile_n, Problem::b_along_k, Problem::cluster_m>;
+
+  static constexpr int cluster_blocks = Scheduler<Problem>::cluster_blocks;
+  static constexpr int team = Problem::ping_pong ? 1 : Problem::consumers;  // warpgroups on a tile
+  static constexpr int slabs = Problem::tile_m / team / wgmma_rows;         // of each warpgroup
+  static constexpr int slab_sums = Problem::tile_n * Problem::accumulators / 2;
+  static constexpr int stage_bytes = StagedA::bytes + Problem::accumulators * StagedB::bytes;
+  static constexpr int bytes = Problem::stages * stage_bytes;
+  static constexpr int barriers = 2 * Problem::stages;
+
+  // The fp8 instruction keeps about 14 bits of a sum, so each stage's sum is added up outside it.
+  static constexpr bool promotes = sizeof(A) == 1 && is_same<Sum, f32>;
+
+  using Sums = Sum[slabs][slab_sums];
+
+  const Problem& problem;
+  SharedAddress ring;
+  Barrier filled, emptied;
+  Position position;
+
+  CK_DEVICE MainLoop(const Problem& problem, SharedAddress ring, Barrier first)
+      : problem(problem), ring(ring), filled(first), emptied(first[Problem::stages]) {}
+
+  CK_DEVICE void initialize() const {
+    for (int stage = 0; stage < Problem::stages; ++stage) {
+      filled[stage].initialize(1);
+      emptied[stage].initialize(team * warpgroup_warps * cluster_blocks);
+    }
+  }
+
+  // The producer's side, for one thread. Steps past the end of K load zeros.
+  CK_DEVICE void load(const Tile& tile) {
+    const int rank = Scheduler<Problem>::rank();
+    const int a_matrix = problem.a_matrix(tile.batch), b_matrix = problem.b_matrix(tile.batch);
+    const int first = tile.split * int(problem.steps), end = first + int(problem.steps);
+    CK_NO_UNROLL
+    for (int step = first; step < end; ++step, position.advance()) {
+      const SharedAddress a = ring + position.stage * stage_bytes, b = a + StagedA::bytes;
+      const Barrier arrived = filled[position.stage];
+      emptied[position.stage].wait(position.lap ^ 1);
+      arrived.arrive_expecting(stage_bytes);
+      StagedA::load(a, problem.a_map, tile.row, step, a_matrix, rank, arrived);
+      StagedB::load(b, problem.b_map, tile.column, step, b_matrix, rank, arrived);
+      if constexpr (Problem::accumulators == 2) {
+        StagedB::load(b + StagedB::bytes, problem.second_b_map, tile.column, step, b_matrix, rank,
+                      arrived);
+      }
+    }
+  }
+
+  // A block must outlive the arrivals that the others of its cluster send to it.
+  CK_DEVICE void drain() {
+    if constexpr (cluster_blocks > 1) {
+      for (int stage = 0; stage < Problem::stages; ++stage, position.advance()) {
+        emptied[position.stage].wait(position.lap ^ 1);
+      }
+    }
+  }
+
+  // Passes over the stages of tiles that other warpgroups multiply.
+  CK_DEVICE void skip(int tiles) { position.skip(tiles * u32(problem.steps)); }
+
+  // The consumers' side: the sums of the rows from `row` of the next tile. Calls `issued` as soon
+  // as the last product is under way.
+  template <class Issued>
+  CK_DEVICE void multiply(Sums& sums, int row, Issued issued) {
+    if constexpr (promotes) {
+      multiply_promoting(sums, row);
+      issued();
+    } else {
+      // A stage is released one step late, so that the tensor cores always have work queued.
+      int previous = 0;
+      CK_NO_UNROLL
+      for (int step = 0; step < int(problem.steps); ++step, position.advance()) {
+        filled[position.stage].wait(position.lap);
+        begin_products();
+        CK_UNROLL
+        for (int slab = 0; slab < slabs; ++slab) issue(sums[slab], row, slab, step > 0);
+        commit_products();
+        await_products<1>();
+        if (step > 0) release(previous);
+        previous = position.stage;
+      }
+      issued();
+      await_products<0>();
+      release(previous);
+      CK_UNROLL
+      for (int slab = 0; slab < slabs; ++slab) pin_sums(sums[slab]);
+    }
+  }
+
+ private:
+  // While one warpgroup adds, the products of another keep the tensor cores busy.
+  CK_DEVICE void multiply_promoting(Sums& sums, int row) {
+    CK_UNROLL
+    for (int i = 0; i < slabs * slab_sums; ++i) sums[i / slab_sums][i % slab_sums] = 0;
+    CK_NO_UNROLL
+    for (int step = 0; step < int(problem.steps); ++step, position.advance()) {
+      filled[position.stage].wait(position.lap);
+      CK_UNROLL
+      for (int slab = 0; slab < slabs; ++slab) {
+        Sum partial[slab_sums];
+        begin_products();
+        issue(partial, row, slab, false);
+        commit_products();
+        await_products<0>();
+        pin_sums(partial);
+        if (slab == slabs - 1) release(position.stage);
+        CK_UNROLL
+        for (int i = 0; i < slab_sums; ++i) sums[slab][i] += partial[i];
+        pin_sums(sums[slab]);
+      }
+    }
+  }
+
+  CK_DEVICE void issue(Sum (&sums)[slab_sums], int row, int slab, bool add) const {
+    const u32 stage = position.stage * stage_bytes;
+    const u64 a = advance_descriptor(StagedA::descriptor(ring + StagedA::offset(row, 0)), stage);
+    const u64 b = advance_descriptor(StagedB::descriptor(ring + StagedA::bytes), stage);
+    CK_UNROLL
+    for (int i = 0; i < stage_depth_bytes / wgmma_depth_bytes; ++i) {
+      multiply_async<A, B, Problem::a_along_k, Problem::b_along_k>(
+          sums, advance_descriptor(a, StagedA::offset(slab * wgmma_rows, i)),
+          advance_descriptor(b, StagedB::offset(0, i)), add || i > 0);
+    }
+  }
+
+  // Every block that copies into this stage must hear that it is free.
+  CK_DEVICE void release(int stage) const {
+    if constexpr (cluster_blocks == 1) {
+      if (lane_index() == 0) emptied[stage].arrive();
+    } else {
+      if (lane_index() < cluster_blocks) emptied[stage].arrive_in(lane_index());
+    }
+  }
+};
+
+}  // namespace ck::hopper

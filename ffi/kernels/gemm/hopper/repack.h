@@ -1,0 +1,60 @@
+// Copies an operand into a form that the main loop can read: rows that begin at multiples of 16
+// bytes, K along the rows if the type has 8 bits, and the type that is multiplied.
+//
+// The problem has `matrices` of `rows` x `columns` at `from`, read `width` values at a time, and
+// their copies at `to`, whose rows are `pitch` values apart. Nothing reads the padding.
+#pragma once
+
+#include "arch/device.h"
+
+namespace ck::hopper {
+
+// A thread moves a patch whose copy is whole 16-byte vectors.
+template <class Problem>
+CK_DEVICE void repack(const Problem& problem) {
+  using From = typename Problem::From;
+  using To = typename Problem::To;
+  constexpr int vector = 16 / sizeof(To), width = Problem::width;
+  constexpr int height = Problem::transposes ? vector : 1;
+  constexpr int breadth = Problem::transposes ? 8 : vector;
+  // Patches above one another go to adjacent lanes, whose transposed stores then fill sectors.
+  constexpr int stack = Problem::transposes ? 4 : 1;
+
+  const i64 patch = i64(block_index()) * Problem::threads + thread_index();
+  const i64 across = ceil_div(problem.columns, breadth);
+  const i64 down = ceil_div(problem.rows, height * stack);
+  const i64 line = patch / stack / across, matrix = line / down;
+  const i64 row = (line % down * stack + patch % stack) * height;
+  const i64 column = patch / stack % across * breadth;
+  await_previous_kernel();
+  if (matrix >= problem.matrices || row >= problem.rows) return;
+
+  const From* from = problem.from + problem.offset + matrix * problem.matrix_stride +
+                     row * problem.row_stride + column;
+  Vec<From, width> parts[height][breadth / width] = {};
+  CK_UNROLL
+  for (int r = 0; r < height; ++r) {
+    CK_UNROLL
+    for (int c = 0; c < breadth; c += width) {
+      if (row + r < problem.rows && column + c < problem.columns) {
+        parts[r][c / width] = load_vec<width>(from + r * problem.row_stride + c);
+      }
+    }
+  }
+
+  CK_UNROLL
+  for (int v = 0; v < height * breadth / vector; ++v) {
+    Vec<From, vector> values;
+    CK_UNROLL
+    for (int i = 0; i < vector; ++i) {
+      const int r = Problem::transposes ? i : 0, c = Problem::transposes ? v : i;
+      values[i] = parts[r][c / width][c % width];
+    }
+    const i64 offset = Problem::transposes
+                           ? (matrix * problem.columns + column + v) * problem.pitch + row
+                           : (matrix * problem.rows + row) * problem.pitch + column;
+    if (column + v < problem.columns) store_vec(problem.to + offset, convert<To>(values));
+  }
+}
+
+}  // namespace ck::hopper

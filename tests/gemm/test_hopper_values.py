@@ -1,0 +1,137 @@
+"""Hopper's GEMM kernel against float64, in each of its tilings. Sizes leave every tile ragged."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, assert_same_bits, f64, launches, random_array, run
+from support.gemm_cases import Case
+
+import ck_jax as ck
+from ck_jax._ops.gemm.operation import Gemm
+from ck_jax._plan.gemm import hopper, hopper_costs, select
+from ck_jax._plan.gemm.hopper_tiling import Tiling
+
+pytestmark = pytest.mark.gpu
+
+TILINGS = list(hopper_costs._STEP)
+SHARED = Tiling(64, 256)
+PING_PONG = Tiling(128, 128, ping_pong=True)
+LAYOUTS = ["NN", "NT", "TN", "TT"]
+
+
+@pytest.fixture(autouse=True)
+def only_hopper(monkeypatch):
+    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
+        pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(select, "_PLANNERS", (hopper.hopper_plans,))
+
+
+@pytest.fixture
+def tiling(request, monkeypatch):
+    monkeypatch.setattr(hopper_costs, "_STEP", {request.param: hopper_costs._STEP[request.param]})
+    return request.param
+
+
+def in_tilings(*tilings):
+    def name(t):
+        return f"{t.consumers}x{t.rows}x{t.width}{'-ping-pong' * t.ping_pong}"
+
+    return pytest.mark.parametrize("tiling", tilings, indirect=True, ids=name)
+
+
+@dataclass(frozen=True)
+class HopperCase(Case):
+    m: int = 392
+    k: int = 336
+    n: int = 464
+    split_k: int | None = 1
+
+    def operation(self):
+        return Gemm(super().operation().spec)
+
+
+@in_tilings(*TILINGS)
+def test_every_tiling_over_several_waves(tiling):
+    layout = LAYOUTS[TILINGS.index(tiling) % 4]
+    m, n = 24 * tiling.tile_m - 24, 13 * tiling.width - 40
+    HopperCase(m=m, k=200, n=n, layout=layout, out="bfloat16").check()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        HopperCase(a="float16", out="float16", layout="TN", m=128, k=8, n=64),
+        HopperCase(gating="pair", out="bfloat16"),
+        HopperCase(gating="halves"),
+        HopperCase(gating="halves", layout="NT", a_batch=(2,), b_batch=(2,)),
+        HopperCase(a_batch=(2, 1, 3), b_batch=(1, 2, 3), terms=((2, 2, 1, 392, 464),)),
+        HopperCase(a_batch=(3,), terms=((3, 1, 464), (1, 392, 1), (1, 1, 1))),
+        HopperCase(terms=((392, 464),), in_place=True),
+        HopperCase(summed=(-2,), terms=((1, 464),), out="bfloat16"),
+        HopperCase(a_batch=(3,), summed=(-2,), n=461),
+        HopperCase(split_k=3, terms=((1, 464),), summed=(-2,)),
+        HopperCase(split_k=5, gating="pair", deterministic=False),
+        HopperCase(m=256, k=9000, n=264, layout="TN", split_k=None),
+        HopperCase(m=391, k=333, n=461, out="bfloat16", terms=((391, 461),)),
+        HopperCase(m=391, k=333, n=461, layout="TT", gating="halves", a_batch=(2,), b_batch=(2,)),
+        HopperCase(n=462, gating="halves", out="bfloat16"),
+        HopperCase(a="int8", layout="NT"),
+        HopperCase(a="int8", layout="TN", m=391, k=333, n=462, gating="halves"),
+        HopperCase(a="float8_e4m3fn", b="float8_e5m2", layout="NT", out="bfloat16"),
+        HopperCase(a="float8_e5m2", b="float8_e4m3fn"),
+        HopperCase(b="int8"),
+        HopperCase(a="float32", multiply="bfloat16", layout="TN"),
+    ],
+    ids=str,
+)
+def test_problem(case):
+    case.check()
+
+
+def gelu(x):
+    return x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2))
+
+
+@in_tilings(SHARED, PING_PONG, Tiling(128, 192, ping_pong=True))
+def test_long_epilogue_with_whole_operands_and_several_results(tiling):
+    m, k, n = 9000, 72, 528
+    a, b = random_array((m, k), "bfloat16", 0), random_array((k, n), "bfloat16", 1, scale=k**-0.5)
+    bias, residual = random_array((n,), "float32", 2), random_array((m, n), "bfloat16", 3)
+    keep = random_array((m, n), "float32", 4) > 0
+
+    def fused(a, b, bias, residual, keep):
+        def epilogue(acc):
+            hidden = jax.nn.gelu(acc + bias, approximate=False)
+            return jnp.where(keep, hidden, 0) + residual, acc > residual
+
+        return ck.gemm(a, b, epilogue=epilogue, split_k=1)
+
+    y, greater = run(fused, a, b, bias, residual, keep, calls=1)
+    product, magnitude = f64(a) @ f64(b), np.abs(f64(a)) @ np.abs(f64(b)) + 4
+    assert_close(y, keep * gelu(product + bias) + f64(residual), magnitude=magnitude)
+    is_clear = np.abs(product - f64(residual)) > 1e-4
+    np.testing.assert_array_equal(greater[is_clear], (product > f64(residual))[is_clear])
+
+
+def test_fp8_sums_keep_their_small_terms():
+    a = np.ones((128, 16384), jnp.float8_e4m3fn)
+    a[:, 0] = 256
+    y = run(lambda a: ck.gemm(a, a, transpose_b=True, split_k=1), a, calls=1)
+    assert np.abs(y - 81919).max() <= 128
+
+
+@pytest.mark.parametrize("split_k", [1, 4])
+@in_tilings(SHARED, PING_PONG)
+def test_repeats_bit_for_bit(tiling, split_k):
+    case = HopperCase(m=4000, k=1000, n=2000, terms=((4000, 2000),), summed=(-2,), split_k=split_k)
+    operands = jax.device_put(case.operands())
+    assert any(name.startswith("gemm_hopper") for name in launches(case, *operands))
+    fn = jax.jit(case)
+    first = fn(*operands)
+    for _ in range(10):
+        for result, expected in zip(fn(*operands), first, strict=True):
+            assert_same_bits(result, expected)
