@@ -1,0 +1,97 @@
+"""Each buffer's element at a `Site`, as C++ expressions over sizes that are kernel arguments."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ck_jax._plan.launch import Argument, Buffer
+from ck_jax._plan.rows.sweep import Sweep, Way
+from ck_jax._plan.rows.task import Axes, spanned
+from ck_jax._plan.sizes import Size, product
+
+
+@dataclass
+class Indexing:
+    sweep: Sweep
+    generic: bool  # one text for any number of rows: every buffer has a row stride, if only of 0
+    arguments: dict[str, Argument] = field(default_factory=dict)
+
+    def _argument(self, name: str, value: Size) -> str:
+        self.arguments[name] = value
+        return name
+
+    def _runs(self, axes: Axes, buffer: Buffer, alone: int | None) -> Iterator[tuple[Axes, bool]]:
+        """`axes` in runs that are one axis to the buffer, each with whether the buffer spans it."""
+        own = spanned(buffer.shape)
+
+        def key(axis: int) -> object:
+            # Constant while both `axes` and `own` advance together.
+            return axis in own and (own.index(axis) - axes.index(axis), axis == alone)
+
+        for run_key, run in itertools.groupby(axes, key):
+            yield tuple(run), run_key is not False
+
+    def _coordinate(self, index: str, axes: Axes, run: Axes, name: str) -> str:
+        """The position along `run`, given the flat `index` over `axes`."""
+        inner = axes[axes.index(run[-1]) + 1 :]
+        if not inner and run[0] == axes[0]:
+            return f"at.{index}"
+
+        def divisor(part: Axes, suffix: str) -> str:
+            size = self.sweep.task.size(part)
+            # Columns are divided at every vector; by a constant, that is a multiplication.
+            if index == "column" and isinstance(size, int):
+                return str(size)
+            return self._argument(f"{name}_{suffix}", size)
+
+        value = f"Unsigned<sizeof(at.{index})>(at.{index})"
+        if inner:
+            value = f"{value} / {divisor(inner, 'inner')}"
+        if run[0] != axes[0]:
+            value = f"{value} % {divisor(run, 'size')}"
+        return f"i64({value})"
+
+    def _parts(self, way: Way) -> dict[str, Axes]:
+        """The indices that locate an element; one that a launch reduces over does not."""
+        sweep = self.sweep
+        parts = {"group": sweep.groups, "row": sweep.rows, "column": sweep.columns}
+        parts.pop({"down": "row", "across": "column", "each": ""}[way], None)
+        return parts
+
+    def _scaled(self, coordinate: str, buffer: Buffer, axis: int, name: str) -> str:
+        if axis == spanned(buffer.shape)[-1]:
+            return coordinate
+        stride = product(buffer.shape[len(buffer.shape) + axis + 1 :])
+        return f"{coordinate} * {self._argument(f'{name}_stride', stride)}"
+
+    def offset(self, name: str, buffer: Buffer, way: Way = "each", step: int = 1) -> str:
+        terms = []
+        for index, axes in self._parts(way).items():
+            runs = [
+                run for run, spans in self._runs(axes, buffer, -1 if step > 1 else None) if spans
+            ]
+            if self.generic and index == "row" and runs in ([], [axes]):
+                stride = product(buffer.shape[len(buffer.shape) + axes[-1] + 1 :]) if runs else 0
+                terms.append(f"at.row * {self._argument(f'{name}_row_stride', stride)}")
+                continue
+            for k, run in enumerate(runs):
+                label = f"{name}_{index}{k or ''}"
+                coordinate = self._coordinate(index, axes, run, label)
+                if run[-1] == -1 and step > 1:
+                    coordinate = f"{coordinate} / {step}"
+                terms.append(self._scaled(coordinate, buffer, run[-1], label))
+        reduced = {"down": self.sweep.rows, "across": self.sweep.columns, "each": ()}[way]
+        if reduced and buffer.shape[reduced[-1]] != 1:
+            part = "chunk" if way == "down" else "segment"
+            terms.append(self._scaled(f"at.{part}", buffer, reduced[-1], f"{name}_{part}"))
+        return " + ".join(terms) or "0"
+
+    def ownership(self, name: str, buffer: Buffer, way: Way, step: int) -> str:
+        """True at one of the sites that share an element of `buffer`."""
+        conditions = ["at.offset == 0"] if way == "across" else []
+        for index, axes in self._parts(way).items():
+            for k, (run, spans) in enumerate(self._runs(axes, buffer, -1 if step > 1 else None)):
+                if not spans or (run[-1] == -1 and step > 1):
+                    coordinate = self._coordinate(index, axes, run, f"{name}_owner_{index}{k}")
+                    conditions.append(f"{coordinate}{f' % {step}' if spans else ''} == 0")
+        return " && ".join(conditions) or "true"

@@ -1,0 +1,226 @@
+"""Cuts a task into launches.
+
+Where a row fits on chip, one launch reads it once and does everything. Otherwise a first launch
+reduces parts of the rows, a small one merges those parts, and the rest of the program follows with
+the merged values as operands. Sums over rows always end in such a small launch: there are no
+atomics, so results repeat bit for bit.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.program import Node, Result
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.launch import Buffer, Launch, Plan
+from ck_jax._plan.rows import tiling as tilings
+from ck_jax._plan.rows.source import launch_of
+from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep
+from ck_jax._plan.rows.task import Axes, Task, TaskBuilder, reshaped, spanned
+from ck_jax._plan.rows.tiling import Tiling
+from ck_jax._plan.sizes import Size
+
+_SHORTEST_RUN_BYTES = 64  # of a row that lies in pieces; below this, most of each fetch is wasted
+
+
+def summing(pairs: Sequence[tuple[Buffer, Buffer]]) -> Task:
+    """The task that sums partial results of one shape into their results."""
+    builder = TaskBuilder()
+    for partials, result in pairs:
+        axes = tuple(axis for axis in spanned(partials.shape) if result.shape[axis] == 1)
+        builder.store(Result(builder.load(partials), result.dtype, False, axes, axes), result)
+    return builder.finish(pairs[0][0].shape, finishing=True)
+
+
+def _goal(result: Result, buffer: Buffer) -> Goal:
+    return Goal(
+        result.node, buffer.shape, buffer, result.summed, "sum", result.saturate, result.step
+    )
+
+
+class Schedule:
+    """Collects the launches and scratch buffers of one plan. With no `first_scratch`, it may use none."""
+
+    def __init__(
+        self, name: str, arch: Architecture, first_scratch: int | None, generic: bool = False
+    ) -> None:
+        self._name, self._arch, self._generic = name, arch, generic
+        self._first_scratch = first_scratch
+        self._launches: list[Launch] = []
+        self._scratch: list[Buffer] = []
+
+    def plan(self, task: Task) -> Plan:
+        self._run(task)
+        return Plan(tuple(self._launches), tuple(self._scratch))
+
+    def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
+        assert self._first_scratch is not None
+        self._scratch.append(Buffer(self._first_scratch + len(self._scratch), shape, dtype))
+        return self._scratch[-1]
+
+    def _run(self, task: Task) -> None:
+        goals = list(map(_goal, task.program.results, task.results))
+        if not task.row:
+            self._launch_segmented(best_sweep(task, goals))
+            return
+        sweep = best_sweep(task, goals, task.row)
+        choose = tilings.generic_rows if self._generic else tilings.whole_rows
+        if _suits_whole_rows(sweep) and (tiling := choose(sweep, self._arch)):
+            self._launch(sweep, tiling)
+        else:
+            self._run_in_parts(task, goals)
+
+    def _launch_segmented(self, sweep: Sweep) -> list[Buffer]:
+        single = self._first_scratch is None
+        if single and any(sweep.way(goal) != "down" for goal in sweep.goals if goal.axes):
+            (goal,) = sweep.goals
+            kept = tuple(axis for axis in sweep.task.axes if axis not in goal.axes)
+            sweep = Sweep(sweep.task, sweep.goals, kept, goal.axes)
+        return self._launch(sweep, tilings.segmented(sweep, self._arch, single_chunk=single))
+
+    def _launch(self, sweep: Sweep, tiling: Tiling) -> list[Buffer]:
+        """Adds the launch, and those that finish its sums. Returns where it stores each goal."""
+        buffers = [self._destination(sweep, tiling, goal) for goal in sweep.goals]
+        name = self._name + ("_finish" if sweep.task.finishing else "")
+        generic = self._generic and bool(sweep.reductions) and sweep.columns == sweep.task.row
+        self._launches.append(launch_of(name, sweep, tiling, buffers, self._arch, generic))
+        unfinished = defaultdict(list)
+        for goal, buffer in zip(sweep.goals, buffers, strict=True):
+            if goal.buffer not in (None, buffer):
+                unfinished[buffer.shape].append((buffer, goal.buffer))
+        for pairs in unfinished.values():
+            self._run(summing(pairs))
+        return buffers
+
+    def _destination(self, sweep: Sweep, tiling: Tiling, goal: Goal) -> Buffer:
+        sizes = {axis: sweep.task.shape[axis] for axis in goal.axes}
+        way = sweep.way(goal)
+        if way != "each":
+            axes = sweep.rows if way == "down" else sweep.columns
+            parts = tiling.chunks if way == "down" else 1 if tiling.clustered else tiling.segments
+            sizes |= dict.fromkeys(axes, 1) | dict.fromkeys(axes[-1:], parts)
+        shape = reshaped(goal.shape, sizes)
+        if goal.buffer is not None and shape == goal.buffer.shape:
+            return goal.buffer
+        return self._allocate(shape, sweep.task.program.nodes[goal.node].dtype)
+
+    def _run_in_parts(self, task: Task, goals: Sequence[Goal]) -> None:
+        if self._generic:
+            raise UnsupportedError("no standard instance covers these rows")
+        ready = _first_reductions(task)
+        # A sum that needs no reduction is taken now, while its terms are being computed anyway.
+        early = [g for g in goals if g.axes and not _reductions_under(task, g.node)]
+        merging = TaskBuilder()
+        known, shape = self._reduce_parts(task, ready, early, merging)
+
+        later = [k for k, goal in enumerate(goals) if goal not in early]
+        settled = _settled_nodes(task, ready)
+        rest = TaskBuilder()
+        loaded: dict[int, int] = {}
+        remaining = []
+        for k in later:
+            result, buffer = task.program.results[k], task.results[k]
+            if result.node in settled and buffer.shape == _without(task.row, task.shape):
+                merging.store(replace(result, node=merging.copy(task, result.node, known)), buffer)
+                if result.dtype == task.program.nodes[result.node].dtype and not result.saturate:
+                    loaded[result.node] = rest.load(buffer)
+            else:
+                remaining.append((result, buffer))
+        roots = [result.node for result, _ in remaining]
+        inner = task.program.ancestors(roots, settled)
+        for node in sorted(
+            settled & {*roots, *(a for i in inner for a in task.program.nodes[i].args)}
+        ):
+            if node not in loaded:
+                dtype = task.program.nodes[node].dtype
+                buffer = self._allocate(_without(task.row, task.shape), dtype)
+                merging.store(Result(merging.copy(task, node, known), dtype), buffer)
+                loaded[node] = rest.load(buffer)
+        self._run(merging.finish(shape, finishing=True))
+
+        for result, buffer in remaining:
+            rest.store(replace(result, node=rest.copy(task, result.node, loaded)), buffer)
+        if remaining:
+            self._run(rest.finish(task.shape, repeats=True))
+
+    def _reduce_parts(
+        self, task: Task, ready: Sequence[int], early: Sequence[Goal], merging: TaskBuilder
+    ) -> tuple[dict[int, int], tuple[Size, ...]]:
+        """Launches the `ready` reductions on parts of the rows, and has `merging` complete them.
+
+        Returns its node for each, and the shape of the partial results.
+        """
+        nodes = task.program.nodes
+        shape = _without(task.row, task.shape)
+        goals = [Goal(nodes[i].args[0], shape, None, task.row, nodes[i].op) for i in ready]
+        averaged = [nodes[i].dtype for i in ready if nodes[i].op in ("mean", "variance")]
+        if averaged:  # parts differ in size, so count their elements
+            one = Node("constant", averaged[0], param=np.ones((), averaged[0]).tobytes())
+            task = replace(task, program=replace(task.program, nodes=(*nodes, one)))
+            goals.append(Goal(len(nodes), shape, None, task.row))
+        buffers = self._launch_segmented(best_sweep(task, [*goals, *early]))
+        parts = {i: merging.load(buffer) for i, buffer in zip(ready, buffers, strict=False)}
+        axes = tuple(axis for axis in spanned(buffers[0].shape) if axis in task.row)
+
+        def reduce(op: str, dtype: str, node: int) -> int:
+            return merging.add(op, dtype, node, axes=axes) if axes else node
+
+        def average(dtype: str, node: int) -> int:
+            count = merging.add("convert", dtype, merging.load(buffers[len(ready)]))
+            total = reduce("sum", dtype, merging.add("mul", dtype, count, node))
+            return merging.add("true_divide", dtype, total, reduce("sum", dtype, count))
+
+        known: dict[int, int] = {}
+        for i in ready:
+            op, dtype = nodes[i].op, nodes[i].dtype
+            if op == "variance":  # within the parts, plus between them
+                mean = nodes[i].args[1]
+                apart = merging.add("sub", dtype, parts[mean], known[mean])
+                between = merging.add("mul", dtype, apart, apart)
+                known[i] = average(dtype, merging.add("add", dtype, parts[i], between))
+            else:
+                known[i] = average(dtype, parts[i]) if op == "mean" else reduce(op, dtype, parts[i])
+        return known, buffers[0].shape
+
+
+def _without(axes: Axes, shape: tuple[Size, ...]) -> tuple[Size, ...]:
+    return reshaped(shape, dict.fromkeys(axes, 1))
+
+
+def _suits_whole_rows(sweep: Sweep) -> bool:
+    task = sweep.task
+    if task.finishing:
+        return True
+    # Its sums would be kept for each column, only to be added up afterwards.
+    if any(0 < len(set(goal.axes).intersection(task.row)) < len(task.row) for goal in sweep.goals):
+        return False
+    if task.row == task.axes[-len(task.row) :]:
+        return True
+    narrowest = min(bits(buffer.dtype) for buffer in sweep.operands)
+    return sweep.run_length(task.shape) * narrowest >= 8 * _SHORTEST_RUN_BYTES
+
+
+def _reductions_under(task: Task, node: int) -> set[int]:
+    return set(task.reductions).intersection(task.program.ancestors([node]))
+
+
+def _first_reductions(task: Task) -> list[int]:
+    """Those that wait for no other. A variance does not wait for its mean."""
+    nodes = task.program.nodes
+    return [i for i in task.reductions if not _reductions_under(task, nodes[i].args[0])]
+
+
+def _settled_nodes(task: Task, ready: Sequence[int]) -> set[int]:
+    """The values, one for each row, that the `ready` reductions settle."""
+    settled, waiting = set(ready), set(task.reductions).difference(ready)
+    for index, node in enumerate(task.program.nodes):
+        if not waiting.isdisjoint(node.args):
+            waiting.add(index)
+        elif index not in waiting and not settled.isdisjoint(node.args):
+            if task.varies[index].isdisjoint(task.row) and node.op != "block_max":
+                settled.add(index)
+    return settled

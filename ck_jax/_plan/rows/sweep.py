@@ -1,0 +1,172 @@
+"""One launch, before it is tiled: the roles of the space's axes, and what is stored."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from ck_jax._fusion.dtypes import bits, is_float
+from ck_jax._plan.launch import Buffer
+from ck_jax._plan.rows.task import Axes, Task, spanned
+from ck_jax._plan.sizes import Size, typical
+
+# How a launch serves a goal. It reduces "down" the rows that a block visits, or "across" the
+# columns of a block's segment; or it stores "each" value and leaves any reduction to the next.
+Way = Literal["down", "across", "each"]
+
+_FEW_ROWS = 64  # too few to keep a block busy
+
+
+@dataclass(frozen=True)
+class Goal:
+    """A node to store, after reducing it over `axes` if there are any."""
+
+    node: int
+    shape: tuple[Size, ...]  # of the complete result
+    buffer: Buffer | None = None  # where that goes; None if only partial results are wanted
+    axes: Axes = ()
+    op: str = "sum"
+    saturate: bool = False
+    step: int = 1
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Threads lie along `columns` and loop over `rows`. The other axes are groups."""
+
+    task: Task
+    goals: tuple[Goal, ...]
+    columns: Axes
+    rows: Axes
+
+    @property
+    def groups(self) -> Axes:
+        return tuple(axis for axis in self.task.axes if axis not in self.columns + self.rows)
+
+    @property
+    def width(self) -> Size:
+        return self.task.size(self.columns)
+
+    def way(self, goal: Goal) -> Way:
+        ways: list[Way] = ["each"]
+        if goal.axes and set(goal.axes) >= set(self.columns):
+            ways.append("across")
+        if self.rows and set(goal.axes) >= set(self.rows):
+            ways.append("down")
+        return min(reversed(ways), key=lambda way: self._partial_share(goal, way))
+
+    def _partial_share(self, goal: Goal, way: Way) -> float:
+        """What serving `goal` this way costs, in partial results for each element of the space."""
+        if way == "each" and goal.op != "sum":
+            return math.inf
+        collapsed = [a for a in self.task.axes if goal.shape[a] == 1 and a not in goal.axes]
+        # Merging across threads has its price even when the columns are many.
+        reduced = {"down": self.task.size(self.rows), "across": self.width, "each": 1}[way]
+        shrink = min(typical(reduced), 256) if way == "across" else typical(reduced)
+        return 1 / (shrink * typical(self.task.size(collapsed)))
+
+    @cached_property
+    def operands(self) -> list[Buffer]:
+        return self.task.operands_of(goal.node for goal in self.goals)
+
+    @cached_property
+    def reductions(self) -> list[int]:
+        """The nodes that the kernel reduces across a row, or across blocks of it."""
+        nodes = self.task.program.ancestors(goal.node for goal in self.goals)
+        is_block = [self.task.program.nodes[i].op == "block_max" for i in nodes]
+        return [
+            i
+            for i, block in zip(nodes, is_block, strict=True)
+            if block or i in self.task.reductions
+        ]
+
+    @property
+    def merges_across(self) -> bool:
+        return bool(self.reductions) or any(self.way(goal) == "across" for goal in self.goals)
+
+    @property
+    def accumulated(self) -> list[Goal]:
+        return [goal for goal in self.goals if self.way(goal) == "down"]
+
+    def varies_by_row(self, buffer: Buffer) -> bool:
+        return not self.rows or not set(self.rows).isdisjoint(spanned(buffer.shape))
+
+    def varies_by_column(self, shape: tuple[Size, ...]) -> bool:
+        return not set(self.columns).isdisjoint(spanned(shape))
+
+    def run_length(self, shape: tuple[Size, ...]) -> int:
+        """How many neighbouring columns are adjacent in a buffer of `shape`, or are one element.
+
+        Runs start at multiples of this. If it is not known, this is a divisor of it.
+        """
+        remaining = list(spanned(shape))
+        inside = bool(self.columns) and self.columns[-1] in remaining
+        length = 1
+        for axis in reversed(self.columns):
+            if (remaining[-1:] != [axis]) if inside else (axis in remaining):
+                break
+            remaining = remaining[:-1] if inside else remaining
+            size = self.task.shape[axis]
+            length *= size if isinstance(size, int) else 1
+        return length
+
+    @cached_property
+    def vector(self) -> int:
+        """How many neighbouring columns a thread takes at once: up to 16 bytes of them.
+
+        The order of a row's sums follows from it, so it does not depend on the rows: only on the
+        operands that are reduced, if any are.
+        """
+        operands = self.task.operands_of(self.reductions) if self.reductions else self.operands
+        moved = [*operands, *(g.buffer for g in self.goals if g.buffer and not self.reductions)]
+        if not self.reductions:
+            moved = [buffer for buffer in moved if self.varies_by_row(buffer)]
+        widths = [
+            bits(b.dtype) for b in moved if is_float(b.dtype) and self.varies_by_column(b.shape)
+        ]
+        narrowest = min(widths, default=16)
+        # Beside a wider type, half as many keep every access of a wave contiguous.
+        longest = 128 // max(narrowest, 16) if self.reductions else 128 // max([*widths, 16])
+        return math.gcd(max(longest, 2), self.run_length(self.task.shape), *self.task.blocks)
+
+    def cost(self) -> float:
+        """A rough time, beyond that of moving each operand once."""
+        partials = sum(self._partial_share(g, self.way(g)) for g in self.goals if g.axes)
+        divided = sum(
+            0 < len(set(spanned(buffer.shape)).intersection(self.columns)) < len(self.columns)
+            for buffer in self.operands
+        )
+        narrow = 0.2 * (typical(self.width) < 64) + 0.4 / self.vector
+        return 4 * partials + 0.02 * divided + narrow
+
+
+def _row_choices(task: Task, goals: Sequence[Goal], columns: Axes) -> Iterator[Axes]:
+    others = tuple(axis for axis in task.axes if axis not in columns)
+    reduced = [tuple(a for a in others if a in goal.axes) for goal in goals]
+    if any(reduced):
+        yield tuple(axis for axis in others if all(axis in axes for axes in reduced if axes))
+        yield from filter(None, reduced)
+    # The last axes along which every operand either runs or stays: their rows need no division.
+    shapes = [buffer.shape for buffer in task.operands]
+    start = len(others) - 1
+    while start > 0 and all((s[others[start - 1]] == 1) == (s[others[-1]] == 1) for s in shapes):
+        start -= 1
+    last = others[start:]
+    yield last if typical(task.size(last)) >= _FEW_ROWS else others
+
+
+def best_sweep(task: Task, goals: Sequence[Goal], columns: Axes | None = None) -> Sweep:
+    """The cheapest sweep for `goals`: over the given columns, or over some of the last axes."""
+    if columns is not None:
+        choices = [columns]
+    elif task.blocks or not task.axes:
+        choices = [task.axes[-1:]]
+    else:
+        choices = [task.axes[start:] for start in range(len(task.axes))]
+    sweeps = [
+        Sweep(task, tuple(goals), choice, rows)
+        for choice in choices
+        for rows in _row_choices(task, goals, choice)
+    ]
+    return min(sweeps, key=Sweep.cost)

@@ -1,0 +1,114 @@
+"""A program with the buffers that it reads and writes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ck_jax._fusion.program import REDUCTIONS, Builder, Node, Program, Result
+from ck_jax._plan.launch import Buffer
+from ck_jax._plan.sizes import Size, product
+
+Axes = tuple[int, ...]  # counted from the end, in order, and none of size 1
+
+
+def spanned(shape: tuple[Size, ...]) -> Axes:
+    return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
+
+
+def reshaped(shape: tuple[Size, ...], sizes: Mapping[int, Size]) -> tuple[Size, ...]:
+    return tuple(sizes.get(axis, shape[axis]) for axis in range(-len(shape), 0))
+
+
+@dataclass(frozen=True)
+class Task:
+    program: Program
+    operands: tuple[Buffer, ...]
+    results: tuple[Buffer, ...]
+    shape: tuple[Size, ...]  # of the space
+    finishing: bool = False  # it merges another launch's partial results, which are few and cached
+    repeats: bool = False  # an earlier launch has just read its operands
+
+    @property
+    def axes(self) -> Axes:
+        return spanned(self.shape)
+
+    def size(self, axes: Iterable[int]) -> Size:
+        return product(self.shape[axis] for axis in axes)
+
+    @cached_property
+    def reductions(self) -> list[int]:
+        return [i for i, node in enumerate(self.program.nodes) if node.op in REDUCTIONS]
+
+    @property
+    def row(self) -> Axes:
+        """The axes of the reductions, which all share them."""
+        axes = self.program.nodes[self.reductions[0]].param if self.reductions else ()
+        assert isinstance(axes, tuple)
+        return axes
+
+    @cached_property
+    def blocks(self) -> list[int]:
+        """The lengths of the runs of the last axis that a thread's vector must not straddle."""
+        lengths = [node.param for node in self.program.nodes if node.op == "block_max"]
+        steps = [result.step for result in self.program.results if result.step != 1]
+        return [length for length in (*lengths, *steps) if isinstance(length, int)]
+
+    @cached_property
+    def varies(self) -> list[frozenset[int]]:
+        """For each node, the axes along which it does."""
+        varies: list[frozenset[int]] = []
+        for node in self.program.nodes:
+            axes = frozenset[int]().union(*(varies[arg] for arg in node.args))
+            if node.op == "input":
+                assert isinstance(node.param, int)
+                axes = frozenset(spanned(self.operands[node.param].shape))
+            varies.append(axes.difference(self.row) if node.op in REDUCTIONS else axes)
+        return varies
+
+    def operands_of(self, nodes: Iterable[int]) -> list[Buffer]:
+        """The operands that `nodes` depend on."""
+        inputs = (self.program.nodes[i] for i in self.program.ancestors(nodes))
+        return [
+            self.operands[n.param] for n in inputs if n.op == "input" and isinstance(n.param, int)
+        ]
+
+
+class TaskBuilder:
+    """Builds a task from new nodes and from parts of another."""
+
+    def __init__(self) -> None:
+        self._builder = Builder()
+        self._operands: dict[Buffer, int] = {}
+        self._results: list[tuple[Result, Buffer]] = []
+
+    def add(self, op: str, dtype: str, *args: int, axes: Axes | None = None) -> int:
+        return self._builder.add(Node(op, dtype, args, axes))
+
+    def load(self, buffer: Buffer) -> int:
+        if buffer not in self._operands:
+            self._operands[buffer] = self._builder.input(buffer.dtype)
+        return self._operands[buffer]
+
+    def copy(self, task: Task, root: int, known: dict[int, int]) -> int:
+        """Node `root` of `task`. `known` maps its nodes to those that stand for them, and grows."""
+        for index in task.program.ancestors([root], known):
+            node = task.program.nodes[index]
+            if node.op == "input" and isinstance(node.param, int):
+                known[index] = self.load(task.operands[node.param])
+            else:
+                known[index] = self._builder.add(
+                    replace(node, args=tuple(known[a] for a in node.args))
+                )
+        return known[root]
+
+    def store(self, result: Result, buffer: Buffer) -> None:
+        self._results.append((result, buffer))
+
+    def finish(
+        self, shape: tuple[Size, ...], *, finishing: bool = False, repeats: bool = False
+    ) -> Task:
+        results = [result for result, _ in self._results]
+        program, kept = self._builder.finish(results).pruned(results)
+        operands = list(self._operands)
+        buffers = tuple(buffer for _, buffer in self._results)
+        return Task(program, tuple(operands[k] for k in kept), buffers, shape, finishing, repeats)

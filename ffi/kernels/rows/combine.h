@@ -1,0 +1,117 @@
+// Merges the threads' reducers: across a row, and down a column. Always in one fixed order.
+
+#pragma once
+
+#include "arch/device.h"
+#if defined(CK_FAMILY_HOPPER)
+#include "arch/hopper/mailbox.h"
+#endif
+
+namespace ck::rows {
+
+// Afterwards each run of `lanes` lanes, a power of two, holds the merge of the run.
+template <class Reducer>
+CK_DEVICE void merge_lanes(Reducer& reducer, int lanes) {
+  CK_UNROLL
+  for (int mask = 1; mask < wave_size; mask *= 2) {
+    if (mask < lanes) reducer.merge(shuffle_xor(reducer, mask));
+  }
+}
+
+// Merges `count` reducers over each run of `threads` neighbouring threads: a power of two, or whole
+// waves. `post` and `collect` are apart so that one barrier can serve several reductions.
+//
+// The board alternates between two halves, row by row. A wave can reach the same half again only
+// through another row's barrier, which every reader of that half has to reach first.
+template <class Reducer, int count, int block_threads, int id>
+struct BlockMerge {
+  struct Board {
+    Reducer of_wave[2][count][block_threads / wave_size];
+  };
+
+  static CK_DEVICE void post(Reducer (&reducers)[count], int threads, int turn) {
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) {
+      merge_lanes(reducers[i], threads);
+      if (threads > wave_size && lane_index() == 0) {
+        store(&shared<Board>().of_wave[turn & 1][i][thread_index() / wave_size], reducers[i]);
+      }
+    }
+  }
+
+  static CK_DEVICE void collect(Reducer (&reducers)[count], int threads, int turn) {
+    if (threads <= wave_size) return;
+    const int waves = threads / wave_size;
+    const int first = thread_index() / threads * waves;
+    CK_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const Reducer* posted = &shared<Board>().of_wave[turn & 1][i][first];
+      reducers[i] = load(posted);
+      for (int wave = 1; wave < waves; ++wave) reducers[i].merge(load(posted + wave));
+    }
+  }
+};
+
+// The same for one reducer over all threads of a cluster of blocks, which share one row.
+template <class Reducer, int blocks, int block_threads, int id>
+struct ClusterMerge;
+
+#if defined(CK_FAMILY_HOPPER)
+template <class Reducer, int blocks, int block_threads, int id>
+struct ClusterMerge {
+  static constexpr int waves = block_threads / wave_size;
+  using Mailbox = hopper::Mailbox<Reducer, blocks * waves, id>;
+
+  static CK_DEVICE void open() { Mailbox::open(); }
+
+  static CK_DEVICE void post(Reducer (&reducers)[1], int, int turn) {
+    merge_lanes(reducers[0], wave_size);
+    const int sender = block_index() % blocks * waves + thread_index() / wave_size;
+    if (lane_index() < blocks) Mailbox::send(reducers[0], lane_index(), sender, turn);
+  }
+
+  static CK_DEVICE void collect(Reducer (&reducers)[1], int, int turn) {
+    const Reducer* posted = Mailbox::receive(turn);
+    reducers[0] = {};
+    for (int i = lane_index(); i < blocks * waves; i += wave_size) {
+      reducers[0].merge(load(posted + i));
+    }
+    merge_lanes(reducers[0], wave_size);
+  }
+};
+#endif
+
+// Merges, by halving, the `reducers` of a block's `rows` rows of threads into the first row's.
+template <int block_threads, class Reducer, int N>
+CK_DEVICE void merge_rows(Reducer (&reducers)[N], int row_threads, int rows) {
+  // As many at once as a board of 16 KB holds.
+  constexpr int fitting = max(1, 16384 / (block_threads * int(sizeof(Reducer))));
+  constexpr int batch = min(N, fitting);
+  struct Board {
+    Reducer of_thread[batch][block_threads];
+  };
+  auto& board = shared<Board>().of_thread;
+  const int thread = thread_index();
+  const int row = thread / row_threads;
+  CK_UNROLL
+  for (int first = 0; first < N; first += batch) {
+    const int count = min(batch, N - first);
+    for (int remaining = rows; remaining > 1; remaining = ceil_div(remaining, 2)) {
+      const int half = ceil_div(remaining, 2);
+      if (half <= row && row < remaining) {
+        CK_UNROLL
+        for (int i = 0; i < count; ++i) store(&board[i][thread], reducers[first + i]);
+      }
+      sync_block();
+      if (row + half < remaining) {
+        CK_UNROLL
+        for (int i = 0; i < count; ++i) {
+          reducers[first + i].merge(load(&board[i][thread + half * row_threads]));
+        }
+      }
+    }
+    sync_block();
+  }
+}
+
+}  // namespace ck::rows

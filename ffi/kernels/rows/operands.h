@@ -1,0 +1,134 @@
+// How a generated `Problem` describes its buffers and reductions, and how a vector of them moves.
+
+#pragma once
+
+#include "arch/device.h"
+
+namespace ck::rows {
+
+// Where a thread is. The problem turns this into each buffer's address.
+template <class Column>
+struct Site {
+  i64 group;
+  i64 row;
+  Column column;  // of a vector's first element
+  int offset;     // the same, counted from the start of this block's segment
+  int chunk;
+  int segment;
+
+  CK_DEVICE Site operator+(int columns) const {
+    return {group, row, column + columns, offset + columns, chunk, segment};
+  }
+};
+
+// How the neighbouring columns of one vector lie in a buffer.
+enum class Access { contiguous, same_element, scattered };
+
+// When an input is loaded.
+enum class Load {
+  streamed,  // with each row, and never again by anyone: it need not stay in the nearest cache
+  per_row,
+  held,     // once: it is the same for every row
+  fetched,  // the same for every row, but registers are short: at each use, from the cache
+};
+
+// `stages` has a bit for each stage that reads it.
+template <class T, Access access_, Load load_, unsigned stages>
+struct Input {
+  using Type = T;
+  static constexpr Access access = access_;
+  static constexpr Load load = load_;
+  static constexpr bool is_read_in(int stage) { return stages >> stage & 1; }
+};
+
+// A `Value` that `stage` computes, cast to the buffer's type as it is stored. With a `Reducer`, it
+// is first reduced down each column, over the rows that a block visits.
+template <class Value_, Access access_, int stage_, bool saturates_, class Reducer_ = void>
+struct Output {
+  using Value = Value_;
+  using Reducer = Reducer_;
+  static constexpr Access access = access_;
+  static constexpr int stage = stage_;
+  static constexpr bool saturates = saturates_;
+  static constexpr bool accumulates = !is_same<Reducer, void>;
+};
+
+// A reduction across the columns of a row, or across each `block` of them, that ends `stage`.
+template <class Reducer_, int stage_, int block_ = 0>
+struct Reduction {
+  using Reducer = Reducer_;
+  static constexpr int stage = stage_;
+  static constexpr int block = block_;
+};
+
+template <class... Items>
+struct List {
+  static constexpr int size = sizeof...(Items);
+
+  template <template <class> class Storage>
+  using Each = Tuple<Storage<Items>...>;
+
+  // Calls `body(Index<k>{}, Item{})` for each item, in order.
+  template <class Body>
+  static CK_DEVICE void for_each(Body&& body) {
+    static_for<size>([&](auto k) {
+      Tuple<Items...> items;
+      body(k, get<decltype(k)::value>(items));
+    });
+  }
+};
+
+template <int N, class In, class Problem, class K, class Column>
+CK_DEVICE Vec<typename In::Type, N> read(const Problem& problem, K k, const Site<Column>& site) {
+  if constexpr (In::access == Access::contiguous && In::load == Load::streamed) {
+    return load_vec_once<N>(problem.input(k, site));
+  } else if constexpr (In::access == Access::contiguous) {
+    return load_vec<N>(problem.input(k, site));
+  } else {
+    Vec<typename In::Type, N> values{};
+    CK_UNROLL
+    for (int i = 0; i < N; ++i) {
+      values[i] = load(problem.input(k, In::access == Access::scattered ? site + i : site));
+    }
+    return values;
+  }
+}
+
+template <class T, int N>
+CK_DEVICE void store_elements(T* address, const Vec<Unpacked<T>, N>& values) {
+  if constexpr (is_same<T, i4>) {
+    Vec<u8, N / 2> pairs{};
+    CK_UNROLL
+    for (int i = 0; i < N / 2; ++i) pairs[i] = (values[2 * i] & 15) | values[2 * i + 1] << 4;
+    store_vec(reinterpret_cast<u8*>(address), pairs);
+  } else {
+    store_vec(address, values);
+  }
+}
+
+template <class Out, class T, class Values>
+CK_DEVICE auto cast_for(const T*, const Values& values) {
+  if constexpr (Out::saturates) {
+    return saturate<T>(values);
+  } else {
+    return convert<T>(values);
+  }
+}
+
+// Several sites share an element of a buffer that is smaller than the space; its owner stores it.
+template <class Out, class Problem, class K, class Column, int N>
+CK_DEVICE void write(const Problem& problem, K k, const Site<Column>& site,
+                     const Vec<typename Out::Value, N>& values) {
+  if constexpr (Out::access == Access::contiguous) {
+    auto* address = problem.output(k, site);
+    if (problem.owns(k, site)) store_elements(address, cast_for<Out>(address, values));
+  } else {
+    CK_UNROLL
+    for (int i = 0; i < (Out::access == Access::scattered ? N : 1); ++i) {
+      auto* address = problem.output(k, site + i);
+      if (problem.owns(k, site + i)) store(address, cast_for<Out>(address, values[i]));
+    }
+  }
+}
+
+}  // namespace ck::rows
