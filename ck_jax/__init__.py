@@ -4,6 +4,7 @@ from ck_jax._backend import backend
 from ck_jax._errors import UnsupportedError
 from ck_jax._explain import explain
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
+from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
 from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
 from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
@@ -19,9 +20,12 @@ __all__ = [
     "column_to_image",
     "elementwise",
     "explain",
+    "gemm",
+    "gemms_saveable",
     "group_norm",
     "image_to_column",
     "layer_norm",
+    "mlp",
     "quantize",
     "rms_norm",
     "saturate_cast",

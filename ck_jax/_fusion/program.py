@@ -39,7 +39,9 @@ class Result:
     dtype: str
     saturate: bool = False  # cast as `saturate_cast` does, not as `astype`
     collapsed: tuple[int, ...] = ()  # the axes along which the stored array has size 1
-    summed: tuple[int, ...] = ()  # those of them to sum over, in the accumulate type, before the cast
+    summed: tuple[
+        int, ...
+    ] = ()  # those of them to sum over, in the accumulate type, before the cast
     step: int = 1  # store only every `step`-th element of the last axis
 
 
@@ -102,3 +104,9 @@ class Builder:
 
     def finish(self, results: Iterable[Result]) -> Program:
         return Program(tuple(self.inputs), tuple(self.nodes), tuple(results))
+
+
+def identity(dtype: str, count: int = 1) -> Program:
+    """The program that stores each of its `count` operands unchanged."""
+    builder = Builder()
+    return builder.finish([Result(builder.input(dtype), dtype) for _ in range(count)])

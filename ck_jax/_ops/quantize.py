@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from ck_jax import _backend
 from ck_jax._fusion import dtypes, markers
@@ -15,8 +14,13 @@ from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import is_tracing, trace
 from ck_jax._ops import arguments, rounding, rows
 from ck_jax._ops.quantized import Quantized
+from ck_jax._rules.autodiff import forward_only
 
 _TYPES = ("int8", "int4", *dtypes.FP8_TYPES)
+_NO_DERIVATIVE = (
+    "ck.quantize has no derivative. Quantize outside the differentiated function, or apply "
+    "jax.lax.stop_gradient to its input."
+)
 
 
 def quantize(x: Any, dtype: Any, *, axis: Any = -1, block: int | None = None) -> Quantized:
@@ -52,25 +56,10 @@ def quantize(x: Any, dtype: Any, *, axis: Any = -1, block: int | None = None) ->
     return Quantized(*_in_blocks(axes[0], block, x, dtype), sizes, stands_for)
 
 
-@jax.custom_jvp
-def _forward_only(x: jax.Array) -> jax.Array:
-    return x
-
-
-@partial(_forward_only.defjvp, symbolic_zeros=True)
-def _(primals: Any, tangents: Any) -> Any:
-    if isinstance(tangents[0], SymbolicZero):
-        return primals[0], tangents[0]
-    raise TypeError(
-        "ck.quantize has no derivative. Quantize outside the differentiated function, or apply "
-        "jax.lax.stop_gradient to its input."
-    )
-
-
 def _scaled(
     maxima: Callable[[jax.Array], jax.Array], dtype: np.dtype, x: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    x = _forward_only(x).astype(jnp.float32)
+    x = forward_only(x, _NO_DERIVATIVE).astype(jnp.float32)
     largest = maxima(jnp.abs(x))
     limit = jnp.finfo(dtype).max if rounding.is_float(dtype) else jnp.iinfo(dtype).max
     scale = markers.true_divide(largest, jnp.asarray(np.float32(limit)))

@@ -19,6 +19,7 @@ from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.interpret import interpret
 from ck_jax._fusion.linearize import Arrays, LinearMap, linearize
 from ck_jax._fusion.program import Program
+from ck_jax._fusion.round_trips import without_round_trips
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.split import Region, split
 from ck_jax._fusion.trace import Traced, trace
@@ -126,7 +127,7 @@ def pull(
     """The transpose of `linear` as a kernel, with each gradient summed over its broadcast axes."""
     given = [cotangent is not None for cotangent in cotangents]
     args = [*residuals, *(c for c in cotangents if c is not None)]
-    traced = trace(partial(linear.transposed, given), *args)
+    traced = without_round_trips(trace(partial(linear.transposed, given), *args))
     return run(traced, args, replace(space, sums=True), backend, backend.note)
 
 

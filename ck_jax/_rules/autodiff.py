@@ -77,6 +77,19 @@ def differentiable(
     return function
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def forward_only(x: jax.Array, message: str) -> jax.Array:
+    """`x`. Differentiating through it raises a `TypeError` with `message`."""
+    return x
+
+
+@partial(forward_only.defjvp, symbolic_zeros=True)
+def _(message: str, primals: Arrays, tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
+    if not isinstance(tangents[0], SymbolicZero):
+        raise TypeError(message)
+    return primals[0], tangents[0]
+
+
 def _zero_tangent(y: jax.Array) -> Any:
     return SymbolicZero(jax.typeof(y).to_tangent_aval())
 

@@ -25,11 +25,11 @@ def signature_of(operation: Operation, avals: Sequence[Any]) -> Signature:
     return operation.signature([a.shape for a in avals], [a.dtype.name for a in avals])
 
 
-def _mesh_axes(entry: Any) -> tuple[Hashable, ...]:
+def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def _entries(aval: Any) -> tuple[Any, ...]:
+def entries(aval: Any) -> tuple[Any, ...]:
     spec = aval.sharding.spec
     return tuple(getattr(spec, "partitions", spec))
 
@@ -45,8 +45,8 @@ def _placement(signature: Signature, avals: Sequence[Any]) -> dict[Hashable, Any
     taken: set[Hashable] = set()
     spans = [sum(label is not None for label in labels) for labels in signature.operands]
     for k in sorted(range(len(avals)), key=lambda k: -spans[k]):
-        for label, entry in zip(signature.operands[k], _entries(avals[k]), strict=True):
-            axes = _mesh_axes(entry)
+        for label, entry in zip(signature.operands[k], entries(avals[k]), strict=True):
+            axes = mesh_axes(entry)
             if axes and label is not None and label not in placement and taken.isdisjoint(axes):
                 placement[label] = entry
                 taken.update(axes)
@@ -94,7 +94,7 @@ def per_shard(run: Run, operation: Operation, avals: Sequence[Any]) -> Callable[
     placement = _placement(signature, avals)
     mesh = mesh_of(avals)
     sums = [
-        tuple(a for label in placement if label in r.summed for a in _mesh_axes(placement[label]))
+        tuple(a for label in placement if label in r.summed for a in mesh_axes(placement[label]))
         for r in signature.results
     ]
 
@@ -192,7 +192,7 @@ def conform(x: jax.Array, aval: Any) -> jax.Array:
     A result is typed as varying wherever any operand is, but the traced function knows better.
     """
     actual = jax.typeof(x)
-    if mesh_of([aval, actual]).explicit_axes and _entries(actual) != _entries(aval):
+    if mesh_of([aval, actual]).explicit_axes and entries(actual) != entries(aval):
         x = jax.sharding.reshard(x, NamedSharding(mesh_of([aval, actual]), aval.sharding.spec))
     if actual.manual_axis_type != aval.manual_axis_type:
         x = _retype_p.bind(x, manual_axis_type=aval.manual_axis_type)

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._fusion.interpret import interpret
 from ck_jax._fusion.program import Result
+from ck_jax._ops.gemm import plain
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
@@ -69,20 +69,9 @@ class Gemm(Operation):
         return Signature(operands, tuple(map(result_type, spec.epilogue.results)))
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        spec, roles = self.spec, self.spec.by_role(operands)
-        a = self._factor(roles.a, roles.a_scale, spec.a_scale_block, spec.transpose_a, k_axis=-1)
-        products = [
-            jnp.matmul(
-                a,
-                self._factor(b, scale, spec.b_scale_block, spec.transpose_b, k_axis=-2),
-                precision="default" if spec.tf32 or a.dtype.itemsize < 4 else "highest",
-                preferred_element_type=spec.accumulate,
-            )
-            for b, scale in zip(roles.b, roles.b_scales or (None, None), strict=False)
-        ]
-        if spec.gating == "halves":
-            products = jnp.split(products[0], 2, axis=-1)
-        return interpret(spec.epilogue, *products, *roles.epilogue)
+        spec = self.spec
+        rest = operands[spec.factor_count :]
+        return interpret(spec.epilogue, *plain.accumulators(spec, operands), *rest)
 
     def plans(
         self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
@@ -122,19 +111,3 @@ class Gemm(Operation):
             and all(program.nodes[result.node].op == "input" for result in program.results)
             and not any(result.saturate for result in program.results)
         )
-
-    def _factor(
-        self, values: jax.Array, scale: jax.Array | None, block: int, transposed: bool, k_axis: int
-    ) -> jax.Array:
-        """One matrix as it is multiplied: untransposed, cast and scaled."""
-        spec = self.spec
-        values = values.mT if transposed else values
-        # Every fp8 value is also a bfloat16 value.
-        values = values.astype("bfloat16" if spec.multiply == "float8" else spec.multiply)
-        if spec.a_scale_block or spec.b_scale_block:
-            values = values.astype(spec.accumulate)
-        if scale is None:
-            return values
-        scale = jnp.repeat(scale.mT if transposed else scale, block, axis=k_axis)
-        scale = jax.lax.slice_in_dim(scale, 0, values.shape[k_axis], axis=k_axis)
-        return values * scale.astype(values.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ck_jax._fusion.dtypes import CPP_TYPES
-from ck_jax._fusion.program import Builder, Program, Result
+from ck_jax._fusion.program import identity
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.members import Members, epilogue_members, matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
@@ -77,15 +77,10 @@ def _unsplit() -> Members:
     return Members(constants={"atomic": False, "split_stride": 0})
 
 
-def _identity(dtype: str, count: int) -> Program:
-    builder = Builder()
-    return builder.finish([Result(builder.input(dtype), dtype) for _ in range(count)])
-
-
 def _store_parts(
     problem: GemmProblem, parts: Sequence[Matrix], split_stride: Size, atomic: bool
 ) -> Members:
-    program = _identity(problem.spec.accumulate, len(parts))
+    program = identity(problem.spec.accumulate, len(parts))
     split = Members(arguments={"split_stride": split_stride}, constants={"atomic": atomic})
     return split | epilogue_members(program, (), parts)
 

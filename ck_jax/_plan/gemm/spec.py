@@ -65,6 +65,12 @@ class GemmSpec:
         matrices = 2 if self.gating == "pair" else 1
         return 1 + bool(self.a_scale_block) + matrices * (1 + bool(self.b_scale_block))
 
+    @property
+    def on_left(self) -> tuple[bool, ...]:
+        """For each of those, whether it is `a` or its scale."""
+        roles = self.by_role(range(self.factor_count))
+        return tuple(k in (roles.a, roles.a_scale) for k in range(self.factor_count))
+
     def by_role(self, operands: Sequence[T]) -> Operands[T]:
         """Sorts a call's operands: a, b, [second b], [a's scale], [b's scales], the epilogue's."""
         rest = iter(operands)

@@ -1,0 +1,158 @@
+"""`gemm`, `mlp` and `gemms_saveable`."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+
+from ck_jax import _backend
+from ck_jax._ops import arguments, rounding
+from ck_jax._ops.gemm import placement
+from ck_jax._ops.gemm.chain import chained
+from ck_jax._ops.gemm.kernel import CHECKPOINT_NAME, Call
+from ck_jax._ops.gemm.operands import product
+from ck_jax._ops.gemm.request import Request
+from ck_jax._ops.quantized import Quantized
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    epilogue: Callable[..., Any] | None = None,
+    dtype: Any = None,
+    out_dtype: Any = None,
+    add_to: Any = None,
+    split_k: int | None = None,
+    deterministic: bool = True,
+    precision: Any = None,
+    out_sharding: Any = None,
+) -> Any:
+    """`round(epilogue(a @ b))` as one kernel. Shapes and broadcasting are `jnp.matmul`'s.
+
+    Floats are multiplied in their promoted type, and a float of 16 bits or more with fp8, int8 or
+    int4 in that float. They accumulate in float32 (float64 in itself), and two int8 in int32.
+
+    Args:
+        a: an array or a `Quantized`.
+        b: likewise, or a pair of them: the epilogue then gets two accumulators.
+        transpose_a: whether `a` is stored as (..., K, M).
+        transpose_b: whether `b` is stored as (..., N, K).
+        epilogue: a function of the unrounded product, with any scales applied. It may close over
+            arrays, split the last axis in halves, and return a pytree.
+        dtype: the float type that float operands are cast to first, and the default `out_dtype`.
+            Their gradients keep their own types, and come straight from the accumulator.
+        out_dtype: what float32 and float64 results are rounded to: a dtype, or a pytree of them.
+            By default that of `a`, if it is a float of 16 bits or more, else float32.
+        add_to: an array of the result's shape. The result is added to it and rounded once to its
+            dtype, in place if it is donated.
+        split_k: forces K to be split in this many parts. The epilogue runs once, after their sum.
+        deterministic: if False, those parts may be added atomically, in any order.
+        precision: how float32 is multiplied, as in `jnp.matmul`. Unless this or
+            `jax.default_matmul_precision` is "highest", it may be rounded to TensorFloat-32.
+        out_sharding: the product's sharding over Explicit axes, as in `jnp.matmul`.
+    """
+    backend = _backend.current()
+    bare = product(
+        a,
+        b,
+        backend,
+        transpose_a=transpose_a,
+        transpose_b=transpose_b,
+        dtype=dtype,
+        precision=precision,
+        split_k=split_k,
+        deterministic=deterministic,
+    )
+    epilogue = arguments.function(epilogue, "epilogue")
+    return Request(bare, backend, epilogue, out_dtype, add_to, out_sharding).run()
+
+
+def mlp(
+    x: Any,
+    w_in: Any,
+    w_out: Any,
+    *,
+    activation: Callable[..., Any],
+    epilogue: Callable[..., Any] | None = None,
+    transpose_w: bool = False,
+    dtype: Any = None,
+    out_dtype: Any = None,
+    add_to: Any = None,
+    precision: Any = None,
+    out_sharding: Any = None,
+) -> Any:
+    """`gemm(gemm(x, w_in, epilogue=activation), w_out, epilogue=epilogue)`, with a faster backward.
+
+    That runs the activation's derivative, and the gradients of the arrays it closes over, in the
+    epilogue of the GEMM that makes the hidden layer's gradient.
+
+    Args:
+        x: the input. The hidden layer has its type, or `dtype`.
+        w_in: whatever `b` of `gemm` may be. A pair, or packed halves, make a gated MLP.
+        w_out: likewise.
+        activation: the first GEMM's epilogue. It must return one array.
+        transpose_w: whether both weights are stored as (outputs, inputs).
+
+    The other arguments are those of `gemm`, for the second product; `dtype` and `precision` hold
+    for both.
+    """
+    if not callable(activation):
+        raise TypeError(f"activation must be a function, but is a {type(activation).__name__}.")
+    backend = _backend.current()
+    times = partial(
+        product, backend=backend, transpose_b=transpose_w, dtype=dtype, precision=precision
+    )
+    first = Request(times(x, w_in, names=("x", "w_in")), backend, partial(_hidden, activation))
+    epilogue = arguments.function(epilogue, "epilogue")
+
+    def second(hidden: Any) -> Request:
+        bare = times(hidden, w_out, names=("the hidden layer", "w_out"))
+        return Request(bare, backend, epilogue, out_dtype, add_to, out_sharding)
+
+    if not first.wants_kernel():
+        return second(first.run()).run()
+    early = first.prepare()
+    if _can_chain(first, early, w_out):
+        last = second(early.sole_result)
+        last = replace(last, product=replace(last.product, vector_axes=first.product.vector_axes))
+        if last.wants_kernel():
+            late = last.prepare()
+            if placement.is_placed(early.sole_result, late.args[0]):
+                kernel = partial(chained, early, late.kernel)
+                return last.as_seen(late.run(backend.fall_back, kernel))
+    return second(first.as_seen(early.run(backend.fall_back))).run()
+
+
+def _hidden(activation: Callable[..., Any], *accumulators: jax.Array) -> Any:
+    hidden = activation(*accumulators)
+    if isinstance(hidden, Quantized):
+        return hidden
+    return arguments.array(hidden, "The activation's result")
+
+
+def _can_chain(first: Request, call: Call, w_out: Any) -> bool:
+    """Whether the second kernel can read the hidden layer just as the first one stores it."""
+    hidden = call.sole_result
+    if hidden is None or call.obstacles or hidden.shape != call.kernel.region.space.shape:
+        return False
+    is_wide = rounding.is_float(hidden.dtype) and hidden.dtype.itemsize > 1
+    has_rows = first.product.vector_axes == () or (
+        first.product.vector_axes == (0,) and hidden.ndim == 2
+    )
+    return is_wide and has_rows and 2 <= getattr(w_out, "ndim", 0) <= hidden.ndim
+
+
+_policies = jax.checkpoint_policies
+_saveable = _policies.save_from_both_policies(
+    _policies.dots_saveable, _policies.save_only_these_names(CHECKPOINT_NAME)
+)
+
+
+def gemms_saveable(primitive: Any, *args: Any, **params: Any) -> bool:
+    """A policy for `jax.checkpoint`: `dots_saveable`, with `gemm` and `mlp` counted in."""
+    return _saveable(primitive, *args, **params)

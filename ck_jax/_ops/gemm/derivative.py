@@ -1,0 +1,249 @@
+"""A GEMM's derivative: one pass for the epilogue's, then a GEMM for each matrix."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import unmapped_aval
+from jax.interpreters import ad
+
+from ck_jax._backend import Backend
+from ck_jax._fusion.dtypes import accumulate_type
+from ck_jax._fusion.linearize import Arrays, LinearMap
+from ck_jax._fusion.program import identity
+from ck_jax._fusion.space import Space
+from ck_jax._ops import rows
+from ck_jax._ops.gemm import placement, plain
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._rules.autodiff import Derivative
+from ck_jax._rules.sharding import entries, mesh_of
+
+if TYPE_CHECKING:
+    from ck_jax._ops.gemm.kernel import Call
+
+# A matrix as it is stored, and whether the product takes its transpose.
+_Stored = tuple[jax.Array, bool]
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The type of an array at the rank of the space, and the axes of `vmap` that it lacks."""
+
+    aval: Any
+    absent: tuple[int, ...] = ()
+
+    def batched(self, axis: Any, has_axis: bool) -> "Slot":
+        size, mesh_axis = (axis.size, axis.explicit_mesh_axis) if has_axis else (1, None)
+        absent = (*([] if has_axis else [0]), *(dim + 1 for dim in self.absent))
+        return Slot(unmapped_aval(size, 0, self.aval, mesh_axis), absent)
+
+    def lift(self, x: jax.Array) -> jax.Array:
+        return lax.expand_dims(x, self.absent)
+
+    def drop(self, x: jax.Array) -> jax.Array:
+        return lax.squeeze(x, self.absent)
+
+
+def _lifted(slots: Sequence[Slot | None], arrays: Iterable[jax.Array]) -> list[Any]:
+    """One of `arrays` for each slot, and None elsewhere."""
+    rest = iter(arrays)
+    return [slot and slot.lift(next(rest)) for slot in slots]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GemmDerivative(Derivative):
+    """Its residuals are the saved factors, then the epilogue's; its tangents likewise."""
+
+    spec: GemmSpec
+    saved: Sequence[Slot | None]  # for each factor
+    moving: Sequence[Slot | None]
+    accumulator: Slot
+    epilogue: LinearMap  # if any factor moves, its first carriers are the accumulators
+    space: Space
+    backend: Backend
+    prepare: Callable[..., "Call"]  # the backward's GEMMs are differentiable in their turn
+
+    @property
+    def _saved_count(self) -> int:
+        return sum(map(bool, self.saved))
+
+    @property
+    def _carried(self) -> int:
+        """How many of the epilogue's carriers are accumulators."""
+        return self.spec.accumulators if any(self.moving) else 0
+
+    @property
+    def _multiply(self) -> str:
+        """The type of the accumulators' cotangents. Scaled by 8-bit weights' scales, they are tiny."""
+        is_narrow = any(slot and slot.aval.dtype.itemsize == 1 for slot in self.saved)
+        return "float32" if is_narrow and self.spec.multiply == "float16" else self.spec.multiply
+
+    def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
+        carried = []
+        if any(self.moving):
+            aval = self.accumulator.aval
+            sharding = placement.explicit_sharding(aval.sharding.mesh, entries(aval))
+            factors, moving = _lifted(self.saved, residuals), _lifted(self.moving, tangents)
+            for t in plain.tangents(self.spec, factors, moving, sharding):
+                zero = ad.zeros_like_aval(aval)
+                t = zero if t is None else t if t.shape == aval.shape else zero + t
+                carried.append(self.accumulator.drop(t))
+        others = tangents[sum(map(bool, self.moving)) :]
+        return self.epilogue.push(residuals[self._saved_count :], [*carried, *others])
+
+    def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
+        return self.pull_factors(residuals, self.pull_epilogue(residuals, cotangents))
+
+    def pull_epilogue(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
+        """The cotangents of the accumulators and of the active leaves, in one pass or none."""
+        own = residuals[self._saved_count :]
+        return rows.pull(self._narrow_epilogue(), own, cotangents, self.space, self.backend)
+
+    def transposed_epilogue(self, residuals: Arrays, cotangent: jax.Array) -> Arrays:
+        """The same in plain JAX, for an epilogue with one result."""
+        own = residuals[self._saved_count :]
+        return self._narrow_epilogue().transposed([True], *own, cotangent)
+
+    def _narrow_epilogue(self) -> LinearMap:
+        count, linear = self._carried, self.epilogue
+
+        def widened(residuals: Arrays, carriers: Arrays) -> Arrays:
+            wide = [x.astype(self.spec.accumulate) for x in carriers[:count]]
+            return linear.function(residuals, [*wide, *carriers[count:]])
+
+        narrow = [aval.update(dtype=jnp.dtype(self._multiply)) for aval in linear.carriers[:count]]
+        return LinearMap(widened, [*narrow, *linear.carriers[count:]])
+
+    def pull_factors(self, residuals: Arrays, pulled: Arrays, skip_a: bool = False) -> Arrays:
+        """All the cotangents, from those that `pull_epilogue` gave."""
+        gradients = []
+        if self.moving[0] and not skip_a:
+            total = None
+            for index in range(self.spec.accumulators):
+                total = self.a_gradient(residuals, pulled, index, add_to=total).run(_ignore)
+            gradients.append(total)
+        factors = _lifted(self.saved, residuals)
+        cotangents = [self.accumulator.lift(x) for x in pulled[: self._carried]]
+        slots = self.spec.by_role(self.moving).b
+        if self.spec.gating == "halves" and slots[0]:
+            gradients.append(self._packed_gradient(factors, cotangents, slots[0]))
+        elif any(slots):
+            for cotangent, slot in zip(cotangents, slots, strict=True):
+                gradients += [self._b_gradient(factors, cotangent, slot)] if slot else []
+        return [*gradients, *pulled[self._carried :]]
+
+    def a_gradient(
+        self,
+        residuals: Arrays,
+        pulled: Arrays,
+        index: int = 0,
+        *,
+        add_to: jax.Array | None = None,
+        then: Callable[[jax.Array], Any] | None = None,
+    ) -> "Call":
+        """The call that gives one accumulator's share of the gradient of `a`, or `then` of that."""
+        spec, factors = self.spec, _lifted(self.saved, residuals)
+        which = index if spec.gating == "pair" else 0
+        b, transposed = spec.by_role(factors).b[which], spec.transpose_b
+        if spec.b_scale_block:  # its scales vary along N, which is contracted now
+            b, transposed = plain.right(spec, factors, which).astype(self._multiply), False
+        if spec.gating == "halves":
+            b = jnp.split(b, 2, axis=-2 if transposed else -1)[index]
+        cotangent = self.accumulator.lift(pulled[index])
+        slot = self.moving[0]
+        assert slot is not None
+        terms = (cotangent, False), (b, not transposed)
+        return self._contract(*terms, spec.transpose_a, slot, add_to, then)
+
+    def _b_gradient(self, factors: Sequence[Any], cotangent: jax.Array, slot: Slot) -> jax.Array:
+        spec = self.spec
+        a, transposed = factors[0], spec.transpose_a
+        if spec.a_scale_block:
+            a, transposed = plain.left(spec, factors).astype(self._multiply), False
+        terms = (a, not transposed), (cotangent, False)
+        return self._contract(*terms, spec.transpose_b, slot).run(_ignore)
+
+    def _packed_gradient(self, factors: Sequence[Any], cotangents: Arrays, slot: Slot) -> jax.Array:
+        """Joins the halves of the weights' gradient, which are smaller than the cotangents."""
+        axis = -2 if self.spec.transpose_b else -1
+        shape = list(slot.aval.shape)
+        shape[axis] //= 2
+        half = replace(slot, aval=slot.aval.update(shape=tuple(shape)))
+        return jnp.concatenate([self._b_gradient(factors, c, half) for c in cotangents], axis)
+
+    def _contract(
+        self,
+        left: _Stored,
+        right: _Stored,
+        transposed: bool,
+        slot: Slot,
+        add_to: jax.Array | None = None,
+        then: Callable[[jax.Array], Any] | None = None,
+    ) -> "Call":
+        """`left @ right`, or its transpose, summed over the batch axes that `slot` does not span."""
+        if transposed:
+            left, right = (right[0], not right[1]), (left[0], not left[1])
+        (a, transpose_a), (b, transpose_b), target = left, right, slot.aval
+        batch = range(a.ndim - 2)
+        if transpose_a and not transpose_b:
+            # Both are stored with the contracted axis first, so the axes before it can join it.
+            shared = (target.shape[d] == 1 and a.shape[d] == b.shape[d] for d in reversed(batch))
+            count = len(list(itertools.takewhile(bool, shared)))
+            a, b = placement.merge_into_rows(a, count), placement.merge_into_rows(b, count)
+        summed = [d for d in batch if target.shape[d] == 1 and (a.shape[d], b.shape[d]) != (1, 1)]
+
+        def epilogue(acc: jax.Array, earlier: jax.Array | None = None) -> Any:
+            total = slot.drop(acc.sum(summed, keepdims=True) if summed else acc)
+            total = total if earlier is None else total + earlier.astype(total.dtype)
+            total = total.astype(target.dtype)
+            return total if then is None else then(total)
+
+        along = list(entries(target))
+        for d in summed:
+            along[d] = entries(jax.typeof(a))[d] or entries(jax.typeof(b))[d]
+        sharding = placement.explicit_sharding(mesh_of([jax.typeof(a), jax.typeof(b)]), along)
+        spec = GemmSpec(
+            self._multiply,
+            identity(accumulate_type(self._multiply), 1),
+            transpose_a,
+            transpose_b,
+            tf32=self.spec.tf32 or self._multiply != self.spec.multiply,
+            deterministic=self.spec.deterministic,
+        )
+        return self.prepare(
+            spec,
+            [a, b],
+            epilogue,
+            self.backend,
+            add_to=add_to,
+            out_sharding=sharding,
+            sums=then is not None,
+        )
+
+    def batched(
+        self, axis: Any, residuals: Sequence[bool], tangents: Sequence[bool]
+    ) -> tuple["GemmDerivative", Sequence[bool], Sequence[bool]]:
+        def each(slots: Sequence[Slot | None], marks: Sequence[bool]) -> list[Slot | None]:
+            rest = iter(marks)
+            return [slot and slot.batched(axis, next(rest)) for slot in slots]
+
+        saved, moving = self._saved_count, sum(map(bool, self.moving))
+        has_axis = any((*residuals[:saved], *tangents[:moving]))
+        carriers = [*[has_axis] * self._carried, *tangents[moving:]]
+        derivative = replace(
+            self,
+            saved=each(self.saved, residuals),
+            moving=each(self.moving, tangents),
+            accumulator=self.accumulator.batched(axis, has_axis),
+            epilogue=self.epilogue.batched(axis, residuals[saved:], carriers),
+            space=self.space.batched(axis.size),
+        )
+        return derivative, residuals, tangents
+
+
+def _ignore(_: str) -> None:
+    """A gradient's sum over a batch is all that can be left to XLA, and is no fallback."""

@@ -1,0 +1,255 @@
+"""From the arguments of `ck.gemm` to a bare product: its shapes, its types and its scales."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ck_jax._backend import Backend
+from ck_jax._fusion import dtypes
+from ck_jax._fusion.program import identity
+from ck_jax._ops import arguments, rounding
+from ck_jax._ops.quantized import Quantized
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._rules.autodiff import forward_only
+from ck_jax._rules.sharding import entries
+
+_WIDE_TYPES = ("float64", "float32", "float16", "bfloat16")
+_NARROW_TYPES = (*dtypes.FP8_TYPES, "int8", "int4")
+_SCALE_STEP = 32  # kernels change the scale only after a multiple of this many values of K
+
+# The precisions that let float32 be multiplied as TensorFloat-32, as XLA does; and the others.
+_FAST = ("default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
+_FAST_PRESETS = ("DEFAULT", "TF32_TF32_F32", "BF16_BF16_F32")
+_EXACT = ("highest", "float32")
+
+
+@dataclass(frozen=True)
+class Product:
+    """`a @ b`, with every array at the accumulator's rank, which is 2 or more."""
+
+    spec: GemmSpec  # its epilogue is the identity
+    factors: list[Any]
+    scales: list[list[jax.Array]]  # for each accumulator, those that are constant along K
+    shape: tuple[Any, ...]  # of an accumulator
+    vector_axes: tuple[int, ...]  # those of its axes that stand for no axis of a 1-D operand
+    out_dtype: np.dtype  # by default
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """One matrix as it is stored. A scale is laid out as the values are."""
+
+    values: Any
+    scale: jax.Array | None = None
+    block: int = 0  # values of K that share a scale, if not all do
+    is_quantized: bool = False
+
+
+def product(
+    a: Any,
+    b: Any,
+    backend: Backend,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    dtype: Any = None,
+    precision: Any = None,
+    split_k: Any = None,
+    deterministic: bool = True,
+    names: tuple[str, str] = ("a", "b"),
+) -> Product:
+    """Checks the arguments. `a` may be only a type, if it is a float of the result's rank."""
+    dtype = _checked_dtype(dtype)
+    a = a if isinstance(a, jax.core.ShapedArray) else _checked(a, names[0], dtype)
+    bs = _checked_right(b, names[1], dtype)
+    shape = _accumulator_shape(a.shape, bs[0].shape, transpose_a, transpose_b, names)
+    vector_axes = tuple(len(shape) + axis for axis, x in ((-2, a), (-1, bs[0])) if x.ndim == 1)
+    a_k, b_k = -2 if transpose_a else -1, -1 if transpose_b else -2
+
+    splits_k = _is_sharded(a, a_k) or _is_sharded(bs[0], b_k)
+    left = _operand(a, len(shape), a_k, splits_k, backend.note)
+    rights = [_operand(x, len(shape), b_k, splits_k, backend.note) for x in bs]
+    multiply = _multiply_type(left, rights[0], dtype, names)
+    has_k_scales = bool(left.block or rights[0].block)
+    accumulate = "int32" if multiply == "int8" and not has_k_scales else "float32"
+    # What was dequantized is float32, but the caller has not agreed to round it.
+    is_float32 = any(not isinstance(x, Quantized) and x.dtype == np.float32 for x in (a, bs[0]))
+    spec = GemmSpec(
+        multiply,
+        identity("float64" if multiply == "float64" else accumulate, len(bs)),
+        bool(transpose_a),
+        bool(transpose_b),
+        gating="pair" if len(bs) == 2 else None,
+        tf32=_allows_tf32(precision)
+        and multiply == "float32"
+        and (is_float32 or str(dtype) == multiply),
+        a_scale_block=left.block,
+        b_scale_block=rights[0].block,
+        split_k=_checked_split(split_k),
+        deterministic=bool(deterministic),
+    )
+    operands = (left, *rights)
+    factors = [x.values for x in operands] + [x.scale for x in operands if x.block]
+    scales = [_constant_scale(left, transpose_a) + _constant_scale(x, transpose_b) for x in rights]
+    out_dtype = _default_dtype(a, bs[0]) if dtype is None else dtype
+    return Product(spec, factors, scales, shape, vector_axes, out_dtype)
+
+
+def _default_dtype(a: Any, b: Any) -> np.dtype:
+    """The float type that `a` has or stands for, or else the one that `b` stands for."""
+    borrows = a.dtype.name not in _WIDE_TYPES and isinstance(b, Quantized)
+    return rounding.default_out_dtype(b.dtype if borrows else a.dtype)
+
+
+def _checked(x: Any, name: str, dtype: np.dtype | None = None) -> Any:
+    """`x` as an array or a `Quantized`, which refuses a derivative if it has 8 bits or fewer."""
+    refusal = (
+        f"{name} is quantized or has 8 bits, so the GEMM has no derivative by it. Differentiate by "
+        "the other operand only, or apply jax.lax.stop_gradient to this one."
+    )
+    if not isinstance(x, Quantized):
+        x = arguments.array(x, name)
+        if dtype is not None and dtype.itemsize == 1 and rounding.is_float(x.dtype):
+            x = x.astype(dtype)
+    if not x.ndim:
+        raise ValueError(f"{name} is a scalar; it must have at least one axis.")
+    if not isinstance(x, Quantized) and x.dtype.itemsize > 1:
+        return x
+    return jax.tree.map(lambda leaf: forward_only(jnp.asarray(leaf), refusal), x)
+
+
+def _checked_right(b: Any, name: str, dtype: np.dtype | None) -> list[Any]:
+    if not isinstance(b, tuple):
+        return [_checked(b, name, dtype)]
+    if len(b) != 2:
+        raise ValueError(f"{name} is a tuple of {len(b)}; give one array, or a pair.")
+    pair = [_checked(x, name, dtype) for x in b]
+    first, second = map(_description, pair)
+    if first != second:
+        error = ValueError if pair[0].shape != pair[1].shape else TypeError
+        raise error(f"{name} is a pair of {first} and {second}; the two must be alike.")
+    return pair
+
+
+def _description(x: Any) -> str:
+    if isinstance(x, Quantized):
+        return f"Quantized({_description(x.values)}, {_description(x.scale)}, block={x.block})"
+    return f"{x.dtype}{list(x.shape)}"
+
+
+def _checked_dtype(dtype: Any) -> np.dtype | None:
+    if dtype is None:
+        return None
+    dtype = arguments.dtype(dtype, "dtype")
+    if dtype.name not in (*_WIDE_TYPES, *dtypes.FP8_TYPES):
+        raise TypeError(f"dtype is {dtype}; give a float type to multiply in, such as bfloat16.")
+    return dtype
+
+
+def _checked_split(split_k: Any) -> int | None:
+    if split_k is not None and arguments.integer(split_k, "split_k") < 1:
+        raise ValueError(f"split_k is {split_k}; give a positive number of parts, or None.")
+    return None if split_k is None else int(split_k)
+
+
+def _allows_tf32(precision: Any) -> bool:
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or "default"
+    if isinstance(precision, tuple | list) and len(precision) == 2:
+        return all([_allows_tf32(precision[0]), _allows_tf32(precision[1])])
+    if isinstance(precision, lax.Precision):
+        return precision != lax.Precision.HIGHEST
+    name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision
+    if not isinstance(name, str) or name not in (
+        *_FAST,
+        *_EXACT,
+        *lax.DotAlgorithmPreset.__members__,
+    ):
+        raise ValueError(
+            f"precision is {precision!r}; give None, 'default', 'high', 'highest', a "
+            "jax.lax.Precision or a jax.lax.DotAlgorithmPreset."
+        )
+    return name in (*_FAST, *_FAST_PRESETS)
+
+
+def _accumulator_shape(
+    a: Sequence[Any], b: Sequence[Any], transpose_a: bool, transpose_b: bool, names: Sequence[str]
+) -> tuple[Any, ...]:
+    m, k = (1, a[0]) if len(a) == 1 else (a[-1], a[-2]) if transpose_a else a[-2:]
+    depth, n = (b[0], 1) if len(b) == 1 else (b[-1], b[-2]) if transpose_b else b[-2:]
+    given = " and ".join(
+        f"{name} has shape {shape}{', to be transposed' * bool(transposed)}"
+        for name, shape, transposed in zip(names, (a, b), (transpose_a, transpose_b), strict=True)
+    )
+    if k != depth:
+        raise ValueError(
+            f"{given}: the contracted axes have {k} and {depth} values, and must match."
+        )
+    try:
+        return (*jnp.broadcast_shapes(tuple(a[:-2]), tuple(b[:-2])), m, n)
+    except ValueError:
+        raise ValueError(f"{given}: the batch axes must be equal, or 1 to broadcast.") from None
+
+
+def _is_sharded(x: Any, axis: int) -> bool:
+    values = x.values if isinstance(x, Quantized) else x
+    aval = values if isinstance(values, jax.core.ShapedArray) else jax.typeof(values)
+    return entries(aval)[max(axis, -x.ndim)] is not None
+
+
+def _operand(
+    x: Any, rank: int, k_axis: int, splits_k: bool, note: Callable[[str], None]
+) -> _Operand:
+    def at_rank(y: Any) -> Any:
+        if y.ndim == rank:
+            return y
+        y = y[:, None] if y.ndim == 1 and k_axis == -2 else y
+        return lax.expand_dims(y, range(rank - y.ndim))
+
+    if not isinstance(x, Quantized):
+        return _Operand(at_rank(x))
+    scale, blocks = x.aligned_scale().astype(jnp.float32), x.block or (1,) * x.ndim
+    k = max(k_axis, -x.ndim) + x.ndim
+    block = 0 if scale.shape[k] == 1 else blocks[k]
+    # A block may not straddle two devices' shares of K.
+    if block % _SCALE_STEP or (block and splits_k):
+        note(f"scales for each {block} values of {'a sharded ' * splits_k}K are applied first")
+        return _Operand(at_rank(x.dequantize()), is_quantized=True)
+    for axis, size in enumerate(blocks):
+        if axis != k and size != 1 and scale.shape[axis] != 1:
+            scale = lax.slice_in_dim(jnp.repeat(scale, size, axis), 0, x.shape[axis], axis=axis)
+    return _Operand(at_rank(x.values), at_rank(scale), block, is_quantized=True)
+
+
+def _constant_scale(x: _Operand, transposed: bool) -> list[jax.Array]:
+    """The operand's scale, shaped to multiply the accumulator, unless it varies along K."""
+    if x.scale is None or x.block:
+        return []
+    return [x.scale.reshape(x.scale.mT.shape) if transposed else x.scale]
+
+
+def _multiply_type(a: _Operand, b: _Operand, dtype: np.dtype | None, names: Sequence[str]) -> str:
+    def cast(x: _Operand) -> str:
+        follows = dtype is not None and not x.is_quantized and rounding.is_float(x.values.dtype)
+        return str(dtype if follows else x.values.dtype)
+
+    types = [cast(a), cast(b)]
+    wide = {name for name in types if name in _WIDE_TYPES}
+    if all(name in (*_WIDE_TYPES, *_NARROW_TYPES) for name in types):
+        if wide:
+            return "float64" if "float64" in wide else wide.pop() if len(wide) == 1 else "float32"
+        if all(name in dtypes.FP8_TYPES for name in types):
+            return "float8"
+        if types == ["int8", "int8"]:
+            return "int8"
+        if a.is_quantized or b.is_quantized:  # in a type that holds both exactly
+            return "bfloat16" if any(map(dtypes.is_float, types)) else "int8"
+    raise TypeError(
+        f"Cannot multiply {names[0]} of {types[0]} by {names[1]} of {types[1]}. Give two floats, "
+        "two int8 arrays, or a float of 16 bits or more with int8 or int4."
+    )

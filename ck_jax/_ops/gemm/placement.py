@@ -1,0 +1,95 @@
+"""Where a GEMM's factors must lie on a mesh, so that each device can multiply its own shards."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._rules.sharding import entries, mesh_axes, mesh_of
+
+
+@dataclass(frozen=True)
+class Placement:
+    factors: list[Any]  # their abstract values
+    accumulator: Any
+    splits_k: bool  # each device holds a partial sum
+
+
+def choose(spec: GemmSpec, factors: Sequence[Any], wanted: Any) -> Placement:
+    """The placement closest to that of the `factors` which gives an accumulator like `wanted`."""
+    mesh = mesh_of([wanted, *factors])
+    varying = wanted.manual_axis_type
+    if not mesh.explicit_axes:
+        return Placement([x.update(manual_axis_type=varying) for x in factors], wanted, False)
+
+    roles = spec.by_role(factors)
+    in_a = entries(roles.a)[-2 if spec.transpose_a else -1]
+    in_b = entries(roles.b[0])[-1 if spec.transpose_b else -2]
+    k = in_a or in_b
+    used = {axis for entry in entries(wanted) for axis in mesh_axes(entry)}
+    if in_a != in_b and not used.isdisjoint(mesh_axes(k)):
+        k = None  # weights that are sharded only to save memory are gathered
+    *batch, m, n = (
+        tuple(axis for axis in mesh_axes(entry) if axis not in mesh_axes(k)) or None
+        for entry in entries(wanted)
+    )
+
+    def placed(aval: Any, row: Any, column: Any, transposed: bool = False) -> Any:
+        along = (*batch, *((column, row) if transposed else (row, column)))
+        spanned = (None if size == 1 else e for size, e in zip(aval.shape, along, strict=True))
+        sharding = NamedSharding(mesh, PartitionSpec(*spanned))
+        return aval.update(sharding=sharding, manual_axis_type=varying)
+
+    avals = [
+        placed(x, m, k, spec.transpose_a) if left else placed(x, k, n, spec.transpose_b)
+        for x, left in zip(factors, spec.on_left, strict=True)
+    ]
+    return Placement(avals, placed(wanted, m, n), k is not None)
+
+
+def move(x: jax.Array, aval: Any) -> jax.Array:
+    """`x` with the sharding and varying axes of `aval`. The way back sums a weight's gradient."""
+    actual = jax.typeof(x)
+    if missing := aval.manual_axis_type.varying - actual.manual_axis_type.varying:
+        x = lax.pcast(x, tuple(sorted(missing)), to="varying")
+    if entries(actual) != entries(aval):
+        x = jax.sharding.reshard(x, aval.sharding)
+    return x
+
+
+def is_placed(aval: Any, wanted: Any) -> bool:
+    return entries(aval) == entries(wanted) and aval.manual_axis_type == wanted.manual_axis_type
+
+
+def explicit_sharding(mesh: Any, along: Sequence[Any]) -> NamedSharding | None:
+    return NamedSharding(mesh, PartitionSpec(*along)) if mesh.explicit_axes else None
+
+
+def merge_into_rows(x: jax.Array, count: int) -> jax.Array:
+    """`x` with its last `count` batch axes made part of its rows, and left with size 1.
+
+    Each device merges its own shard, so the order of the rows depends on the sharding.
+    """
+
+    def merge(shard: jax.Array) -> jax.Array:
+        at = shard.ndim - 2 - count
+        return lax.expand_dims(lax.collapse(shard, at, shard.ndim - 1), range(at, at + count))
+
+    aval = jax.typeof(x)
+    along = entries(aval)
+    outer, merged = along[: -2 - count], along[-2 - count : -1]
+    if not any(merged[1:]):
+        return merge(x)
+    rows = tuple(axis for entry in merged for axis in mesh_axes(entry))
+    mesh = aval.sharding.mesh
+    return jax.shard_map(
+        merge,
+        mesh=mesh,
+        axis_names=set(mesh.explicit_axes),
+        in_specs=PartitionSpec(*along),
+        out_specs=PartitionSpec(*outer, *[None] * count, rows, along[-1]),
+    )(x)

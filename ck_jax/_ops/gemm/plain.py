@@ -1,0 +1,118 @@
+"""A GEMM's products in plain JAX: the specification, and the forward-mode derivative."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from ck_jax._fusion.dtypes import bits, is_float
+from ck_jax._plan.gemm.spec import GemmSpec
+
+# A call's factors in their order. None stands for one that is not at hand, or for a zero tangent.
+Factors = Sequence[Any]
+
+
+def accumulators(spec: GemmSpec, factors: Factors, out_sharding: Any = None) -> list[jax.Array]:
+    """What the epilogue starts from."""
+    factors = factors[: spec.factor_count]
+    roles = spec.by_role(factors)
+    narrows = any(_narrows(spec, x.dtype.name) for x in (roles.a, *roles.b))
+    return (_narrowed_products if narrows else _products)(spec, out_sharding, *factors)
+
+
+def tangents(
+    spec: GemmSpec, factors: Factors, moving: Factors, out_sharding: Any = None
+) -> list[jax.Array | None]:
+    """The accumulators' tangents. Those of the factors are not rounded to the operands' type."""
+    moved = spec.by_role(moving)
+    results = []
+    for index, b_tangent in enumerate(moved.b):
+        terms = []
+        if moved.a is not None:
+            terms.append((_oriented(moved.a, spec.transpose_a), right(spec, factors, index)))
+        if b_tangent is not None:
+            terms.append((left(spec, factors), _oriented(b_tangent, spec.transpose_b)))
+        products = [_matmul(spec, a, b, out_sharding) for a, b in terms]
+        results.append(sum(products[1:], products[0]) if products else None)
+    return _unpacked(spec, results)
+
+
+def left(spec: GemmSpec, factors: Factors) -> jax.Array:
+    """`a` as it is multiplied: untransposed, cast and scaled."""
+    roles = spec.by_role(factors)
+    return _matrix(spec, roles.a, roles.a_scale, spec.a_scale_block, spec.transpose_a, k_axis=-1)
+
+
+def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
+    """One `b`, likewise."""
+    roles = spec.by_role(factors)
+    scale = roles.b_scales[index] if roles.b_scales else None
+    return _matrix(spec, roles.b[index], scale, spec.b_scale_block, spec.transpose_b, k_axis=-2)
+
+
+def _products(spec: GemmSpec, out_sharding: Any, *factors: jax.Array) -> list[jax.Array]:
+    a = left(spec, factors)
+    count = len(spec.by_role(factors).b)
+    return _unpacked(
+        spec, [_matmul(spec, a, right(spec, factors, i), out_sharding) for i in range(count)]
+    )
+
+
+# JAX's own derivative would round a float32 weight's gradient to the type it was multiplied in.
+_narrowed_products = jax.custom_jvp(_products, nondiff_argnums=(0, 1))
+
+
+@partial(_narrowed_products.defjvp, symbolic_zeros=True)
+def _(spec: GemmSpec, out_sharding: Any, factors: Factors, moving: Factors) -> tuple[Any, Any]:
+    results = _products(spec, out_sharding, *factors)
+    moving = [None if isinstance(t, SymbolicZero) else t for t in moving]
+    pushed = zip(results, tangents(spec, factors, moving, out_sharding), strict=True)
+    return results, [jnp.zeros_like(y) if t is None else t for y, t in pushed]
+
+
+def _narrows(spec: GemmSpec, dtype: str) -> bool:
+    return is_float(dtype) and bits(dtype) > 16 and bits(dtype) > bits(spec.multiply)
+
+
+def _unpacked(spec: GemmSpec, products: list[Any]) -> list[Any]:
+    return list(jnp.split(products[0], 2, axis=-1)) if spec.gating == "halves" else products
+
+
+def _matmul(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> jax.Array:
+    is_narrow = max(a.dtype.itemsize, b.dtype.itemsize) < 4
+    if a.dtype != b.dtype:
+        a, b = a.astype(spec.accumulate), b.astype(spec.accumulate)
+    return jnp.matmul(
+        a,
+        b,
+        precision="default" if spec.tf32 or is_narrow else "highest",
+        preferred_element_type=spec.accumulate,
+        out_sharding=out_sharding,
+    )
+
+
+def _oriented(x: jax.Array, transposed: bool) -> jax.Array:
+    return x.mT if transposed else x
+
+
+def _matrix(
+    spec: GemmSpec,
+    values: jax.Array,
+    scale: jax.Array | None,
+    block: int,
+    transposed: bool,
+    k_axis: int,
+) -> jax.Array:
+    # Every fp8 value is also a bfloat16 value.
+    dtype = "bfloat16" if spec.multiply == "float8" else spec.multiply
+    values = _oriented(values, transposed).astype(dtype)
+    if spec.a_scale_block or spec.b_scale_block:
+        values = values.astype(spec.accumulate)
+    if scale is None:
+        return values
+    scale = jnp.repeat(_oriented(scale, transposed), block, axis=k_axis)
+    scale = jax.lax.slice_in_dim(scale, 0, values.shape[k_axis], axis=k_axis)
+    return values * scale.astype(values.dtype)
