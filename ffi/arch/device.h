@@ -25,6 +25,8 @@
 #include "arch/amd.h"
 #elif defined(CK_EMULATED)
 #include "arch/emulated.h"
+#else
+#include "arch/cpu.h"
 #endif
 
 namespace ck {

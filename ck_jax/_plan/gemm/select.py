@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
-from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.cpu import cpu_plans
 from ck_jax._plan.gemm.hopper import hopper_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.tiled import tiled_plans
@@ -19,6 +19,7 @@ _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
 def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """Ways to run `problem`, best first."""
     if arch.vendor == "cpu":
-        raise UnsupportedError("ck_jax has no GEMM kernel for the CPU.")
+        yield from cpu_plans(problem, arch)
+        return
     for planner in _PLANNERS:
         yield from planner(problem, arch)

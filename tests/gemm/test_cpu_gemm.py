@@ -1,0 +1,66 @@
+"""The CPU's native GEMM, whatever the suite's backend is."""
+
+from dataclasses import replace
+
+import jax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_same_bits
+from support.gemm_cases import Case
+
+import ck_jax as ck
+from ck_jax._ops.gemm.operation import Gemm
+from ck_jax._plan.architectures import CPU
+from ck_jax._plan.launch import Buffer
+
+
+class Native(Case):
+    def operation(self):
+        return Gemm(super().operation().spec)
+
+
+@pytest.fixture(autouse=True)
+def _natively():
+    with jax.default_device(jax.devices("cpu")[0]), ck.backend("kernel"):
+        yield
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Native(3, 301, 1100, a="float16", out="float16", terms=((1, 1100), (3, 1))),
+        Native(19, 300, 161, b="int4", scales=(64, 96), gating="halves"),
+        Native(5, 1025, 37, b="int4", scales=(0, 512), layout="NT", gating="pair"),
+        Native(17, 260, 40, a="int8", layout="TN", a_batch=(2, 3), b_batch=(1, 3)),
+        Native(4, 90, 33, a="float8_e4m3fn", b="float8_e5m2", scales=(32, 0), layout="TT"),
+        Native(2, 70, 21, a="float64", layout="NT", terms=((2, 21),), in_place=True),
+        Native(35, 40, 50, a="float32", multiply="bfloat16", summed=(-2,), split_k=3),
+    ],
+    ids=str,
+)
+def test_features(case):
+    case.check()
+
+
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+@given(m=st.integers(1, 40), k=st.integers(1, 600), n=st.integers(1, 1200))
+def test_any_shape(layout, m, k, n):
+    Native(m, k, n, layout=layout).check()
+
+
+def test_a_column_does_not_depend_on_how_tasks_divide_the_columns():
+    wide = Native(3, 300, 2100)
+    a, b = wide.operands()
+    (narrow,) = replace(wide, n=50).check([a, b[:, :50]])
+    assert_same_bits(wide.check([a, b])[0][:, :50], narrow)
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "n", "reason"),
+    [(8, 4096, 4096, None), (512, 4096, 4096, "rows"), (8, 64, 64, "compiling")],
+)
+def test_auto_leaves_large_and_tiny_problems_to_xla(m, k, n, reason):
+    a, b, result = (Buffer(i, shape, "float32") for i, shape in enumerate([(m, k), (k, n), (m, n)]))
+    (plan,) = Native(a="float32").operation().plans([a, b], [result], CPU)
+    assert plan.slower_than_xla is None if reason is None else reason in plan.slower_than_xla
