@@ -25,18 +25,22 @@ def pack(entries: Mapping[str, bytes]) -> bytes:
     return archive.getvalue()
 
 
+def unpack(archive: bytes) -> zipfile.ZipFile:
+    return zipfile.ZipFile(io.BytesIO(archive))
+
+
 @functools.cache
-def _archive() -> zipfile.ZipFile:
-    return zipfile.ZipFile(io.BytesIO(extension.library().instances()))
+def _built_in() -> zipfile.ZipFile:
+    return unpack(extension.library().instances())
 
 
 def built_targets() -> list[str]:
     """The targets that the library has instances for."""
-    return sorted({name.partition("/")[0] for name in _archive().namelist()})
+    return sorted({name.partition("/")[0] for name in _built_in().namelist()})
 
 
 def find(unit: Unit, target: str) -> bytes | None:
     try:
-        return _archive().read(entry_name(unit, target))
+        return _built_in().read(entry_name(unit, target))
     except KeyError:
         return None

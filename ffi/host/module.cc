@@ -50,6 +50,7 @@ nb::object instances() {
 
 NB_MODULE(_ffi, module) {
   using namespace ck::host;
+  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("registrations", registrations);
   module.def("instances", instances);
   module.def("cpu_levels", cpu_levels);

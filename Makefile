@@ -1,0 +1,60 @@
+# Each target sets up what it needs in a virtual environment, .venv.
+
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc')
+PLANNERS := $(shell find ck_jax/_plan ck_jax/_fusion ck_jax/_standard.py -name '*.py')
+
+has = $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
+  print("yes" * all(map(u.find_spec, sys.argv[1:])))' $(1))
+
+.PHONY: run test lint format clean
+
+run: $(VENV)/ck_jax.stamp
+	$(BIN)/python -m ck_jax
+
+test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
+	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+lint: $(VENV)/lint.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(wildcard tests/*/*.cc)
+
+format: $(VENV)/lint.stamp
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE) $(wildcard tests/*/*.cc)
+
+clean:
+	rm -rf $(VENV) build dist
+
+# If $(PYTHON) has JAX, the environment shares its packages, and so its GPU plugin. Otherwise it
+# gets the plugin for this machine's GPU.
+$(VENV)/jax.stamp:
+	$(PYTHON) -m venv $(VENV)
+	$(if $(call has,jax),$(share_packages),$(PIP) install 'jax$(jax_plugin)')
+	touch $@
+
+share_packages = $(PYTHON) -c 'import site; \
+  [print(f"import site; site.addsitedir({path!r})") for path in site.getsitepackages()]' \
+  > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+jax_plugin = $(if $(wildcard /dev/nvidiactl),[cuda13],$(if $(wildcard /dev/kfd),[rocm7-local]))
+
+# With the build's tools at hand, it needs no network.
+$(VENV)/ck_jax.stamp: $(VENV)/jax.stamp pyproject.toml ffi/CMakeLists.txt $(NATIVE) $(PLANNERS)
+	$(PIP) install --editable . --config-settings=build-dir=$(abspath $(VENV))/build \
+	  $(if $(call has,jax cuda nanobind scikit_build_core),--no-build-isolation)
+	touch $@
+
+# The dependencies and one extra, read from pyproject.toml so that nothing is built for them.
+$(VENV)/test.stamp $(VENV)/lint.stamp: $(VENV)/%.stamp: $(VENV)/jax.stamp pyproject.toml
+	$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	  print(*p["dependencies"], *p["optional-dependencies"]["$*"], sep="\n")' > $(VENV)/$*.txt
+	$(PIP) install --requirement $(VENV)/$*.txt
+	touch $@

@@ -1,0 +1,178 @@
+"""Finding compilers, what a cache key covers, and compilers that are missing or fail."""
+
+import dataclasses
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from toy_kernel import EMULATED, toy_launch
+
+import ck_jax as ck
+from ck_jax._plan.architectures import CPU, architecture
+from ck_jax._runtime import compile as compiling
+from ck_jax._runtime import extension, instances, sources
+from ck_jax._runtime.cache import Cache
+from ck_jax._runtime.compile import code_object
+from ck_jax._runtime.compilers import CompileError
+
+ELF_MACHINES = {"amd": 224, "nvidia": 190}
+GPUS = [
+    pytest.param("gfx942", marks=pytest.mark.compilers("hiprtc")),
+    pytest.param("gfx950", marks=pytest.mark.compilers("hiprtc", "clang")),
+    pytest.param("sm_90", marks=pytest.mark.compilers("nvrtc")),
+]
+
+
+@pytest.fixture
+def cold(tmp_path, monkeypatch):
+    monkeypatch.setenv("CK_JAX_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(compiling, "CACHE", Cache())
+
+
+@pytest.fixture
+def use_compiler(tmp_path, monkeypatch, cold):
+    """Makes a shell script the host's compiler. It finds its output's name in $3."""
+
+    def use(script, name="cxx"):
+        path = tmp_path / name
+        path.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exit\n{script}\n')
+        path.chmod(0o700)
+        monkeypatch.setenv("CXX", str(path))
+
+    return use
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_threads_compile_real_code_objects(name, cold):
+    arch = architecture(name)
+    launches = [toy_launch(arch, offset=offset) for offset in (1, 2, 1)]
+    with ThreadPoolExecutor(3) as pool:
+        first, second, again = pool.map(lambda launch: code_object(launch, arch), launches)
+    assert first == again != second
+    assert first[:4] == b"\x7fELF"
+    assert struct.unpack_from("H", first, 18) == (ELF_MACHINES[arch.vendor],)
+    assert name.encode() in first
+
+
+@pytest.mark.parametrize("name", [*GPUS, "cpu"])
+def test_a_compile_error_carries_the_log(name):
+    arch = architecture(name)
+    with pytest.raises(CompileError, match="misspelt_type"):
+        code_object(dataclasses.replace(toy_launch(arch), source="misspelt_type x;"), arch)
+
+
+@pytest.mark.parametrize(
+    ("name", "unknown"),
+    [
+        pytest.param("gfx942", "gfx9999", marks=pytest.mark.compilers("hiprtc")),
+        pytest.param("sm_100", "sm_199", marks=pytest.mark.compilers("nvrtc")),
+    ],
+)
+def test_an_architecture_that_no_compiler_knows_does_not_kill_the_process(name, unknown):
+    arch = dataclasses.replace(architecture(name), name=unknown)
+    with pytest.raises(ck.UnsupportedError, match=f"does not know {unknown}. Install a newer"):
+        code_object(toy_launch(arch), arch)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "arch"),
+    [
+        ("CK_JAX_HIPRTC", "/absent/libhiprtc.so", architecture("gfx942")),
+        ("CK_JAX_HIPRTC", "libm.so.6", architecture("gfx942")),
+        ("CXX", "absent++", EMULATED),
+    ],
+)
+def test_a_missing_compiler_is_unsupported_with_the_remedy(monkeypatch, variable, value, arch):
+    monkeypatch.setenv(variable, value)
+    with pytest.raises(ck.UnsupportedError, match=variable):
+        code_object(toy_launch(arch), arch)
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo out of cheese; exit 3", "exited with status 3:\nout of cheese"),
+        ('echo half > "$3"; kill -9 $$', "killed by signal 9"),
+        ("true", "gave no code"),
+    ],
+)
+def test_a_failing_compiler_is_an_error_and_leaves_no_entry(
+    use_compiler, tmp_path, script, message
+):
+    use_compiler(script)
+    with pytest.raises(CompileError, match=message):
+        code_object(toy_launch(CPU), CPU)
+    assert not list(tmp_path.glob("cache/*"))
+
+
+def test_the_key_covers_source_architecture_options_and_compiler(use_compiler):
+    def code(arch=EMULATED, **options):
+        return code_object(toy_launch(arch, **options), arch)
+
+    serial = 'echo $$ > "$3"'  # each compilation gives other bytes
+    use_compiler(serial)
+    codes = [code(), code(offset=2), code(architecture("gfx90a", emulated=True))]
+    codes.append(code(dataclasses.replace(EMULATED, wave_size=32)))
+    assert code() == codes[0]
+    use_compiler(serial, "another")
+    assert len({*codes, code()}) == 5
+
+
+def test_the_key_covers_the_headers_that_are_reached_and_no_others(tmp_path, monkeypatch):
+    def digest(**headers):
+        for name, text in headers.items():
+            (tmp_path / f"{name}.h").write_text(text)
+        sources._header.cache_clear()
+        return sources.unit('#include "outer.h"').digest
+
+    monkeypatch.setattr(sources, "INCLUDE_ROOT", tmp_path)
+    try:
+        first = digest(outer='#if A\n  #include "inner.h"\n#endif', inner='#include "outer.h"')
+        assert digest(unrelated="int x;") == first
+        assert digest(inner="int y;") != first
+    finally:
+        sources._header.cache_clear()
+
+
+def test_an_instance_needs_no_compiler_and_a_lower_cpu_level_serves(monkeypatch):
+    launch, amd = toy_launch(CPU), architecture("gfx942")
+    unit, baseline = sources.unit(launch.source), extension.targets(CPU)[-1]
+    entries = {instances.entry_name(unit, name): name.encode() for name in ("gfx942", baseline)}
+    archive = instances.unpack(instances.pack(entries))
+    monkeypatch.setattr(instances, "_built_in", lambda: archive)
+    monkeypatch.setenv("CK_JAX_HIPRTC", "absent")
+    monkeypatch.setenv("CXX", "absent")
+    assert code_object(launch, amd) == b"gfx942"
+    assert code_object(launch, CPU) == baseline.encode()
+    with pytest.raises(ck.UnsupportedError):
+        code_object(toy_launch(CPU, offset=2), amd)
+
+
+def test_processes_share_a_cold_cache_and_the_next_needs_no_compilation(use_compiler, tmp_path):
+    program = """
+import jax, numpy as np, toy_kernel as toy
+x, arch = toy.integers(100), toy.EMULATED
+function = toy.toy_function(toy.attributes_of(arch, toy.toy_launch(arch)))
+assert np.array_equal(jax.jit(function)(x), 2 * x + 1)
+"""
+    log = tmp_path / "compilations"
+    use_compiler(f'echo >> {log}; exec {shutil.which("c++")} "$@"')
+    path = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": path}
+
+    def compilations_after(count):
+        command = [sys.executable, "-c", program]
+        processes = [subprocess.Popen(command, env=environment) for _ in range(count)]
+        assert [process.wait() for process in processes] == [0] * count
+        return len(log.read_text())
+
+    cold = compilations_after(2)
+    assert compilations_after(1) == cold
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:1000])
+    assert compilations_after(1) == cold + 1
