@@ -67,8 +67,10 @@ CK_UNARY(exp2, "ex2.approx.ftz.f32")
 CK_UNARY(log2, "lg2.approx.f32")
 CK_UNARY(reciprocal, "rcp.approx.ftz.f32")
 CK_UNARY(sqrt, "sqrt.approx.f32")
-CK_UNARY(rsqrt, "rsqrt.approx.f32")
 #undef CK_UNARY
+
+// Not assembly, which the compiler never moves out of a loop: a norm's is the same for many rows.
+CK_DEVICE f32 rsqrt(f32 x) { return rsqrtf(x); }
 
 #define CK_BINARY(name, instruction)                            \
   CK_DEVICE f32 name(f32 a, f32 b) {                            \

@@ -37,14 +37,17 @@ class Indexing:
         if not inner and run[0] == axes[0]:
             return f"at.{index}"
 
+        extent = self.sweep.task.size(axes)
+        unsigned = "u32" if isinstance(extent, int) and extent < 2**32 else "u64"
+
         def divisor(part: Axes, suffix: str) -> str:
             size = self.sweep.task.size(part)
             # Columns are divided at every vector; by a constant, that is a multiplication.
             if index == "column" and isinstance(size, int):
                 return str(size)
-            return self._argument(f"{name}_{suffix}", size)
+            return f"{unsigned}({self._argument(f'{name}_{suffix}', size)})"
 
-        value = f"Unsigned<sizeof(at.{index})>(at.{index})"
+        value = f"{unsigned}(at.{index})"
         if inner:
             value = f"{value} / {divisor(inner, 'inner')}"
         if run[0] != axes[0]:

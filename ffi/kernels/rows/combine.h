@@ -29,7 +29,8 @@ struct BlockMerge {
     Reducer of_wave[2][count][block_threads / wave_size];
   };
 
-  static CK_DEVICE void post(Reducer (&reducers)[count], int threads, int turn) {
+  // Returns whether a block barrier must come before `collect`.
+  static CK_DEVICE bool post(Reducer (&reducers)[count], int threads, int turn) {
     CK_UNROLL
     for (int i = 0; i < count; ++i) {
       merge_lanes(reducers[i], threads);
@@ -37,6 +38,7 @@ struct BlockMerge {
         store(&shared<Board>().of_wave[turn & 1][i][thread_index() / wave_size], reducers[i]);
       }
     }
+    return threads > wave_size;
   }
 
   static CK_DEVICE void collect(Reducer (&reducers)[count], int threads, int turn) {
@@ -64,10 +66,11 @@ struct ClusterMerge {
 
   static CK_DEVICE void open() { Mailbox::open(); }
 
-  static CK_DEVICE void post(Reducer (&reducers)[1], int, int turn) {
+  static CK_DEVICE bool post(Reducer (&reducers)[1], int, int turn) {
     merge_lanes(reducers[0], wave_size);
     const int sender = block_index() % blocks * waves + thread_index() / wave_size;
     if (lane_index() < blocks) Mailbox::send(reducers[0], lane_index(), sender, turn);
+    return false;
   }
 
   static CK_DEVICE void collect(Reducer (&reducers)[1], int, int turn) {

@@ -7,12 +7,11 @@
 namespace ck::rows {
 
 // Where a thread is. The problem turns this into each buffer's address.
-template <class Column>
 struct Site {
   i64 group;
   i64 row;
-  Column column;  // of a vector's first element
-  int offset;     // the same, counted from the start of this block's segment
+  i64 column;  // of a vector's first element
+  int offset;  // the same, counted from the start of this block's segment
   int chunk;
   int segment;
 
@@ -22,7 +21,12 @@ struct Site {
 };
 
 // How the neighbouring columns of one vector lie in a buffer.
-enum class Access { contiguous, same_element, scattered };
+enum class Access {
+  contiguous,
+  scattered,
+  same_element,
+  uniform,  // all of a block's columns are one element
+};
 
 // When an input is loaded.
 enum class Load {
@@ -39,6 +43,7 @@ struct Input {
   static constexpr Access access = access_;
   static constexpr Load load = load_;
   static constexpr bool is_read_in(int stage) { return stages >> stage & 1; }
+  static constexpr bool is_read_before(int stage) { return stages % (1u << stage); }
 };
 
 // A `Value` that `stage` computes, cast to the buffer's type as it is stored. With a `Reducer`, it
@@ -61,9 +66,19 @@ struct Reduction {
   static constexpr int block = block_;
 };
 
+template <int K, class... Items>
+struct ItemAt;
+template <int K, class First, class... Rest>
+struct ItemAt<K, First, Rest...> : ItemAt<K - 1, Rest...> {};
+template <class First, class... Rest>
+struct ItemAt<0, First, Rest...> {
+  using Type = First;
+};
+
 template <class... Items>
 struct List {
-  static constexpr int size = sizeof...(Items);
+  template <int K>
+  using At = typename ItemAt<K, Items...>::Type;
 
   template <template <class> class Storage>
   using Each = Tuple<Storage<Items>...>;
@@ -71,15 +86,14 @@ struct List {
   // Calls `body(Index<k>{}, Item{})` for each item, in order.
   template <class Body>
   static CK_DEVICE void for_each(Body&& body) {
-    static_for<size>([&](auto k) {
-      Tuple<Items...> items;
-      body(k, get<decltype(k)::value>(items));
-    });
+    if constexpr (sizeof...(Items) > 0) {
+      static_for<sizeof...(Items)>([&](auto k) { body(k, At<decltype(k)::value>{}); });
+    }
   }
 };
 
-template <int N, class In, class Problem, class K, class Column>
-CK_DEVICE Vec<typename In::Type, N> read(const Problem& problem, K k, const Site<Column>& site) {
+template <int N, class In, class Problem, class K>
+CK_DEVICE Vec<typename In::Type, N> read(const Problem& problem, K k, const Site& site) {
   if constexpr (In::access == Access::contiguous && In::load == Load::streamed) {
     return load_vec_once<N>(problem.input(k, site));
   } else if constexpr (In::access == Access::contiguous) {
@@ -87,8 +101,8 @@ CK_DEVICE Vec<typename In::Type, N> read(const Problem& problem, K k, const Site
   } else {
     Vec<typename In::Type, N> values{};
     CK_UNROLL
-    for (int i = 0; i < N; ++i) {
-      values[i] = load(problem.input(k, In::access == Access::scattered ? site + i : site));
+    for (int i = 0; i < (In::access == Access::scattered ? N : 1); ++i) {
+      values[i] = load(problem.input(k, site + i));
     }
     return values;
   }
@@ -116,8 +130,8 @@ CK_DEVICE auto cast_for(const T*, const Values& values) {
 }
 
 // Several sites share an element of a buffer that is smaller than the space; its owner stores it.
-template <class Out, class Problem, class K, class Column, int N>
-CK_DEVICE void write(const Problem& problem, K k, const Site<Column>& site,
+template <class Out, class Problem, class K, int N>
+CK_DEVICE void write(const Problem& problem, K k, const Site& site,
                      const Vec<typename Out::Value, N>& values) {
   if constexpr (Out::access == Access::contiguous) {
     auto* address = problem.output(k, site);

@@ -4,9 +4,9 @@
 // group, and sweeps one chunk of the rows, `block_rows` at a time. Each thread keeps its columns:
 // `slots` vectors of `vector` elements, interleaved with its neighbours' so that accesses coalesce.
 //
-// A row is loaded once and stays in registers. The generated `Problem::stage` functions run on each
-// element in turn; between them, reductions are merged across the row's threads. Outputs that are
-// reduced down a column stay in registers until the sweep ends.
+// A row is loaded once and stays in registers. The generated `Problem::compute` takes it through
+// its stages; each visits every element, and ends by merging its reductions across the row's
+// threads. Outputs that are reduced down a column stay in registers until the sweep ends.
 
 #pragma once
 
@@ -22,7 +22,6 @@ class Sweep {
   using Inputs = typename Problem::Inputs;
   using Outputs = typename Problem::Outputs;
   using Reductions = typename Problem::Reductions;
-  using Column = typename Problem::Column;
 
   static constexpr int vector = Problem::vector;
   static constexpr int slots = Problem::slots;
@@ -50,44 +49,73 @@ class Sweep {
                   BlockMerge<typename R::Reducer, Reduced<R>::count, Problem::threads, id>>;
 
   using Tile = typename Inputs::template Each<Loaded>;
-  using Pending = typename Outputs::template Each<Computed>;
-  using RowState = typename Reductions::template Each<Reduced>;
 
-  // What a stage sees: one element of one row.
-  struct Element {
-    const Sweep& sweep;
-    const Tile& tile;
-    RowState& state;
-    Pending& pending;
-    int slot;
-    int index;
+  // What `Problem::compute` sees: one row, and within `stage` one vector of it, and within `each`
+  // one element. So it can compute each value only as often as that changes.
+  class Row {
+   public:
+    CK_DEVICE Row(Sweep& sweep, Tile& tile, i64 top, int turn)
+        : sweep_(sweep), tile_(tile), top_(top), turn_(turn) {}
+
+    template <int S, class Body>
+    CK_DEVICE void stage(Index<S>, Body&& body) {
+      CK_UNROLL
+      for (int slot = 0; slot < slots; ++slot) {
+        sweep_.template gather<S>(tile_, slot);
+        body(slot);
+        sweep_.template emit<S>(pending_, top_, slot);
+      }
+      sweep_.template merge<S>(reduced_, turn_);
+    }
+
+    template <class Body>
+    CK_DEVICE void each(Body&& body) const {
+      CK_UNROLL
+      for (int i = 0; i < vector; ++i) body(i);
+    }
 
     template <int K>
-    CK_DEVICE auto input(Index<K>) const {
-      return get<K>(tile).at[slot][index];
+    CK_DEVICE auto input(Index<K>, int slot = 0, int i = 0) const {
+      const Tile& tile = Inputs::template At<K>::load == Load::held ? sweep_.held_ : tile_;
+      return get<K>(tile).at[slot][i];
     }
+
     template <int K, class T>
-    CK_DEVICE void output(Index<K>, T value) const {
-      get<K>(pending)[index] = value;
+    CK_DEVICE void output(Index<K>, int slot, int i, T value) {
+      if constexpr (!Outputs::template At<K>::accumulates) {
+        get<K>(pending_)[i] = value;
+      } else if (sweep_.computes_real_row(top_)) {
+        get<K>(sweep_.accumulated_).at[slot * vector + i].add(value);
+      }
     }
+
     template <int K, class T>
-    CK_DEVICE void reduce(Index<K> k, T value) const {
-      if (sweep.has_column(slot)) reducer(k).add(value);
+    CK_DEVICE void reduce(Index<K> k, int slot, T value) {
+      if (sweep_.has_column(slot)) reducer(k, slot).add(value);
     }
+
     template <int K>
-    CK_DEVICE auto reduced(Index<K> k) const {
-      return reducer(k).result();
+    CK_DEVICE auto reduced(Index<K> k, int slot = 0) {
+      return reducer(k, slot).result();
     }
+
     // How many columns a reduction covers.
-    CK_DEVICE Column count() const {
-      return Problem::cluster > 1 ? Column(sweep.problem_.width) : sweep.columns_;
+    CK_DEVICE int count() const {
+      return Problem::cluster > 1 ? int(sweep_.problem_.width) : sweep_.columns_;
     }
 
+   private:
     template <int K>
-    CK_DEVICE auto& reducer(Index<K>) const {
-      auto& reduced = get<K>(state);
-      return reduced.at[reduced.count > 1 ? slot : 0];
+    CK_DEVICE auto& reducer(Index<K>, int slot) {
+      return get<K>(reduced_).at[Reductions::template At<K>::block ? slot : 0];
     }
+
+    Sweep& sweep_;
+    Tile& tile_;
+    const i64 top_;
+    const int turn_;
+    typename Outputs::template Each<Computed> pending_ = {};
+    typename Reductions::template Each<Reduced> reduced_ = {};
   };
 
  public:
@@ -100,9 +128,9 @@ class Sweep {
     first_.chunk = Problem::grouped ? block % chunks : block;
     first_.group = Problem::grouped ? block / chunks : 0;
 
-    const int segment_width = row_threads * slots * vector;
-    const Column start = Column(first_.segment) * segment_width;
-    columns_ = min(Column(problem.width) - start, Column(segment_width));
+    const i64 segment_width = row_threads * slots * vector;
+    const i64 start = first_.segment * segment_width;
+    columns_ = min(problem.width - start, segment_width);
     first_.offset = thread_index() % row_threads * vector;
     first_.column = start + first_.offset;
     thread_row_ = thread_index() / row_threads;
@@ -125,9 +153,13 @@ class Sweep {
     for (int turn = 0; top < problem_.row_count;) {
       static_for<depth>([&](auto d) {
         if (d > 0 && top >= problem_.row_count) return;
-        compute_row(ring[d], top, turn++);
+        if (!Problem::skips_missing_rows || has_row(top)) {
+          Row row(*this, ring[d], top, turn);
+          problem_.compute(row);
+        }
         if constexpr (Problem::loops) load_row(ring[d], top + depth * stride);
         top += stride;
+        ++turn;
       });
       if constexpr (!Problem::loops) break;
     }
@@ -146,8 +178,13 @@ class Sweep {
     return thread_row_ < problem_.block_rows && top + thread_row_ < problem_.row_count;
   }
 
-  CK_DEVICE Site<Column> site(i64 top, int slot) const {
-    Site<Column> at = first_ + slot_offset(slot);
+  // Threads with no row must still go through the motions if they share a barrier or a shuffle.
+  CK_DEVICE bool computes_real_row(i64 top) const {
+    return Problem::skips_missing_rows || has_row(top);
+  }
+
+  CK_DEVICE Site site(i64 top, int slot) const {
+    Site at = first_ + slot_offset(slot);
     at.row = Problem::backwards ? problem_.row_count - 1 - (top + thread_row_) : top + thread_row_;
     return at;
   }
@@ -155,8 +192,8 @@ class Sweep {
   template <class In, class K>
   CK_DEVICE void load_input(Tile& tile, K k, i64 top) const {
     CK_UNROLL
-    for (int slot = 0; slot < slots; ++slot) {
-      if (has_column(slot)) {
+    for (int slot = 0; slot < (In::access == Access::uniform ? 1 : slots); ++slot) {
+      if (In::access == Access::uniform || has_column(slot)) {
         get<K::value>(tile).at[slot] = read<vector, In>(problem_, k, site(top, slot));
       }
     }
@@ -178,82 +215,64 @@ class Sweep {
     });
   }
 
-  // Completes `tile` with what one slot needs in this stage.
+  // Widening narrow values anew at each use takes half the registers of keeping them wide. Only
+  // real arithmetic stops NVIDIA's assembler from keeping them: so add a zero that it cannot see.
+  template <class T>
+  CK_DEVICE void disguise(Vec<T, vector>& values) const {
+    if constexpr (Problem::keeps_narrow && is_packed<T, vector>) {
+      const u32 zero = problem_.row_count >> 63;
+      CK_UNROLL
+      for (u32& word : values.words) word += zero;
+    }
+  }
+
+  // Readies what one slot needs in this stage.
   template <int stage>
-  CK_DEVICE void gather(Tile& tile, int slot) const {
+  CK_DEVICE void gather(Tile& tile, int slot) {
     Inputs::for_each([&](auto k, auto in) {
       using In = decltype(in);
-      if constexpr (In::is_read_in(stage)) {
-        auto& values = get<decltype(k)::value>(tile).at[slot];
-        if constexpr (In::load == Load::held) {
-          values = get<decltype(k)::value>(held_).at[slot];
-        } else if constexpr (In::load == Load::fetched) {
-          values = read<vector, In>(problem_, k, has_column(slot) ? site(0, slot) : Site<Column>{});
-        }
-        // Widening again in each stage takes half the registers of keeping the wide values.
-        if constexpr (Problem::keeps_narrow && In::access == Access::contiguous &&
-                      sizeof(typename In::Type) < 4 && vector > 1) {
-          opaque(values);
-        }
+      constexpr bool is_held = In::load == Load::held;
+      auto& values = get<decltype(k)::value>(is_held ? held_ : tile).at[slot];
+      if constexpr (In::is_read_in(stage) && In::load == Load::fetched) {
+        values = read<vector, In>(problem_, k, has_column(slot) ? site(0, slot) : Site{});
+      } else if constexpr (In::is_read_in(stage) && In::access == Access::contiguous) {
+        if constexpr (In::is_read_before(stage) || (is_held && Problem::loops)) disguise(values);
       }
     });
   }
 
-  CK_DEVICE void compute_row(Tile& tile, i64 top, int turn) {
-    RowState state = {};
-    static_for<Problem::stages>([&](auto stage) {
-      CK_UNROLL
-      for (int slot = 0; slot < slots; ++slot) {
-        gather<decltype(stage)::value>(tile, slot);
-        Pending pending = {};
-        CK_UNROLL
-        for (int index = 0; index < vector; ++index) {
-          problem_.stage(stage, Element{*this, tile, state, pending, slot, index});
-        }
-        emit<decltype(stage)::value>(pending, top, slot);
-      }
-      merge<decltype(stage)::value>(state, turn);
-    });
-  }
-
-  template <int stage>
-  CK_DEVICE void emit(const Pending& pending, i64 top, int slot) {
-    if (!has_row(top)) return;
+  template <int stage, class Pending>
+  CK_DEVICE void emit(const Pending& pending, i64 top, int slot) const {
     Outputs::for_each([&](auto k, auto out) {
       using Out = decltype(out);
-      const auto& values = get<decltype(k)::value>(pending);
-      if constexpr (Out::stage == stage && Out::accumulates) {
-        auto& reducers = get<decltype(k)::value>(accumulated_).at;
-        CK_UNROLL
-        for (int i = 0; i < vector; ++i) reducers[slot * vector + i].add(values[i]);
-      } else if constexpr (Out::stage == stage) {
-        if (has_column(slot)) write<Out>(problem_, k, site(top, slot), values);
+      if constexpr (Out::stage == stage && !Out::accumulates) {
+        if ((slot == 0 || Out::access != Access::uniform) && computes_real_row(top) &&
+            has_column(slot)) {
+          write<Out>(problem_, k, site(top, slot), get<decltype(k)::value>(pending));
+        }
       }
     });
   }
 
-  template <int stage>
-  CK_DEVICE void merge(RowState& state, int turn) const {
+  template <int stage, class State>
+  CK_DEVICE void merge(State& state, int turn) const {
     const auto for_each_ending = [&](auto action) {
       Reductions::for_each([&](auto k, auto r) {
         using R = decltype(r);
+        constexpr int id = decltype(k)::value;
         if constexpr (R::stage == stage) {
           const int threads = R::block ? R::block / vector : int(problem_.row_threads);
-          const bool in_block = R::block || Problem::cluster == 1;
-          action(Merge<R, decltype(k)::value>{}, get<decltype(k)::value>(state).at, threads,
-                 in_block);
+          action(Merge<R, id>{}, get<id>(state).at, threads);
         }
       });
     };
-    bool crosses_waves = false;
-    for_each_ending([&](auto merger, auto& reducers, int threads, bool in_block) {
-      merger.post(reducers, threads, turn);
-      crosses_waves |= in_block && threads > wave_size;
+    bool needs_barrier = false;
+    for_each_ending([&](auto merger, auto& reducers, int threads) {
+      needs_barrier |= merger.post(reducers, threads, turn);
     });
-    if (crosses_waves) sync_block();
-    for_each_ending([&](auto merger, auto& reducers, int threads, bool) {
-      merger.collect(reducers, threads, turn);
-    });
+    if (needs_barrier) sync_block();
+    for_each_ending(
+        [&](auto merger, auto& reducers, int threads) { merger.collect(reducers, threads, turn); });
   }
 
   CK_DEVICE void store_accumulated() {
@@ -276,8 +295,8 @@ class Sweep {
   }
 
   const Problem& problem_;
-  Site<Column> first_ = {};  // of the thread's first slot
-  Column columns_;           // how many the block's segment has
+  Site first_ = {};  // of the thread's first slot
+  int columns_;      // how many the block's segment has
   int thread_row_;
   Tile held_ = {};
   typename Outputs::template Each<Accumulated> accumulated_ = {};

@@ -1,0 +1,143 @@
+"""A sweep's program in the kernel's own terms, and the C++ function that takes a row through it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+
+import numpy as np
+
+from ck_jax._fusion import emit
+from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.program import Builder, Node, Program
+from ck_jax._plan.rows.sweep import Sweep
+
+_MERGED = ("sum", "max", "min", "block_max")
+
+
+class Scope(IntEnum):
+    """How often a value changes, and so how often it is computed."""
+
+    ROW = 0
+    VECTOR = 1
+    ELEMENT = 2
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Stages of scalar steps, each ended by reductions across the row."""
+
+    program: Program
+    outputs: list[int]  # the node of each goal
+    stage: list[int]  # the first in which each node is known
+    scope: list[Scope]
+
+    @cached_property
+    def reductions(self) -> list[int]:
+        return [i for i, node in enumerate(self.program.nodes) if node.op in _MERGED]
+
+    @property
+    def count(self) -> int:
+        return max(self.stage) + 1
+
+    def nodes_of(self, stage: int) -> list[int]:
+        """What `stage` computes for its columns. To save registers, it reuses no earlier stage's."""
+        nodes = self.program.nodes
+        roots = [node for node in self.outputs if self.stage[node] == stage]
+        roots += [nodes[i].args[0] for i in self.reductions if self.stage[i] == stage + 1]
+        inner = self.program.ancestors(roots, self.reductions)
+        needed = {*roots, *inner, *(arg for i in inner for arg in nodes[i].args)}
+        return sorted(i for i in needed if self.scope[i] != Scope.ROW)
+
+    @cached_property
+    def row_constants(self) -> dict[int, int]:
+        """The bits of the constants that are used once for each row, such as eps and 1 / N.
+
+        As arguments they cost nothing, and one kernel then serves all their values.
+        """
+        nodes = self.program.nodes
+        inner = {arg for i, node in enumerate(nodes) if self.scope[i] for arg in node.args}
+        return {
+            i: int(np.frombuffer(node.param, f"int{bits(node.dtype)}")[0])
+            for i, node in enumerate(nodes)
+            if node.op == "constant" and isinstance(node.param, bytes)
+            if node.dtype in ("float32", "float64") and i not in inner
+        }
+
+    def _definitions(self, indices: Iterable[int], scope: Scope) -> Iterator[str]:
+        nodes = self.program.nodes
+        place = ("", ", slot", ", slot, i")[scope]
+        for i in (i for i in indices if self.scope[i] == scope):
+            node, kind = nodes[i], emit.value_type(nodes[i].dtype)
+            if node.op == "input":
+                value = f"row.input(Index<{node.param}>{{}}{place})"
+            elif i in self.reductions:
+                value = f"row.reduced(Index<{self.reductions.index(i)}>{{}}{place})"
+            elif node.op == "count":
+                value = f"static_cast<{kind}>(row.count())"
+            elif i in self.row_constants:
+                value = f"bit_cast<{kind}>(static_cast<i{bits(node.dtype)}>(constant{i}))"
+            else:
+                names = [f"v{arg}" for arg in node.args]
+                value = emit.expression(node, names, [nodes[arg].dtype for arg in node.args])
+            yield f"{'  ' * (scope + 1)}const {kind} v{i} = {value};"
+
+    def function(self) -> list[str]:
+        nodes = self.program.nodes
+        lines = ["template <class Row>", "CK_DEVICE void compute(Row& row) const {"]
+        for stage in range(self.count):
+            known = (i for i, first in enumerate(self.stage) if first == stage)
+            lines += self._definitions(known, Scope.ROW)
+            lines.append(f"  row.stage(Index<{stage}>{{}}, [&](int slot) {{")
+            lines += self._definitions(self.nodes_of(stage), Scope.VECTOR)
+            lines.append("    row.each([&](int i) {")
+            lines += self._definitions(self.nodes_of(stage), Scope.ELEMENT)
+            for k, i in enumerate(self.reductions):
+                if self.stage[i] == stage + 1:
+                    lines.append(f"      row.reduce(Index<{k}>{{}}, slot, v{nodes[i].args[0]});")
+            for k, i in enumerate(self.outputs):
+                if self.stage[i] == stage:
+                    lines.append(f"      row.output(Index<{k}>{{}}, slot, i, v{i});")
+            lines += ["    });", "  });"]
+        return [*lines, "}"]
+
+
+def _reduce_across(builder: Builder, op: str, dtype: str, x: int) -> int:
+    """Rows that are on chip get their mean first, and then the squares of the centred values."""
+    if op not in ("mean", "variance"):
+        return builder.add(Node(op, dtype, (x,)))
+    if op == "variance":
+        centred = builder.add(Node("sub", dtype, (x, _reduce_across(builder, "mean", dtype, x))))
+        x = builder.add(Node("mul", dtype, (centred, centred)))
+    total = builder.add(Node("sum", dtype, (x,)))
+    return builder.add(Node("true_divide", dtype, (total, builder.add(Node("count", dtype)))))
+
+
+def stages_of(sweep: Sweep, operand_scopes: Sequence[Scope]) -> Stages:
+    task, builder = sweep.task, Builder()
+    known: dict[int, int] = {}
+    for index in task.program.ancestors(goal.node for goal in sweep.goals):
+        node = task.program.nodes[index]
+        if node.op == "input":
+            known[index] = builder.input(node.dtype)
+        elif index in task.reductions:
+            known[index] = _reduce_across(builder, node.op, node.dtype, known[node.args[0]])
+        else:
+            known[index] = builder.add(replace(node, args=tuple(known[a] for a in node.args)))
+    outputs = [
+        _reduce_across(builder, goal.op, task.program.nodes[goal.node].dtype, known[goal.node])
+        if sweep.way(goal) == "across"
+        else known[goal.node]
+        for goal in sweep.goals
+    ]
+    stage: list[int] = []
+    scope: list[Scope] = []
+    for node in builder.nodes:
+        stage.append(max((stage[arg] for arg in node.args), default=0) + (node.op in _MERGED))
+        if node.op == "input" and isinstance(node.param, int):
+            scope.append(operand_scopes[node.param])
+        elif node.op in _MERGED:
+            scope.append(Scope.VECTOR if node.op == "block_max" else Scope.ROW)
+        else:
+            scope.append(max((scope[arg] for arg in node.args), default=Scope.ROW))
+    return Stages(builder.finish(()), outputs, stage, scope)
