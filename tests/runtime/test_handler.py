@@ -138,7 +138,7 @@ def test_threads_may_run_one_executable_at_once(arch):
 def test_native_calls_that_fill_the_thread_pool_do_not_deadlock(cpu_devices):
     toy = toy_function(attributes_of(CPU, toy_launch(CPU)))
     inputs = [integers(200_000, seed) for seed in range(16)]
-    for x, y in zip(inputs, jax.jit(lambda xs: [toy(x) for x in xs])(inputs), strict=True):
+    for x, y in zip(inputs, jax.jit(lambda xs: list(map(toy, xs)))(inputs), strict=True):
         np.testing.assert_array_equal(y, 2 * x + 1)
 
 

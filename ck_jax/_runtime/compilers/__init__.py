@@ -30,7 +30,7 @@ def _for_amd(arch: Architecture) -> Compiler:
     if rtc.knows(arch):
         return rtc
     obstacles = []
-    for clang in clangs(rtc):
+    for clang in clangs():
         if (obstacle := clang.obstacle(arch)) is None:
             return clang
         obstacles.append(obstacle)

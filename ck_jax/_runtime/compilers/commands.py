@@ -8,16 +8,12 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._runtime.compilers.base import CompileError, Compiler, common_options, file_identity
-from ck_jax._runtime.compilers.rtc import Hiprtc
 from ck_jax._runtime.sources import Unit, unit
-
-_HIPRTC_HEADER = "hiprtc_runtime.h"
 
 
 def _run(command: Sequence[str], folder: str | None = None) -> str:
@@ -75,46 +71,33 @@ class HostCompiler(_Command):
 
 
 class Clang(_Command):
-    """Makes an AMD code object, with the built-in header of a hipRTC that is too old for the chip.
+    """Makes an AMD code object, for a chip that the installed hipRTC is too old for.
 
     It links ROCm's device libraries, which it finds by itself or in HIP_DEVICE_LIB_PATH.
     """
 
-    def __init__(self, program: str, hiprtc: Hiprtc) -> None:
+    def __init__(self, program: str) -> None:
         super().__init__(program)
-        self.identity += hiprtc.identity
-        self._hiprtc = hiprtc
         self._obstacles: dict[Architecture, str | None] = {}
 
     def obstacle(self, arch: Architecture) -> str | None:
         """Why it cannot compile for `arch`, or None if it can."""
         if arch not in self._obstacles:
             try:
-                super().compile(unit(""), self._bare_options(arch.name))
+                self.compile(unit(""), self.options(arch, arch.name))
                 self._obstacles[arch] = None
             except CompileError as error:
                 self._obstacles[arch] = str(error).strip()
         return self._obstacles[arch]
 
-    def _bare_options(self, target: str) -> list[str]:
+    def options(self, arch: Architecture, target: str) -> list[str]:
         libraries = os.environ.get("HIP_DEVICE_LIB_PATH")
         return [
+            *common_options(arch),
+            *([f"--rocm-device-lib-path={os.path.abspath(libraries)}"] if libraries else []),
             *("-x", "hip", f"--offload-arch={target}", "--offload-device-only"),
             *("--no-gpu-bundle-output", "-nogpuinc", "-O3", "kernel.cc"),
-            *([f"--rocm-device-lib-path={os.path.abspath(libraries)}"] if libraries else []),
         ]
-
-    def options(self, arch: Architecture, target: str) -> list[str]:
-        return [
-            *common_options(arch),
-            *("-D__HIPCC_RTC__", "-DHIP_VERSION_MAJOR=6", "-DHIP_VERSION_MINOR=3"),
-            *(f"-D__AMDGCN_WAVEFRONT_SIZE={arch.wave_size}", "-include", _HIPRTC_HEADER),
-            *self._bare_options(target),
-        ]
-
-    def compile(self, unit: Unit, options: Sequence[str]) -> bytes:
-        headers = {**unit.headers, _HIPRTC_HEADER: self._hiprtc.built_in_header}
-        return super().compile(replace(unit, headers=headers), options)
 
 
 @functools.cache
@@ -137,7 +120,7 @@ def host_compiler() -> HostCompiler:
 _clang = functools.cache(Clang)
 
 
-def clangs(hiprtc: Hiprtc) -> Iterator[Clang]:
+def clangs() -> Iterator[Clang]:
     """Every clang on the PATH, newest first."""
     found = {}
     for folder in reversed(os.get_exec_path()):
@@ -145,4 +128,4 @@ def clangs(hiprtc: Hiprtc) -> Iterator[Clang]:
             if match := re.fullmatch(r"clang(?:-(\d+))?", path.name):
                 found[int(match[1] or 0)] = str(path)
     for version in sorted(found, reverse=True):
-        yield _clang(found[version], hiprtc)
+        yield _clang(found[version])

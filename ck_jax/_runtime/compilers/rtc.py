@@ -34,7 +34,7 @@ def _path_of(function: Any) -> str:
     """The file that a loaded function came from."""
     info = (ctypes.c_char_p * 4)()  # a Dl_info, whose first field is the path
     ctypes.CDLL("libdl.so.2").dladdr(function, info)
-    return os.fsdecode(info[0])
+    return os.fsdecode(info[0] or b"")
 
 
 class _Rtc(Compiler):
@@ -116,19 +116,6 @@ class Hiprtc(_Rtc):
     def __init__(self, path: str) -> None:
         super().__init__(path)
         self._unknown: set[str] = set()
-
-    @functools.cached_property
-    def built_in_header(self) -> str:
-        """The declarations that it puts before every program."""
-        try:
-            library = ctypes.CDLL(str(min(Path(self.path).parent.glob("libhiprtc-builtins.so*"))))
-            start = ctypes.c_char.in_dll(library, "__hipRTC_header")
-            size = ctypes.c_uint.in_dll(library, "__hipRTC_header_size").value
-        except (OSError, ValueError) as error:
-            raise UnsupportedError(
-                f"There is no usable libhiprtc-builtins.so beside {self.path}. Install ROCm again."
-            ) from error
-        return ctypes.string_at(ctypes.addressof(start), size).decode().rstrip("\0")
 
     def knows(self, arch: Architecture) -> bool:
         """Asks a child process, since hipRTC aborts on an architecture that it does not know."""
