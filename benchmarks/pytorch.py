@@ -2,14 +2,11 @@
 
 import functools
 import importlib
-import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
 from benchmarks.case import Case
-from ck_jax._cli.timing import Call
 
 
 def is_available() -> bool:
@@ -19,24 +16,22 @@ def is_available() -> bool:
         return False
 
 
-def compiled_call(case: Case, sets: Sequence[Sequence[jax.Array]]) -> Call:
-    """One call of `case.torch`, or one training step, on the next of `sets` each time."""
+def compile_case(case: Case, example: Sequence[jax.Array]) -> Callable[..., None]:
+    """`case.torch`, or its training step, as a function of JAX arrays that waits for the GPU."""
     assert case.torch is not None
     torch = importlib.import_module("torch")
-    torch.compiler.reset()  # cases share functions, and it stops compiling one after a few shapes
+    # Cases share functions, and by default PyTorch stops compiling one after a few shapes.
+    importlib.import_module("torch._dynamo.config").recompile_limit = 256  # type: ignore[attr-defined]
     forward = torch.compile(functools.partial(case.torch, torch), dynamic=False)
     count = len(case.inputs)
     trained = [i for i in range(count) if case.backward and i not in case.backward.frozen]
-    turns = itertools.cycle(
-        [torch.from_dlpack(x).requires_grad_(i in trained) for i, x in enumerate(arrays)]
-        for arrays in jax.block_until_ready(sets)
-    )
 
-    def call() -> Any:
-        tensors = next(turns)
+    def program(*arrays: jax.Array) -> None:
+        tensors = [torch.from_dlpack(x).requires_grad_(i in trained) for i, x in enumerate(arrays)]
         results = forward(*tensors[:count])
         if trained:
             torch.autograd.grad(results, [tensors[i] for i in trained], tensors[count:])
         torch.cuda.synchronize()
 
-    return call
+    program(*jax.block_until_ready(example))
+    return program

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.stages import Compiled
 
 from benchmarks import pytorch
@@ -31,7 +32,7 @@ class _Programs:
     generate: Compiled
     ours: Compiled
     plain: list[Compiled]
-    beside: dict[str, Compiled]
+    beside: dict[str, Function]
     compare: Compiled
 
 
@@ -44,13 +45,26 @@ def run(
     with ThreadPoolExecutor() as compiler, ThreadPoolExecutor(len(suite.cases)) as waiters:
         start = functools.partial(_compile_case, compiler, suite.backend, requested)
         compiled = [waiters.submit(start, case) for case in suite.cases]
+    ready: list[tuple[Case, _Programs]] = []
+    for case, future in zip(suite.cases, compiled, strict=True):
+        try:
+            programs = future.result()
+            if TORCH in requested and case.torch:  # not in a thread, which PyTorch does not allow
+                programs.beside[TORCH] = pytorch.compile_case(case, programs.generate(np.uint32(0)))
+            ready.append((case, programs))
+        except Exception as error:  # one broken case must not cost the others
+            yield _failure(case, error)
     with measuring():
         copy = _Copy() if suite.memory_bound else None
-        for case, programs in zip(suite.cases, compiled, strict=True):
+        for case, programs in ready:
             try:
-                yield _time_case(case, programs.result(), suite, copy, TORCH in requested)
-            except Exception as error:  # one broken case must not cost the others
-                yield Result(case.name, case.target, error=f"{type(error).__name__}: {error}")
+                yield _time_case(case, programs, suite, copy)
+            except Exception as error:
+                yield _failure(case, error)
+
+
+def _failure(case: Case, error: Exception) -> Result:
+    return Result(case.name, case.target, error=f"{type(error).__name__}: {error}")
 
 
 def timed_function(case: Case, fn: Function) -> Function:
@@ -104,9 +118,7 @@ class _Copy:
         return self._negate(*next(self._sets))
 
 
-def _time_case(
-    case: Case, programs: _Programs, suite: Suite, copy: _Copy | None, with_torch: bool
-) -> Result:
+def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None) -> Result:
     sets = input_sets(case.all_inputs, programs.generate)
     errors = programs.compare(programs.ours(*sets[0]), programs.plain[0](*sets[0]))
     if fault := disagreement(programs.ours.out_info, errors):
@@ -114,15 +126,13 @@ def _time_case(
 
     turns = itertools.cycle(sets)
 
-    def call(program: Compiled) -> Call:
+    def call(program: Function) -> Call:
         return lambda: program(*next(turns))
 
     ways = {f"way {i}": program for i, program in enumerate(programs.plain)}
     timed = {OURS: programs.ours, **ways, **programs.beside}
     calls: dict[str, Call] = {COPY: copy} if copy else {}
     calls |= {name: call(program) for name, program in timed.items()}
-    if with_torch and case.torch:
-        calls[TORCH] = pytorch.compiled_call(case, sets)
     timings = measure(calls, wall=suite.clock == "wall")
 
     fastest = min(ways, key=lambda way: timings[way].microseconds)

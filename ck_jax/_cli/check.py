@@ -23,6 +23,10 @@ from ck_jax._cli.programs import compile_under, compile_untimed, count_calls, la
 from ck_jax._cli.timing import ProfilerError, measure, on_gpu
 
 _EMULATOR = "emulate:gfx942"
+_ABOUT_EMULATION = (
+    "Emulated rows run an AMD GPU's kernels on the CPU, lane by lane, on a small problem. They are "
+    "checked, not timed."
+)
 
 # Of an element's size plus the typical size. A 16-bit GEMM's backward rounds between its kernels.
 _TOLERANCES = {"bfloat16": 2**-5, "float32": 1e-4}
@@ -66,6 +70,10 @@ def _compile(name: str, transformation: str, backend: str) -> _Check:
     scale = examples.EMULATED if emulated else examples.GPU if on_gpu() else examples.CPU
     example = TRANSFORMATIONS[transformation](EXAMPLES[name][0](scale))
     structs = [spec.struct for spec in example.inputs]
+    if backend == "kernel" and not on_gpu():
+        with ck.backend("auto"):  # on a CPU, only the kernels that a user would get are of interest
+            if reasons := ck.explain(example.fn, *structs).fallbacks:
+                raise ck.UnsupportedError(reasons[0])
     ours = compile_under(backend, example.fn, *structs)
     return _Check(
         backend,
@@ -74,10 +82,7 @@ def _compile(name: str, transformation: str, backend: str) -> _Check:
         compile_generator(example.inputs),
         _compile_errors(example, ours.out_info),
         max(example.tolerance, _TOLERANCES[scale.dtype]),
-        "Emulated rows run an AMD GPU's kernels on the CPU, lane by lane, on a small problem. They "
-        "are checked, not timed."
-        if emulated
-        else "",
+        _ABOUT_EMULATION if emulated else "",
     )
 
 
