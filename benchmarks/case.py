@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from ck_jax._cli.data import Input
+from ck_jax._cli.programs import AGREEMENT
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -61,6 +62,7 @@ class Suite:
     platform: Literal["gpu", "cpu"] = "gpu"  # where its targets apply
     clock: Literal["device", "wall", "first call"] = "device"
     memory_bound: bool = True  # whether a copy is a fair yardstick
+    tolerance: float = AGREEMENT
 
 
 def label(shape: tuple[int, ...], dtype: str = "bfloat16") -> str:

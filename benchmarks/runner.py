@@ -121,7 +121,7 @@ class _Copy:
 def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None) -> Result:
     sets = input_sets(case.all_inputs, programs.generate)
     errors = programs.compare(programs.ours(*sets[0]), programs.plain[0](*sets[0]))
-    if fault := disagreement(programs.ours.out_info, errors):
+    if fault := disagreement(programs.ours.out_info, errors, suite.tolerance):
         raise ValueError(fault)
 
     turns = itertools.cycle(sets)
@@ -130,7 +130,7 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
         return lambda: program(*next(turns))
 
     ways = {f"way {i}": program for i, program in enumerate(programs.plain)}
-    timed = {OURS: programs.ours, **ways, **programs.beside}
+    timed: dict[str, Function] = {OURS: programs.ours, **ways, **programs.beside}
     calls: dict[str, Call] = {COPY: copy} if copy else {}
     calls |= {name: call(program) for name, program in timed.items()}
     timings = measure(calls, wall=suite.clock == "wall")

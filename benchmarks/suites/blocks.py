@@ -113,4 +113,5 @@ SUITE = Suite(
     ),
     backend="auto",
     memory_bound=False,
+    tolerance=0.25,  # plain JAX rounds to bfloat16 at each step of an activation's derivative
 )

@@ -11,7 +11,7 @@ import ck_jax as ck
 from ck_jax._cli.timing import on_gpu
 
 # Agreement is a check for a wrong kernel, not for its last bits: plain JAX rounds as it goes.
-_AGREEMENT = 2**-4
+AGREEMENT = 2**-4
 
 
 def compile_under(backend: str, fn: Callable[..., Any], *arguments: Any) -> Compiled:
@@ -42,10 +42,12 @@ def largest_errors(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -
     return [largest(*pair) for pair in zip(actual, expected, strict=True)]
 
 
-def disagreement(results: Sequence[Any], errors: Sequence[jax.Array]) -> str | None:
+def disagreement(
+    results: Sequence[Any], errors: Sequence[jax.Array], tolerance: float = AGREEMENT
+) -> str | None:
     """What is wrong, if `results` have `largest_errors` from plain JAX beyond rounding."""
     for result, error in zip(results, jax.device_get(errors), strict=True):
         floating = jnp.issubdtype(result.dtype, jnp.floating)
-        if error > _AGREEMENT + (float(jnp.finfo(result.dtype).eps) if floating else 0):
+        if error > tolerance + (float(jnp.finfo(result.dtype).eps) if floating else 0):
             return f"its {result.dtype} {result.shape} differs from plain JAX's by {error:.3g}"
     return None
