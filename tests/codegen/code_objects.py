@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax
 
@@ -19,12 +19,16 @@ NVIDIA = ("sm_80", "sm_90")
 class CodeObject:
     arch: Architecture
     launch: Launch
-    assembly: str
+    binary: bytes = field(repr=False)
     registers: int  # of one lane, AMD's accumulation registers included
     shared_bytes: int  # static and dynamic
     scratch_bytes: int
     arguments: list[tuple[int, int]]  # offset and size
     most_threads: int
+
+    def disassemble(self):
+        is_amd = self.arch.vendor == "amd"
+        return _show(self.binary, *(("llvm-objdump-22", "-d") if is_amd else ("nvdisasm", "-c")))
 
 
 def code_objects(fn, *args, arch):
@@ -36,45 +40,41 @@ def code_objects(fn, *args, arch):
         traced.lower(lowering_platforms=("rocm" if target.vendor == "amd" else "cuda",))
     assert inquiry.calls
     return [
-        _read(target, launch, binary)
+        (_read_amd if target.vendor == "amd" else _read_nvidia)(target, launch, binary)
         for plan, code, _ in inquiry.calls
         for launch, binary in zip(plan.launches, code, strict=True)
     ]
 
 
-def _read(arch, launch, binary):
+def _show(binary, *command):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary)
         file.flush()
-
-        def tool(*command):
-            return subprocess.check_output([*command, file.name], text=True)
-
-        return (_read_amd if arch.vendor == "amd" else _read_nvidia)(arch, launch, tool)
+        return subprocess.check_output([*command, file.name], text=True)
 
 
-def _read_amd(arch, launch, tool):
-    notes = tool("llvm-readelf-22", "--notes")
+def _read_amd(arch, launch, binary):
+    notes = _show(binary, "llvm-readelf-22", "--notes")
 
-    def field(name):
+    def number(name):
         return int(re.search(rf"\.{name}:\s+(\d+)", notes)[1])
 
-    assert field("wavefront_size") == arch.wave_size
+    assert number("wavefront_size") == arch.wave_size
     by_value = re.findall(r"offset:\s+(\d+)\s+\.size:\s+(\d+)\s+\.value_kind:\s+by_value", notes)
     return CodeObject(
         arch,
         launch,
-        assembly=tool("llvm-objdump-22", "-d"),
-        registers=field("vgpr_count"),
-        shared_bytes=field("group_segment_fixed_size") + launch.shared_bytes,
-        scratch_bytes=field("private_segment_fixed_size"),
+        binary,
+        registers=number("vgpr_count"),
+        shared_bytes=number("group_segment_fixed_size") + launch.shared_bytes,
+        scratch_bytes=number("private_segment_fixed_size"),
         arguments=[(int(offset), int(size)) for offset, size in by_value],
-        most_threads=field("max_flat_workgroup_size"),
+        most_threads=number("max_flat_workgroup_size"),
     )
 
 
-def _read_nvidia(arch, launch, tool):
-    dump = tool("cuobjdump", "-res-usage", "-elf", "-sass")
+def _read_nvidia(arch, launch, binary):
+    dump = _show(binary, "cuobjdump", "-res-usage", "-elf")
     usage = {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", dump)}
     parameters = re.findall(r"Offset\s+: (0x\w+)\s+Size\s+: (0x\w+)", dump)
     # From sm_90 on, the figure includes a kilobyte that the driver keeps outside a block's limit.
@@ -82,7 +82,7 @@ def _read_nvidia(arch, launch, tool):
     return CodeObject(
         arch,
         launch,
-        assembly=dump,
+        binary,
         registers=usage["REG"],
         shared_bytes=usage["SHARED"] - reserved + launch.shared_bytes,
         scratch_bytes=usage["STACK"] + usage["LOCAL"],

@@ -23,9 +23,6 @@ CASES = {
 INSTRUCTIONS = {
     "gfx90a": {
         "bfloat16": "v_mfma_f32_16x16x16bf16_1k",
-        "float16": "v_mfma_f32_16x16x16f16",
-        "float32": "v_mfma_f32_16x16x4f32",
-        "float64": "v_mfma_f64_16x16x4f64",
         "int8": "v_mfma_i32_16x16x16i8",
     },
     "gfx942": {

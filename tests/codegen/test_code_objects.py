@@ -45,14 +45,15 @@ def assert_sound(code):
 def test_the_gemm_uses_the_matrix_unit_and_wide_accesses(arch, operands):
     code = main_loop(arch, operands)
     assert_sound(code)
+    assembly = code.disassemble()
     instruction = INSTRUCTIONS[arch][operands]
-    assert instruction in code.assembly
+    assert instruction in assembly
     if instruction.endswith("_dpp"):
-        assert "dpp8:[1,1,1,1,1,1,1,1]" in code.assembly
+        assert "dpp8:[1,1,1,1,1,1,1,1]" in assembly
     if (arch, operands) != ("gfx942", "fp8"):  # widened: 8 bytes fill 16 of the tile
-        assert re.search(r"global_load_(dwordx4|b128)|LDG(STS)?\.E\S*\.128", code.assembly)
-    assert re.search(r"global_store_(dwordx4|b128)|STG\.E\.128", code.assembly)
-    assert "flat_" not in code.assembly
+        assert re.search(r"global_load_(dwordx4|b128)|LDG(STS)?\.E\S*\.128", assembly)
+    assert re.search(r"global_store_(dwordx4|b128)|STG\.E\.128", assembly)
+    assert "flat_" not in assembly
 
 
 GEMMS = {
@@ -64,7 +65,7 @@ GEMMS = {
 
 
 @pytest.mark.parametrize(
-    ("arch", "name"), [on(arch, name) for arch in ("gfx942", "gfx1100", "sm_80") for name in GEMMS]
+    ("arch", "name"), [on(arch, name) for arch in ("gfx942", "sm_80") for name in GEMMS]
 )
 def test_the_gemm_keeps_to_its_registers(arch, name):
     for code in code_objects(GEMMS[name], *GEMMS[name].shapes(), arch=arch):

@@ -9,6 +9,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.members import Members, epilogue_members, matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
+from ck_jax._plan.rows import sum_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product
 
 _THREADS = 256
@@ -43,8 +44,6 @@ def assemble(
     stored, sums = list(problem.results), []
     for i, result in enumerate(program.results):
         if result.summed:
-            from ck_jax._plan.rows import sum_partials
-
             rows = ceil_div(problem.m, rows_per_sum if splits == 1 else _FINISH_ROWS)
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate((*problem.batch, rows, problem.n), wide)

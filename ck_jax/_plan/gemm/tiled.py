@@ -1,6 +1,7 @@
 """Plans the portable tiled GEMM, `kernels/gemm/tiled/kernel.h`, which covers every problem."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
@@ -14,6 +15,7 @@ from ck_jax._plan.sizes import ceil_div, typical
 
 _STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
 _MOST_SPLITS = 65535  # the longest second axis of a grid
+_LONGEST_PAYING_K = 256
 
 
 def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -90,7 +92,7 @@ def tiled_plan(
             shared_bytes=shared_bytes if is_dynamic else 0,
         )
 
-    return assemble(
+    plan = assemble(
         problem,
         arch,
         main_loop,
@@ -98,6 +100,19 @@ def tiled_plan(
         rows_per_sum=tiling.m,
         any_shape=any_shape,
     )
+    return replace(plan, slower_than_xla=_why_xla_is_faster(problem, arch))
+
+
+def _why_xla_is_faster(problem: GemmProblem, arch: Architecture) -> str | None:
+    """On NVIDIA the kernel must win back, by saving a pass, what it loses to cuBLAS."""
+    if arch.vendor != "nvidia":
+        return None
+    fuses = any(node.args for node in problem.spec.epilogue.nodes) or problem.is_scaled
+    if not fuses and problem.a.dtype == problem.b[0].dtype:
+        return "cuBLAS is faster, and there is nothing to fuse"
+    if arch.family != "ampere" and typical(problem.k) > _LONGEST_PAYING_K:
+        return f"on {arch.name}, cuBLAS gains more on these operands than fusion saves"
+    return None
 
 
 def _pack(unit: Unit, tiling: Tiling) -> int:

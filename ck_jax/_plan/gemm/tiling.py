@@ -75,14 +75,16 @@ def tiling(
     if problem.is_scaled or unit.drops_low_bits:
         span = math.gcd(depth, spec.a_scale_block, spec.b_scale_block)
 
-    # Half of a lane's registers may hold sums, unless it also needs many for tiles in flight.
-    is_roomy = tile == _CDNA_TILE or (unit.kind == "mma_sync" and async_a and async_b)
-    words = tile[0] * tile[1] * bits(spec.accumulate) // 32 * (2 if span else 1)
-    for waves in (4, 8):
-        if words <= waves * arch.wave_size * (128 if is_roomy else 64):
-            break
-    else:
-        return None
+    # The fewest waves whose lanes can hold the sums. They hold twice as many where tiles in flight
+    # need few registers: int8 weights at 4096^3 then took 441 us on an H100, and otherwise 546.
+    b = problem.b[0]
+    held_bits = bits(b.dtype) * (2 if span or spec.gating else 1)
+    is_light = async_a and (async_b or (b.is_aligned and held_bits <= bits(unit.b)))
+    capacities = {4: 128 if is_light and unit.kind == "mma_sync" else 64, 8: 64}
+    if tile == _CDNA_TILE:
+        capacities = {8: 128}
+    words = tile[0] * tile[1] * bits(spec.accumulate) // 32 * (2 if span else 1) // arch.wave_size
+    waves = next((waves for waves, each in capacities.items() if words <= waves * each), 0)
     grid = min(
         _wave_grids(rows, columns, waves, unit),
         key=lambda grid: rows / grid[0] + tile[1] / grid[1],  # what each wave reads
