@@ -23,13 +23,15 @@ CK_DEVICE f32 polynomial(f32 x, f32 c0, Higher... higher) {
   }
 }
 
-// log(x), given also x - 1 and x + 1 with no cancellation. Near 1, where the hardware's logarithm
-// has only an absolute bound, this is 2 atanh((x - 1) / (x + 1)).
-CK_DEVICE f32 logarithm(f32 x, f32 x_minus_1, f32 x_plus_1) {
-  const f32 r = native::reciprocal(x_plus_1), z = x_minus_1 * r;
-  const f32 series = polynomial(z * z, 2.0f, 0.6666641f, 0.40021837f, 0.27995718f, 0.28046116f);
+// log(x), given also f = x - 1 and x + 1 with no cancellation. Near 1, where the hardware's
+// logarithm has only an absolute bound, this is 2 atanh(z) for z = f / (x + 1). Writing its first
+// term as f - z f keeps the error of z out of the leading digits.
+CK_DEVICE f32 logarithm(f32 x, f32 f, f32 x_plus_1) {
+  const f32 z = f * native::reciprocal(x_plus_1), s = z * z;
+  const f32 series = polynomial(s, 0.6666641f, 0.40021837f, 0.27995718f, 0.28046116f);
+  const f32 near_one = fma(-z, fma(-s, series, f), f);
   const f32 binary = native::log2(x);
-  return CK_BUILTIN(fabsf)(binary) < 1.0f ? x_minus_1 * (r * series) : binary * ln_2;
+  return CK_BUILTIN(fabsf)(binary) < 1.0f ? near_one : binary * ln_2;
 }
 
 }  // namespace detail
