@@ -22,7 +22,9 @@ def run(name: str, suite: Suite) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as cache:
         cold, warm = (_in_new_process(name, suite, cache) for _ in range(2))
     for case in suite.cases:
-        yield Result(case.name, case.target, {OURS: cold[case.name], "later": warm[case.name]})
+        yield Result(
+            case.name, case.target, {OURS: cold[case.name], "later process": warm[case.name]}
+        )
 
 
 def _in_new_process(name: str, suite: Suite, cache: str) -> dict[str, float]:
