@@ -83,8 +83,7 @@ class Quantized:
         scale = self.aligned_scale().astype(jnp.float32)
         for axis, block in enumerate(self.block or ()):
             if block != 1 and scale.shape[axis] != 1:
-                repeated = jnp.repeat(scale, block, axis)
-                scale = jax.lax.slice_in_dim(repeated, 0, self.shape[axis], axis=axis)
+                scale = spread(scale, axis, block, self.shape[axis])
         return self.values.astype(jnp.float32) * scale
 
     def __repr__(self) -> str:
@@ -102,6 +101,15 @@ class Quantized:
         result.values, result.scale = children
         result._block, result.dtype = static
         return result
+
+
+def spread(scale: jax.Array, axis: int, block: int, size: int) -> jax.Array:
+    """The scale of each of `size` values along `axis`. `jnp.repeat` refuses a sharded axis."""
+    axis %= scale.ndim
+    before, after = scale.shape[: axis + 1], scale.shape[axis + 1 :]
+    blocks = jnp.broadcast_to(jnp.expand_dims(scale, axis + 1), (*before, block, *after))
+    scale = jax.lax.collapse(blocks, axis, axis + 2)
+    return scale if scale.shape[axis] == size else jax.lax.slice_in_dim(scale, 0, size, axis=axis)
 
 
 def _array_or_type(value: Any, name: str) -> Any:

@@ -78,7 +78,7 @@ class GemmDerivative(Derivative):
 
     @property
     def _multiply(self) -> str:
-        """The type of the accumulators' cotangents. Scaled by 8-bit weights' scales, they are tiny."""
+        """The backward's type. A cotangent times a quantization scale underflows float16."""
         is_narrow = any(slot and slot.aval.dtype.itemsize == 1 for slot in self.saved)
         return "float32" if is_narrow and self.spec.multiply == "float16" else self.spec.multiply
 
@@ -164,8 +164,20 @@ class GemmDerivative(Derivative):
         a, transposed = factors[0], spec.transpose_a
         if spec.a_scale_block:
             a, transposed = plain.left(spec, factors).astype(self._multiply), False
+        is_shared = all(size == 1 for size in slot.aval.shape[:-2])
+        if is_shared and placement.is_left_to_xla(a, self.backend):
+            return self._shared_gradient_in_xla(a.mT if transposed else a, cotangent, slot)
         terms = (a, not transposed), (cotangent, False)
         return self._contract(*terms, spec.transpose_b, slot).run(_ignore)
+
+    def _shared_gradient_in_xla(self, a: jax.Array, cotangent: jax.Array, slot: Slot) -> jax.Array:
+        """XLA would gather a sharded sequence axis to merge it with the batch's."""
+        a = jnp.broadcast_to(a, (*cotangent.shape[:-1], a.shape[-1])).astype(cotangent.dtype)
+        pair = (cotangent, a) if self.spec.transpose_b else (a, cotangent)
+        axes, aval = list(range(a.ndim - 1)), slot.aval
+        sharding = placement.explicit_sharding(aval.sharding.mesh, entries(aval)[-2:])
+        total = plain.dot(self.spec, *pair, ((axes, axes), ([], [])), sharding)
+        return slot.drop(lax.expand_dims(total, axes[:-1])).astype(aval.dtype)
 
     def _packed_gradient(self, factors: Sequence[Any], cotangents: Arrays, slot: Slot) -> jax.Array:
         """Joins the halves of the weights' gradient, which are smaller than the cotangents."""
@@ -184,7 +196,7 @@ class GemmDerivative(Derivative):
         add_to: jax.Array | None = None,
         then: Callable[[jax.Array], Any] | None = None,
     ) -> "Call":
-        """`left @ right`, or its transpose, summed over the batch axes that `slot` does not span."""
+        """`left @ right`, or its transpose, summed over the batch axes that `slot` lacks."""
         if transposed:
             left, right = (right[0], not right[1]), (left[0], not left[1])
         (a, transpose_a), (b, transpose_b), target = left, right, slot.aval

@@ -55,7 +55,7 @@ class Kernel:
         return [conform(y, v.aval) for y, v in zip(flat.outputs(results), outputs, strict=True)]
 
     def _cast(self, args: Arrays) -> list[jax.Array]:
-        """The factors. The fastest main loops copy tiles unchanged, so XLA casts the wide floats."""
+        """The factors. The fastest main loops copy tiles unchanged, so XLA casts wide floats."""
         spec = self.spec
         matrices = 1 + len(spec.by_role(args).b)
         return [

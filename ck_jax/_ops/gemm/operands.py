@@ -13,7 +13,7 @@ from ck_jax._backend import Backend
 from ck_jax._fusion import dtypes
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantized import Quantized, spread
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._rules.autodiff import forward_only
 from ck_jax._rules.sharding import entries
@@ -222,7 +222,7 @@ def _operand(
         return _Operand(at_rank(x.dequantize()), is_quantized=True)
     for axis, size in enumerate(blocks):
         if axis != k and size != 1 and scale.shape[axis] != 1:
-            scale = lax.slice_in_dim(jnp.repeat(scale, size, axis), 0, x.shape[axis], axis=axis)
+            scale = spread(scale, axis, size, x.shape[axis])
     return _Operand(at_rank(x.values), at_rank(scale), block, is_quantized=True)
 
 

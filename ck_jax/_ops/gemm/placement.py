@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from ck_jax._backend import Backend
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._rules.sharding import entries, mesh_axes, mesh_of
 
@@ -63,6 +64,12 @@ def move(x: jax.Array, aval: Any) -> jax.Array:
 
 def is_placed(aval: Any, wanted: Any) -> bool:
     return entries(aval) == entries(wanted) and aval.manual_axis_type == wanted.manual_axis_type
+
+
+def is_left_to_xla(x: jax.Array, backend: Backend) -> bool:
+    """Whether a GEMM on `x` is known to run in XLA, which partitions it over Auto axes."""
+    mesh = jax.typeof(x).sharding.mesh
+    return not backend.demands_kernel and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
 
 
 def explicit_sharding(mesh: Any, along: Sequence[Any]) -> NamedSharding | None:

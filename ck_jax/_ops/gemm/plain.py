@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding
 
 from ck_jax._fusion.dtypes import bits, is_float
+from ck_jax._ops.quantized import spread
 from ck_jax._plan.gemm.spec import GemmSpec
 
 # A call's factors in their order. None stands for one that is not at hand, or for a zero tangent.
@@ -81,13 +84,37 @@ def _unpacked(spec: GemmSpec, products: list[Any]) -> list[Any]:
     return list(jnp.split(products[0], 2, axis=-1)) if spec.gating == "halves" else products
 
 
-def _matmul(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> jax.Array:
+def _matmul(
+    spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: NamedSharding | None
+) -> jax.Array:
+    """`jnp.matmul`, which misreads `out_sharding` when a batch axis broadcasts or has size 1."""
+    *batch, row, column = range(a.ndim)
+    shared = [d for d in batch if a.shape[d] == b.shape[d]]
+    only_a = [d for d in batch if d not in shared and b.shape[d] == 1]
+    only_b = [d for d in batch if d not in (*shared, *only_a)]
+    order = [*shared, *only_a, row, *only_b, column]
+    if out_sharding is not None:
+        along = getattr(out_sharding.spec, "partitions", out_sharding.spec)
+        permuted = out_sharding.spec.update(partitions=[along[d] for d in order])
+        out_sharding = out_sharding.update(spec=permuted)
+    a, b = lax.squeeze(a, only_b), lax.squeeze(b, only_a)
+    in_a, in_b = ([d - sum(e < d for e in gone) for d in shared] for gone in (only_b, only_a))
+    numbers = (([a.ndim - 1], [b.ndim - 2]), (in_a, in_b))
+    product = dot(spec, a, b, numbers, out_sharding)
+    return lax.transpose(product, [order.index(d) for d in sorted(order)])
+
+
+def dot(
+    spec: GemmSpec, a: jax.Array, b: jax.Array, numbers: Any, out_sharding: Any = None
+) -> jax.Array:
+    """`lax.dot_general` with the spec's precision and accumulate type."""
     is_narrow = max(a.dtype.itemsize, b.dtype.itemsize) < 4
     if a.dtype != b.dtype:
         a, b = a.astype(spec.accumulate), b.astype(spec.accumulate)
-    return jnp.matmul(
+    return lax.dot_general(
         a,
         b,
+        numbers,
         precision="default" if spec.tf32 or is_narrow else "highest",
         preferred_element_type=spec.accumulate,
         out_sharding=out_sharding,
@@ -113,6 +140,5 @@ def _matrix(
         values = values.astype(spec.accumulate)
     if scale is None:
         return values
-    scale = jnp.repeat(_oriented(scale, transposed), block, axis=k_axis)
-    scale = jax.lax.slice_in_dim(scale, 0, values.shape[k_axis], axis=k_axis)
+    scale = spread(_oriented(scale, transposed), k_axis, block, values.shape[k_axis])
     return values * scale.astype(values.dtype)

@@ -41,8 +41,7 @@ class Request:
             return False
         types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in factors]
         shardings = [self._sharding(), *(aval.sharding for aval in types)]
-        specs = [getattr(sharding, "spec", sharding) for sharding in shardings]
-        if any(spec is not None and (spec.unreduced or spec.reduced) for spec in specs):
+        if any(s is not None and (s.spec.unreduced or s.spec.reduced) for s in shardings):
             self.backend.fall_back("gemm: there is no kernel for reduced or unreduced mesh axes")
             return False
         return True
@@ -96,22 +95,32 @@ class Request:
     def _addend(self) -> jax.Array | None:
         return None if self.add_to is None else arguments.array(self.add_to, "add_to")
 
-    def _sharding(self) -> Any:
-        """`out_sharding` at the accumulator's rank."""
-        sharding = self.out_sharding
-        if sharding is not None and not isinstance(sharding, NamedSharding | PartitionSpec):
+    def _sharding(self) -> NamedSharding | None:
+        """`out_sharding` with an entry for each axis of the accumulator."""
+        sharding, product = self.out_sharding, self.product
+        if sharding is None:
+            return None
+        if isinstance(sharding, PartitionSpec):
+            mesh = jax.sharding.get_abstract_mesh()
+            if mesh.empty:
+                raise ValueError(
+                    f"out_sharding is {sharding}, but there is no mesh. Give a NamedSharding, or "
+                    "call this under jax.set_mesh."
+                )
+            sharding = NamedSharding(mesh, sharding)
+        if not isinstance(sharding, NamedSharding):
             raise TypeError(
                 f"out_sharding is a {type(sharding).__name__}; give a PartitionSpec or a "
                 "NamedSharding."
             )
-        if sharding is None or not self.product.vector_axes:
-            return sharding
-        spec = getattr(sharding, "spec", sharding)
-        along = list(getattr(spec, "partitions", spec))
-        for axis in self.product.vector_axes:
+        along = list(getattr(sharding.spec, "partitions", sharding.spec))
+        rank = len(product.shape) - len(product.vector_axes)
+        if len(along) > rank:
+            raise ValueError(f"out_sharding is {sharding.spec}, but the product has rank {rank}.")
+        along += [None] * (rank - len(along))
+        for axis in product.vector_axes:
             along.insert(axis, None)
-        spec = spec.update(partitions=along)
-        return sharding.update(spec=spec) if isinstance(sharding, NamedSharding) else spec
+        return sharding.update(spec=sharding.spec.update(partitions=along))
 
 
 class _Matrix(NamedTuple):

@@ -1,0 +1,111 @@
+"""`ck.mlp`: two GEMMs whose backward makes no other pass over the hidden layer."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gemm_oracle import arrays, assert_agrees, dequantized, gradient, passes, pulled_back, swiglu
+from support import random_array
+
+import ck_jax as ck
+
+WIDTH, HIDDEN = 8, 32
+WEIGHTS = ((WIDTH, HIDDEN), (HIDDEN, WIDTH))
+
+
+@pytest.fixture(autouse=True)
+def exact_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def block(x, w_in, w_out, bias):
+    return ck.mlp(
+        x, w_in, w_out, activation=lambda acc: jax.nn.gelu(acc + bias), epilogue=lambda y: y + x
+    )
+
+
+def plain_block(x, w_in, w_out, bias):
+    return x + jax.nn.gelu(x @ w_in + bias) @ w_out
+
+
+def gated(x, gate, down, up):
+    return ck.mlp(x, (gate, up), down, activation=swiglu)
+
+
+def plain_gated(x, gate, down, up):
+    return swiglu(x @ gate, x @ up) @ down
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("ours", "plain", "last", "gemms"),
+    [(block, plain_block, (HIDDEN,), 6), (gated, plain_gated, WEIGHTS[0], 8)],
+)
+def test_only_gemms_touch_the_hidden_layer(ours, plain, last, gemms, dtype):
+    args = arrays((3, 16, WIDTH), *WEIGHTS, last, dtype=dtype, scale=0.3)
+    assert passes(pulled_back(ours), args[0], *args, size=3 * 16 * HIDDEN) == ["ck_gemm"] * gemms
+    error = 1e-5 if dtype == "float32" else 0.02
+    assert_agrees(gradient(ours), gradient(plain), *args, calls=gemms, error=error)
+
+
+TRANSFORMS = {
+    "vectors under vmap": lambda f: gradient(jax.vmap(f, (0, None, None, None))),
+    "per example": lambda f: jax.vmap(gradient(f), (0, None, None, None)),
+    "mapped w_out": lambda f: gradient(
+        lambda x, u, v, b: jax.vmap(f, (None, None, 0, None))(x, u, jnp.stack([v, -2 * v]), b)
+    ),
+    "w_out alone": lambda f: gradient(f, (2,)),
+    "bias alone": lambda f: gradient(f, (3,)),
+    "jvp of grad": lambda f: lambda *xs: jax.jvp(gradient(f), xs, xs),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transformations(name):
+    args = arrays((16, WIDTH), *WEIGHTS, (HIDDEN,))
+    assert_agrees(TRANSFORMS[name](block), TRANSFORMS[name](plain_block), *args)
+
+
+def test_vectors_under_vmap_keep_the_fused_backward():
+    args = arrays((48, WIDTH), *WEIGHTS, (HIDDEN,))
+    step = pulled_back(jax.vmap(block, (0, None, None, None)))
+    assert passes(step, args[0], *args, size=48 * HIDDEN) == ["ck_gemm"] * 6
+
+
+def test_a_gradient_for_each_row_takes_a_pass_of_its_own():
+    args = arrays((16, WIDTH), *WEIGHTS, (16, 1))
+    assert_agrees(gradient(block), gradient(plain_block), *args, calls=7)
+
+
+def test_packed_transposed_float32_weights():
+    def cut(acc):
+        return swiglu(*jnp.split(acc, 2, axis=-1))
+
+    def ours(x, w_in, w_out):
+        options = {"transpose_w": True, "dtype": jnp.bfloat16}
+        return ck.mlp(x, w_in, w_out, activation=cut, add_to=x, **options)
+
+    args = arrays((16, WIDTH), (2 * HIDDEN, WIDTH), (WIDTH, HIDDEN), scale=0.3)
+    plain = gradient(lambda x, w_in, w_out: x + cut(x @ w_in.T) @ w_out.T)
+    gradients = assert_agrees(gradient(ours), plain, *args, error=0.02)
+    assert {g.dtype.name for g in gradients} == {"float32"}
+
+
+def test_quantized_weights():
+    weights = [
+        ck.Quantized(random_array(shape, "int8"), np.full((1, shape[1]), 0.003, np.float32))
+        for shape in WEIGHTS
+    ]
+    w_in, w_out = map(dequantized, weights)
+    ours = gradient(lambda x: ck.mlp(x, *weights, activation=jnp.tanh))
+    assert_agrees(ours, gradient(lambda x: jnp.tanh(x @ w_in) @ w_out), *arrays((16, WIDTH)))
+
+
+def test_gemms_saveable_recomputes_neither_gemm():
+    args = arrays((16, WIDTH), *WEIGHTS, (HIDDEN,))
+    for policy, gemms in ((ck.gemms_saveable, 6), (None, 7)):
+        step = pulled_back(jax.checkpoint(partial(block), policy=policy))
+        assert passes(step, args[0], *args).count("ck_gemm") == gemms
