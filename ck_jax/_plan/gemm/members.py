@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._fusion.emit import functor
+from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
@@ -127,7 +128,7 @@ def epilogue_members(
         for role, matrices in (("operand", operands), ("result", results))
         for i in range(len(matrices))
     )
-    return members | Members(types=lists, code=by_position + functor(program) + "\n")
+    return members | Members(types=lists, code=by_position + functor(shortened(program)) + "\n")
 
 
 def matrix_members(

@@ -1,0 +1,54 @@
+"""The shorter forms of an epilogue's functions give the values of the long ones."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, run
+
+import ck_jax as ck
+
+# A product with ones, for K = 1, hands the epilogue exactly these values.
+X = np.concatenate([np.linspace(-12, 12, 1019), [0, -1e30, 1e30, 1e-30, np.nan]]).astype("float32")
+
+
+def slope(fn):
+    return lambda x: jax.jvp(fn, (x,), (jnp.ones_like(x),))[1]
+
+
+def tanh_terms(x):
+    return 0.5 * (1 + jnp.tanh(0.8 * x)), jnp.tanh(0.8 * x) + 1, slope(jnp.tanh)(0.8 * x)
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "oracle", "absent"),
+    [
+        (
+            tanh_terms,
+            lambda x: ((1 + np.tanh(0.8 * x)) / 2, 1 + np.tanh(0.8 * x), np.cosh(0.8 * x) ** -2),
+            "tanh(",
+        ),
+        (
+            lambda x: (jnp.tanh(x), 1 + jnp.tanh(x)),
+            lambda x: (np.tanh(x), 1 + np.tanh(x)),
+            "logistic(",
+        ),
+        (
+            lambda x: (slope(jax.lax.erfc)(x),),
+            lambda x: (-2 / math.sqrt(math.pi) * np.exp(-x * x),),
+            "exp(",
+        ),
+    ],
+    ids=["tanh", "tanh itself is needed", "gaussian"],
+)
+def test_idiom(epilogue, oracle, absent):
+    def fn(x):
+        return ck.gemm(jnp.ones((1, 1)), x[None], epilogue=epilogue, precision="highest")
+
+    assert not any(absent in kernel.source for kernel in ck.explain(fn, X).kernels)
+    with np.errstate(over="ignore"):
+        expected = oracle(X.astype("float64")[None])
+    for actual, right in zip(run(fn, X, calls=1), expected, strict=True):
+        assert_close(actual, right, magnitude=0.25)
