@@ -48,6 +48,11 @@ KERNELS = {
         "bfloat16",
         "planar",
     ),
+    "small planes": (
+        Case((7, 7), (3, 3), padding=1, channels=7, channels_first=True),
+        "bfloat16",
+        "planar",
+    ),
     "long frames": (Case((400,), (130,), strides=16, channels_first=True), "float32", "direct"),
 }
 
@@ -96,7 +101,7 @@ def test_32_lane_waves(specialised):
         STEM.check("bfloat16")
 
 
-@pytest.mark.parametrize("name", ["wide", "stem", "planes"])
+@pytest.mark.parametrize("name", ["wide", "stem", "planes", "small planes"])
 def test_a_batch_beyond_32_bit_offsets_is_cut_into_chunks(name, specialised, monkeypatch):
     case, dtype, _ = KERNELS[name]
     case = replace(case, batch=(7,))

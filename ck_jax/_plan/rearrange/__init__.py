@@ -24,8 +24,8 @@ def plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
         yield cpu.plan(problem, generic=True)
         return
     if size > _SMALL_PER_CORE * arch.cores and not direct.is_as_fast_generic(problem):
-        yield _specialised(problem) or direct.plan(problem, generic=False)
-    yield direct.plan(problem, generic=True)
+        yield _specialised(problem) or direct.plan(problem, arch, generic=False)
+    yield direct.plan(problem, arch, generic=True)
 
 
 def _specialised(problem: Problem) -> Plan | None:
@@ -33,4 +33,4 @@ def _specialised(problem: Problem) -> Plan | None:
         return None
     if problem.geometry.taps_first:
         return planar.plan(problem)
-    return narrow.plan(problem) if direct.vector_bytes(problem) < 8 else None
+    return None if direct.is_coalesced(problem) else narrow.plan(problem)

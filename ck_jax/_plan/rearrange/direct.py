@@ -2,17 +2,31 @@
 
 import math
 
+from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
 from ck_jax._plan.sizes import ceil_div
 
 _THREADS = 256
-_GENERIC_BLOCKS = 6
 
 
 def vector_bytes(problem: Problem) -> int:
     """The widest access that stays within one pixel's channels."""
     return math.gcd(problem.geometry.channels * problem.element_bytes, VECTOR_BYTES)
+
+
+def is_coalesced(problem: Problem) -> bool:
+    """Whether a channels-last problem runs no faster through shared memory."""
+    if vector_bytes(problem) >= 8:
+        return True
+    # Densely overlapping windows share their cache lines, and one index serves many loads.
+    geometry = problem.geometry
+    is_dense_sum = (
+        problem.direction == "column_to_image"
+        and geometry.width.overlap >= 3
+        and geometry.width.stride == 1
+    )
+    return is_dense_sum and geometry.groups * geometry.channels * problem.element_bytes >= 12
 
 
 def is_as_fast_generic(problem: Problem) -> bool:
@@ -34,7 +48,19 @@ def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
     return 2 if access_bytes == VECTOR_BYTES else 4
 
 
-def plan(problem: Problem, *, generic: bool) -> Plan:
+def _generic_blocks_per_core(problem: Problem, arch: Architecture) -> int:
+    """Generic sums have one load in flight a thread, so they want all the threads they can get.
+
+    Eight blocks for six took an H100 from 86% of a copy's speed to 94%. AMD's compiler spills under
+    such a cap, and so would wider sums.
+    """
+    is_light = problem.dtype in ("float16", "bfloat16", "float32") and problem.has_32_bit_offsets
+    return (
+        8 if problem.direction == "column_to_image" and is_light and arch.vendor == "nvidia" else 1
+    )
+
+
+def plan(problem: Problem, arch: Architecture, *, generic: bool) -> Plan:
     access_bytes = vector_bytes(problem)
     if generic and access_bytes < VECTOR_BYTES:
         access_bytes = problem.element_bytes  # fewer instances
@@ -53,5 +79,5 @@ def plan(problem: Problem, *, generic: bool) -> Plan:
         threads=_THREADS,
         constants={"vector": access_bytes // problem.element_bytes, "per_thread": per_thread},
         generic=generic,
-        blocks_per_core=_GENERIC_BLOCKS if generic else 1,
+        blocks_per_core=_generic_blocks_per_core(problem, arch) if generic else 1,
     )

@@ -10,6 +10,7 @@ from ck_jax._plan.sizes import ceil_div
 _THREADS = (128, 256, 512)
 _BYTES_PER_THREAD = 96  # of shared memory: a multiprocessor of either vendor holds several blocks
 _STRANDS_PER_THREAD = 16  # the kernels unroll them
+_MAX_LOADS = 96  # that a summing thread has in flight, each with a register
 _MAX_SPAN = 48  # rows of a strand that a thread holds in registers
 _WINDOW_ROWS = 4  # in a tile of columns
 _IMAGE_ROWS = 8  # in a tile of the image
@@ -55,9 +56,9 @@ def _image_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
         return None
     rows = _even_part(ceil_div(height.size, height.stride), ceil_div(_IMAGE_ROWS, height.stride))
     strand_bytes = rows * height.stride * bits(problem.sum_dtype) // 8
-    windows = min(
-        threads * _BYTES_PER_THREAD // strand_bytes, threads * _STRANDS_PER_THREAD
-    ) // _strands_per_window(problem)
+    per_thread = min(ceil_div(_MAX_LOADS, rows * height.taps), _STRANDS_PER_THREAD)
+    strands = min(threads * _BYTES_PER_THREAD // strand_bytes, threads * per_thread)
+    windows = strands // _strands_per_window(problem)
     # The threads of windows that hang over the tile's sides are partly idle.
     overhang = (width.padding - 1) // width.stride + 1
     overhang += (width.span() - 1 - width.padding) // width.stride

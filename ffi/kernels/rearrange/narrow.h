@@ -6,7 +6,7 @@
 // neighbouring threads touch neighbouring elements. Shared memory joins the strands of a tile.
 #pragma once
 
-#include "arch/device.h"
+#include "kernels/rearrange/staging.h"
 #include "kernels/rearrange/values.h"
 
 namespace ck::rearrange {
@@ -30,40 +30,17 @@ CK_DEVICE constexpr int strands_per_window(const Geometry<int>& geometry) {
   return geometry.groups * geometry.width.taps * geometry.channels;
 }
 
-// Calls `body` for this thread's share of the indices below `count`.
-template <class Problem, int count, class Body>
-CK_DEVICE void share_out(Body body) {
-  CK_UNROLL
-  for (int first = 0; first < count; first += Problem::threads) {
-    const int index = first + thread_index();
-    if (first + Problem::threads <= count || index < count) body(index);
-  }
-}
-
-// The columns of `tile_height` by `tile_width` windows. Each row of them is contiguous in the
-// result, and is kept at the alignment that it has there, so that it leaves in whole vectors.
-template <class Problem>
-struct ColumnTile {
-  using Element = typename Problem::Element;
-  static constexpr int vector = 16 / sizeof(Element);
-  static constexpr int patch = Problem::geometry().width.window_pitch;
-  static constexpr int length = Problem::tile_width * patch;
-  static constexpr bool is_aligned =
-      length % vector == 0 && Problem::geometry().height.window_pitch % vector == 0;
-  static constexpr int row_vectors = ceil_div(is_aligned ? length : length + vector - 1, vector);
-
-  alignas(16) Element rows[Problem::tile_height][row_vectors * vector];
-};
-
+// A block makes the columns of `tile_height` by `tile_width` windows, each row of them a segment.
 template <class Problem>
 CK_DEVICE void narrow_image_to_column(const Problem& problem) {
   using Element = typename Problem::Element;
-  using Tile = ColumnTile<Problem>;
   constexpr Geometry<int> geometry = Problem::geometry();
   constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
   constexpr int tile_height = Problem::tile_height, tile_width = Problem::tile_width;
   constexpr int span = height.pixel(tile_height - 1, height.taps - 1) - height.pixel(0, 0) + 1;
-  constexpr int strands = tile_width * strands_per_window(geometry), vector = Tile::vector;
+  constexpr int strands = tile_width * strands_per_window(geometry);
+  constexpr int capacity = tile_width * width.window_pitch;
+  using Row = Segment<Element, capacity, capacity, height.window_pitch>;
 
   const Chunk chunk = chunk_at(problem, block_index_y());
   int index = block_index();
@@ -74,11 +51,11 @@ CK_DEVICE void narrow_image_to_column(const Problem& problem) {
   const Element* image = problem.image + (chunk.first + index) * geometry.image_size;
   const i64 corner =
       (chunk.first + index) * geometry.columns_size +
-      (window_z * depth.window_pitch + top * height.window_pitch + left * Tile::patch);
-  const auto skew = [&](int row) { return (u32(corner) + row * height.window_pitch) % vector; };
-  Tile& tile = shared<Tile>();
+      (window_z * depth.window_pitch + top * height.window_pitch + left * width.window_pitch);
+  const auto offset = [&](int row) { return corner + row * height.window_pitch; };
+  auto& rows = shared<Row[tile_height]>();
 
-  share_out<Problem, strands>([&](int number) {
+  share_out<Problem::threads, strands>([&](int number) {
     const Strand strand(geometry, number);
     const int x = width.pixel(left + strand.window, strand.tap);
     for (int tap_z = 0; tap_z < depth.taps; ++tap_z) {
@@ -95,7 +72,7 @@ CK_DEVICE void narrow_image_to_column(const Problem& problem) {
       CK_UNROLL
       for (int row = 0; row < tile_height; ++row) {
         Element* taps =
-            tile.rows[row] + skew(row) + strand.column_offset(geometry) + tap_z * depth.tap_pitch;
+            rows[row].begin(offset(row)) + strand.column_offset(geometry) + tap_z * depth.tap_pitch;
         CK_UNROLL
         for (int tap = 0; tap < Problem::geometry().height.taps.value; ++tap) {
           store(taps + tap * height.tap_pitch, pixels[row * height.stride + tap * height.dilation]);
@@ -105,20 +82,10 @@ CK_DEVICE void narrow_image_to_column(const Problem& problem) {
   });
   sync_block();
 
-  const int length = min(tile_width, width.windows - left) * Tile::patch;
-  share_out<Problem, tile_height * Tile::row_vectors>([&](int row) {
-    const int place = take_digit(row, Tile::row_vectors) * vector, start = place - skew(row);
-    if (top + row >= height.windows || start >= length) return;
-    const Element* source = tile.rows[row] + place;
-    Element* target = problem.columns + corner + (row * height.window_pitch + start);
-    if (Tile::is_aligned || (start >= 0 && start + vector <= length)) {
-      store_vec(target, load_vec<vector>(source));
-    } else {
-      CK_NO_UNROLL
-      for (int i = max(-start, 0); i < min(length - start, +vector); ++i) {
-        store(target + i, load(source + i));
-      }
-    }
+  const int length = min(tile_width, width.windows - left) * width.window_pitch;
+  share_out<Problem::threads, tile_height * Row::vectors>([&](int row) {
+    const int number = take_digit(row, Row::vectors);
+    if (top + row < height.windows) rows[row].write(number, problem.columns, offset(row), length);
   });
 }
 
@@ -164,7 +131,7 @@ CK_DEVICE void narrow_column_to_image(const Problem& problem) {
   const int first_x = left + Tile::first_window;
   Tile& tile = shared<Tile>();
 
-  share_out<Problem, Tile::strands>([&](int number) {
+  share_out<Problem::threads, Tile::strands>([&](int number) {
     const Strand strand(geometry, number);
     const bool is_needed =
         is_within(first_x + strand.window, width.windows.value) &&
@@ -193,7 +160,7 @@ CK_DEVICE void narrow_column_to_image(const Problem& problem) {
   });
   sync_block();
 
-  share_out<Problem, tile_pixels * geometry.groups * geometry.channels>([&](int x) {
+  share_out<Problem::threads, tile_pixels * geometry.groups * geometry.channels>([&](int x) {
     const int channel = take_digit(x, geometry.channels), group = take_digit(x, geometry.groups);
     x += left * width.stride;
     if (x >= width.size) return;

@@ -5,7 +5,7 @@
 // aligned vectors, and does the shifting and striding by the choice of registers.
 #pragma once
 
-#include "arch/device.h"
+#include "kernels/rearrange/staging.h"
 #include "kernels/rearrange/values.h"
 
 namespace ck::rearrange {
@@ -28,17 +28,16 @@ CK_DEVICE void read_span(Element (&span)[count], const Element* row, int origin,
   }
 }
 
-// A thread writes its windows' taps for `Problem::rows` rows of the window.
-template <class Problem>
-CK_DEVICE void planar_image_to_column(const Problem& problem) {
+// Makes the taps of `Problem::rows` rows of a run of windows, and passes each vector to
+// `write(offset, values)`. The runs are numbered, and the offsets counted, through the chunk.
+template <class Problem, class Write>
+CK_DEVICE void unfold_run(const Problem& problem, Chunk chunk, int index, Write write) {
   using Element = typename Problem::Element;
   constexpr Geometry<int> geometry = Problem::geometry();
   constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
   constexpr int run = Problem::run, rows = Problem::rows;
   constexpr int span = width.pixel(run - 1, width.taps - 1) - width.pixel(0, 0) + 1;
 
-  const Chunk chunk = chunk_at(problem, block_index_y());
-  int index = block_index() * Problem::threads + thread_index();
   const int window_x = take_digit(index, width.windows / run) * run;
   const int window_y = take_digit(index, height.windows);
   const int window_z = take_digit(index, depth.windows);
@@ -46,9 +45,9 @@ CK_DEVICE void planar_image_to_column(const Problem& problem) {
   const int tap_z = take_digit(index, depth.taps);
   if (index >= chunk.images) return;
   const Element* plane = problem.image + (chunk.first + index) * geometry.image_size;
-  Element* columns = problem.columns + (chunk.first + index) * geometry.columns_size +
-                     (tap_z * depth.tap_pitch + first_tap_y * height.tap_pitch +
-                      window_z * depth.window_pitch + window_y * height.window_pitch + window_x);
+  const i64 first = index * geometry.columns_size + tap_z * depth.tap_pitch +
+                    first_tap_y * height.tap_pitch + window_z * depth.window_pitch +
+                    window_y * height.window_pitch + window_x;
 
   const int z = depth.pixel(window_z, tap_z);
   Element pixels[rows][span];
@@ -71,8 +70,39 @@ CK_DEVICE void planar_image_to_column(const Problem& problem) {
       CK_UNROLL
       for (int i = 0; i < run; ++i)
         values[i] = pixels[row][i * width.stride + tap * width.dilation];
-      store_vec(columns + row * height.tap_pitch + tap * width.tap_pitch, values);
+      write(first + row * height.tap_pitch + tap * width.tap_pitch, values);
     }
+  }
+}
+
+template <class Problem>
+CK_DEVICE void planar_image_to_column(const Problem& problem) {
+  constexpr Geometry<int> geometry = Problem::geometry();
+  const Chunk chunk = chunk_at(problem, block_index_y());
+  const i64 chunk_offset = chunk.first * geometry.columns_size;
+
+  if constexpr (Problem::staged_runs == 0) {
+    unfold_run(problem, chunk, block_index() * Problem::threads + thread_index(),
+               [&](i64 offset, auto values) {
+                 store_vec(problem.columns + chunk_offset + offset, values);
+               });
+  } else {
+    // The runs are short, but those of a block take in all the windows of their rows of taps, and
+    // so make one segment of the result.
+    constexpr int capacity =
+        Problem::staged_runs * Problem::run * Problem::rows * geometry.width.taps;
+    using Staged = Segment<typename Problem::Element, capacity, capacity, geometry.columns_size>;
+    Staged& segment = shared<Staged>();
+    const int first = block_index() * capacity;
+    auto* staged = segment.begin(chunk_offset + first);
+    if (thread_index() < Problem::staged_runs) {
+      unfold_run(problem, chunk, block_index() * Problem::staged_runs + thread_index(),
+                 [&](int offset, auto values) { store_vec(staged + (offset - first), values); });
+    }
+    sync_block();
+    const int length = min(capacity, int(chunk.images) * geometry.columns_size - first);
+    share_out<Problem::threads, Staged::vectors>(
+        [&](int number) { segment.write(number, problem.columns, chunk_offset + first, length); });
   }
 }
 
@@ -125,6 +155,7 @@ struct Stretch {
   }
 };
 
+// The loads for `Problem::rows` rows of the window are in flight at once.
 template <class Problem>
 CK_DEVICE void planar_column_to_image(const Problem& problem) {
   using Element = typename Problem::Element;
@@ -137,9 +168,12 @@ CK_DEVICE void planar_column_to_image(const Problem& problem) {
   const Element* columns = problem.columns + own.plane * geometry.columns_size;
   const Cover<int> through = depth.cover(own.z), down = height.cover(own.y);
   Sum sums[vectors * vector] = {};
-  for (int k = 0; k < depth.overlap; ++k) {
+  CK_NO_UNROLL
+  for (int step = 0; step < depth.overlap * height.overlap; step += Problem::rows) {
+    const int k = step / height.overlap;
     CK_UNROLL
-    for (int j = 0; j < height.overlap; ++j) {
+    for (int row = 0; row < Problem::rows; ++row) {
+      const int j = step % height.overlap + row;
       add_taps<Problem>(sums,
                         columns + (depth.column_offset(through, k) + height.column_offset(down, j)),
                         own.origin, own.exists && k < through.count && j < down.count);
@@ -156,19 +190,17 @@ CK_DEVICE void planar_column_to_image(const Problem& problem) {
     return rounded<Problem>(values);
   };
 
-  if constexpr (Problem::deals_stores) {
+  if constexpr (vectors > 2) {
     // With long stretches, one store of a wave would be scattered. So the block deals its vectors
     // out again, in the image's order. An odd pitch spreads them over the banks.
     auto& stretches = shared<Vec<Element, vector>[Problem::threads][vectors | 1]>();
     CK_UNROLL
     for (int i = 0; i < vectors; ++i) store(&stretches[thread_index()][i], result(i * vector));
     sync_block();
-    CK_UNROLL
-    for (int round = 0; round < vectors; ++round) {
-      int owner = round * Problem::threads + thread_index();
+    share_out<Problem::threads, Problem::threads * vectors>([&](int owner) {
       const int i = take_digit(owner, vectors);
       Stretch<Problem>(problem, owner).write(problem, i * vector, load(&stretches[owner][i]));
-    }
+    });
   } else {
     CK_UNROLL
     for (int i = 0; i < vectors; ++i) own.write(problem, i * vector, result(i * vector));
