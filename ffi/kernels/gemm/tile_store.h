@@ -37,10 +37,10 @@ class TileStore {
   template <int rows, class Source>
   CK_DEVICE void store_rows(int first, const Source& products_at) {
     constexpr int turns = rows / rows_at_once;
-    if constexpr (turns > 0) {
+    if constexpr (turns > 0 && rows % rows_at_once == 0) {
       if (is_interior_) {
         // Several rows' operands are requested together, to wait for memory once.
-        constexpr int together = min(turns, 4);
+        constexpr int together = min(turns & -turns, 4);
         CK_NO_UNROLL
         for (int turn = 0; turn < turns; turn += together) {
           finish<together>(first + turn * rows_at_once + local_row(), run, products_at);
