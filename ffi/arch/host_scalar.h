@@ -30,8 +30,8 @@ CK_DEVICE f32 reciprocal(f32 x) { return 1.0f / x; }
 CK_DEVICE f32 sqrt(f32 x) { return __builtin_sqrtf(x); }
 CK_DEVICE f32 rsqrt(f32 x) { return 1.0f / sqrt(x); }
 CK_DEVICE f32 divide(f32 a, f32 b) { return a / b; }
-CK_DEVICE f32 maximum(f32 a, f32 b) { return (a > b) | (a != a) ? a : b; }
-CK_DEVICE f32 minimum(f32 a, f32 b) { return (a < b) | (a != a) ? a : b; }
+CK_DEVICE f32 maximum(f32 a, f32 b) { return a > b || a != a ? a : b; }
+CK_DEVICE f32 minimum(f32 a, f32 b) { return a < b || a != a ? a : b; }
 CK_DEVICE f32 at_least(f32 x, f32 floor) { return x > floor ? x : floor; }
 CK_DEVICE f32 clamp_to_unit(f32 x) { return min(at_least(x, 0.0f), 1.0f); }
 

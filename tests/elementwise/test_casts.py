@@ -54,6 +54,7 @@ def hard_floats(dtype):
     ties = np.concatenate([values + ulp(values, t) / 2 for t in NARROW_FLOATS]).astype(dtype)
     bounds = (np.array([[-1], [1]]) * 2.0 ** np.array([7, 8, 15, 16, 31, 32, 63, 64])).ravel()
     marks = np.concatenate([ties, bounds.astype(dtype), (bounds - 0.5).astype(dtype), edges(dtype)])
+    marks = np.resize(marks, -(-marks.size // 16) * 16)  # whole vectors, for packed instructions
     return np.concatenate([marks, np.nextafter(marks, np.inf), np.nextafter(marks, -np.inf)])
 
 
