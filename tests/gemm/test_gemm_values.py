@@ -96,6 +96,11 @@ def test_dtype_casts_the_operands_first():
     assert_product(y, a.astype(np.float16), b.astype(np.float16))
 
 
+def test_no_operand_is_cast_in_a_pass_of_its_own():
+    a, b = random_array((1, 64)), random_array((64, 32), "bfloat16")
+    assert passes(ck.gemm, a, b) == passes(partial(ck.gemm, dtype="float16"), a, b) == ["ck_gemm"]
+
+
 def test_precision_is_read_once_in_the_op():
     a, b = arrays((9, 7), (7, 5))
     assert spec_of(ck.gemm, a, b).tf32

@@ -120,7 +120,7 @@ class GemmDerivative(Derivative):
 
     def pull_factors(self, residuals: Arrays, pulled: Arrays, skip_a: bool = False) -> Arrays:
         """All the cotangents, from those that `pull_epilogue` gave."""
-        gradients = []
+        gradients: list[Any] = []
         if self.moving[0] and not skip_a:
             total = None
             for index in range(self.spec.accumulators):
@@ -150,7 +150,7 @@ class GemmDerivative(Derivative):
         which = index if spec.gating == "pair" else 0
         b, transposed = spec.by_role(factors).b[which], spec.transpose_b
         if spec.b_scale_block:  # its scales vary along N, which is contracted now
-            b, transposed = plain.right(spec, factors, which).astype(self._multiply), False
+            b = plain.right(spec, factors, which).astype(self._multiply)
         if spec.gating == "halves":
             b = jnp.split(b, 2, axis=-2 if transposed else -1)[index]
         cotangent = self.accumulator.lift(pulled[index])
@@ -163,7 +163,7 @@ class GemmDerivative(Derivative):
         spec = self.spec
         a, transposed = factors[0], spec.transpose_a
         if spec.a_scale_block:
-            a, transposed = plain.left(spec, factors).astype(self._multiply), False
+            a = plain.left(spec, factors).astype(self._multiply)
         is_shared = all(size == 1 for size in slot.aval.shape[:-2])
         if is_shared and placement.is_left_to_xla(a, self.backend):
             return self._shared_gradient_in_xla(a.mT if transposed else a, cotangent, slot)

@@ -51,24 +51,16 @@ class Kernel:
         program, operands = flat.program, flat.operands(args[spec.factor_count :])
         fits = self.overwrites and operands[0].dtype == program.results[0].dtype
         operation = Gemm(replace(spec, epilogue=program, in_place=(0, 0) if fits else None))
-        results = bind(operation, *self._cast(args), *operands, backend=self.backend)
+        results = bind(operation, *args[: spec.factor_count], *operands, backend=self.backend)
         return [conform(y, v.aval) for y, v in zip(flat.outputs(results), outputs, strict=True)]
-
-    def _cast(self, args: Arrays) -> list[jax.Array]:
-        """The factors. The fastest main loops copy tiles unchanged, so XLA casts wide floats."""
-        spec = self.spec
-        matrices = 1 + len(spec.by_role(args).b)
-        return [
-            x.astype(spec.multiply) if k < matrices and x.dtype.itemsize > 1 else x
-            for k, x in enumerate(args[: spec.factor_count])
-        ]
 
     def linearize(
         self, args: Arrays, active: Sequence[bool]
     ) -> tuple[Arrays, Arrays, GemmDerivative]:
         spec, count = self.spec, self.spec.accumulators
         factors, leaves = args[: spec.factor_count], args[spec.factor_count :]
-        moving = active[: spec.factor_count]
+        slots, moving = [Slot(jax.typeof(x)) for x in factors], active[: spec.factor_count]
+        factors = plain.narrowed(spec, factors)  # once, for the forward and the backward
         parts = linearize(self.region.function, [any(moving)] * count + [*active[len(factors) :]])
 
         def forward(*xs: jax.Array) -> tuple[Arrays, Arrays]:
@@ -86,7 +78,6 @@ class Kernel:
         on_left = spec.on_left
         wanted = {not left for left, is_moving in zip(on_left, moving, strict=True) if is_moving}
         saved = [left in wanted for left in on_left]
-        slots = [Slot(jax.typeof(x)) for x in factors]
         derivative = GemmDerivative(
             spec,
             saved=[slot if has else None for slot, has in zip(slots, saved, strict=True)],
@@ -98,7 +89,7 @@ class Kernel:
             prepare=prepare,
         )
         residuals = [
-            *itertools.compress(self._cast(factors), saved),
+            *itertools.compress(factors, saved),
             *read,
             *itertools.compress(leaves, parts.reads[count:]),
             *kept,

@@ -8,7 +8,7 @@ import jax
 
 from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._fusion.interpret import interpret
-from ck_jax._fusion.program import Result
+from ck_jax._fusion.program import Result, identity
 from ck_jax._ops.gemm import plain
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import gemm_problem
@@ -69,7 +69,11 @@ class Gemm(Operation):
         return Signature(operands, tuple(map(result_type, spec.epilogue.results)))
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        spec = self.spec
+        spec, narrow = self.spec, self.spec.multiply
+        only_rounds = spec.epilogue.results == (Result(0, narrow),) and self._is_bare()
+        if only_rounds and narrow in ("float16", "bfloat16") and not spec.gating:
+            # Otherwise cuBLAS would store float32, for XLA to round in a pass of its own.
+            return plain.accumulators(replace(spec, epilogue=identity(narrow)), operands)
         rest = operands[spec.factor_count :]
         return interpret(spec.epilogue, *plain.accumulators(spec, operands), *rest)
 

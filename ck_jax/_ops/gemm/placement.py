@@ -28,8 +28,8 @@ def choose(spec: GemmSpec, factors: Sequence[Any], wanted: Any) -> Placement:
         return Placement([x.update(manual_axis_type=varying) for x in factors], wanted, False)
 
     roles = spec.by_role(factors)
-    in_a = entries(roles.a)[-2 if spec.transpose_a else -1]
-    in_b = entries(roles.b[0])[-1 if spec.transpose_b else -2]
+    in_a = entries(roles.a)[spec.a_k_axis]
+    in_b = entries(roles.b[0])[spec.b_k_axis]
     k = in_a or in_b
     used = {axis for entry in entries(wanted) for axis in mesh_axes(entry)}
     if in_a != in_b and not used.isdisjoint(mesh_axes(k)):

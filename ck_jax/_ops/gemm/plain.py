@@ -35,25 +35,34 @@ def tangents(
     for index, b_tangent in enumerate(moved.b):
         terms = []
         if moved.a is not None:
-            terms.append((_oriented(moved.a, spec.transpose_a), right(spec, factors, index)))
+            terms.append((moved.a, right(spec, factors, index)))
         if b_tangent is not None:
-            terms.append((left(spec, factors), _oriented(b_tangent, spec.transpose_b)))
+            terms.append((left(spec, factors), b_tangent))
         products = [_matmul(spec, a, b, out_sharding) for a, b in terms]
         results.append(sum(products[1:], products[0]) if products else None)
     return _unpacked(spec, results)
 
 
+def narrowed(spec: GemmSpec, factors: Factors) -> list[jax.Array]:
+    """The factors, with each matrix rounded if it is wider than the type it is multiplied in."""
+    matrices = 1 + len(spec.by_role(factors).b)
+    return [
+        x.astype(spec.multiply) if k < matrices and _narrows(spec, x.dtype.name) else x
+        for k, x in enumerate(factors)
+    ]
+
+
 def left(spec: GemmSpec, factors: Factors) -> jax.Array:
-    """`a` as it is multiplied: untransposed, cast and scaled."""
+    """`a` as it is multiplied: cast and scaled."""
     roles = spec.by_role(factors)
-    return _matrix(spec, roles.a, roles.a_scale, spec.a_scale_block, spec.transpose_a, k_axis=-1)
+    return _matrix(spec, roles.a, roles.a_scale, spec.a_scale_block, spec.a_k_axis)
 
 
 def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
     """One `b`, likewise."""
     roles = spec.by_role(factors)
     scale = roles.b_scales[index] if roles.b_scales else None
-    return _matrix(spec, roles.b[index], scale, spec.b_scale_block, spec.transpose_b, k_axis=-2)
+    return _matrix(spec, roles.b[index], scale, spec.b_scale_block, spec.b_k_axis)
 
 
 def _products(spec: GemmSpec, out_sharding: Any, *factors: jax.Array) -> list[jax.Array]:
@@ -87,21 +96,26 @@ def _unpacked(spec: GemmSpec, products: list[Any]) -> list[Any]:
 def _matmul(
     spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: NamedSharding | None
 ) -> jax.Array:
-    """`jnp.matmul`, which misreads `out_sharding` when a batch axis broadcasts or has size 1."""
+    """The product of two matrices as they are stored.
+
+    `jnp.matmul` misreads `out_sharding` when a batch axis broadcasts or has size 1.
+    """
     *batch, row, column = range(a.ndim)
-    shared = [d for d in batch if a.shape[d] == b.shape[d]]
-    only_a = [d for d in batch if d not in shared and b.shape[d] == 1]
-    only_b = [d for d in batch if d not in (*shared, *only_a)]
+    in_a, in_b = ([d for d in batch if x.shape[d] != 1] for x in (a, b))
+    shared = [d for d in in_a if d in in_b]
+    only_a, only_b = ([d for d in spanned if d not in shared] for spanned in (in_a, in_b))
     order = [*shared, *only_a, row, *only_b, column]
     if out_sharding is not None:
         along = getattr(out_sharding.spec, "partitions", out_sharding.spec)
         permuted = out_sharding.spec.update(partitions=[along[d] for d in order])
         out_sharding = out_sharding.update(spec=permuted)
-    a, b = lax.squeeze(a, only_b), lax.squeeze(b, only_a)
-    in_a, in_b = ([d - sum(e < d for e in gone) for d in shared] for gone in (only_b, only_a))
-    numbers = (([a.ndim - 1], [b.ndim - 2]), (in_a, in_b))
-    product = dot(spec, a, b, numbers, out_sharding)
-    return lax.transpose(product, [order.index(d) for d in sorted(order)])
+    a = lax.squeeze(a, [d for d in batch if d not in in_a])
+    b = lax.squeeze(b, [d for d in batch if d not in in_b])
+    contracted = [a.ndim + spec.a_k_axis], [b.ndim + spec.b_k_axis]
+    batched = [in_a.index(d) for d in shared], [in_b.index(d) for d in shared]
+    product = dot(spec, a, b, (contracted, batched), out_sharding)
+    product = lax.transpose(product, [order.index(d) for d in sorted(order)])
+    return lax.expand_dims(product, [d for d in batch if d not in order])
 
 
 def dot(
@@ -121,24 +135,13 @@ def dot(
     )
 
 
-def _oriented(x: jax.Array, transposed: bool) -> jax.Array:
-    return x.mT if transposed else x
-
-
 def _matrix(
-    spec: GemmSpec,
-    values: jax.Array,
-    scale: jax.Array | None,
-    block: int,
-    transposed: bool,
-    k_axis: int,
+    spec: GemmSpec, values: jax.Array, scale: jax.Array | None, block: int, k_axis: int
 ) -> jax.Array:
     # Every fp8 value is also a bfloat16 value.
-    dtype = "bfloat16" if spec.multiply == "float8" else spec.multiply
-    values = _oriented(values, transposed).astype(dtype)
+    values = values.astype("bfloat16" if spec.multiply == "float8" else spec.multiply)
     if spec.a_scale_block or spec.b_scale_block:
         values = values.astype(spec.accumulate)
     if scale is None:
         return values
-    scale = spread(_oriented(scale, transposed), k_axis, block, values.shape[k_axis])
-    return values * scale.astype(values.dtype)
+    return values * spread(scale, k_axis, block, values.shape[k_axis]).astype(values.dtype)

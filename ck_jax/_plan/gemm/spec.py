@@ -60,6 +60,14 @@ class GemmSpec:
         return self.epilogue.inputs[0]
 
     @property
+    def a_k_axis(self) -> int:
+        return -2 if self.transpose_a else -1
+
+    @property
+    def b_k_axis(self) -> int:
+        return -1 if self.transpose_b else -2
+
+    @property
     def factor_count(self) -> int:
         """How many operands come before the epilogue's."""
         matrices = 2 if self.gating == "pair" else 1
