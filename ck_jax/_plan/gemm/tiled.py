@@ -15,7 +15,11 @@ from ck_jax._plan.sizes import ceil_div, typical
 
 _STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
 _MOST_SPLITS = 65535  # the longest second axis of a grid
+
+# Bias + exact GELU in tf32 at 32768xKx3072, on an H100: 398 us to XLA's 517 at K = 256, but 925 to
+# 781 at K = 768. With the bias alone, which cuBLAS adds itself, XLA won at every K from 128 on.
 _LONGEST_PAYING_K = 256
+_STEPS_THAT_CUBLAS_FUSES = 2
 
 
 def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -105,11 +109,12 @@ def tiled_plan(
 
 def _why_xla_is_faster(problem: GemmProblem, arch: Architecture) -> str | None:
     """On NVIDIA the kernel must win back, by saving a pass, what it loses to cuBLAS."""
-    if arch.vendor != "nvidia":
+    # With scales along K, XLA would write out the matrices in float32.
+    if arch.vendor != "nvidia" or problem.is_scaled:
         return None
-    fuses = any(node.args for node in problem.spec.epilogue.nodes) or problem.is_scaled
-    if not fuses and problem.a.dtype == problem.b[0].dtype:
-        return "cuBLAS is faster, and there is nothing to fuse"
+    steps = sum(bool(node.args) and node.op != "convert" for node in problem.spec.epilogue.nodes)
+    if steps <= _STEPS_THAT_CUBLAS_FUSES and not problem.spec.gating:
+        return "XLA is faster on these operands, and there is little to fuse"
     if arch.family != "ampere" and typical(problem.k) > _LONGEST_PAYING_K:
         return f"on {arch.name}, cuBLAS gains more on these operands than fusion saves"
     return None

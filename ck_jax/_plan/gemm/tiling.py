@@ -69,8 +69,7 @@ def tiling(
     async_a = may_copy and _can_copy(problem.a, unit.a, not spec.transpose_a)
     async_b = may_copy and _can_copy(problem.b[0], unit.b, spec.transpose_b)
 
-    # Lines of 128 bytes use whole cache lines. Without a matrix unit, a step is long at 16 values.
-    depth = 16 if unit.kind == "multiply_add" else 1024 // bits(unit.a)
+    depth = _depth(unit, arch)
     span = 0
     if problem.is_scaled or unit.drops_low_bits:
         span = math.gcd(depth, spec.a_scale_block, spec.b_scale_block)
@@ -111,6 +110,15 @@ def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: 
     if problem.is_scaled:
         size += sum(16 * ceil_div(k // span * side * bits(spec.accumulate), 128) for side in sides)
     return size
+
+
+def _depth(unit: Unit, arch: Architecture) -> int:
+    """The values of K in a tile: a whole cache line of them, as a rule."""
+    if unit.kind == "multiply_add":
+        return 16  # each value takes an instruction of its own, so the loop is long already
+    # Where shared memory is short, two blocks would not fit with their two or three stages each.
+    is_short = arch.vendor == "nvidia" and arch.shared_bytes < 128 * 1024
+    return (512 if is_short else 1024) // bits(unit.a)
 
 
 def _fits_cdna_tile(problem: GemmProblem, unit: Unit) -> bool:
