@@ -1,5 +1,6 @@
 """`python -m ck_jax`: runs the examples, checks them against float64, and times them."""
 
+import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from rich.table import Column, Table
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._cli import examples
-from ck_jax._cli.data import compile_generator
+from ck_jax._cli.data import Input, compile_generator, input_sets
 from ck_jax._cli.examples import EXAMPLES, TRANSFORMATIONS, Example
 from ck_jax._cli.programs import compile_under, compile_untimed, count_calls, largest_errors
 from ck_jax._cli.timing import ProfilerError, measure, on_gpu
@@ -37,6 +38,7 @@ class _Check:
     backend: str
     ours: Compiled
     plain: Compiled | None  # None where timing would be of the emulator
+    inputs: tuple[Input, ...]
     generate: Compiled
     errors: Compiled  # of ours' results, from them and the inputs
     tolerance: float
@@ -79,6 +81,7 @@ def _compile(name: str, transformation: str, backend: str) -> _Check:
         backend,
         ours,
         None if emulated else compile_under("xla", example.fn, *structs),
+        example.inputs,
         compile_generator(example.inputs),
         _compile_errors(example, ours.out_info),
         max(example.tolerance, _TOLERANCES[scale.dtype]),
@@ -97,10 +100,11 @@ def _compile_first(name: str, transformation: str, backends: list[str]) -> _Chec
         return replace(check, note=check.note or f"Left to XLA: {error}")
 
 
-def _times(check: _Check, inputs: list[jax.Array], notes: list[str]) -> list[str]:
+def _times(check: _Check, notes: list[str]) -> list[str]:
     if (plain := check.plain) is None:
         return []
-    calls = {"ours": lambda: check.ours(*inputs), "plain": lambda: plain(*inputs)}
+    turns = itertools.cycle(input_sets(check.inputs, check.generate))
+    calls = {"ours": lambda: check.ours(*next(turns)), "plain": lambda: plain(*next(turns))}
     try:
         timings = measure(calls)
     except ProfilerError:
@@ -157,7 +161,7 @@ def run(only: str) -> int:
                 f"and {check.tolerance:.1e} is allowed."
             )
         cells = [check.backend, str(count_calls(check.ours)), f"{error:.0e}"]
-        cells += _times(check, inputs, notes)
+        cells += _times(check, notes)
         table.add_row(name, transformation, *cells, style="red" if wrong else None)
 
     console.print(table)

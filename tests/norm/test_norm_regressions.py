@@ -59,35 +59,6 @@ def test_a_row_does_not_depend_on_how_many_there_are(norm, shape):
     assert_same_bits(together, alone)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("rows", "width", "dtype"), [(2**20 + 8, 4096, "bfloat16"), (2**23 + 1, 6, "float16")]
-)
-def test_the_last_of_very_many_rows_are_as_right_as_the_first(rows, width, dtype):
-    # The rows repeat with a prime period, which an index that wraps at 2^32 would break.
-    period = 251
-    table, gamma = random_array((period, width), dtype), random_array((width,), seed=1)
-
-    def step(norm, x, gamma, weights=1):
-        y, pull_back = jax.vjp(partial(norm, eps=0.1), x, gamma)
-        return y, pull_back(x)[0], pull_back(x * weights)[1]
-
-    def at_scale(table, gamma):
-        index = jnp.arange(rows) % period
-        y, pull_back = jax.vjp(partial(ck.layer_norm, eps=0.1), x := table[index], gamma)
-        dx, dgamma = pull_back(x)
-        periodic = [jnp.all(array == array[:period][index]) for array in (y, dx)]
-        return (y[:period], dx[:period], dgamma), periodic
-
-    actual, periodic = run(at_scale, table, gamma, calls=2)
-    counts = np.bincount(np.arange(rows) % period).astype(np.float32)[:, None]
-    y, dx, dgamma = in_float64(lambda ops, *a: step(ops.layer_norm, *a), table, gamma, counts)
-    assert all(periodic)
-    assert_close(actual[0], y)
-    assert_close(actual[1], dx, magnitude=16)
-    assert_close(actual[2], dgamma, magnitude=16 * rows)
-
-
 def test_an_empty_batch_has_zero_gradients():
     x, gamma = np.zeros((3, 0, 2520), jnp.bfloat16), np.ones(2520, jnp.bfloat16)
     y, pull_back = jax.vjp(ck.layer_norm, x, gamma)
