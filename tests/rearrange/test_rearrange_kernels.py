@@ -31,7 +31,7 @@ KERNELS = {
         "float32",
         "narrow",
     ),
-    "signal": (Case((1500,), (5,), padding=((4, 0),)), "float16", "narrow"),
+    "signal": (Case((1500,), (5,), strides=2, padding=((4, 0),)), "float16", "narrow"),
     "planes": (PLANES, "bfloat16", "planar"),
     "strided planes": (
         Case((11, 24), (7, 7), strides=2, padding=3, channels_first=True),
@@ -94,6 +94,10 @@ def test_specialised_mean_and_its_transpose(case, specialised):
     image, gradient = run(both, columns, cotangent, calls=2)
     case.assert_sums(image, columns, "mean")
     assert_close(gradient, case.expected_columns(cotangent / case.coverage()))
+
+
+def test_strides_far_longer_than_the_window(specialised):
+    Case((3, 30000), (2, 3), strides=(10**9, 5000)).check()
 
 
 def test_32_lane_waves(specialised):

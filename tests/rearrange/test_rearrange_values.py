@@ -204,11 +204,11 @@ def test_over_2_to_the_32_elements(case):
     assert math.prod(case.image_shape) * 9 > 2**32
 
     @jax.jit
-    def is_right():
+    def is_right(rows, columns):
         image = (jnp.arange(math.prod(case.image_shape)) % 251).astype("u1")
         image = image.reshape(case.image_shape)
-        counts = [np.r_[2, [3] * (size - 2), 2].astype("u1") for size in case.spatial]
-        coverage = jnp.outer(*counts) if case.channels_first else jnp.outer(*counts)[..., None]
+        coverage = rows[:, None] * columns
+        coverage = coverage if case.channels_first else coverage[..., None]
         return (case.fold(case.unfold(image)) == image * coverage).all()
 
-    assert is_right()
+    assert is_right(*(np.r_[2, [3] * (size - 2), 2].astype("u1") for size in case.spatial))

@@ -107,5 +107,6 @@ def window_axes(
         axis = Axis(size, 1, taps, stride, spacing if taps > 1 else 1)
         low, high = _low_and_high(entry, padding, axis)
         windows = max((low + size + high - axis.span()) // stride + 1, 0)
+        stride = stride if windows > 1 else min(stride, axis.span())  # plans scale with the stride
         axes.append(Axis(size, windows, taps, stride, axis.dilation, low))
     return tuple(axes)

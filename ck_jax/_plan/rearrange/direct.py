@@ -15,32 +15,8 @@ def vector_bytes(problem: Problem) -> int:
     return math.gcd(problem.geometry.channels * problem.element_bytes, VECTOR_BYTES)
 
 
-def is_coalesced(problem: Problem) -> bool:
-    """Whether a channels-last problem runs no faster through shared memory."""
-    if vector_bytes(problem) >= 8:
-        return True
-    # Densely overlapping windows share their cache lines, and one index serves many loads.
-    geometry = problem.geometry
-    is_dense_sum = (
-        problem.direction == "column_to_image"
-        and geometry.width.overlap >= 3
-        and geometry.width.stride == 1
-    )
-    return is_dense_sum and geometry.groups * geometry.channels * problem.element_bytes >= 12
-
-
-def is_as_fast_generic(problem: Problem) -> bool:
-    """Whether the traffic of each vector hides the run-time index arithmetic.
-
-    That takes a load for at least every other store.
-    """
-    geometry = problem.geometry
-    is_wide_copy = problem.copies_bits and vector_bytes(problem) == VECTOR_BYTES
-    fits = problem.has_32_bit_offsets
-    return is_wide_copy and fits and geometry.columns_size <= 2 * geometry.image_size
-
-
 def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
+    """Enough results that a thread has several loads in flight."""
     if problem.direction == "column_to_image":
         overlap = math.prod(axis.overlap for axis in problem.geometry.axes)
         if generic or overlap > 2:
@@ -51,13 +27,12 @@ def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
 def _generic_blocks_per_core(problem: Problem, arch: Architecture) -> int:
     """Generic sums have one load in flight a thread, so they want all the threads they can get.
 
-    Eight blocks for six took an H100 from 86% of a copy's speed to 94%. AMD's compiler spills under
-    such a cap, and so would wider sums.
+    Eight blocks for six took them from 86% to 94%. AMD's compiler spills under such a cap, and so
+    would wider sums.
     """
     is_light = problem.dtype in ("float16", "bfloat16", "float32") and problem.has_32_bit_offsets
-    return (
-        8 if problem.direction == "column_to_image" and is_light and arch.vendor == "nvidia" else 1
-    )
+    sums = problem.direction == "column_to_image"
+    return 8 if sums and is_light and arch.vendor == "nvidia" else 1
 
 
 def plan(problem: Problem, arch: Architecture, *, generic: bool) -> Plan:

@@ -58,11 +58,14 @@ def _image_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
     strand_bytes = rows * height.stride * bits(problem.sum_dtype) // 8
     per_thread = min(ceil_div(_MAX_LOADS, rows * height.taps), _STRANDS_PER_THREAD)
     strands = min(threads * _BYTES_PER_THREAD // strand_bytes, threads * per_thread)
-    windows = strands // _strands_per_window(problem)
+    stride_size = width.stride * problem.geometry.groups * problem.geometry.channels
+    windows = min(
+        strands // _strands_per_window(problem), threads * _STRANDS_PER_THREAD // stride_size
+    )
     # The threads of windows that hang over the tile's sides are partly idle.
     overhang = (width.padding - 1) // width.stride + 1
     overhang += (width.span() - 1 - width.padding) // width.stride
-    if windows <= 2 * overhang:
+    if windows <= max(2 * overhang, 0):
         return None
     return rows, _even_part(ceil_div(width.size, width.stride), windows - overhang)
 

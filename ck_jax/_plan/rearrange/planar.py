@@ -11,7 +11,7 @@ _THREADS = 128
 _MAX_PIXELS = 96  # that a thread reads into registers
 _MAX_SUMS = 64  # likewise
 _MAX_TAPS = 48  # that a kernel unrolls
-_MAX_STAGED_RUN_BYTES = 4
+_MAX_STAGED_RUN_BYTES = 8  # staging took 16x16 patches, in runs of 4 bytes, from 73% to 99%
 _MAX_STAGED_RUNS = 256
 _MAX_STAGED_BYTES = 26 * 1024
 
