@@ -1,7 +1,7 @@
 // Loads and launches kernels on NVIDIA GPUs, in the primary contexts that XLA uses too.
 
 #include "host/cuda_api.h"
-#include "host/drivers.h"
+#include "host/gpu_driver.h"
 
 namespace ck::host {
 namespace {
@@ -21,7 +21,6 @@ const Api& api() {
   return *api;
 }
 
-// Makes a device current, and permits loading while XLA is capturing a command buffer.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) : device_(device) {
@@ -65,7 +64,7 @@ TensorSwizzle swizzle_of(std::uint32_t bytes) {
   fail("a tensor map cannot have a swizzle of ", bytes, " bytes");
 }
 
-class CudaDriver final : public Driver {
+class CudaDriver final : public GpuDriver<api, DeviceScope> {
  public:
   int current_device() override {
     int device;
@@ -93,26 +92,7 @@ class CudaDriver final : public Driver {
 
   std::int64_t max_blocks(std::uint32_t) override { return INT32_MAX; }
 
-  void* load(int device, const std::string& code) override {
-    const DeviceScope scope(device);
-    Module module;
-    api().load_module(&module, code.data());
-    return module;
-  }
-
-  void unload(int device, void* module) noexcept override {
-    try {
-      const DeviceScope scope(device);
-      api().unload_module(module);
-    } catch (const std::exception&) {
-      // The driver has shut down or lost the context, and the module is gone with it.
-    }
-  }
-
-  void* kernel(int device, void* module, const Launch& launch) override {
-    const DeviceScope scope(device);
-    Function function;
-    api().module_function(&function, module, launch.name.c_str());
+  void permit(Function function, const Launch& launch) override {
     // Call sites share the function, so its limit is only ever raised.
     int limit;
     api().function_attribute(&limit, max_dynamic_shared_bytes, function);
@@ -122,7 +102,6 @@ class CudaDriver final : public Driver {
     if (launch.cluster > max_portable_cluster) {
       api().set_function_attribute(function, non_portable_cluster_size_allowed, 1);
     }
-    return function;
   }
 
   void encode(const TensorMap& map, const Values& values, std::byte* descriptor) override {

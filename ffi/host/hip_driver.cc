@@ -1,6 +1,6 @@
 // Loads and launches kernels on AMD GPUs.
 
-#include "host/drivers.h"
+#include "host/gpu_driver.h"
 #include "host/hip_api.h"
 
 namespace ck::host {
@@ -17,7 +17,6 @@ const Api& api() {
   return *api;
 }
 
-// Makes a device current, and permits loading while XLA is capturing a command buffer.
 class DeviceScope {
  public:
   explicit DeviceScope(int device) {
@@ -36,7 +35,7 @@ class DeviceScope {
   CaptureMode mode_ = capture_relaxed;
 };
 
-class HipDriver final : public Driver {
+class HipDriver final : public GpuDriver<api, DeviceScope> {
  public:
   int current_device() override {
     int device;
@@ -57,28 +56,8 @@ class HipDriver final : public Driver {
 
   std::int64_t max_blocks(std::uint32_t block) override { return max_amd_blocks(block); }
 
-  void* load(int device, const std::string& code) override {
-    const DeviceScope scope(device);
-    Module module;
-    api().load_module(&module, code.data());
-    return module;
-  }
-
-  void unload(int device, void* module) noexcept override {
-    try {
-      const DeviceScope scope(device);
-      api().unload_module(module);
-    } catch (const std::exception&) {
-      // The runtime has shut down or lost the device, and the module is gone with it.
-    }
-  }
-
-  void* kernel(int device, void* module, const Launch& launch) override {
+  void permit(Function, const Launch& launch) override {
     if (launch.cluster > 1) fail(launch.name, " needs clusters, which only NVIDIA GPUs have");
-    const DeviceScope scope(device);
-    Function function;
-    api().module_function(&function, module, launch.name.c_str());
-    return function;
   }
 
   void launch(const Queue& queue, void* kernel, const Dispatch& dispatch) override {
