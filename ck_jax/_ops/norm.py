@@ -288,11 +288,12 @@ def _finish(
     grouped = h.reshape(arrangement.space.shape)
     if options.centred:
         mean = markers.keep(markers.mean(grouped, row))
-        var = markers.keep(markers.variance(grouped, mean, row))
+        var = markers.variance(grouped, mean, row)
         grouped = grouped - mean
     else:
-        mean, var = None, markers.keep(markers.mean(grouped * grouped, row))
-    inv_std = lax.rsqrt(var + jnp.asarray(options.eps, h.dtype))
+        mean, var = None, markers.mean(grouped * grouped, row)
+    padded = var + jnp.asarray(options.eps, h.dtype)
+    inv_std = _as_rsqrt_of(markers.keep(lax.rsqrt(padded)), padded)
     y = (grouped * inv_std).reshape(h.shape)
     if arrangement.gamma is not None:
         y = y * _at_rank(arrangement.gamma, y)
@@ -306,6 +307,18 @@ def _finish(
     if options.return_stats:
         results.append(jax.tree.map(lambda s: s.squeeze(row), NormStats(mean, var, inv_std)))
     return results[0] if len(results) == 1 else tuple(results)
+
+
+@jax.custom_jvp
+def _as_rsqrt_of(root: jax.Array, x: jax.Array) -> jax.Array:
+    """`root`, which is `rsqrt(x)`, with a derivative that needs only `root` to be kept."""
+    return root
+
+
+@_as_rsqrt_of.defjvp
+def _(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    root = primals[0]
+    return root, tangents[1] * root * (-0.5 * root) * root
 
 
 def _at_rank(parameter: jax.Array, y: jax.Array) -> jax.Array:

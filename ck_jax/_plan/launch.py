@@ -69,6 +69,7 @@ class Plan:
     scratch: tuple[Buffer, ...] = ()  # uninitialised; their indices follow the results'
     aliases: tuple[tuple[int, int], ...] = ()  # (operand, result) positions that share memory
     slower_than_xla: str | None = None  # why `auto` should not use this plan
+    unless_it_spills: bool = False  # the next plan is better if this one needs scratch memory
 
 
 def float_bits(value: float) -> int:

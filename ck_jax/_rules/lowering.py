@@ -21,6 +21,7 @@ from ck_jax._rules import sharding
 from ck_jax._rules.operation import Operation
 from ck_jax._runtime import call, tuning
 from ck_jax._runtime.compile import code_object
+from ck_jax._runtime.spills import spills
 
 PLATFORMS = {"amd": "rocm", "nvidia": "cuda", "cpu": "cpu"}
 INQUIRY_ATTRIBUTE = "ck_jax.explained"
@@ -193,9 +194,12 @@ def _choose_plan(
         if plan.slower_than_xla and not backend.demands_kernel:
             raise failure or UnsupportedError(plan.slower_than_xla)
         try:
-            return plan, [code_object(launch, arch) for launch in plan.launches]
+            code = [code_object(launch, arch) for launch in plan.launches]
         except UnsupportedError as error:
             failure = failure or error
+            continue
+        if not (plan.unless_it_spills and any(spills(binary, arch) for binary in code)):
+            return plan, code
     raise failure or UnsupportedError(f"there is no kernel for {arch.name}")
 
 

@@ -5,30 +5,39 @@ schedule.py  which launches it takes: one if a row fits on chip, else partial re
 sweep.py     one launch: which axes are columns, rows and groups, and what it stores
 tiling.py    how that is spread over threads and blocks
 indexing.py  the buffers' addresses, as C++
+stages.py    its program as the kernel runs it, in stages
 source.py    the launch's `Problem`
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.rows.schedule import Schedule, summing
 from ck_jax._plan.rows.task import Task
+from ck_jax._plan.rows.tiling import Target
 
 __all__ = ["Task", "plans", "sum_partials"]
+
+_ALL_REGISTERS = 256
 
 
 def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
     if arch.vendor == "cpu":
         raise UnsupportedError("there is no kernel for the CPU")
     first_scratch = len(task.operands) + len(task.results)
-    yield Schedule(name, arch, first_scratch).plan(task)
-    if task.row:  # the form of the standard instances, for where there is no compiler
-        yield Schedule(name, arch, first_scratch, generic=True).plan(task)
+    # Registers are estimated tightly, since occupancy is speed; the compiler has the last word.
+    for spare in (0, 24):
+        plan = Schedule(name, Target(arch, spare), first_scratch).plan(task)
+        yield replace(plan, unless_it_spills=True)
+    yield Schedule(name, Target(arch, _ALL_REGISTERS), first_scratch).plan(task)
+    if task.row:  # for where there is no compiler
+        yield Schedule(name, Target(arch, generic=True), first_scratch).plan(task)
 
 
 def sum_partials(partials: Buffer, result: Buffer, arch: Architecture) -> Launch:
     """One launch that sums `partials` over the axes along which `result` has size 1."""
-    (launch,) = Schedule("sum", arch, None).plan(summing([(partials, result)])).launches
+    (launch,) = Schedule("sum", Target(arch, 24), None).plan(summing([(partials, result)])).launches
     return launch

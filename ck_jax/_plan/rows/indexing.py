@@ -13,6 +13,7 @@ from ck_jax._plan.sizes import Size, product
 @dataclass
 class Indexing:
     sweep: Sweep
+    slot_width: int  # the columns from one of a thread's vectors to its next
     generic: bool  # one text for any number of rows: every buffer has a row stride, if only of 0
     arguments: dict[str, Argument] = field(default_factory=dict)
 
@@ -33,25 +34,26 @@ class Indexing:
 
     def _coordinate(self, index: str, axes: Axes, run: Axes, name: str) -> str:
         """The position along `run`, given the flat `index` over `axes`."""
-        inner = axes[axes.index(run[-1]) + 1 :]
-        if not inner and run[0] == axes[0]:
-            return f"at.{index}"
-
-        extent = self.sweep.task.size(axes)
+        whole = "at.column()" if index == "column" else f"at.{index}"
+        if run == axes:
+            return whole
+        size = self.sweep.task.size
+        extent, inner, length = size(axes), size(axes[axes.index(run[-1]) + 1 :]), size(run)
         unsigned = "u32" if isinstance(extent, int) and extent < 2**32 else "u64"
-
-        def divisor(part: Axes, suffix: str) -> str:
-            size = self.sweep.task.size(part)
-            # Columns are divided at every vector; by a constant, that is a multiplication.
-            if index == "column" and isinstance(size, int):
-                return str(size)
-            return f"{unsigned}({self._argument(f'{name}_{suffix}', size)})"
-
-        value = f"{unsigned}(at.{index})"
-        if inner:
-            value = f"{value} / {divisor(inner, 'inner')}"
-        if run[0] != axes[0]:
-            value = f"{value} % {divisor(run, 'size')}"
+        wraps = run[0] != axes[0]
+        if index == "column" and isinstance(inner, int) and isinstance(length, int):
+            # Columns are divided at every vector: so by constants, and if possible once a thread.
+            if wraps:
+                column = "at.base" if self.slot_width % (inner * length) == 0 else whole
+                return f"i64({unsigned}({column}) / {inner} % {length})"
+            if self.slot_width % inner == 0:
+                return f"(i64({unsigned}(at.base) / {inner}) + at.shift / {inner})"
+            return f"i64({unsigned}({whole}) / {inner})"
+        value = f"{unsigned}({whole})"
+        if inner != 1:
+            value += f" / {unsigned}({self._argument(f'{name}_inner', inner)})"
+        if wraps:
+            value += f" % {unsigned}({self._argument(f'{name}_size', length)})"
         return f"i64({value})"
 
     def _parts(self, way: Way) -> dict[str, Axes]:
@@ -91,7 +93,7 @@ class Indexing:
 
     def ownership(self, name: str, buffer: Buffer, way: Way, step: int) -> str:
         """True at one of the sites that share an element of `buffer`."""
-        conditions = ["at.offset == 0"] if way == "across" else []
+        conditions = ["at.offset + at.shift == 0"] if way == "across" else []
         for index, axes in self._parts(way).items():
             for k, (run, spans) in enumerate(self._runs(axes, buffer, -1 if step > 1 else None)):
                 if not spans or (run[-1] == -1 and step > 1):

@@ -10,18 +10,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
-from ck_jax._fusion.program import Node, Result
+from ck_jax._fusion.program import Result
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.rows import tiling as tilings
 from ck_jax._plan.rows.source import launch_of
 from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep
 from ck_jax._plan.rows.task import Axes, Task, TaskBuilder, reshaped, spanned
-from ck_jax._plan.rows.tiling import Tiling
+from ck_jax._plan.rows.tiling import Target, Tiling
 from ck_jax._plan.sizes import Size
 
 _SHORTEST_RUN_BYTES = 64  # of a row that lies in pieces; below this, most of each fetch is wasted
@@ -45,10 +43,8 @@ def _goal(result: Result, buffer: Buffer) -> Goal:
 class Schedule:
     """Collects the launches and scratch buffers of one plan. With no `first_scratch`, it may use none."""
 
-    def __init__(
-        self, name: str, arch: Architecture, first_scratch: int | None, generic: bool = False
-    ) -> None:
-        self._name, self._arch, self._generic = name, arch, generic
+    def __init__(self, name: str, target: Target, first_scratch: int | None) -> None:
+        self._name, self._target = name, target
         self._first_scratch = first_scratch
         self._launches: list[Launch] = []
         self._scratch: list[Buffer] = []
@@ -68,8 +64,7 @@ class Schedule:
             self._launch_segmented(best_sweep(task, goals))
             return
         sweep = best_sweep(task, goals, task.row)
-        choose = tilings.generic_rows if self._generic else tilings.whole_rows
-        if _suits_whole_rows(sweep) and (tiling := choose(sweep, self._arch)):
+        if _suits_whole_rows(sweep) and (tiling := tilings.whole_rows(sweep, self._target)):
             self._launch(sweep, tiling)
         else:
             self._run_in_parts(task, goals)
@@ -80,14 +75,16 @@ class Schedule:
             (goal,) = sweep.goals
             kept = tuple(axis for axis in sweep.task.axes if axis not in goal.axes)
             sweep = Sweep(sweep.task, sweep.goals, kept, goal.axes)
-        return self._launch(sweep, tilings.segmented(sweep, self._arch, single_chunk=single))
+        return self._launch(sweep, tilings.segmented(sweep, self._target, single_chunk=single))
 
     def _launch(self, sweep: Sweep, tiling: Tiling) -> list[Buffer]:
         """Adds the launch, and those that finish its sums. Returns where it stores each goal."""
         buffers = [self._destination(sweep, tiling, goal) for goal in sweep.goals]
         name = self._name + ("_finish" if sweep.task.finishing else "")
-        generic = self._generic and bool(sweep.reductions) and sweep.columns == sweep.task.row
-        self._launches.append(launch_of(name, sweep, tiling, buffers, self._arch, generic))
+        generic = (
+            self._target.generic and bool(sweep.reductions) and sweep.columns == sweep.task.row
+        )
+        self._launches.append(launch_of(name, sweep, tiling, buffers, self._target.arch, generic))
         unfinished = defaultdict(list)
         for goal, buffer in zip(sweep.goals, buffers, strict=True):
             if goal.buffer not in (None, buffer):
@@ -109,7 +106,7 @@ class Schedule:
         return self._allocate(shape, sweep.task.program.nodes[goal.node].dtype)
 
     def _run_in_parts(self, task: Task, goals: Sequence[Goal]) -> None:
-        if self._generic:
+        if self._target.generic:
             raise UnsupportedError("no standard instance covers these rows")
         ready = _first_reductions(task)
         # A sum that needs no reduction is taken now, while its terms are being computed anyway.
@@ -157,11 +154,9 @@ class Schedule:
         nodes = task.program.nodes
         shape = _without(task.row, task.shape)
         goals = [Goal(nodes[i].args[0], shape, None, task.row, nodes[i].op) for i in ready]
-        averaged = [nodes[i].dtype for i in ready if nodes[i].op in ("mean", "variance")]
-        if averaged:  # parts differ in size, so count their elements
-            one = Node("constant", averaged[0], param=np.ones((), averaged[0]).tobytes())
-            task = replace(task, program=replace(task.program, nodes=(*nodes, one)))
-            goals.append(Goal(len(nodes), shape, None, task.row))
+        # Parts differ in size, so an average of theirs needs their counts.
+        averaged = [goal for goal in goals if goal.op in ("mean", "variance")]
+        goals += [replace(goal, op="count") for goal in averaged[:1]]
         buffers = self._launch_segmented(best_sweep(task, [*goals, *early]))
         parts = {i: merging.load(buffer) for i, buffer in zip(ready, buffers, strict=False)}
         axes = tuple(axis for axis in spanned(buffers[0].shape) if axis in task.row)

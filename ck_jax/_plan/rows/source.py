@@ -116,7 +116,7 @@ def launch_of(
     generic: bool,
 ) -> Launch:
     """The launch that stores the sweep's goals, or their partial results, in `buffers`."""
-    task, indexing = sweep.task, Indexing(sweep, generic)
+    task, indexing = sweep.task, Indexing(sweep, tiling.row_threads * tiling.vector, generic)
     accesses = [_access(sweep, tiling.vector, buffer) for buffer in sweep.operands]
     stages = stages_of(sweep, [_SCOPES.get(access, Scope.ELEMENT) for access in accesses])
     if stages.count > _MAX_STAGES:
@@ -144,6 +144,8 @@ def launch_of(
         "skips_missing_rows": not (stages.reductions and (generic or shares_with_others)),
         "grouped": bool(sweep.groups),
         "loops": tiling.loops,
+        "double_buffers": tiling.double_buffers,
+        "prefetch": tiling.prefetch,
         "keeps_narrow": tiling.keeps_narrow,
         # What the last launch read last is still in the cache.
         "backwards": task.repeats and cluster == 1,

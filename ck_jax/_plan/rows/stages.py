@@ -104,6 +104,8 @@ class Stages:
 
 def _reduce_across(builder: Builder, op: str, dtype: str, x: int) -> int:
     """Rows that are on chip get their mean first, and then the squares of the centred values."""
+    if op == "count":
+        return builder.add(Node("count", dtype))
     if op not in ("mean", "variance"):
         return builder.add(Node(op, dtype, (x,)))
     if op == "variance":

@@ -10,13 +10,15 @@ namespace ck::rows {
 struct Site {
   i64 group;
   i64 row;
-  i64 column;  // of a vector's first element
-  int offset;  // the same, counted from the start of this block's segment
+  i64 base;    // the column, less `shift`
+  int shift;   // of this slot from the thread's first: a constant, which addresses can fold
+  int offset;  // `base`, counted from the start of this block's segment
   int chunk;
   int segment;
 
+  CK_DEVICE i64 column() const { return base + shift; }
   CK_DEVICE Site operator+(int columns) const {
-    return {group, row, column + columns, offset + columns, chunk, segment};
+    return {group, row, base + columns, shift, offset + columns, chunk, segment};
   }
 };
 

@@ -1,4 +1,7 @@
 // Running reductions. Each starts empty, takes values one by one, and merges with another.
+//
+// Those that need the number of values are told it with each: all of a thread's columns have the
+// same, so it is counted, and inverted, only once.
 
 #pragma once
 
@@ -10,7 +13,7 @@ template <class T>
 struct Sum {
   T total = 0;
 
-  CK_DEVICE void add(T x) { total += x; }
+  CK_DEVICE void add(T x, int = 0) { total += x; }
   CK_DEVICE void merge(const Sum& other) { add(other.total); }
   CK_DEVICE T result() const { return total; }
 };
@@ -24,7 +27,7 @@ template <class T>
 struct Max {
   T largest = -infinity<T>();
 
-  CK_DEVICE void add(T x) { largest = math::maximum(largest, x); }
+  CK_DEVICE void add(T x, int = 0) { largest = math::maximum(largest, x); }
   CK_DEVICE void merge(const Max& other) { add(other.largest); }
   CK_DEVICE T result() const { return largest; }
 };
@@ -33,20 +36,29 @@ template <class T>
 struct Min {
   T smallest = infinity<T>();
 
-  CK_DEVICE void add(T x) { smallest = math::minimum(smallest, x); }
+  CK_DEVICE void add(T x, int = 0) { smallest = math::minimum(smallest, x); }
   CK_DEVICE void merge(const Min& other) { add(other.smallest); }
   CK_DEVICE T result() const { return smallest; }
 };
 
-// The next two serve where a row is read only once. Neighbouring columns count alike, so the
-// compiler keeps one count, and one reciprocal, for all of a thread's.
+template <class T>
+struct Count {
+  T count = 0;
+
+  CK_DEVICE void add(T, int seen) { count = seen; }
+  CK_DEVICE void merge(const Count& other) { count += other.count; }
+  CK_DEVICE T result() const { return count; }
+};
 
 template <class T>
 struct Mean {
   T total = 0;
   T count = 0;
 
-  CK_DEVICE void add(T x) { merge({x, 1}); }
+  CK_DEVICE void add(T x, int seen) {
+    total += x;
+    count = seen;
+  }
   CK_DEVICE void merge(const Mean& other) {
     total += other.total;
     count += other.count;
@@ -61,10 +73,10 @@ struct Variance {
   T squares = 0;  // of the distances from `mean`
   T count = 0;
 
-  CK_DEVICE void add(T x) {
-    count += 1;
+  CK_DEVICE void add(T x, int seen) {
+    count = seen;
     const T distance = x - mean;
-    mean += distance * math::div(T{1}, count);
+    mean += distance * (1 / count);
     squares += distance * (x - mean);
   }
   CK_DEVICE void merge(const Variance& other) {
@@ -74,7 +86,7 @@ struct Variance {
     squares += other.squares + (distance * count) * (distance * share);
     count += other.count;
   }
-  CK_DEVICE T result() const { return squares / math::maximum(count, T{1}); }
+  CK_DEVICE T result() const { return math::div(squares, math::maximum(count, T{1})); }
 };
 
 }  // namespace ck::rows

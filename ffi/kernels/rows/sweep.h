@@ -85,7 +85,7 @@ class Sweep {
       if constexpr (!Outputs::template At<K>::accumulates) {
         get<K>(pending_)[i] = value;
       } else if (sweep_.computes_real_row(top_)) {
-        get<K>(sweep_.accumulated_).at[slot * vector + i].add(value);
+        get<K>(sweep_.accumulated_).at[slot * vector + i].add(value, turn_ + 1);
       }
     }
 
@@ -132,7 +132,7 @@ class Sweep {
     const i64 start = first_.segment * segment_width;
     columns_ = min(problem.width - start, segment_width);
     first_.offset = thread_index() % row_threads * vector;
-    first_.column = start + first_.offset;
+    first_.base = start + first_.offset;
     thread_row_ = thread_index() / row_threads;
   }
 
@@ -145,23 +145,32 @@ class Sweep {
     const i64 stride = i64{problem_.chunks} * problem_.block_rows;
     i64 top = i64{first_.chunk} * problem_.block_rows;  // the first of the block's current rows
 
-    // A ring of `depth` rows: the later ones are on their way while the first is worked on.
-    Tile ring[depth] = {};
-    static_for<depth>([&](auto d) { load_row(ring[d], top + d * stride); });
+    Tile tiles[depth] = {}, next[depth] = {};
+    load_rows(Problem::double_buffers ? next : tiles, top, stride);
     load_held();
     CK_NO_UNROLL
     for (int turn = 0; top < problem_.row_count;) {
+      // A wave can only wait for all its loads at once. So the next rows are asked for after these
+      // have come, and arrive while these are worked on.
+      if constexpr (Problem::double_buffers) {
+        static_for<depth>([&](auto d) { tiles[d] = next[d]; });
+        load_rows(next, top + depth * stride, stride);
+      }
+      if constexpr (Problem::prefetch > 0) {
+        static_for<depth>(
+            [&](auto d) { prefetch_row(top + (Problem::prefetch * depth + d) * stride); });
+      }
       static_for<depth>([&](auto d) {
         if (d > 0 && top >= problem_.row_count) return;
         if (!Problem::skips_missing_rows || has_row(top)) {
-          Row row(*this, ring[d], top, turn);
+          Row row(*this, tiles[d], top, turn);
           problem_.compute(row);
         }
-        if constexpr (Problem::loops) load_row(ring[d], top + depth * stride);
         top += stride;
         ++turn;
       });
       if constexpr (!Problem::loops) break;
+      if constexpr (!Problem::double_buffers) load_rows(tiles, top, stride);
     }
     store_accumulated();
   }
@@ -184,7 +193,8 @@ class Sweep {
   }
 
   CK_DEVICE Site site(i64 top, int slot) const {
-    Site at = first_ + slot_offset(slot);
+    Site at = first_;
+    at.shift = slot_offset(slot);
     at.row = Problem::backwards ? problem_.row_count - 1 - (top + thread_row_) : top + thread_row_;
     return at;
   }
@@ -205,6 +215,22 @@ class Sweep {
       using In = decltype(in);
       if constexpr (In::load == Load::streamed || In::load == Load::per_row) {
         load_input<In>(tile, k, top);
+      }
+    });
+  }
+
+  CK_DEVICE void load_rows(Tile (&tiles)[depth], i64 top, i64 stride) const {
+    static_for<depth>([&](auto d) { load_row(tiles[d], top + d * stride); });
+  }
+
+  CK_DEVICE void prefetch_row(i64 top) const {
+    if (!has_row(top)) return;
+    Inputs::for_each([&](auto k, auto in) {
+      if constexpr (decltype(in)::load == Load::streamed) {
+        CK_UNROLL
+        for (int slot = 0; slot < slots; ++slot) {
+          if (has_column(slot)) prefetch_l2(problem_.input(k, site(top, slot)));
+        }
       }
     });
   }
@@ -280,7 +306,7 @@ class Sweep {
       using Out = decltype(out);
       if constexpr (Out::accumulates) {
         auto& reducers = get<decltype(k)::value>(accumulated_).at;
-        if constexpr (Problem::block_rows > 1) {
+        if (problem_.block_rows > 1) {
           merge_rows<Problem::threads>(reducers, problem_.row_threads, problem_.block_rows);
         }
         CK_UNROLL
