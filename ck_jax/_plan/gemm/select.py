@@ -6,11 +6,13 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.cpu import cpu_plans
 from ck_jax._plan.gemm.hopper import hopper_plans
 from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
+    streaming_plans,
     hopper_plans,
     tiled_plans,
 )

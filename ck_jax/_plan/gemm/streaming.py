@@ -1,0 +1,121 @@
+"""Plans the GEMM for a few rows, `kernels/gemm/streaming/kernel.h`."""
+
+import heapq
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.assemble import assemble
+from ck_jax._plan.gemm.members import Members, factor_members, scale_members
+from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.gemm.streaming_costs import time
+from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Stream
+from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.sizes import Size, ceil_div, typical
+
+_MOST_ROWS = 64
+_MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
+_RIVALS = 6  # plans for the tuner to race
+_STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
+
+
+def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+    """The best few layouts, for a problem that this kernel serves best."""
+    stream = Stream(problem, arch, matrix_unit(problem, arch))
+    if not _is_possible(stream) or typical(problem.m) > _most_rows(stream):
+        return
+    for layout in heapq.nsmallest(_RIVALS, stream.layouts(), key=partial(time, stream)):
+        yield streaming_plan(stream, layout)
+
+
+def streaming_plan(stream: Stream, layout: Layout) -> Plan:
+    """The plan for one layout."""
+    problem, arch, step = stream.problem, stream.arch, layout.step
+    columns, threads = stream.width(step, layout.strips), layout.waves * arch.wave_size
+    tiles_m, tiles_n = ceil_div(problem.m, step.tile_m), ceil_div(problem.n, columns)
+    shared_bytes = stream.shared_bytes(layout)
+
+    members = _with_fixed_stride(factor_members(problem), problem) | scale_members(problem)
+    # A division before the first load would be felt in a kernel of a few microseconds.
+    members |= Members(constants={"tiles_m": 1}) if tiles_m == 1 else Members({"tiles_m": tiles_m})
+    members |= Members(
+        arguments={"tiles_n": tiles_n},
+        types={"Unit": _transposed(stream.unit)},
+        constants={
+            "threads": threads,
+            "tile_m": step.tile_m,
+            "tile_n": columns // layout.cluster,
+            "lane_columns": step.lane_columns,
+            "k_run": step.k_run,
+            "step_depth": step.depth,
+            "strips": layout.strips,
+            "waves_k": layout.waves_k,
+            "cluster": layout.cluster,
+            "splits": layout.splits,
+            "batched": problem.batch_count != 1,
+            "ragged_n": not _divides(step.lane_columns, problem.n),
+            "ragged_k": not _divides(step.depth, problem.k),
+            "promotes": stream.promotes,
+            "slab_rows": stream.slab_rows(layout),
+            "store_run": STORE_RUN,
+            "shared_bytes": shared_bytes,
+        },
+    )
+    is_dynamic = arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES
+
+    def main_loop(epilogue: Members) -> Launch:
+        return (epilogue | members).launch(
+            f"gemm_streaming_{step.tile_m}x{columns}",
+            "kernels/gemm/streaming/kernel.h",
+            "streaming_gemm",
+            grid=(problem.batch_count * tiles_m * tiles_n * layout.cluster, layout.splits),
+            block=threads,
+            blocks_per_core=layout.blocks_per_core,
+            shared_bytes=shared_bytes if is_dynamic else 0,
+            cluster=layout.cluster,
+        )
+
+    return assemble(problem, arch, main_loop, splits=layout.splits, rows_per_sum=step.tile_m)
+
+
+def _is_possible(stream: Stream) -> bool:
+    problem = stream.problem
+    # On RDNA 3 each lane would convert 16 values of fp8 in software for every product, and spill.
+    has_fp8 = any(matrix.dtype.startswith("float8") for matrix in (problem.a, problem.b[0]))
+    return (
+        stream.unit.kind not in ("dpp", "multiply_add")
+        and stream.unit.a != "float64"
+        and not (has_fp8 and stream.arch.family == "rdna3")
+        and not problem.spec.transpose_a
+        and typical(problem.k) < _MOST_DEPTH
+    )
+
+
+def _most_rows(stream: Stream) -> int:
+    """Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored."""
+    b = stream.problem.b[0]
+    is_plain = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
+    is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and stream.problem.spec.transpose_b)
+    return 32 if stream.arch.family == "hopper" and is_plain and is_readable else _MOST_ROWS
+
+
+def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
+    """Widening is short of registers and instructions, and a constant stride saves both."""
+    stride = problem.b[0].row_stride
+    if problem.b[0].dtype != "int4" or not isinstance(stride, int):
+        return members
+    arguments = {name: x for name, x in members.arguments.items() if name != "b_row_stride"}
+    return replace(members, arguments=arguments) | Members(constants={"b_row_stride": stride})
+
+
+def _transposed(unit: Unit) -> str:
+    """The unit's type with `b` as its first operand."""
+    a, b = CPP_TYPES[unit.a], CPP_TYPES[unit.b]
+    return unit.cpp_type.replace(f"<{a}, {b}", f"<{b}, {a}")
+
+
+def _divides(divisor: int, size: Size) -> bool:
+    return isinstance(size, int) and size % divisor == 0

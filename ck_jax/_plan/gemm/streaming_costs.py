@@ -1,0 +1,72 @@
+"""Estimates the time of a layout of the streaming GEMM, in nanoseconds on an H100.
+
+The constants are fitted to measurements there. For other chips they only rank the layouts.
+"""
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.gemm.streaming_layout import Layout, Stream
+from ck_jax._plan.sizes import ceil_div, typical
+
+_LAUNCH = 2200.0
+_MEMORY_RATE = 24.4  # bytes in a nanosecond, for each core of the chip
+_SHORT_PIECE = 7.5  # bytes lost on each piece of a row that is shorter than a cache line
+_CORE_RATE = 53.0  # the most that one core takes from the L2
+_LATENCY = 950.0
+_DRAIN = 0.0067  # for each byte that a core has in flight at the end
+_ISSUE = 0.25  # of one wave's instruction, with a core's four schedulers busy
+_LOAD_ISSUE = 0.69  # instructions that a load is worth
+_PRODUCT_ISSUE = 5.4  # and a matrix instruction
+_REDUCTION = 0.042  # of one wave's sum
+_STORE = 0.1  # of one block's sum
+_CLUSTER = 24.0  # for each doubling
+_SHARING = 0.005  # the share by which each further block on a core slows the others
+_SHARPNESS = 6.4  # of the maximum over limits that overlap only in part
+
+_CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than two blocks reach
+
+
+def time(stream: Stream, layout: Layout) -> float:
+    problem, step, cores = stream.problem, layout.step, stream.arch.cores
+    rows, k = min(typical(problem.m), step.tile_m), typical(problem.k)
+    strip_columns = stream.slots * step.lane_columns
+    blocks = stream.tiles(step, layout.strips) * layout.cluster * layout.splits
+    core_blocks = ceil_div(blocks, cores if layout.cluster <= 2 else round(_CLUSTER_CORES * cores))
+    resident = min(core_blocks, layout.blocks_per_core)
+    wave_steps = ceil_div(ceil_div(k, step.depth), layout.parts)
+    core_steps = core_blocks * layout.waves * k / step.depth / layout.parts
+
+    weight_bytes = strip_columns * step.depth * stream.weight_bits / 8
+    activation_bytes = rows * step.depth * bits(problem.a.dtype) / 8
+    piece = weight_bytes / (strip_columns if problem.spec.transpose_b else step.depth)
+    matrices = typical(problem.batch_count) * problem.spec.accumulators
+    stored_bytes = matrices * k * typical(problem.n) * stream.weight_bits / 8
+    issue = _ISSUE * _instructions(stream, layout)
+    limits = (
+        stored_bytes * (1 + _SHORT_PIECE / min(piece, 128)) / _MEMORY_RATE / cores,
+        core_steps * (weight_bytes + activation_bytes / layout.strips) / _CORE_RATE,
+        core_steps * issue,
+        ceil_div(core_blocks, resident) * wave_steps * (_LATENCY + 4 * issue),
+    )
+    main_loop = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
+    sums = core_blocks * layout.strips * rows * strip_columns
+    return float(
+        _LAUNCH * (1 + (layout.splits > 1))
+        + main_loop * (1 + _SHARING * (resident - 1))
+        + _DRAIN * resident * layout.waves * weight_bytes
+        + sums * (_REDUCTION * layout.waves_k + _STORE)
+        + _CLUSTER * (layout.cluster.bit_length() - 1)
+    )
+
+
+def _instructions(stream: Stream, layout: Layout) -> float:
+    """Of one step of one wave, weighted by how long each kind takes."""
+    problem, step, unit = stream.problem, layout.step, stream.unit
+    b, lane_depth = problem.b[0], step.depth // stream.k_groups
+    values, row_tiles = step.lane_columns * lane_depth, step.tile_m // unit.columns
+    load_length = step.k_run if problem.spec.transpose_b else step.lane_columns
+    loads = values / min(load_length, b.alignment) + row_tiles * lane_depth / problem.a.alignment
+    products = row_tiles * values * stream.slots / unit.rows / unit.k_per_lane
+    shuffles = 0.0 if problem.spec.transpose_b else 0.5
+    widening = values * (shuffles if b.dtype == unit.b else 2)
+    promotion = step.tile_m * stream.slots * step.lane_columns / stream.arch.wave_size
+    return _LOAD_ISSUE * loads + _PRODUCT_ISSUE * products + widening + promotion * stream.promotes

@@ -1,0 +1,189 @@
+"""The ways in which the streaming GEMM can spread a problem over lanes, waves and blocks."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.gemm.units import Unit
+from ck_jax._plan.sizes import ceil_div, typical
+
+STORE_RUN = 4  # columns of a thread in the epilogue
+
+# The registers that a lane may use when a core holds so many waves.
+_REGISTERS = {16: 128, 12: 168, 8: 255}
+# Of weights that a lane requests at once. On the H100 twice as many cost 3% to 8%.
+_MOST_WORDS = 32
+_FEWEST_VALUES = 32
+_SLAB_BYTES = 64 * 1024  # of a core; the rest of its memory is the cache that loads land in
+_MOST_SPLITS = 65535  # the longest second axis of a grid
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a wave loads at once. The names are those of `kernels/gemm/streaming/lanes.h`."""
+
+    tile_m: int
+    lane_columns: int
+    k_run: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    step: Step
+    strips: int  # of a block, counting those of both accumulators
+    waves_k: int
+    cluster: int = 1
+    blocks_per_core: int = 1
+    splits: int = 1  # of K across launches
+
+    @property
+    def waves(self) -> int:
+        return self.strips * self.waves_k
+
+    @property
+    def parts(self) -> int:
+        """How many waves take turns along K."""
+        return self.waves_k * self.cluster * self.splits
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A problem on one chip's matrix unit."""
+
+    problem: GemmProblem
+    arch: Architecture
+    unit: Unit
+
+    @property
+    def slots(self) -> int:
+        """How many lanes lie side by side along N."""
+        return 8 if self.unit.kind == "mma_sync" else 16
+
+    @property
+    def k_groups(self) -> int:
+        return self.unit.depth // self.unit.k_per_lane
+
+    @property
+    def weight_bits(self) -> int:
+        return bits(self.problem.b[0].dtype)
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each step's sums join the totals outside the unit."""
+        return self.problem.is_scaled or self.unit.drops_low_bits
+
+    def width(self, step: Step, strips: int) -> int:
+        """The columns of each accumulator that a block covers."""
+        return strips // self.problem.spec.accumulators * self.slots * step.lane_columns
+
+    def tiles(self, step: Step, strips: int) -> int:
+        problem = self.problem
+        tiles = ceil_div(problem.m, step.tile_m) * ceil_div(problem.n, self.width(step, strips))
+        return typical(problem.batch_count * tiles)
+
+    def layouts(self) -> Iterator[Layout]:
+        """Those that fit the chip, with all blocks running at once if they are few."""
+        spec, cores = self.problem.spec, self.arch.cores
+        clusters = (1, 2, 4, 8) if self.arch.family == "hopper" else (1,)
+        for step, strips, cluster in itertools.product(self.steps(), (1, 2, 4), clusters):
+            if strips % spec.accumulators or self.width(step, strips) < cluster * STORE_RUN:
+                continue
+            core_waves = self.core_waves(step)
+            blocks = self.tiles(step, strips) * cluster
+            steps = ceil_div(typical(self.problem.k), step.depth)
+            if spec.split_k:
+                all_splits = {min(spec.split_k, steps, _MOST_SPLITS)}
+            else:
+                all_splits = {1, max(min(cores // blocks, steps // 4), 1)}
+            for splits, per_core in itertools.product(sorted(all_splits), (1, 2, 3, 4)):
+                waves_k = min(core_waves // per_core // strips, ceil_div(steps, cluster * splits))
+                layout = Layout(step, strips, waves_k, cluster, per_core, splits)
+                is_useful = blocks * splits > (per_core - 1) * cores // 2
+                if waves_k and is_useful and self._fits(layout):
+                    yield layout
+
+    def steps(self) -> Iterator[Step]:
+        spec, unit, weight_bits = self.problem.spec, self.unit, self.weight_bits
+        lines = unit.rows // self.slots
+        # A step lies within one block of scales.
+        deepest = math.gcd(256, spec.a_scale_block, spec.b_scale_block)
+        run_bits = weight_bits if spec.transpose_b else bits(self.problem.a.dtype)
+        k_run = max(min(128 // run_bits, deepest // self.k_groups), unit.k_per_lane)
+        if spec.transpose_b:
+            widths = [lines * count for count in (1, 2, 4)]
+        else:
+            widths = [load // weight_bits for load in (128, 64, 32) if load >= lines * weight_bits]
+        m = typical(self.problem.m)
+        heights = {unit.columns * ceil_div(m, tiles * unit.columns) for tiles in (1, 2, 4)}
+        for tile_m, columns, runs in itertools.product(sorted(heights), widths, (1, 2, 4, 8)):
+            step = Step(tile_m, columns, k_run, runs * k_run * self.k_groups)
+            values = columns * runs * k_run
+            if values * weight_bits > 32 * _MOST_WORDS or step.depth > deepest:
+                continue
+            if (values >= _FEWEST_VALUES or step.depth == deepest) and self.core_waves(step):
+                yield step
+
+    def core_waves(self, step: Step) -> int:
+        """How many waves' registers fit one core. None do if a step is too large."""
+        problem, unit = self.problem, self.unit
+        row_tiles, lane_depth = step.tile_m // unit.columns, step.depth // self.k_groups
+        sums = step.tile_m * self.slots * step.lane_columns // self.arch.wave_size
+        weights = step.lane_columns * lane_depth * _held_bits(problem.b[0]) // 32
+        activations = row_tiles * lane_depth * _held_bits(problem.a) // 32
+        registers = 32 + sums + weights + activations + 2 * row_tiles
+        if self.promotes:
+            registers += sums * unit.rows // (self.slots * step.lane_columns)
+        if unit.drops_low_bits:
+            registers += 24  # Hopper's mma.sync widens fp8 in registers
+        if problem.b_scales:
+            registers += step.lane_columns
+        if problem.a_scale:
+            registers += 2 * sums // step.lane_columns
+        if self.arch.vendor == "amd":
+            # Its compiler keeps an address for each load, and widens values long before their use.
+            registers += (
+                weights // 2 if problem.spec.transpose_b else 16 * weights // self.weight_bits // 2
+            )
+            registers += int(step.lane_columns * lane_depth * _widening(problem.b[0], unit.b))
+            registers += int(row_tiles * lane_depth * _widening(problem.a, unit.a))
+        return next((waves for waves, most in _REGISTERS.items() if registers <= most), 0)
+
+    def slab_rows(self, layout: Layout) -> int:
+        """How many rows the waves of a block add up at a time."""
+        room = self.arch.shared_bytes // layout.blocks_per_core - self._fixed_bytes(layout)
+        fit = min(_SLAB_BYTES // layout.blocks_per_core, room) // self._slab_row_bytes(layout)
+        tile_m = layout.step.tile_m
+        return ceil_div(tile_m, ceil_div(tile_m, fit)) if fit > 0 else 0
+
+    def shared_bytes(self, layout: Layout) -> int:
+        return self._fixed_bytes(layout) + self.slab_rows(layout) * self._slab_row_bytes(layout)
+
+    def _fits(self, layout: Layout) -> bool:
+        row_threads = self.width(layout.step, layout.strips) // layout.cluster // STORE_RUN
+        return layout.waves * self.arch.wave_size % row_threads == 0 and self.slab_rows(layout) > 0
+
+    def _slab_row_bytes(self, layout: Layout) -> int:
+        return 4 * layout.waves_k * (layout.strips * self.slots * layout.step.lane_columns + 4)
+
+    def _fixed_bytes(self, layout: Layout) -> int:
+        """The mailbox, the inbox, and the scratch of a summed result."""
+        inbox = 4 * layout.step.tile_m * layout.strips * self.slots * layout.step.lane_columns
+        has_sums = self.problem.has_sums and layout.splits == 1
+        return 16 + inbox + (8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16)
+
+
+def _held_bits(matrix: Matrix) -> int:
+    """The register space of a value in flight: each load takes a word at least."""
+    return max(bits(matrix.dtype), 32 // matrix.alignment)
+
+
+def _widening(matrix: Matrix, multiplied: str) -> float:
+    """The registers that AMD's compiler spends on converting one value."""
+    if matrix.dtype == multiplied:
+        return 0
+    return 1.5 if matrix.dtype.startswith("float8") else 0.5

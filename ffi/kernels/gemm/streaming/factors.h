@@ -1,0 +1,185 @@
+// One step's share of each matrix for a lane: loaded straight into registers, and left as it is
+// stored until the matrix unit needs it, so that nothing waits for a load early.
+//
+// `fetch<whole>(step, rest, stride)` reads the next step and moves on by `stride` values of K.
+// Unless the step is `whole`, only `rest` of its values of K exist, and the others read as zero.
+
+#pragma once
+
+#include "arch/packed.h"
+#include "kernels/gemm/streaming/lanes.h"
+
+namespace ck::streaming {
+
+// A lane's columns of `b`. Those past the edge are never stored, so any values will do for them.
+template <class Problem>
+struct Columns {
+  static constexpr int most = Lanes<Problem>::columns;
+
+  CK_DEVICE Columns(const Problem& problem, i64 strip_start) {
+    first = strip_start + Lanes<Problem>::slot() * most;
+    if (first >= problem.n) first = 0;
+    count = Problem::ragged_n ? count_before<most>(first, problem.n) : most;
+  }
+
+  i64 first;
+  int count;
+};
+
+// The matrix `b`, which is read once.
+template <class Problem>
+class Weights {
+  using Lane = Lanes<Problem>;
+  using Unit = typename Problem::Unit;
+  using Stored = typename Problem::B::Element;
+  using Value = typename Unit::A;
+
+  static constexpr int bits = bits_of<Stored>;
+  static constexpr bool along_k = Problem::transpose_b;
+  static constexpr int length = along_k ? Lane::run : Lane::columns;  // of one load
+  static constexpr int per_word = 32 / bits;
+  using Words = Vec<u32, length / per_word>;
+
+ public:
+  struct Step {
+    Words loads[Lane::columns * Lane::depth / length];
+
+    // The unit's operand for the lane's values of k from `k` on.
+    CK_DEVICE typename Unit::FragmentA fragment(int column_tile, int k) const {
+      typename Unit::FragmentA lines;
+      CK_UNROLL
+      for (int i = 0; i < Unit::a_lines; ++i) lines[i] = line(column_tile * Unit::a_lines + i, k);
+      return lines;
+    }
+
+   private:
+    static constexpr int count = Unit::k_per_lane;
+
+    static constexpr int position(int column, int k) {
+      return along_k ? column * Lane::depth + k : k * Lane::columns + column;
+    }
+
+    CK_DEVICE u32 word(int at) const { return loads[at / length][at % length / per_word]; }
+
+    CK_DEVICE u32 pair(int column, int k) const {
+      const int i = position(column, k), j = position(column, k + 1);
+      return pair_up<bits>(word(i), i % per_word, word(j), j % per_word);
+    }
+
+    CK_DEVICE Vec<Value, count> line(int column, int k) const {
+      if constexpr (is_one_of<Stored, i4, i8> && is_one_of<Value, f16, bf16>) {
+        Vec<u32, count / 2> words;
+        CK_UNROLL
+        for (int i = 0; i < count / 2; ++i) {
+          words[i] = widen_integers<Value, Stored>(pair(column, k + 2 * i));
+        }
+        return bit_cast<Vec<Value, count>>(words);
+      } else if constexpr (bits >= 8 && count >= per_word) {
+        Vec<u32, count / per_word> words;
+        CK_UNROLL
+        for (int i = 0; i < count / per_word; ++i)
+          words[i] = word_along_k(column, k + i * per_word);
+        return convert<Value>(bit_cast<Vec<Stored, count>>(words));
+      } else {
+        Vec<Value, count> values;
+        CK_UNROLL
+        for (int i = 0; i < count; ++i) {
+          const int at = position(column, k + i);
+          values[i] = convert_run<Value, per_word>(
+              bit_cast<Run<Stored, per_word>>(word(at)))[at % per_word];
+        }
+        return values;
+      }
+    }
+
+    CK_DEVICE u32 word_along_k(int column, int k) const {
+      if constexpr (along_k || bits == 32) {
+        return word(position(column, k));
+      } else if constexpr (bits == 16) {
+        return pair(column, k);
+      } else {
+        return permute_bytes(pair(column, k), pair(column, k + 2), 0x6420);
+      }
+    }
+  };
+
+  CK_DEVICE Weights(const typename Problem::B& b, const Columns<Problem>& columns, u32 k)
+      : b_(b.moved(along_k ? b.index(columns.first, k + Lane::first_k())
+                           : b.index(k + Lane::first_k(), columns.first))),
+        columns_(columns.count) {}
+
+  template <bool whole>
+  CK_DEVICE void fetch(Step& step, int rest, u32 stride) {
+    CK_UNROLL
+    for (int i = 0; i < int(sizeof(Step) / sizeof(Words)); ++i) {
+      const int lane_k = along_k ? i % Lane::runs * Lane::run : i;
+      const int step_k = lane_k / Lane::run * Lane::run_stride + lane_k % Lane::run;
+      const int left = whole ? length : rest - Lane::first_k() - step_k;
+      if constexpr (along_k) {
+        const int column = i / Lane::runs;
+        step.loads[i] = read(b_.index(column, step_k), column < columns_ ? left : 0);
+      } else {
+        step.loads[i] = read(b_.index(step_k, 0), left > 0 ? columns_ : 0);
+      }
+    }
+    b_ = b_.moved(along_k ? b_.index(0, stride) : b_.index(stride, 0));
+  }
+
+ private:
+  CK_DEVICE Words read(i64 index, int count) const {
+    if constexpr (Problem::B::alignment >= length) {
+      if (count <= 0) return {};
+      return bit_cast<Words>(load_vec_once<sizeof(Words) / sizeof(Stored)>(b_.address(index)));
+    } else {
+      return bit_cast<Words>(b_.template read<length>(index, count));
+    }
+  }
+
+  typename Problem::B b_;
+  const int columns_;
+};
+
+// The matrix `a`, which every strip reads again from the caches.
+template <class Problem>
+class Activations {
+  using Lane = Lanes<Problem>;
+  using Unit = typename Problem::Unit;
+
+ public:
+  struct Step {
+    Run<typename Problem::A::Element, Lane::run> runs[Lane::row_tiles][Lane::runs];
+
+    CK_DEVICE typename Unit::FragmentB fragment(int row_tile, int k) const {
+      const auto run = convert_run<typename Unit::B, Lane::run>(runs[row_tile][k / Lane::run]);
+      return split<Lane::run / Unit::k_per_lane>(run)[k % Lane::run / Unit::k_per_lane];
+    }
+  };
+
+  // Rows past the last repeat it, and are never stored.
+  CK_DEVICE Activations(const typename Problem::A& a, int rows) {
+    CK_UNROLL
+    for (int tile = 0; tile < Lane::row_tiles; ++tile) {
+      rows_[tile] = a.moved(a.index(min(Lane::supplied_row(tile), rows - 1), Lane::first_k()));
+    }
+  }
+
+  template <bool whole>
+  CK_DEVICE void fetch(Step& step, int rest, u32 stride) {
+    CK_UNROLL
+    for (int tile = 0; tile < Lane::row_tiles; ++tile) {
+      auto& row = rows_[tile];
+      CK_UNROLL
+      for (int i = 0; i < Lane::runs; ++i) {
+        const int step_k = i * Lane::run_stride;
+        const int left = whole ? Lane::run : rest - Lane::first_k() - step_k;
+        step.runs[tile][i] = row.template read<Lane::run>(row.offset + step_k, left);
+      }
+      row = row.moved(row.offset + stride);
+    }
+  }
+
+ private:
+  typename Problem::A rows_[Lane::row_tiles];
+};
+
+}  // namespace ck::streaming
