@@ -68,6 +68,11 @@ def test_gradients_are_summed_over_broadcast_axes(shapes):
     assert_agrees(gradient(layer), gradient(plain_layer), *arrays(*shapes), calls=4)
 
 
+def test_a_transposed_batch_shares_its_weight():
+    ours, plain = partial(ck.gemm, transpose_a=True), lambda a, b: a.mT @ b
+    assert_agrees(gradient(ours), gradient(plain), *arrays((3, N, N), SQUARE), calls=3)
+
+
 def test_an_empty_batch_gives_zero_gradients():
     args = arrays((0, N), SQUARE, (N,))
     assert_agrees(gradient(layer), gradient(plain_layer), *args, calls=0)
@@ -183,7 +188,7 @@ def test_an_int8_products_epilogue_has_gradients():
 
 
 HIGHER = {
-    "jvp": lambda f: lambda *xs: jax.jvp(f, xs, xs[::-1][1:] + xs[2:]),
+    "jvp": lambda f: lambda *xs: jax.jvp(f, xs, tuple(map(jnp.cos, xs))),
     "jvp of grad": lambda f: lambda *xs: jax.jvp(gradient(f), xs, xs),
     "grad of grad": lambda f: gradient(gradient(f)),
     "grad of jvp": lambda f: gradient(lambda *xs: jax.jvp(f, xs, xs)[1]),

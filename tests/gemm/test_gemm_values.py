@@ -101,6 +101,12 @@ def test_no_operand_is_cast_in_a_pass_of_its_own():
     assert passes(ck.gemm, a, b) == passes(partial(ck.gemm, dtype="float16"), a, b) == ["ck_gemm"]
 
 
+def test_where_xla_multiplies_it_stores_the_narrow_type():
+    (call,) = steps(ck.gemm, *arrays((9, 64), (64, 32), dtype="bfloat16"))[:1]
+    operands = [np.ones(var.aval.shape, var.aval.dtype) for var in call.invars]
+    assert passes(call.params["operation"].reference, *operands) == ["dot_general"]
+
+
 def test_precision_is_read_once_in_the_op():
     a, b = arrays((9, 7), (7, 5))
     assert spec_of(ck.gemm, a, b).tf32

@@ -1,7 +1,5 @@
 """`ck.mlp`: two GEMMs whose backward makes no other pass over the hidden layer."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -49,6 +47,16 @@ def test_only_gemms_touch_the_hidden_layer(ours, plain, last, gemms, dtype):
     assert passes(pulled_back(ours), args[0], *args, size=3 * 16 * HIDDEN) == ["ck_gemm"] * gemms
     error = 1e-5 if dtype == "float32" else 0.02
     assert_agrees(gradient(ours), gradient(plain), *args, calls=gemms, error=error)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("ours", "plain", "last"), [(block, plain_block, (1000,)), (gated, plain_gated, (256, 1000))]
+)
+def test_many_tiles(ours, plain, last):
+    x, *weights = arrays((3, 700, 256), (256, 1000), (1000, 256), last, dtype="bfloat16", scale=1)
+    args = [x, *((w / 16).astype(w.dtype) for w in weights)]
+    assert_agrees(pulled_back(ours), pulled_back(plain), x, *args, error=0.01)
 
 
 TRANSFORMS = {
@@ -107,5 +115,5 @@ def test_quantized_weights():
 def test_gemms_saveable_recomputes_neither_gemm():
     args = arrays((16, WIDTH), *WEIGHTS, (HIDDEN,))
     for policy, gemms in ((ck.gemms_saveable, 6), (None, 7)):
-        step = pulled_back(jax.checkpoint(partial(block), policy=policy))
+        step = pulled_back(jax.checkpoint(block, policy=policy))
         assert passes(step, args[0], *args).count("ck_gemm") == gemms
