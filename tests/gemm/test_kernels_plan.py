@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.gemm_cases import Case
 
+from ck_jax import UnsupportedError
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.tiled import tiled_plans
@@ -99,3 +100,9 @@ def test_the_last_plan_has_one_source_for_all_shapes(arch):
 def test_k_is_split_only_to_fill_the_chip(m, k, is_split):
     plan = next(tiled_plans(problem_of(Case(m, k, m)), architecture("gfx942")))
     assert (plan.launches[0].grid[1] > 1) == is_split
+
+
+def test_more_tiles_than_a_grid_holds_are_refused():
+    problem = problem_of(Case(3, 3, 3, a_batch=(2**25,), b_batch=(2**25,)))
+    with pytest.raises(UnsupportedError, match="more tiles than one launch"):
+        next(tiled_plans(problem, architecture("gfx942")))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble
@@ -26,11 +27,16 @@ def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The tilings that suit the shape, best first, then one whose source serves any shape."""
     unit = matrix_unit(problem, arch)
     for ranked, splits in ranked_tilings(problem, unit, arch):
-        yield tiled_plan(problem, arch, unit, ranked, splits)
+        if plan := tiled_plan(problem, arch, unit, ranked, splits):
+            yield plan
 
     unit = matrix_unit(problem, arch, any_shape=True)
-    if general := tiling(problem, unit, arch, GENERAL_TILE, any_shape=True):
-        yield tiled_plan(problem, arch, unit, general, problem.spec.split_k or 1, any_shape=True)
+    general = tiling(problem, unit, arch, GENERAL_TILE, any_shape=True)
+    assert general, "The general tile suits every unit."
+    splits = problem.spec.split_k or 1
+    if not (plan := tiled_plan(problem, arch, unit, general, splits, any_shape=True)):
+        raise UnsupportedError("the GEMM has more tiles than one launch can hold")
+    yield plan
 
 
 def tiled_plan(
@@ -41,8 +47,8 @@ def tiled_plan(
     splits: int = 1,
     *,
     any_shape: bool = False,
-) -> Plan:
-    """The plan for one choice of unit, tiling and number of splits."""
+) -> Plan | None:
+    """The plan for one choice of unit, tiling and number of splits, if a grid can hold it."""
     spec = problem.spec
     threads = tiling.waves_m * tiling.waves_n * arch.wave_size
     split_depth = ceil_div(ceil_div(problem.k, tiling.k), min(splits, _MOST_SPLITS)) * tiling.k
@@ -83,6 +89,9 @@ def tiled_plan(
         },
     )
     tiles = problem.batch_count * ceil_div(problem.m, tiling.m) * ceil_div(problem.n, tiling.n)
+    # HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31.
+    if typical(tiles) >= (2**32 // threads if arch.vendor == "amd" else 2**31):
+        return None
     is_dynamic = arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES
 
     def main_loop(epilogue: Members) -> Launch:
