@@ -22,13 +22,15 @@ _FLOATS = ("bfloat16", "float16", "float32")
 _Call = tuple[Callable[..., Any], list[tuple[tuple[int, ...], str]]]  # and its arguments' types
 
 
-def _norms() -> Iterator[_Call]:
+def _norms(arch: Architecture) -> Iterator[_Call]:
     def add_norm(norm: Callable[..., Any], returns: bool, x: Any, y: Any, *parameters: Any) -> Any:
         return norm((x, y), *parameters, return_input=returns)
 
     for (norm, count), dtype in itertools.product([(ck.rms_norm, 1), (ck.layer_norm, 2)], _FLOATS):
         yield norm, [((2, 64), dtype)]
-        for width, parameter_type in dict.fromkeys([(64, dtype), (64, "float32"), (63, dtype)]):
+        # The CPU's instances are built for three instruction sets, so it gets fewer.
+        others = [] if arch.vendor == "cpu" else [(64, "float32"), (63, dtype)]
+        for width, parameter_type in dict.fromkeys([(64, dtype), *others]):
             rows, parameters = ((2, width), dtype), [((width,), parameter_type)] * count
             yield norm, [rows, *parameters]
             yield partial(add_norm, norm, True), [rows, rows, *parameters]
@@ -58,7 +60,7 @@ def _bound(jaxpr: Any) -> Iterator[Any]:
 
 
 def launches(arch: Architecture) -> Iterator[Launch]:
-    for function, types in itertools.chain(_norms(), _rearranges(), _gemms(arch)):
+    for function, types in itertools.chain(_norms(arch), _rearranges(), _gemms(arch)):
         with ck.backend("kernel"):
             traced = jax.make_jaxpr(function)(*itertools.starmap(jax.ShapeDtypeStruct, types))
         (eqn,) = _bound(traced.jaxpr)

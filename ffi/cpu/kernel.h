@@ -9,3 +9,10 @@
                                                                        ck::i64 task) {        \
     ck::function(*static_cast<const ck::Problem*>(arguments), task);                          \
   }
+
+// Before a loop whose iterations share no memory, so that it is vectorised with no run-time test.
+#if defined(__clang__)
+#define CK_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define CK_INDEPENDENT _Pragma("GCC ivdep")
+#endif

@@ -4,6 +4,7 @@ task.py      a program with its buffers, and how to derive one from another
 schedule.py  which launches it takes: one if a row fits on chip, else partial results and more
 sweep.py     one launch: which axes are columns, rows and groups, and what it stores
 tiling.py    how that is spread over threads and blocks
+cpu.py       or over the CPU's tasks
 indexing.py  the buffers' addresses, as C++
 stages.py    its program as the kernel runs it, in stages
 source.py    the launch's `Problem`
@@ -12,9 +13,9 @@ source.py    the launch's `Problem`
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
+from ck_jax._plan.rows import cpu
 from ck_jax._plan.rows.schedule import Schedule, summing
 from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import Target
@@ -25,9 +26,11 @@ _ALL_REGISTERS = 256
 
 
 def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
-    if arch.vendor == "cpu":
-        raise UnsupportedError("there is no kernel for the CPU")
     first_scratch = len(task.operands) + len(task.results)
+    if arch.vendor == "cpu":  # where the generic form costs nothing
+        plan = Schedule(name, Target(arch, generic=True), first_scratch).plan(task)
+        yield replace(plan, slower_than_xla=cpu.why_slower(task))
+        return
     # Registers are estimated tightly, since occupancy is speed; the compiler has the last word.
     for spare in (0, 24):
         plan = Schedule(name, Target(arch, spare), first_scratch).plan(task)

@@ -10,12 +10,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.program import Result
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
-from ck_jax._plan.rows import tiling as tilings
+from ck_jax._plan.rows import cpu, tiling as gpu
 from ck_jax._plan.rows.source import launch_of
 from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep
 from ck_jax._plan.rows.task import Axes, Task, TaskBuilder, reshaped, spanned
@@ -45,6 +44,7 @@ class Schedule:
 
     def __init__(self, name: str, target: Target, first_scratch: int | None) -> None:
         self._name, self._target = name, target
+        self._tiler = cpu if target.arch.vendor == "cpu" else gpu
         self._first_scratch = first_scratch
         self._launches: list[Launch] = []
         self._scratch: list[Buffer] = []
@@ -64,7 +64,7 @@ class Schedule:
             self._launch_segmented(best_sweep(task, goals))
             return
         sweep = best_sweep(task, goals, task.row)
-        if _suits_whole_rows(sweep) and (tiling := tilings.whole_rows(sweep, self._target)):
+        if _suits_whole_rows(sweep) and (tiling := self._tiler.whole_rows(sweep, self._target)):
             self._launch(sweep, tiling)
         else:
             self._run_in_parts(task, goals)
@@ -75,7 +75,7 @@ class Schedule:
             (goal,) = sweep.goals
             kept = tuple(axis for axis in sweep.task.axes if axis not in goal.axes)
             sweep = Sweep(sweep.task, sweep.goals, kept, goal.axes)
-        return self._launch(sweep, tilings.segmented(sweep, self._target, single_chunk=single))
+        return self._launch(sweep, self._tiler.segmented(sweep, self._target, single_chunk=single))
 
     def _launch(self, sweep: Sweep, tiling: Tiling) -> list[Buffer]:
         """Adds the launch, and those that finish its sums. Returns where it stores each goal."""
@@ -106,8 +106,6 @@ class Schedule:
         return self._allocate(shape, sweep.task.program.nodes[goal.node].dtype)
 
     def _run_in_parts(self, task: Task, goals: Sequence[Goal]) -> None:
-        if self._target.generic:
-            raise UnsupportedError("no standard instance covers these rows")
         ready = _first_reductions(task)
         # A sum that needs no reduction is taken now, while its terms are being computed anyway.
         early = [g for g in goals if g.axes and not _reductions_under(task, g.node)]

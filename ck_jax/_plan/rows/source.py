@@ -1,7 +1,8 @@
-"""Writes the `Problem` of one launch of ffi/kernels/rows/sweep.h."""
+"""Writes the `Problem` of one launch of ffi/kernels/rows/sweep.h or ffi/cpu/rows.h."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion import emit
@@ -12,7 +13,7 @@ from ck_jax._plan.rows.indexing import Indexing
 from ck_jax._plan.rows.stages import Scope, Stages, stages_of
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import spanned
-from ck_jax._plan.rows.tiling import MAX_THREADS, Tiling
+from ck_jax._plan.rows.tiling import GENERIC_THREADS, Tiling
 
 _MAX_STAGES = 32  # an input's stages are the bits of a word
 _SCOPES = {"uniform": Scope.ROW, "same_element": Scope.VECTOR}
@@ -21,14 +22,14 @@ _SCOPES = {"uniform": Scope.ROW, "same_element": Scope.VECTOR}
 def _access(sweep: Sweep, vector: int, buffer: Buffer) -> str:
     if not sweep.varies_by_column(buffer.shape):
         return "uniform"
-    if sweep.run_length(buffer.shape) % vector:
+    if sweep.straddles(buffer.shape, vector):
         return "scattered"
     spans = sweep.columns[-1] in spanned(buffer.shape)
     return "contiguous" if spans else "same_element"
 
 
 def _load(sweep: Sweep, tiling: Tiling, buffer: Buffer, generic: bool) -> str:
-    if generic:
+    if generic and not sweep.straddles(buffer.shape, tiling.vector):
         return "per_row"
     if not sweep.varies_by_row(buffer):
         return "held" if tiling.holds or not sweep.varies_by_column(buffer.shape) else "fetched"
@@ -122,9 +123,6 @@ def launch_of(
     if stages.count > _MAX_STAGES:
         raise UnsupportedError(f"more than {_MAX_STAGES - 1} reductions follow one another")
     members = [*_addresses(sweep, indexing, buffers), *stages.function()]
-    cluster = tiling.segments if tiling.clustered and isinstance(tiling.segments, int) else 1
-    threads = MAX_THREADS // 2 if generic else tiling.threads(arch)
-    shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
     arguments: dict[str, Argument] = {
         **{f"in{k}": Pointer(buffer) for k, buffer in enumerate(sweep.operands)},
         **{f"out{k}": Pointer(buffer, writable=True) for k, buffer in enumerate(buffers)},
@@ -134,22 +132,36 @@ def launch_of(
         "row_count": task.size(sweep.rows),
         "chunks": tiling.chunks,
     }
-    constants = {
-        "vector": tiling.vector,
-        "slots": tiling.slots,
-        "full_slots": 0 if generic else _full_slots(sweep, tiling),
-        "depth": tiling.depth,
-        "threads": threads,
-        "cluster": cluster,
-        "skips_missing_rows": not (stages.reductions and (generic or shares_with_others)),
-        "grouped": bool(sweep.groups),
-        "loops": tiling.loops,
-        "double_buffers": tiling.double_buffers,
-        "prefetch": tiling.prefetch,
-        "keeps_narrow": tiling.keeps_narrow,
-        # What the last launch read last is still in the cache.
-        "backwards": task.repeats and cluster == 1,
-    }
+    constants = {"vector": tiling.vector, "slots": tiling.slots}
+    make = partial(
+        instantiate,
+        f"ck_{name}",
+        arguments=arguments,
+        constants=constants,
+        types=_descriptors(sweep, tiling, stages, buffers, generic),
+        members="\n".join(members),
+        grid=[task.size(sweep.groups) * tiling.chunks * tiling.segments],
+    )
+    if arch.vendor == "cpu":
+        arguments.update(segments=tiling.segments, segment_width=tiling.segment_width)
+        return make("cpu/rows.h", "cpu::sweep_rows", block=1)
+
+    cluster = tiling.segments if tiling.clustered and isinstance(tiling.segments, int) else 1
+    threads = GENERIC_THREADS if generic else tiling.threads(arch)
+    shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
+    constants.update(
+        full_slots=0 if generic else _full_slots(sweep, tiling),
+        depth=tiling.depth,
+        threads=threads,
+        cluster=cluster,
+        skips_missing_rows=not (stages.reductions and (generic or shares_with_others)),
+        grouped=bool(sweep.groups),
+        loops=tiling.loops,
+        double_buffers=tiling.double_buffers,
+        prefetch=tiling.prefetch,
+        keeps_narrow=tiling.keeps_narrow,
+        backwards=task.repeats and cluster == 1,  # what was read last is still in the cache
+    )
     (arguments if generic else constants).update(
         row_threads=tiling.row_threads, block_rows=tiling.block_rows
     )
@@ -157,15 +169,9 @@ def launch_of(
         constants["segments"] = cluster
     else:
         arguments["segments"] = tiling.segments
-    launch = instantiate(
-        f"ck_{name}",
+    launch = make(
         "kernels/rows/sweep.h",
         "rows::sweep",
-        arguments=arguments,
-        constants=constants,
-        types=_descriptors(sweep, tiling, stages, buffers, generic),
-        members="\n".join(members),
-        grid=[task.size(sweep.groups) * tiling.chunks * tiling.segments],
         block=threads,
         blocks_per_core=tiling.blocks_per_core,
         cluster=cluster,

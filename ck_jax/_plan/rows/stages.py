@@ -94,7 +94,7 @@ class Stages:
             lines += self._definitions(self.nodes_of(stage), Scope.ELEMENT)
             for k, i in enumerate(self.reductions):
                 if self.stage[i] == stage + 1:
-                    lines.append(f"      row.reduce(Index<{k}>{{}}, slot, v{nodes[i].args[0]});")
+                    lines.append(f"      row.reduce(Index<{k}>{{}}, slot, i, v{nodes[i].args[0]});")
             for k, i in enumerate(self.outputs):
                 if self.stage[i] == stage:
                     lines.append(f"      row.output(Index<{k}>{{}}, slot, i, v{i});")

@@ -95,21 +95,26 @@ class Sweep:
     def varies_by_column(self, shape: tuple[Size, ...]) -> bool:
         return not set(self.columns).isdisjoint(spanned(shape))
 
-    def run_length(self, shape: tuple[Size, ...]) -> int:
-        """How many neighbouring columns are adjacent in a buffer of `shape`, or are one element.
-
-        Runs start at multiples of this. If it is not known, this is a divisor of it.
-        """
+    def _run(self, shape: tuple[Size, ...]) -> Axes:
+        """The last columns, as far as they are adjacent in a buffer of `shape`, or one element."""
         remaining = list(spanned(shape))
         inside = bool(self.columns) and self.columns[-1] in remaining
-        length = 1
+        run: Axes = ()
         for axis in reversed(self.columns):
             if (remaining[-1:] != [axis]) if inside else (axis in remaining):
                 break
             remaining = remaining[:-1] if inside else remaining
-            size = self.task.shape[axis]
-            length *= size if isinstance(size, int) else 1
-        return length
+            run = (axis, *run)
+        return run
+
+    def run_length(self, shape: tuple[Size, ...]) -> int:
+        """How many columns such a run has; or a divisor of that, if it is not known."""
+        sizes = (self.task.shape[axis] for axis in self._run(shape))
+        return math.prod(size for size in sizes if isinstance(size, int))
+
+    def straddles(self, shape: tuple[Size, ...], vector: int) -> bool:
+        """Whether `vector` neighbouring columns may lie in two runs."""
+        return self._run(shape) != self.columns and self.run_length(shape) % vector != 0
 
     @cached_property
     def vector(self) -> int:

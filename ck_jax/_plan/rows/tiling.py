@@ -9,7 +9,8 @@ from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.sizes import Size, ceil_div, maximum, minimum, typical
 
-MAX_THREADS = 1024
+GENERIC_THREADS = 512  # the most that a standard instance is compiled for
+_MAX_THREADS = 1024
 _MAX_CLUSTER = 8
 _GENERIC_SLOTS = {True: 4, False: 8}  # by whether accesses are vectors
 _ACCUMULATOR_WORDS = {"sum": 1, "max": 1, "min": 1, "mean": 1, "variance": 2, "count": 0}
@@ -30,6 +31,7 @@ class Tiling:
     block_rows: int = 1
     depth: int = 1  # rows in flight for each thread
     segments: Size = 1  # blocks side by side
+    segment_width: int = 0  # on the CPU; on a GPU it follows from the threads
     clustered: bool = False  # the segments of a row form a cluster, and reduce together
     chunks: Size = 1  # blocks that share the rows of a group
     loops: bool = True  # a block may get more than `depth` turns
@@ -95,7 +97,7 @@ def _fitted(sweep: Sweep, tiling: Tiling, target: Target) -> Tiling | None:
 def _row_thread_counts(sweep: Sweep, arch: Architecture) -> list[int]:
     """Rows are merged within a power of two of lanes, or over whole waves."""
     counts = [2**k for k in range(arch.wave_size.bit_length() - 1)]
-    counts += range(arch.wave_size, MAX_THREADS + 1, arch.wave_size)
+    counts += range(arch.wave_size, _MAX_THREADS + 1, arch.wave_size)
     lengths = [sweep.task.program.nodes[i].param for i in sweep.reductions]
     together = max((n // sweep.vector for n in lengths if isinstance(n, int)), default=1)
     return [count for count in counts if count % together == 0]
@@ -186,7 +188,7 @@ def _generic_rows(sweep: Sweep, width: int, arch: Architecture) -> Tiling | None
     vector, slots = sweep.vector if is_wide else 1, _GENERIC_SLOTS[is_wide]
     needed = ceil_div(width, vector * slots)
     threads = next((n for n in _row_thread_counts(sweep, arch) if n >= needed), None)
-    if threads is None or threads > MAX_THREADS // 2:
+    if threads is None or threads > GENERIC_THREADS:
         return None
     tiling = Tiling(vector, slots, threads, max(128 // threads, 1), keeps_narrow=True)
     return replace(_spread(sweep, tiling, arch, persistent=False), loops=True)
@@ -215,7 +217,7 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool = False) -> Ti
     likely = typical(vectors)
     rows = typical(sweep.task.size(sweep.rows))
     slots = _wanted_slots(sweep)
-    gathers = any(sweep.run_length(buffer.shape) % sweep.vector for buffer in sweep.operands)
+    gathers = any(sweep.straddles(buffer.shape, sweep.vector) for buffer in sweep.operands)
     is_persistent = bool(sweep.accumulated) or (gathers or sweep.task.repeats) and rows >= slots
     if sweep.merges_across:
         pieces = ceil_div(likely, 256 * slots)

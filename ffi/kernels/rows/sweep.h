@@ -90,7 +90,7 @@ class Sweep {
     }
 
     template <int K, class T>
-    CK_DEVICE void reduce(Index<K> k, int slot, T value) {
+    CK_DEVICE void reduce(Index<K> k, int slot, int, T value) {
       if (sweep_.has_column(slot)) reducer(k, slot).add(value);
     }
 

@@ -1,0 +1,76 @@
+"""How a sweep is cut into tasks for the CPU. Nothing here depends on the number of threads."""
+
+import math
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.rows.sweep import Sweep
+from ck_jax._plan.rows.task import Task
+from ck_jax._plan.rows.tiling import Target, Tiling
+from ck_jax._plan.sizes import ceil_div, maximum, typical
+
+_PIECE = 128  # columns: enough to pay for starting a vectorised loop
+_SEGMENT = 4096  # columns, where rows need not be whole
+_LONGEST_WHOLE_ROW = 2**18  # beyond it, a row outgrows the L2 and is worth several threads
+_STACK_BYTES = 2**18  # for what a task keeps for every column
+_TASK_ELEMENTS = 2**16
+_ROWS_PER_SUM = 64  # at least, so that partial sums are a small share of the traffic
+_SMALL = 2**18  # elements, which would not win back the time of a compile
+
+
+def why_slower(task: Task) -> str | None:
+    if typical(task.size(task.axes)) < _SMALL:
+        return "the problem is too small to repay compiling a CPU kernel"
+    return None
+
+
+def _piece(sweep: Sweep) -> int:
+    """Shorter than `_PIECE` if that keeps each piece within one block, or one run of an operand."""
+    shapes = [sweep.task.shape, *(buffer.shape for buffer in sweep.operands)]
+    runs = [sweep.run_length(shape) for shape in shapes if sweep.straddles(shape, _PIECE)]
+    fitting = math.gcd(_PIECE, *runs)
+    return math.gcd(fitting if fitting >= _PIECE // 4 else _PIECE, *sweep.task.blocks)
+
+
+def _kept_bytes(sweep: Sweep, piece: int) -> int:
+    """What a task keeps for each column: sums, block maxima, and operands that it gathers once."""
+    gathered = [b for b in sweep.operands if sweep.straddles(b.shape, piece)]
+    held = sum(bits(b.dtype) // 8 for b in gathered if not sweep.varies_by_row(b))
+    nodes = sweep.task.program.nodes
+    words = {"mean": 2, "variance": 3}
+    sums = sum(words.get(g.op, 1) * bits(nodes[g.node].dtype) // 8 for g in sweep.accumulated)
+    return held + sums + ceil_div(8 * len(sweep.task.blocks), piece)
+
+
+def _tiling(sweep: Sweep, segment_width: int, single_chunk: bool = False) -> Tiling:
+    piece = _piece(sweep)
+    capacity = max(1 << (segment_width - 1).bit_length(), _SEGMENT // 4)
+    rows = ceil_div(_TASK_ELEMENTS, min(typical(sweep.width), segment_width))
+    if sweep.accumulated:  # and not so many that a running sum loses accuracy
+        rows = min(max(rows, _ROWS_PER_SUM), 16 * _ROWS_PER_SUM)
+    count = sweep.task.size(sweep.rows)
+    chunks = ceil_div(typical(count) if sweep.task.finishing else count, rows)
+    return Tiling(
+        vector=piece,
+        slots=capacity // piece if _kept_bytes(sweep, piece) else 1,
+        row_threads=1,
+        segments=maximum(ceil_div(sweep.width, segment_width), 1),
+        segment_width=segment_width,
+        chunks=1 if single_chunk else chunks,
+    )
+
+
+def whole_rows(sweep: Sweep, target: Target) -> Tiling | None:
+    width, piece = sweep.width, _piece(sweep)
+    if not isinstance(width, int) or width > _LONGEST_WHOLE_ROW:
+        return None
+    moving = [buffer for buffer in sweep.operands if sweep.varies_by_row(buffer)]
+    if not sweep.task.finishing and any(sweep.straddles(b.shape, piece) for b in moving):
+        return None
+    return _tiling(sweep, width) if 2 * width * _kept_bytes(sweep, piece) <= _STACK_BYTES else None
+
+
+def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
+    width = _SEGMENT if sweep.rows or sweep.merges_across else _TASK_ELEMENTS
+    while width * _kept_bytes(sweep, _piece(sweep)) > _STACK_BYTES:
+        width //= 2
+    return _tiling(sweep, width, single_chunk)
