@@ -86,6 +86,7 @@ def _divide(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _divide_on_nvidia(x: jax.Array, y: jax.Array) -> jax.Array:
+    y = lax.optimization_barrier(y)  # or XLA casts an integer straight to float64, unrounded
     with jax.enable_x64(True):  # XLA's float32 division is approximate there
         return _divide(x.astype(jnp.float64), y.astype(jnp.float64)).astype(x.dtype)
 
