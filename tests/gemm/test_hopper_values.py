@@ -1,7 +1,7 @@
 """Hopper's GEMM kernel against float64, in each of its tilings. Sizes leave every tile ragged."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ from support.gemm_cases import Case
 import ck_jax as ck
 from ck_jax._ops.gemm.operation import Gemm
 from ck_jax._plan.gemm import hopper, hopper_costs, select
+from ck_jax._plan.gemm.hopper_costs import TILINGS
 from ck_jax._plan.gemm.hopper_tiling import Tiling
 
 pytestmark = pytest.mark.gpu
 
-TILINGS = list(hopper_costs._STEP)
 SHARED = Tiling(64, 256)
 PING_PONG = Tiling(128, 128, ping_pong=True)
 LAYOUTS = ["NN", "NT", "TN", "TT"]
@@ -31,8 +31,18 @@ def only_hopper(monkeypatch):
 
 
 @pytest.fixture
+def few_cores(monkeypatch):
+    """Makes small problems take several waves, as large ones do."""
+
+    def plans(problem, arch):
+        return hopper.hopper_plans(problem, replace(arch, cores=4))
+
+    monkeypatch.setattr(select, "_PLANNERS", (plans,))
+
+
+@pytest.fixture
 def tiling(request, monkeypatch):
-    monkeypatch.setattr(hopper_costs, "_STEP", {request.param: hopper_costs._STEP[request.param]})
+    monkeypatch.setattr(hopper_costs, "TILINGS", (request.param,))
     return request.param
 
 
@@ -55,9 +65,9 @@ class HopperCase(Case):
 
 
 @in_tilings(*TILINGS)
-def test_every_tiling_over_several_waves(tiling):
+def test_every_tiling_over_several_waves(tiling, few_cores):
     layout = LAYOUTS[TILINGS.index(tiling) % 4]
-    m, n = 24 * tiling.tile_m - 24, 13 * tiling.width - 40
+    m, n = 6 * tiling.tile_m - 24, 3 * tiling.width - 40
     HopperCase(m=m, k=200, n=n, layout=layout, out="bfloat16").check()
 
 
@@ -75,7 +85,7 @@ def test_every_tiling_over_several_waves(tiling):
         HopperCase(a_batch=(3,), summed=(-2,), n=461),
         HopperCase(split_k=3, terms=((1, 464),), summed=(-2,)),
         HopperCase(split_k=5, gating="pair", deterministic=False),
-        HopperCase(m=256, k=9000, n=264, layout="TN", split_k=None),
+        HopperCase(m=256, k=9000, n=264, layout="TN", split_k=7),
         HopperCase(m=391, k=333, n=461, out="bfloat16", terms=((391, 461),)),
         HopperCase(m=391, k=333, n=461, layout="TT", gating="halves", a_batch=(2,), b_batch=(2,)),
         HopperCase(n=462, gating="halves", out="bfloat16"),
@@ -88,7 +98,7 @@ def test_every_tiling_over_several_waves(tiling):
     ],
     ids=str,
 )
-def test_problem(case):
+def test_problem(case, few_cores):
     case.check()
 
 
@@ -97,8 +107,8 @@ def gelu(x):
 
 
 @in_tilings(SHARED, PING_PONG, Tiling(128, 192, ping_pong=True))
-def test_long_epilogue_with_whole_operands_and_several_results(tiling):
-    m, k, n = 9000, 72, 528
+def test_long_epilogue_with_whole_operands_and_several_results(tiling, few_cores):
+    m, k, n = 1000, 72, 528
     a, b = random_array((m, k), "bfloat16", 0), random_array((k, n), "bfloat16", 1, scale=k**-0.5)
     bias, residual = random_array((n,), "float32", 2), random_array((m, n), "bfloat16", 3)
     keep = random_array((m, n), "float32", 4) > 0
@@ -127,7 +137,7 @@ def test_fp8_sums_keep_their_small_terms():
 @pytest.mark.parametrize("split_k", [1, 4])
 @in_tilings(SHARED, PING_PONG)
 def test_repeats_bit_for_bit(tiling, split_k):
-    case = HopperCase(m=4000, k=1000, n=2000, terms=((4000, 2000),), summed=(-2,), split_k=split_k)
+    case = HopperCase(m=3000, k=1000, n=2000, terms=((3000, 2000),), summed=(-2,), split_k=split_k)
     operands = jax.device_put(case.operands())
     assert any(name.startswith("gemm_hopper") for name in launches(case, *operands))
     fn = jax.jit(case)

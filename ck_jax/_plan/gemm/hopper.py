@@ -1,12 +1,12 @@
 """Plans Hopper's GEMM kernel, `kernels/gemm/hopper/kernel.h`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble
-from ck_jax._plan.gemm.hopper_costs import ranked_configurations
+from ck_jax._plan.gemm.hopper_costs import is_near_peak, ranked_configurations
 from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, matrix_number, tensor_map
 from ck_jax._plan.gemm.hopper_tiling import (
     CHUNK_ROWS,
@@ -19,7 +19,6 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 
-
 _LONGEST_SIDE = 2**31 - 1024  # the kernel counts rows and columns in 32 bits
 _RANKED_PLANS = 12
 
@@ -28,9 +27,12 @@ def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
     if arch.family != "hopper" or not _is_covered(problem):
         return
-    for config in ranked_configurations(problem, arch)[:_RANKED_PLANS]:
-        plan = configured_plan(problem, arch, config)
-        yield replace(plan, slower_than_xla=_why_xla(problem))
+    ranked = ranked_configurations(problem, arch)[:_RANKED_PLANS]
+    reason = None
+    if ranked and _is_plain(problem) and not is_near_peak(problem, arch, ranked[0]):
+        reason = "this GEMM has nothing to fuse, and cuBLAS has more tiles to fit its shape"
+    for config in ranked:
+        yield replace(configured_plan(problem, arch, config), slower_than_xla=reason)
 
 
 def _is_covered(problem: GemmProblem) -> bool:
@@ -48,18 +50,20 @@ def _is_covered(problem: GemmProblem) -> bool:
         and not problem.is_scaled
         and "float64" not in sums
         and max(m, n, k, batch) <= _LONGEST_SIDE
+        and max(len(problem.operands), len(problem.results)) < 32  # each has a bit in a mask
         and m * n >= 2048  # half of the smallest tile
     )
 
 
-def _why_xla(problem: GemmProblem) -> str | None:
-    matrices = (problem.a, *problem.b, *problem.results)
+def _is_plain(problem: GemmProblem) -> bool:
+    """Whether one of cuBLAS's fast kernels does all of it."""
     program = problem.spec.epilogue
-    is_plain = len(program.nodes) == len(program.results) == 1 and not problem.has_sums
-    if is_plain and problem.spec.multiply.endswith("16"):
-        if all(matrix.is_aligned for matrix in matrices):
-            return "a GEMM with no epilogue has nothing to fuse, and cuBLAS runs it as fast"
-    return None
+    return (
+        len(program.nodes) == len(program.results) == 1
+        and not problem.has_sums
+        and problem.spec.multiply in ("bfloat16", "float16")
+        and all(matrix.is_aligned for matrix in (problem.a, *problem.b, *problem.results))
+    )
 
 
 def configured_plan(problem: GemmProblem, arch: Architecture, config: Configuration) -> Plan:
@@ -92,8 +96,8 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
             "chunk_columns": staging.columns,
             "operand_slots": staging.operand_slots,
             "result_slots": staging.result_slots,
-            "unrolls_epilogue": config.unrolls_epilogue,
-            "prefetches": config.prefetches,
+            "unrolled_chunks": config.unrolled_chunks,
+            "is_long_epilogue": config.is_long_epilogue,
             "shared_bytes": config.shared_bytes,
         },
     )
@@ -149,23 +153,23 @@ def _staged_members(
     """The maps of those of the epilogue's operands, or results, that the copy engine moves."""
     staged = [i for i, size in enumerate(sizes) if size]
     copied = [i for i in staged if matrices[i].is_aligned]
-
-    def method(name: str, parameters: str, values: Sequence[str]) -> str:
-        cases = (
-            f"  if constexpr (I == {i}) return {v};\n" for i, v in zip(copied, values, strict=True)
-        )
-        return f"template <int I>\nCK_DEVICE auto{name}(Index<I>{parameters}) const {{\n{''.join(cases)}}}\n"
-
     maps = {
         f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i]) for i in copied
     }
-    numbers = [f"int({matrix_number(matrices[i])})" for i in copied]
+    names = {i: f"{role}{i}_map" for i in copied}
+    numbers = {i: f"int({matrix_number(matrices[i])})" for i in copied}
     return Members(
         arguments=maps,
-        constants={
-            f"staged_{role}s": sum(1 << i for i in staged),
-            f"copied_{role}s": sum(1 << i for i in copied),
-        },
-        code=method(f"& {role}_map", "", list(maps))
-        + method(f" {role}_matrix", ", u32 batch", numbers),
+        constants={f"staged_{role}s": _mask(staged), f"copied_{role}s": _mask(copied)},
+        code=_by_position(f"auto& {role}_map(Index<I>)", names)
+        + _by_position(f"auto {role}_matrix(Index<I>, u32 batch)", numbers),
     )
+
+
+def _mask(positions: Sequence[int]) -> int:
+    return sum(1 << position for position in positions)
+
+
+def _by_position(signature: str, values: Mapping[int, str]) -> str:
+    cases = "".join(f"  if constexpr (I == {i}) return {value};\n" for i, value in values.items())
+    return f"template <int I>\nCK_DEVICE {signature} const {{\n{cases}}}\n"

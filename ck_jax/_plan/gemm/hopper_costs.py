@@ -1,49 +1,54 @@
 """Ranks the configurations of Hopper's GEMM kernel by a model of their time, in microseconds."""
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_tiling import (
     STAGE_DEPTH_BYTES,
     Configuration,
     Tiling,
     configure,
-    epilogue_length,
+    depth_bytes,
 )
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.sizes import ceil_div, typical
 
-# The time of one stage's products while every multiprocessor is busy.
-_STEP = {
-    Tiling(64, 256): 0.668,
-    Tiling(128, 128): 0.674,
-    Tiling(64, 192): 0.52,
-    Tiling(64, 128): 0.347,
-    Tiling(64, 96): 0.31,
-    Tiling(64, 64): 0.27,
-    Tiling(64, 192, consumers=3): 0.76,
-    Tiling(64, 128, consumers=3): 0.51,
-    Tiling(128, 192, ping_pong=True): 0.509,
-    Tiling(128, 128, ping_pong=True): 0.35,
-    Tiling(64, 128, ping_pong=True): 0.235,
-    Tiling(64, 64, ping_pong=True): 0.2,
-}
+TILINGS = (
+    *(Tiling(64, width) for width in (256, 224, 192, 160, 128, 96, 64)),
+    *(Tiling(128, width) for width in (160, 128)),
+    *(Tiling(64, width, consumers=3) for width in (192, 128)),
+    *(Tiling(128, width, ping_pong=True) for width in (192, 128)),
+    *(Tiling(64, width, ping_pong=True) for width in (128, 64)),
+)
+
+# Fitted on an H100 SXM to bfloat16 products of random data. The first three are for one element of
+# a tile: a stage's products, its store, and one instruction of its epilogue.
+_PRODUCTS = 0.66 / (128 * 256)
+_STORE = 1.0 / (128 * 256)
+_INSTRUCTION = 0.6e-3 / 128
 _IDLE_GAIN = 0.3  # the chip is limited by power, so idle multiprocessors speed up the others
-_STORE = 0.95 / (128 * 256)  # for each element of a tile
-_INSTRUCTION = 0.6e-3 / 128  # of the epilogue, for each element
-_LAUNCH = 2.5
-_MEMORY_BYTES = 2.9e6  # in a microsecond
+_LAUNCH = 2.0
+# Bytes in a microsecond: from memory, from the L2 to all blocks, and to one.
+_MEMORY_RATE = 2.9e6
+_CACHE_RATE = 9.5e6
+_BLOCK_RATE = 110e3
 
 
 def ranked_configurations(problem: GemmProblem, arch: Architecture) -> list[Configuration]:
     """Those that can run `problem`, fastest first."""
     candidates = [
         config
-        for tiling in _STEP
+        for tiling in TILINGS
         if _suits_types(problem, tiling)
         for splits in _splits(problem, arch, tiling)
         if (config := configure(problem, arch, tiling, splits))
     ]
     return sorted(candidates, key=lambda config: _time(problem, arch, config))
+
+
+def is_near_peak(problem: GemmProblem, arch: Architecture, config: Configuration) -> bool:
+    """Whether so little is lost to edges, waves and launches that no other kernel can gain much."""
+    elements = typical(problem.batch_count * problem.m * problem.n) * config.accumulators
+    least = elements * depth_bytes(problem) / STAGE_DEPTH_BYTES * _PRODUCTS / arch.cores
+    return least >= 0.9 * (_time(problem, arch, config) + 2 * _LAUNCH)
 
 
 def _suits_types(problem: GemmProblem, tiling: Tiling) -> bool:
@@ -54,8 +59,7 @@ def _suits_types(problem: GemmProblem, tiling: Tiling) -> bool:
 
 
 def _steps(problem: GemmProblem) -> int:
-    width = 8 if problem.spec.multiply == "float8" else bits(problem.spec.multiply)
-    return ceil_div(typical(problem.k) * width // 8, STAGE_DEPTH_BYTES)
+    return ceil_div(depth_bytes(problem), STAGE_DEPTH_BYTES)
 
 
 def _tiles(problem: GemmProblem, tiling: Tiling) -> int:
@@ -76,19 +80,30 @@ def _time(problem: GemmProblem, arch: Architecture, config: Configuration) -> fl
     tiling, splits = config.tiling, config.splits
     tiles = _tiles(problem, tiling) * splits
     waves = ceil_div(tiles, arch.cores)
-    pace = 1 - _IDLE_GAIN * min(1 - tiles / (waves * arch.cores), 0.7)
-    products = ceil_div(_steps(problem), splits) * _STEP[tiling] * pace
-    if config.stages < 4:
-        products *= 1.1
+    busy = tiles / waves
+    sides = typical(problem.m) + typical(problem.n) * config.accumulators
+    factor_bytes = typical(problem.batch_count) * sides * depth_bytes(problem)
+
+    # A step waits for its products or its loads. Tiles under 128 x 256 are bound by the L2.
+    products = tiling.tile_m * tiling.width * _PRODUCTS
+    products *= 1 - _IDLE_GAIN * min(1 - busy / arch.cores, 0.7)
+    loads = tiling.stage_bytes * max(busy / _CACHE_RATE, 1 / _BLOCK_RATE)
+    loads *= 0.85 if config.cluster > 1 else 1
+    loads *= 1.1 if config.tile_n % 64 and not problem.spec.transpose_b else 1  # half-line boxes
+    misses = 0.07 if config.band_rows == 1 else 0.13
+    loads *= 1 + misses * min(factor_bytes / 150e6, 1)
+    loop = ceil_div(_steps(problem), splits) * max(products, loads)
+    loop *= 1.03 if config.stages < 4 else 1
 
     elements = tiling.tile_m * config.tile_n
-    arithmetic = elements * _INSTRUCTION * epilogue_length(problem) * (splits == 1)
-    stores = elements * _STORE * (1 + sum(config.staging.operand_sizes) / 2)
-    if tiling.ping_pong:  # only the last tile's stores are not hidden, and half the warps make them
-        time = waves * (max(products, stores) + arithmetic) + stores + arithmetic
+    arithmetic = elements * _INSTRUCTION * config.epilogue_length
+    stores = elements * _STORE * (1 + sum(config.staging.operand_sizes))
+    if tiling.ping_pong:
+        # Products hide the stores, but little of the arithmetic: they compete for the registers.
+        time = waves * (max(loop, stores) + 0.7 * arithmetic) + stores + arithmetic
     else:
-        time = waves * (products + stores + arithmetic)
+        time = waves * (loop + stores + arithmetic)
+    time = max(time, factor_bytes / _MEMORY_RATE + 0.1 * time)
     if splits > 1:
-        partial_bytes = 4 * tiles * tiling.tile_m * tiling.width
-        time += _LAUNCH + 2 * partial_bytes / _MEMORY_BYTES
+        time += _LAUNCH + 2 * 4 * tiles * tiling.tile_m * tiling.width / _MEMORY_RATE
     return time

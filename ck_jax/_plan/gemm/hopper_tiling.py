@@ -1,23 +1,40 @@
-"""The shapes that Hopper's GEMM kernel can take, and the shared memory that each needs."""
+"""The forms that Hopper's GEMM kernel can take, and how one is fitted to a problem."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.idioms import shortened
+from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.sizes import ceil_div, typical
 
+# As in kernels/gemm/hopper/.
 STAGE_DEPTH_BYTES = 128  # of K, in one stage of the ring
 CHUNK_ROWS = 16
 WARPGROUP_WARPS = 4
+_SLAB_ROWS = 64
 _BARRIER_BYTES = 8
 _ALIGNMENT = 1024
+
 _MOST_STAGES = 8
-_ENOUGH_STAGES = 4
-_BAND_ROWS = 2048
-_LONGEST_UNROLLED = 3500  # instructions; compiling them takes about 1.5 s
-_INSTRUCTIONS = {"exp": 6, "logistic": 6, "tanh": 12, "erf": 16, "erfc": 16, "log": 12, "pow": 60}
+_ENOUGH_STAGES = 4  # a fifth gained nothing at 128 x 192, and wider chunks did
+
+# In instructions. Exact GELU, 22 for each of 192 elements, ran up to 5% faster unrolled than
+# rolled, and its derivative, at 35, ran 12% slower.
+_LONGEST_UNROLLED = 4800
+_LONG_EPILOGUE = 16
+_INSTRUCTIONS = {
+    **dict.fromkeys(("exp", "logistic"), 6),
+    **dict.fromkeys(("tanh", "expm1", "log", "log1p", "erf", "erfc"), 15),
+    **dict.fromkeys(("sin", "cos", "tan", "sinh", "cosh", "atan", "atan2", "pow", "rem"), 60),
+}
+
+# With a B that stays in the L2, tiles go row by row: 468 us against 486 for SwiGLU at
+# 32768 x 1024 x 2816. Otherwise bands of rows make the tiles in flight a square.
+_RESIDENT_BYTES = 16 << 20
+_BAND_HEIGHT = 2048
 
 
 @dataclass(frozen=True)
@@ -40,7 +57,7 @@ class Tiling:
 
     @property
     def spare_registers(self) -> int:
-        return (232 if self.consumers == 2 else 160) - self.sums
+        return (240 if self.consumers == 2 else 160) - self.sums
 
     @property
     def stage_bytes(self) -> int:
@@ -51,12 +68,12 @@ class Tiling:
 class Staging:
     """How the epilogue's matrices pass through shared memory."""
 
-    operand_sizes: tuple[int, ...]  # bytes of an element of each; 0 where the lanes read it
+    operand_sizes: tuple[int, ...]  # bytes of an element of each; 0 for one that does not
     result_sizes: tuple[int, ...]
     sums: int  # results that are summed
     columns: int  # of a chunk
+    result_slots: int
     operand_slots: int = 2
-    result_slots: int = 2
 
     def bytes_per_warp(self, tile_n: int) -> int:
         slots = self.operand_slots * sum(self.operand_sizes)
@@ -69,13 +86,12 @@ class Configuration:
     tiling: Tiling
     staging: Staging
     accumulators: int
+    epilogue_length: int  # roughly its instructions for each element
     stages: int
-    cluster_m: int = 1
-    cluster_n: int = 1
-    splits: int = 1
-    band_rows: int = 8  # of clusters' tiles
-    unrolls_epilogue: bool = True
-    prefetches: bool = True
+    splits: int
+    cluster_m: int
+    cluster_n: int
+    band_rows: int  # of clusters' tiles
 
     @property
     def tile_n(self) -> int:
@@ -86,13 +102,25 @@ class Configuration:
         return self.cluster_m * self.cluster_n
 
     @property
+    def is_long_epilogue(self) -> bool:
+        return self.epilogue_length >= _LONG_EPILOGUE
+
+    @property
+    def unrolled_chunks(self) -> int:
+        """All, or as many as must give up their registers before a loop takes the rest."""
+        tiling, columns = self.tiling, self.staging.columns
+        if self.epilogue_length * tiling.sums // self.accumulators <= _LONGEST_UNROLLED:
+            return tiling.rows // _SLAB_ROWS * self.tile_n // columns
+        return ceil_div(64, columns * self.accumulators) if tiling.spare_registers < 64 else 0
+
+    @property
     def shared_bytes(self) -> int:
         """The size of `SharedLayout` in kernels/gemm/hopper/kernel.h."""
         warps = self.tiling.consumers * WARPGROUP_WARPS
         barriers = 2 * self.stages + warps * self.staging.operand_slots + self.tiling.consumers
         total = self.stages * self.tiling.stage_bytes + barriers * _BARRIER_BYTES
         total += warps * self.staging.bytes_per_warp(self.tile_n)
-        return -(-total // _ALIGNMENT) * _ALIGNMENT
+        return ceil_div(total, _ALIGNMENT) * _ALIGNMENT
 
 
 def configure(
@@ -101,38 +129,43 @@ def configure(
     """Divides shared memory between the ring and the epilogue. None if they do not fit."""
     accumulators = problem.spec.accumulators
     tile_n = tiling.width // accumulators
-    if tile_n % 32:
-        return None
-    # A split's epilogue only stores its sums, and a lane's two of them make whole sectors.
-    length = epilogue_length(problem) if splits == 1 else 0
-    unrolls = length * tiling.sums // accumulators <= _LONGEST_UNROLLED
-    # Two blocks that share an operand load it once, unless one of them would be left without a tile.
-    tiles_m = ceil_div(typical(problem.m), tiling.tile_m)
-    tiles_n = ceil_div(typical(problem.n), tile_n)
-    pairs = [(2, 1)] * (tiles_m % 2 == 0) + [(1, 2)] * (tiles_n % 2 == 0)
-    cluster = (pairs or [(1, 1)])[-1 if tiling.tile_m > tiling.width else 0]
-
-    fitting = [
-        config
-        for staging in _stagings(problem, splits)
-        for stages in range(_MOST_STAGES, 2, -1)
-        for config in [Configuration(tiling, staging, accumulators, stages, *cluster, splits)]
-        if tile_n % staging.columns == 0 and config.shared_bytes <= arch.shared_bytes
-        # A rolled loop holds a copy of its chunk beside all the sums.
-        if unrolls or staging.columns == 32 or tiling.spare_registers >= 96
-    ]
-    if not fitting:
-        return None
-    best = max(fitting, key=lambda config: min(config.stages, _ENOUGH_STAGES))
-    return replace(
-        best, unrolls_epilogue=unrolls, band_rows=_BAND_ROWS // (tiling.tile_m * cluster[0])
-    )
+    length = _length(problem.spec.epilogue) if splits == 1 else 0
+    order = _tile_order(problem, tiling.tile_m, tile_n)
+    fitting = []
+    for staging in _stagings(problem, splits):
+        config = Configuration(tiling, staging, accumulators, length, _MOST_STAGES, splits, *order)
+        while config.shared_bytes > arch.shared_bytes and config.stages > 2:
+            config = replace(config, stages=config.stages - 1)
+        if config.stages > 2 and tile_n % staging.columns == 0:
+            fitting.append(config)
+    return max(fitting, key=lambda config: min(config.stages, _ENOUGH_STAGES), default=None)
 
 
-def epilogue_length(problem: GemmProblem) -> int:
-    """Roughly how many instructions the epilogue takes for each element."""
-    program = problem.spec.epilogue
-    operations = sum(_INSTRUCTIONS.get(node.op, 1) for node in program.nodes if node.args)
+def depth_bytes(problem: GemmProblem) -> int:
+    """The bytes of one row of A, as it is multiplied."""
+    multiply = problem.spec.multiply
+    return typical(problem.k) * (1 if multiply == "float8" else bits(multiply) // 8)
+
+
+def _tile_order(problem: GemmProblem, tile_m: int, tile_n: int) -> tuple[int, int, int]:
+    """The blocks of a cluster along M and N, and the rows of a band."""
+    m, n, accumulators = typical(problem.m), typical(problem.n), problem.spec.accumulators
+    down, across = ceil_div(m, tile_m), ceil_div(n, tile_n)
+    # Two blocks load the operand that they share only once, so it should be the larger one, or the
+    # one that comes from memory and has few other readers. Neither may be left without a tile.
+    prefers_a = tile_m > tile_n * accumulators or across <= 4 < down
+    if across % 2 == 0 and (prefers_a or down % 2):
+        cluster_m, cluster_n = 1, 2
+    else:
+        cluster_m, cluster_n = 2 - down % 2, 1
+    is_resident = n * accumulators * depth_bytes(problem) <= _RESIDENT_BYTES and m > n
+    return cluster_m, cluster_n, 1 if is_resident else _BAND_HEIGHT // (tile_m * cluster_m)
+
+
+def _length(epilogue: Program) -> int:
+    program = shortened(epilogue)
+    nodes = [program.nodes[i] for i in program.ancestors(r.node for r in program.results)]
+    operations = sum(_INSTRUCTIONS.get(node.op, 1) for node in nodes if node.args)
     return operations + sum(2 if result.summed else 1 for result in program.results)
 
 
@@ -140,16 +173,15 @@ def _stagings(problem: GemmProblem, splits: int) -> Iterator[Staging]:
     """The ways to stage the epilogue's matrices, roomiest first."""
     results = problem.spec.epilogue.results
 
-    def size(matrix: Matrix, is_staged: bool) -> int:
-        width = bits(matrix.dtype) // 8
-        return (
-            width if is_staged and splits == 1 and width <= (4 if matrix.is_aligned else 2) else 0
-        )
+    def size(matrix: Matrix, is_whole: bool) -> int:
+        # A lane's two values of 4 bytes fill sectors with its neighbours', so the lanes store a
+        # split's sums, and any such result that the copy engine cannot address, as they are.
+        width, widest = bits(matrix.dtype) // 8, 4 if matrix.is_aligned else 2
+        return width if is_whole and splits == 1 and width <= widest else 0
 
     operands = tuple(size(m, m.is_aligned and m.rows != 1) for m in problem.operands)
     stored = tuple(size(m, not r.summed) for m, r in zip(problem.results, results, strict=True))
     sums = sum(bool(result.summed) for result in results) if splits == 1 else 0
-    if max(operands + stored) <= 2:  # a box's rows have 128 bytes at most
-        yield Staging(operands, stored, sums, columns=64)
-    yield Staging(operands, stored, sums, columns=32)
-    yield Staging(operands, stored, sums, columns=32, result_slots=1)
+    for columns in (64, 32):
+        if columns * max(operands + stored) <= 128:  # the longest row of a box
+            yield from (Staging(operands, stored, sums, columns, slots) for slots in (2, 1))

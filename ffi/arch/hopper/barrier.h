@@ -46,24 +46,12 @@ struct Barrier {
 
   // Waits for the end of the phase of this parity. On a new barrier, parity 1 passes at once.
   CK_DEVICE void wait(int parity) const {
-#ifdef CK_BOUNDED_WAITS
-    asm volatile(
-        "{ .reg .pred over; .reg .u64 t0, t1;\n"
-        "mov.u64 t0, %%clock64;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-        "@over bra done;\n"
-        "mov.u64 t1, %%clock64; sub.u64 t1, t1, t0; setp.lt.u64 over, t1, 1000000000;\n"
-        "@over bra retry;\n trap;\n done: }" ::"r"(address),
-        "r"(parity)
-        : "memory");
-#else
     asm volatile(
         "{ .reg .pred over;\n"
         "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
         "@!over bra retry; }" ::"r"(address),
         "r"(parity)
         : "memory");
-#endif
   }
 };
 

@@ -22,11 +22,4 @@ CK_DEVICE Vec<u32, 4> load_matrices(SharedAddress row) {
   return pairs;
 }
 
-CK_DEVICE void prefetch_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-
-// Keeps the compiler from turning the branch around it into one selection for each value.
-CK_DEVICE void keep_branch() { asm volatile(""); }
-
 }  // namespace ck::hopper

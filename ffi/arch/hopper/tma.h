@@ -23,13 +23,6 @@ CK_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Fetches a box into the L2 only.
-CK_DEVICE void prefetch_box(const TensorMap& map, BoxOrigin at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(at.column), "r"(at.row), "r"(at.matrix)
-               : "memory");
-}
-
 // Copies a box to the same place in the cluster's first `Blocks` blocks (1: to this block), and
 // counts its bytes at `arrived` in each.
 template <int Blocks = 1>

@@ -73,8 +73,8 @@ CK_DEVICE void sum_rows(const Chunk<f32, Columns>& chunk, int rows, f32* totals,
   f32 values[count];
   CK_UNROLL
   for (int i = 0; i < count; ++i) {
-    values[i] = (chunk.row(0) < rows ? chunk.pairs[i / 2 * 2][i % 2] : 0.0f) +
-                (chunk.row(1) < rows ? chunk.pairs[i / 2 * 2 + 1][i % 2] : 0.0f);
+    values[i] = chunk.row(0) < rows ? chunk.pairs[i / 2 * 2][i % 2] : 0.0f;
+    if (chunk.row(1) < rows) values[i] += chunk.pairs[i / 2 * 2 + 1][i % 2];
   }
   // Eight lanes share a column. In each round a lane keeps half of its values and trades the rest.
   static_for<3>([&](auto round) {
@@ -82,7 +82,8 @@ CK_DEVICE void sum_rows(const Chunk<f32, Columns>& chunk, int rows, f32* totals,
     const bool upper = lane_index() & distance;
     CK_UNROLL
     for (int i = 0; i < kept; ++i) {
-      const f32 low = values[i], high = values[i + kept];
+      f32 low = values[i], high = values[i + kept];
+      opaque(low);  // or the choice below becomes an index, into local memory
       values[i] = (upper ? high : low) + shuffle_xor(upper ? low : high, distance);
     }
   });

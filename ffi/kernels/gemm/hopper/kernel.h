@@ -49,6 +49,9 @@ CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
   const int count = scheduler.count();
   for (int turn = Problem::ping_pong ? team : 0; turn < count; turn += teams, parity ^= 1) {
     typename Loop::Sums sums;
+    // The first product overwrites the sums, but the assembler cannot tell: left undefined, they
+    // would all keep their registers throughout the previous tile's epilogue.
+    if constexpr (Problem::ping_pong || Problem::is_long_epilogue) Loop::clear(sums);
     epilogue.begin(scheduler[turn], row);
     if constexpr (teams > 1) turns[team].wait(parity);
     loop.multiply(sums, row, [&] {
@@ -83,8 +86,8 @@ CK_DEVICE void gemm(const Problem& problem) {
   if constexpr (MainLoop<Problem>::cluster_blocks > 1) sync_cluster();
 
   // The producer needs few registers, and the consumers share all the rest.
-  constexpr int producer_registers = Problem::consumers == 2 ? 40 : 32;
-  constexpr int consumer_registers = Problem::consumers == 2 ? 232 : 160;
+  constexpr int producer_registers = Problem::consumers == 2 ? 24 : 32;
+  constexpr int consumer_registers = Problem::consumers == 2 ? 240 : 160;
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
     if (warp == 0 && elect_lane()) produce(problem, loop);

@@ -128,6 +128,11 @@ struct MainLoop {
     }
   }
 
+  static CK_DEVICE void clear(Sums& sums) {
+    CK_UNROLL
+    for (int i = 0; i < slabs * slab_sums; ++i) sums[i / slab_sums][i % slab_sums] = 0;
+  }
+
   // Passes over the stages of tiles that other warpgroups multiply.
   CK_DEVICE void skip(int tiles) { position.skip(tiles * u32(problem.steps)); }
 
@@ -163,8 +168,7 @@ struct MainLoop {
  private:
   // While one warpgroup adds, the products of another keep the tensor cores busy.
   CK_DEVICE void multiply_promoting(Sums& sums, int row) {
-    CK_UNROLL
-    for (int i = 0; i < slabs * slab_sums; ++i) sums[i / slab_sums][i % slab_sums] = 0;
+    clear(sums);
     CK_NO_UNROLL
     for (int step = 0; step < int(problem.steps); ++step, position.advance()) {
       filled[position.stage].wait(position.lap);

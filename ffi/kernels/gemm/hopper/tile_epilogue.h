@@ -6,6 +6,7 @@
 // of that kind is still `staged` in a slot, from which adjacent lanes store adjacent values.
 #pragma once
 
+#include "arch/hopper/hints.h"
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/hopper/chunk.h"
 #include "kernels/gemm/hopper/main_loop.h"
@@ -81,13 +82,9 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     static_for<operand_count>([&](auto i) { prefetch_vector(get<i.value>(common.operands)); });
     if constexpr (Problem::copied_operands != 0) {
       if (elect_lane()) {
-        CK_NO_UNROLL
-        for (int chunk = 0; chunk < chunks; ++chunk) {
-          if (chunk < Problem::operand_slots) {
-            load_chunk(chunk, finished + chunk);
-          } else if constexpr (Problem::prefetches) {
-            prefetch_chunk(chunk);
-          }
+        CK_UNROLL
+        for (int chunk = 0; chunk < min(chunks, Problem::operand_slots); ++chunk) {
+          load_chunk(chunk, finished + chunk);
         }
       }
     }
@@ -96,17 +93,21 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   CK_DEVICE void finish(typename Loop::Sums& sums) {
     const Common common(problem, tile.batch, tile.split);
     Products products;
-    if constexpr (Problem::unrolls_epilogue) {
-      static_for<chunks>([&](auto chunk) {
-        take<chunk.value>(products, sums);
-        finish_chunk(common, chunk, products);
-      });
-    } else {
-      // One copy of a long function compiles quickly and stays in the instruction cache.
+    Inputs inputs;
+    constexpr int unrolled = Problem::unrolled_chunks;
+    static_for<unrolled>([&](auto chunk) {
+      take<chunk.value>(products, sums);
+      finish_chunk(common, chunk, products, inputs);
+    });
+    // One copy of a long function compiles quickly and stays in the instruction cache. Every chunk
+    // moves into the registers of the loop's first; those of the chunks before are the function's.
+    if constexpr (unrolled < chunks) {
+      take<unrolled>(products, sums);
       CK_NO_UNROLL
-      for (int chunk = 0; chunk < chunks; ++chunk) {
-        take_by_search<0, chunks>(products, sums, chunk);
-        finish_chunk(common, chunk, products);
+      for (int chunk = unrolled;;) {
+        finish_chunk(common, chunk, products, inputs);
+        if (++chunk == chunks) break;
+        take_by_search<min(unrolled + 1, chunks - 1), chunks>(products, sums, chunk);
       }
     }
     if constexpr (Common::has_sums) write_totals(common);
@@ -204,39 +205,48 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     });
   }
 
-  CK_DEVICE void prefetch_chunk(int chunk) const {
-    static_for<operand_count>([&](auto i) {
-      if constexpr (copies_operand(i.value)) {
-        prefetch_box(problem.operand_map(i), origin(chunk, problem.operand_matrix(i, tile.batch)));
-      }
-    });
+  CK_DEVICE void finish_chunk(const Common& common, int chunk, const Products& products,
+                              Inputs& inputs) {
+    read_inputs(inputs, common, chunk);
+    write_outputs(apply(products, inputs), common, chunk);
+    start_copies(chunk);
+    ++finished;
   }
 
-  CK_DEVICE void finish_chunk(const Common& common, int chunk, const Products& products) {
-    Inputs inputs;
-    read_inputs(inputs, common, chunk);
+  // No other warp hides this one's latencies, and given a whole chunk of a long function the
+  // assembler runs out of registers and then computes one element after another. So it gets eight.
+  static CK_DEVICE Outputs apply(const Products& products, const Inputs& inputs) {
     Outputs outputs;
     CK_UNROLL
     for (int pair = 0; pair < columns / 4; ++pair) {
       typename Common::template Products<2> sums;
       typename Common::template Inputs<2> in;
+      if (Problem::is_long_epilogue && pair % 4 == 0 && pair > 0) fence_schedule();
       CK_UNROLL
-      for (int i = 0; i < Problem::accumulators; ++i) sums[i] = products[i].pairs[pair];
+      for (int i = 0; i < Problem::accumulators; ++i) sums[i] = pinned(products[i].pairs[pair]);
       static_for<operand_count>(
-          [&](auto i) { get<i.value>(in) = get<i.value>(inputs).pairs[pair]; });
+          [&](auto i) { get<i.value>(in) = pinned(get<i.value>(inputs).pairs[pair]); });
       const auto out = Common::template apply<2>(sums, in);
       static_for<result_count>(
-          [&](auto i) { get<i.value>(outputs).pairs[pair] = get<i.value>(out); });
+          [&](auto i) { get<i.value>(outputs).pairs[pair] = pinned(get<i.value>(out)); });
     }
-    write_outputs(outputs, common, chunk);
-    start_copies(chunk);
-    ++finished;
+    return outputs;
   }
 
+  // The same value, kept on its side of the fences.
+  template <class T>
+  static CK_DEVICE T pinned(T value) {
+    if constexpr (Problem::is_long_epilogue) opaque(value);
+    return value;
+  }
+
+  // Chunks above one another share their columns' values, which stay in `inputs`.
   CK_DEVICE void read_inputs(Inputs& inputs, const Common& common, int chunk) const {
     static_for<operand_count>([&](auto i) {
       if constexpr (!copies_operand(i.value)) {
-        read_by_lanes(get<i.value>(inputs), get<i.value>(common.operands), chunk);
+        if (Common::template OperandAt<i.value>::per_row || chunk % Loop::slabs == 0) {
+          read_by_lanes(get<i.value>(inputs), get<i.value>(common.operands), chunk);
+        }
       }
     });
     if constexpr (Problem::copied_operands != 0) {
@@ -311,21 +321,24 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     using Store = typename Common::template StoreAt<I>;
     using T = typename Store::Element;
     constexpr int run = min(Store::Matrix::alignment, columns / wave_size);
+    const auto& matrix = get<I>(common.results);
     sync_wave();
-    CK_UNROLL
-    for (int first = 0; first < columns; first += wave_size * run) {
-      const int across = first + lane_index() * run, column = first_column(chunk) + across;
-      const int rows = column < int(problem.n) ? int(problem.m) - first_row(chunk) : 0;
-      Vec<T, run> runs[chunk_rows];
+    // Eight rows span a swizzle pattern. Unrolled further, the addresses take too many registers.
+    CK_NO_UNROLL
+    for (int part = 0; part < chunk_rows / 8 * columns / (wave_size * run); ++part) {
+      const int down = part % 2 * 8, across = (part / 2 * wave_size + lane_index()) * run;
+      const int row = first_row(chunk) + down, column = first_column(chunk) + across;
+      const int rows = column < int(problem.n) ? int(problem.m) - row : 0;
+      const u8* from = result_slot<I>() + down * ChunkOf<T>::row_bytes;
+      Vec<T, run> runs[8];
       CK_UNROLL
-      for (int r = 0; r < chunk_rows; ++r) {
+      for (int r = 0; r < 8; ++r) {
         const u32 offset = swizzled<ChunkOf<T>::row_bytes>(r, across * sizeof(T));
-        runs[r] = load_vec<run>(reinterpret_cast<const T*>(result_slot<I>() + offset));
+        runs[r] = load_vec<run>(reinterpret_cast<const T*>(from + offset));
       }
-      const auto& matrix = get<I>(common.results);
-      T* to = matrix.address(matrix.index(first_row(chunk), column));
+      T* to = matrix.address(matrix.index(row, column));
       CK_UNROLL
-      for (int r = 0; r < chunk_rows; ++r, to += matrix.row_stride) {
+      for (int r = 0; r < 8; ++r, to += matrix.row_stride) {
         if (r < rows) store_vec(to, runs[r]);
       }
     }
@@ -337,6 +350,8 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       publish_to_copy_engine();
       sync_wave();
       if (!elect_lane()) return;
+      const int later = chunk + Problem::operand_slots;
+      if (Problem::copied_operands != 0 && later < chunks) load_chunk(later, finished);
       static_for<result_count>([&](auto i) {
         if constexpr (copies_result(i.value)) {
           store_box(problem.result_map(i), origin(chunk, problem.result_matrix(i, tile.batch)),
@@ -344,8 +359,6 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         }
       });
       commit_stores();
-      const int later = chunk + Problem::operand_slots;
-      if (Problem::copied_operands != 0 && later < chunks) load_chunk(later, finished);
     }
   }
 

@@ -1,0 +1,85 @@
+"""Hopper's GEMM kernel, planned for real layers and compiled for sm_90a with no GPU."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from code_objects import code_objects
+
+import ck_jax as ck
+
+pytestmark = pytest.mark.compilers("nvrtc", "cuobjdump")
+
+
+def array(*shape, dtype="bfloat16"):
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype))
+
+
+def bias_gelu(a, b, bias):
+    return ck.gemm(a, b, epilogue=lambda acc: jax.nn.gelu(acc + bias, approximate=False))
+
+
+def residual(a, b, bias, skip):
+    return ck.gemm(a, b, epilogue=lambda acc: acc + bias + skip)
+
+
+def swiglu(a, gate, up):
+    return ck.gemm(a, (gate, up), epilogue=lambda gate, up: jax.nn.silu(gate) * up)
+
+
+def weight_gradient(a, cotangent):
+    return ck.gemm(a, cotangent, transpose_a=True)
+
+
+def scaled(a, b, rows, columns):
+    return ck.gemm(ck.Quantized(a, rows), ck.Quantized(b, columns), out_dtype=jnp.bfloat16)
+
+
+def quantized(dtype):
+    values = array(8192, 4096, dtype=dtype), array(4096, 14336, dtype=dtype)
+    return scaled, *values, array(8192, 1, dtype="float32"), array(1, 14336, dtype="float32")
+
+
+X, W, BIAS = array(32768, 768), array(768, 3072), array(3072)
+
+# The call, the instructions of its main launch, and the launches around that.
+LAYERS = {
+    "plain": ((ck.gemm, array(4096, 4096), array(4096, 4096)), r"HGMMA\.64x256\S*BF16", []),
+    "bias + GELU": ((bias_gelu, X, W, BIAS), "HGMMA STSM UTMASTG", []),
+    "residual": ((residual, X, W, BIAS, array(32768, 3072)), "HGMMA LDSM STSM UTMASTG", []),
+    "SwiGLU": ((swiglu, X, W, W), r"HGMMA UTMALDG\S*MULTICAST UTMASTG", []),
+    "weight gradient": ((weight_gradient, X, array(32768, 3072)), r"tnspA\b", ["gemm_finish"]),
+    "unaligned": ((ck.gemm, array(8191, 1001), array(1001, 3001)), "STSM", ["gemm_repack"] * 2),
+    "fp8": (quantized("float8_e4m3fn"), r"QGMMA\S*E4M3", ["gemm_repack"]),
+    "int8": (quantized("int8"), "IGMMA", ["gemm_repack"]),
+}
+
+
+@pytest.mark.parametrize(("call", "instructions", "others"), LAYERS.values(), ids=LAYERS)
+def test_layer(call, instructions, others):
+    codes = code_objects(*call, arch="sm_90")
+    (main,) = (code for code in codes if code.launch.name.startswith("gemm_hopper"))
+    assert [code.launch.name for code in codes if code is not main] == others
+    assert [code.scratch_bytes for code in codes] == [0] * len(codes)
+    assert main.shared_bytes <= main.arch.shared_bytes
+
+    assembly = main.disassemble()
+    for instruction in ("UTMALDG", "USETMAXREG", *instructions.split()):
+        assert re.search(instruction, assembly), instruction
+    # When the assembler cannot prove the products independent, it waits after each one.
+    assert 2 * assembly.count("WARPGROUP.DEPBAR") <= assembly.count("GMMA.")
+
+
+@pytest.mark.parametrize(
+    ("call", "is_left_to_xla"),
+    [
+        ((ck.gemm, array(512, 768), W), True),
+        *((LAYERS[name][0], False) for name in ("plain", "bias + GELU", "unaligned")),
+    ],
+)
+def test_auto_leaves_small_plain_products_to_xla(call, is_left_to_xla):
+    with ck.backend("auto"):
+        report = ck.explain(*call, arch="sm_90")
+    assert bool(report.kernels) != is_left_to_xla
+    assert any("cuBLAS" in reason for reason in report.fallbacks) == is_left_to_xla
