@@ -44,11 +44,12 @@ class Weights {
   struct Step {
     Words loads[Lane::columns * Lane::depth / length];
 
-    // The unit's operand for the lane's values of k from `k` on.
+    // The unit's operand for the lane's values of k from `k` on. Positions must come from
+    // `static_for`: unrolling nested loops over them, NVRTC 13.0 took a value from the wrong word.
     CK_DEVICE typename Unit::FragmentA fragment(int column_tile, int k) const {
       typename Unit::FragmentA lines;
-      CK_UNROLL
-      for (int i = 0; i < Unit::a_lines; ++i) lines[i] = line(column_tile * Unit::a_lines + i, k);
+      static_for<Unit::a_lines>(
+          [&](int i) { lines[i] = line(column_tile * Unit::a_lines + i, k); });
       return lines;
     }
 
@@ -69,25 +70,21 @@ class Weights {
     CK_DEVICE Vec<Value, count> line(int column, int k) const {
       if constexpr (is_one_of<Stored, i4, i8> && is_one_of<Value, f16, bf16>) {
         Vec<u32, count / 2> words;
-        CK_UNROLL
-        for (int i = 0; i < count / 2; ++i) {
-          words[i] = widen_integers<Value, Stored>(pair(column, k + 2 * i));
-        }
+        static_for<count / 2>(
+            [&](int i) { words[i] = widen_integers<Value, Stored>(pair(column, k + 2 * i)); });
         return bit_cast<Vec<Value, count>>(words);
       } else if constexpr (bits >= 8 && count >= per_word) {
         Vec<u32, count / per_word> words;
-        CK_UNROLL
-        for (int i = 0; i < count / per_word; ++i)
-          words[i] = word_along_k(column, k + i * per_word);
+        static_for<count / per_word>(
+            [&](int i) { words[i] = word_along_k(column, k + i * per_word); });
         return convert<Value>(bit_cast<Vec<Stored, count>>(words));
       } else {
         Vec<Value, count> values;
-        CK_UNROLL
-        for (int i = 0; i < count; ++i) {
+        static_for<count>([&](int i) {
           const int at = position(column, k + i);
           values[i] = convert_run<Value, per_word>(
               bit_cast<Run<Stored, per_word>>(word(at)))[at % per_word];
-        }
+        });
         return values;
       }
     }

@@ -49,19 +49,19 @@ class MainLoop {
 
   // Requests the first step.
   CK_DEVICE void start() {
-    if (steps_ > 0) fetch<true>(step_);
+    if (steps_ > 0) fetch<true>();
   }
 
   CK_DEVICE LaneSums<Problem> finish() {
     LaneSums<Problem> sums = {};
     CK_NO_UNROLL
     for (int left = steps_; left > 0; --left) {
-      multiply(step_, sums);
-      if (left > 1) fetch<true>(step_);
+      multiply(sums);
+      if (left > 1) fetch<true>();
     }
     if (Problem::ragged_k && rest_ > 0) {
-      fetch<false>(step_);
-      multiply(step_, sums);
+      fetch<false>();
+      multiply(sums);
     }
     return sums;
   }
@@ -80,47 +80,44 @@ class MainLoop {
         a_scales_(problem, strip.batch, strip.first_row, strip.rows) {}
 
   template <bool whole>
-  CK_DEVICE void fetch(Step& step) {
-    b_.template fetch<whole>(step.b, rest_, k_stride_);
-    a_.template fetch<whole>(step.a, rest_, k_stride_);
-    b_scales_.fetch(step.b_scales, k_);
-    a_scales_.fetch(step.a_scales, k_);
+  CK_DEVICE void fetch() {
+    b_.template fetch<whole>(step_.b, rest_, k_stride_);
+    a_.template fetch<whole>(step_.a, rest_, k_stride_);
+    b_scales_.fetch(step_.b_scales, k_);
+    a_scales_.fetch(step_.a_scales, k_);
     k_ += k_stride_;
   }
 
-  // With `promotes`, the unit starts each step from zero, and its sums join the totals outside it.
-  static CK_DEVICE void multiply(const Step& step, LaneSums<Problem>& sums) {
-    using Sum = typename Problem::Accumulator;
-    CK_UNROLL
-    for (int tile = 0; tile < Lane::column_tiles; ++tile) {
-      typename Unit::FragmentC products[Lane::row_tiles] = {};
-      const auto for_each_product = [&](auto body) {
-        CK_UNROLL
-        for (int row_tile = 0; row_tile < Lane::row_tiles; ++row_tile) {
-          CK_UNROLL
-          for (int i = 0; i < Unit::outputs; ++i) {
-            body(products[row_tile][i], row_tile * Lane::sum_rows + i % Lane::sum_rows,
-                 tile * Unit::a_lines + i / Lane::sum_rows);
-          }
-        }
-      };
+  CK_DEVICE void multiply(LaneSums<Problem>& sums) const {
+    static_for<Lane::column_tiles>([&](int tile) { multiply(tile, sums); });
+  }
 
-      if constexpr (!Problem::promotes) {
-        for_each_product([&](auto& product, int row, int column) { product = sums[row][column]; });
-      }
-      CK_UNROLL
-      for (int k = 0; k < Lane::depth; k += Unit::k_per_lane) {
-        const auto weights = step.b.fragment(tile, k);
-        CK_UNROLL
-        for (int row_tile = 0; row_tile < Lane::row_tiles; ++row_tile) {
-          Unit::multiply(weights, step.a.fragment(row_tile, k), products[row_tile]);
-        }
-      }
-      for_each_product([&](auto product, int row, int column) {
-        const Sum term = step.b_scales.scaled(step.a_scales.scaled(Sum(product), row), column);
-        sums[row][column] = Problem::promotes ? sums[row][column] + term : term;
+  // With `promotes`, the unit starts each step from zero, and its sums join the totals outside it.
+  CK_DEVICE void multiply(int tile, LaneSums<Problem>& sums) const {
+    using Sum = typename Problem::Accumulator;
+    typename Unit::FragmentC products[Lane::row_tiles] = {};
+    const auto for_each_product = [&](auto body) {
+      static_for<Lane::row_tiles * Unit::outputs>([&](int n) {
+        const int row_tile = n / Unit::outputs, i = n % Unit::outputs;
+        body(products[row_tile][i], row_tile * Lane::sum_rows + i % Lane::sum_rows,
+             tile * Unit::a_lines + i / Lane::sum_rows);
       });
+    };
+
+    if constexpr (!Problem::promotes) {
+      for_each_product([&](auto& product, int row, int column) { product = sums[row][column]; });
     }
+    static_for<Lane::depth / Unit::k_per_lane>([&](int i) {
+      const int k = i * Unit::k_per_lane;
+      const auto weights = step_.b.fragment(tile, k);
+      static_for<Lane::row_tiles>([&](int row_tile) {
+        Unit::multiply(weights, step_.a.fragment(row_tile, k), products[row_tile]);
+      });
+    });
+    for_each_product([&](auto product, int row, int column) {
+      const Sum term = step_.b_scales.scaled(step_.a_scales.scaled(Sum(product), row), column);
+      sums[row][column] = Problem::promotes ? sums[row][column] + term : term;
+    });
   }
 
   u32 k_;  // of the next step to be fetched
