@@ -50,9 +50,9 @@ class _Rewriter(Builder):
                 return self._scaled(4, self._apply("mul", s, rest))
 
         if node.op == "mul" and constant == 0.5 and other and other.op == "mul":
-            factor, rest = self._split(other)
-            if factor == 2 and rest and rest.op == "logistic":
-                return self.add(rest)
+            factor, half = self._split(other)
+            if factor == 2 and half and half.op == "logistic":
+                return self.add(half)
 
         # exp(-x^2), in the form in which `erfc` computes it too. The square is rounded already.
         if node.op == "exp" and other and other.op == "neg":

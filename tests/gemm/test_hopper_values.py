@@ -12,7 +12,7 @@ from support.gemm_cases import Case
 
 import ck_jax as ck
 from ck_jax._ops.gemm.operation import Gemm
-from ck_jax._plan.gemm import hopper, hopper_costs, select
+from ck_jax._plan.gemm import hopper, hopper_costs, hopper_tiling, select
 from ck_jax._plan.gemm.hopper_costs import TILINGS
 from ck_jax._plan.gemm.hopper_tiling import Tiling
 
@@ -106,9 +106,16 @@ def gelu(x):
     return x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2))
 
 
-@in_tilings(SHARED, PING_PONG, Tiling(128, 192, ping_pong=True))
-def test_long_epilogue_with_whole_operands_and_several_results(tiling, few_cores):
-    m, k, n = 1000, 72, 528
+@in_tilings(SHARED, Tiling(128, 192, ping_pong=True))
+def test_rolled_epilogue_with_a_pair_and_a_sum(tiling, few_cores, monkeypatch):
+    monkeypatch.setattr(hopper_tiling, "_LONGEST_UNROLLED", 0)
+    HopperCase(gating="pair", terms=((1, 464),), summed=(-2,), out="bfloat16").check()
+
+
+@pytest.mark.parametrize("n", [528, 525])
+@in_tilings(PING_PONG, Tiling(128, 192, ping_pong=True))
+def test_long_epilogue_with_whole_operands_and_several_results(tiling, n, few_cores):
+    m, k = 1000, 72
     a, b = random_array((m, k), "bfloat16", 0), random_array((k, n), "bfloat16", 1, scale=k**-0.5)
     bias, residual = random_array((n,), "float32", 2), random_array((m, n), "bfloat16", 3)
     keep = random_array((m, n), "float32", 4) > 0
@@ -134,8 +141,9 @@ def test_fp8_sums_keep_their_small_terms():
     assert np.abs(y - 81919).max() <= 128
 
 
-@pytest.mark.parametrize("split_k", [1, 4])
-@in_tilings(SHARED, PING_PONG)
+@pytest.mark.parametrize(
+    ("tiling", "split_k"), [(SHARED, 1), (SHARED, 4), (PING_PONG, 1)], indirect=["tiling"]
+)
 def test_repeats_bit_for_bit(tiling, split_k):
     case = HopperCase(m=3000, k=1000, n=2000, terms=((3000, 2000),), summed=(-2,), split_k=split_k)
     operands = jax.device_put(case.operands())

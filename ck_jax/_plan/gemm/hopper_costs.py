@@ -89,18 +89,22 @@ def _time(problem: GemmProblem, arch: Architecture, config: Configuration) -> fl
     products *= 1 - _IDLE_GAIN * min(1 - busy / arch.cores, 0.7)
     loads = tiling.stage_bytes * max(busy / _CACHE_RATE, 1 / _BLOCK_RATE)
     loads *= 0.85 if config.cluster > 1 else 1
-    loads *= 1.1 if config.tile_n % 64 and not problem.spec.transpose_b else 1  # half-line boxes
+    has_half_lines = (
+        config.tile_n % 64 and not problem.spec.transpose_b and config.accumulators == 1
+    )
+    loads *= 1.1 if has_half_lines else 1
     misses = 0.07 if config.band_rows == 1 else 0.13
     loads *= 1 + misses * min(factor_bytes / 150e6, 1)
     loop = ceil_div(_steps(problem), splits) * max(products, loads)
-    loop *= 1.03 if config.stages < 4 else 1
+    loop *= 1.03 if config.stages < 4 or has_half_lines else 1
 
     elements = tiling.tile_m * config.tile_n
     arithmetic = elements * _INSTRUCTION * config.epilogue_length
     stores = elements * _STORE * (1 + sum(config.staging.operand_sizes))
     if tiling.ping_pong:
-        # Products hide the stores, but little of the arithmetic: they compete for the registers.
-        time = waves * (max(loop, stores) + 0.7 * arithmetic) + stores + arithmetic
+        # Products hide the stores, but little of the arithmetic, which slows them down.
+        exposed = max(0.85 * arithmetic - 4 * elements * _INSTRUCTION, 0)
+        time = waves * (max(loop, stores) + exposed) + stores + arithmetic
     else:
         time = waves * (loop + stores + arithmetic)
     time = max(time, factor_bytes / _MEMORY_RATE + 0.1 * time)
