@@ -1,4 +1,5 @@
 // Hopper's synchronization: barriers in shared memory, clusters of blocks, and warp roles.
+
 #pragma once
 
 #include "arch/device.h"

@@ -1,4 +1,5 @@
 // Moves values between shared memory and the lanes that hold them as parts of 8 x 8 matrices.
+
 #pragma once
 
 #include "arch/hopper/barrier.h"

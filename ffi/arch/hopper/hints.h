@@ -1,4 +1,5 @@
 // Hints to the cache and the compiler. None of them changes a value.
+
 #pragma once
 
 #include "arch/device.h"

@@ -1,5 +1,6 @@
 // Passes small values between the blocks of a cluster, with no fence: unlike a cluster barrier, it
 // does not wait for the sender's earlier loads and stores.
+
 #pragma once
 
 #include "arch/hopper/barrier.h"

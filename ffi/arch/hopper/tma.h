@@ -1,5 +1,6 @@
 // Hopper's copy engine (TMA): boxes of a 3-D tensor, to and from shared memory.
 // One thread issues a copy. Parts of a box outside the tensor read as zeros and are not written.
+
 #pragma once
 
 #include "arch/hopper/barrier.h"

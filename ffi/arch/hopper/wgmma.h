@@ -2,6 +2,7 @@
 //
 // Warp w of the warpgroup holds rows 16w to 16w + 15. Of every 8 columns j, lane l holds
 // sums[4j + 2h + e]: row l / 4 + 8h, column 8j + 2 (l % 4) + e.
+
 #pragma once
 
 #include "arch/hopper/barrier.h"

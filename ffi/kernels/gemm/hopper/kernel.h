@@ -3,6 +3,7 @@
 //
 // The consumer warpgroups either share each tile, which loads the fewest bytes for each product, or
 // play ping-pong: each has its own tile, and multiplies while the others run their epilogues.
+
 #pragma once
 
 #include "kernels/gemm/hopper/main_loop.h"

@@ -1,4 +1,5 @@
 // The products of one tile: the copy engine fills a ring of stages, and warpgroups multiply them.
+
 #pragma once
 
 #include "arch/hopper/tma.h"

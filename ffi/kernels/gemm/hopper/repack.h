@@ -3,6 +3,7 @@
 //
 // The problem has `matrices` of `rows` x `columns` at `from`, read `width` values at a time, and
 // their copies at `to`, whose rows are `pitch` values apart. Nothing reads the padding.
+
 #pragma once
 
 #include "arch/device.h"

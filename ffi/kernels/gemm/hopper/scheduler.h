@@ -1,4 +1,5 @@
 // Which tiles a persistent block computes, and in what order.
+
 #pragma once
 
 #include "arch/device.h"

@@ -4,6 +4,7 @@
 // shared memory, which the copy engine fills ahead of need and empties behind. The others are read
 // and written by the lanes: vectors, and whatever the copy engine cannot address. A narrow result
 // of that kind is still `staged` in a slot, from which adjacent lanes store adjacent values.
+
 #pragma once
 
 #include "arch/hopper/hints.h"
