@@ -29,7 +29,7 @@ def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         return
     ranked = ranked_configurations(problem, arch)[:_RANKED_PLANS]
     reason = None
-    if ranked and _is_plain(problem) and not is_near_peak(problem, arch, ranked[0]):
+    if ranked and problem.is_plain and not is_near_peak(problem, arch, ranked[0]):
         reason = "this GEMM has nothing to fuse, and cuBLAS has more tiles to fit its shape"
     for config in ranked:
         yield replace(configured_plan(problem, arch, config), slower_than_xla=reason)
@@ -52,17 +52,6 @@ def _is_covered(problem: GemmProblem) -> bool:
         and max(m, n, k, batch) <= _LONGEST_SIDE
         and max(len(problem.operands), len(problem.results)) < 32  # each has a bit in a mask
         and m * n >= 2048  # half of the smallest tile
-    )
-
-
-def _is_plain(problem: GemmProblem) -> bool:
-    """Whether one of cuBLAS's fast kernels does all of it."""
-    program = problem.spec.epilogue
-    return (
-        len(program.nodes) == len(program.results) == 1
-        and not problem.has_sums
-        and problem.spec.multiply in ("bfloat16", "float16")
-        and all(matrix.is_aligned for matrix in (problem.a, *problem.b, *problem.results))
     )
 
 

@@ -70,6 +70,18 @@ class GemmProblem:
     def has_sums(self) -> bool:
         return any(result.summed for result in self.spec.epilogue.results)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether one of cuBLAS's fast kernels does all of it."""
+        program, multiply = self.spec.epilogue, self.spec.multiply
+        return (
+            len(program.nodes) == len(program.results) == 1
+            and not (self.has_sums or self.is_scaled)
+            and multiply in ("bfloat16", "float16")
+            and all(matrix.dtype == multiply for matrix in (self.a, *self.b))
+            and all(matrix.is_aligned for matrix in (self.a, *self.b, *self.results))
+        )
+
 
 def gemm_problem(
     spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]

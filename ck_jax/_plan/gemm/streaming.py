@@ -17,6 +17,7 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, typical
 
 _MOST_ROWS = 64
+_MOST_PLAIN_ROWS = 16  # on the H100, cuBLAS led by 2% to 5% at 24 and 32 rows
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
 _RIVALS = 6  # plans for the tuner to race
 _STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
@@ -27,8 +28,11 @@ def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     stream = Stream(problem, arch, matrix_unit(problem, arch))
     if not _is_possible(stream) or typical(problem.m) > _most_rows(stream):
         return
+    reason = None
+    if arch.vendor == "nvidia" and problem.is_plain and typical(problem.m) > _MOST_PLAIN_ROWS:
+        reason = f"with nothing to fuse, cuBLAS is faster for more than {_MOST_PLAIN_ROWS} rows"
     for layout in heapq.nsmallest(_RIVALS, stream.layouts(), key=partial(time, stream)):
-        yield streaming_plan(stream, layout)
+        yield replace(streaming_plan(stream, layout), slower_than_xla=reason, unless_it_spills=True)
 
 
 def streaming_plan(stream: Stream, layout: Layout) -> Plan:
@@ -97,9 +101,9 @@ def _is_possible(stream: Stream) -> bool:
 def _most_rows(stream: Stream) -> int:
     """Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored."""
     b = stream.problem.b[0]
-    is_plain = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
+    is_as_stored = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
     is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and stream.problem.spec.transpose_b)
-    return 32 if stream.arch.family == "hopper" and is_plain and is_readable else _MOST_ROWS
+    return 32 if stream.arch.family == "hopper" and is_as_stored and is_readable else _MOST_ROWS
 
 
 def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:

@@ -7,20 +7,22 @@ from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.gemm.streaming_layout import Layout, Stream
 from ck_jax._plan.sizes import ceil_div, typical
 
-_LAUNCH = 2200.0
-_MEMORY_RATE = 24.4  # bytes in a nanosecond, for each core of the chip
-_SHORT_PIECE = 7.5  # bytes lost on each piece of a row that is shorter than a cache line
-_CORE_RATE = 53.0  # the most that one core takes from the L2
-_LATENCY = 950.0
-_DRAIN = 0.0067  # for each byte that a core has in flight at the end
-_ISSUE = 0.25  # of one wave's instruction, with a core's four schedulers busy
-_LOAD_ISSUE = 0.69  # instructions that a load is worth
-_PRODUCT_ISSUE = 5.4  # and a matrix instruction
-_REDUCTION = 0.042  # of one wave's sum
-_STORE = 0.1  # of one block's sum
-_CLUSTER = 24.0  # for each doubling
-_SHARING = 0.005  # the share by which each further block on a core slows the others
-_SHARPNESS = 6.4  # of the maximum over limits that overlap only in part
+_LAUNCH = 1900.0
+_MEMORY_RATE = 24.9  # bytes in a nanosecond, for each core of the chip
+_SHORT_PIECE = 6.9  # bytes lost on each piece of a row that is shorter than a cache line
+_CORE_RATE = 59.0  # the most that one core takes from the L2
+_LATENCY = 850.0
+_DRAIN = 0.0035  # for each byte that a core has in flight at the end
+_ISSUE = 0.23  # of one wave's instruction, with a core's four schedulers busy
+_LOAD_ISSUE = 2.1  # instructions that a load is worth
+_PRODUCT_ISSUE = 2.6  # and a matrix instruction
+_REDUCTION = 0.047  # of one wave's sum
+_STORE = 0.31  # of one block's sum
+_CLUSTER = 56.0
+_CROWDING = 0.015  # clusters of many small blocks land unevenly on the cores
+_OVERLAP = 0.99  # how far the blocks of a core hide each other's reductions
+_FIRST_STEP = 13.0  # of a step's instructions, which arrive cold and which nothing hides
+_SHARPNESS = 4.5  # of the maximum over limits that overlap only in part
 
 _CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than two blocks reach
 
@@ -51,10 +53,11 @@ def time(stream: Stream, layout: Layout) -> float:
     sums = core_blocks * layout.strips * rows * strip_columns
     return float(
         _LAUNCH * (1 + (layout.splits > 1))
-        + main_loop * (1 + _SHARING * (resident - 1))
+        + main_loop * (1 + _CROWDING * max(resident - 2, 0) * (layout.cluster > 1))
         + _DRAIN * resident * layout.waves * weight_bytes
-        + sums * (_REDUCTION * layout.waves_k + _STORE)
-        + _CLUSTER * (layout.cluster.bit_length() - 1)
+        + _FIRST_STEP * issue
+        + sums * (_REDUCTION * layout.waves_k + _STORE) / resident**_OVERLAP
+        + _CLUSTER * (layout.cluster > 1)
     )
 
 
