@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.program import Result
-from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
-from ck_jax._plan.rows import cpu, tiling as gpu
+from ck_jax._plan.rows import cpu, gpu
 from ck_jax._plan.rows.source import launch_of
 from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep
 from ck_jax._plan.rows.task import Axes, Task, TaskBuilder, reshaped, spanned
@@ -40,7 +39,7 @@ def _goal(result: Result, buffer: Buffer) -> Goal:
 
 
 class Schedule:
-    """Collects the launches and scratch buffers of one plan. With no `first_scratch`, it may use none."""
+    """Collects one plan's launches and scratch buffers; with no `first_scratch`, only launches."""
 
     def __init__(self, name: str, target: Target, first_scratch: int | None) -> None:
         self._name, self._target = name, target
@@ -214,6 +213,7 @@ def _settled_nodes(task: Task, ready: Sequence[int]) -> set[int]:
         if not waiting.isdisjoint(node.args):
             waiting.add(index)
         elif index not in waiting and not settled.isdisjoint(node.args):
-            if task.varies[index].isdisjoint(task.row) and node.op != "block_max":
+            is_per_row = task.varies[index].isdisjoint(task.row) and node.op != "block_max"
+            if is_per_row:
                 settled.add(index)
     return settled

@@ -55,7 +55,8 @@ def _descriptors(
         for s in range(stages.count)
     ]
     inputs = [
-        f"rows::Input<{CPP_TYPES[buffer.dtype]}, rows::Access::{_access(sweep, tiling.vector, buffer)}, "
+        f"rows::Input<{CPP_TYPES[buffer.dtype]}, "
+        f"rows::Access::{_access(sweep, tiling.vector, buffer)}, "
         f"rows::Load::{_load(sweep, tiling, buffer, generic)}, "
         f"{sum(1 << stage for stage, read in enumerate(reads) if k in read):#b}>"
         for k, buffer in enumerate(sweep.operands)
@@ -77,7 +78,7 @@ def _descriptors(
         outputs.append(f"rows::Output<{', '.join(fields)}>")
     reductions = [
         f"rows::Reduction<{_reducer(nodes[i].op, nodes[i].dtype)}, {stages.stage[i] - 1}, "
-        f"{nodes[i].param or 0}>"
+        f"{nodes[i].param or 0!r}>"
         for i in stages.reductions
     ]
     return {"Inputs": _list(inputs), "Outputs": _list(outputs), "Reductions": _list(reductions)}
@@ -160,6 +161,7 @@ def launch_of(
         double_buffers=tiling.double_buffers,
         prefetch=tiling.prefetch,
         keeps_narrow=tiling.keeps_narrow,
+        overlaps=tiling.overlaps,
         backwards=task.repeats and cluster == 1,  # what was read last is still in the cache
     )
     (arguments if generic else constants).update(
@@ -175,5 +177,6 @@ def launch_of(
         block=threads,
         blocks_per_core=tiling.blocks_per_core,
         cluster=cluster,
+        overlaps=tiling.overlaps,
     )
     return replace(launch, block=tiling.threads(arch))

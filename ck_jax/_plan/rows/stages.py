@@ -41,7 +41,7 @@ class Stages:
         return max(self.stage) + 1
 
     def nodes_of(self, stage: int) -> list[int]:
-        """What `stage` computes for its columns. To save registers, it reuses no earlier stage's."""
+        """What `stage` computes for its columns: all of it anew, to save registers."""
         nodes = self.program.nodes
         roots = [node for node in self.outputs if self.stage[node] == stage]
         roots += [nodes[i].args[0] for i in self.reductions if self.stage[i] == stage + 1]
@@ -70,7 +70,7 @@ class Stages:
         for i in (i for i in indices if self.scope[i] == scope):
             node, kind = nodes[i], emit.value_type(nodes[i].dtype)
             if node.op == "input":
-                value = f"row.input(Index<{node.param}>{{}}{place})"
+                value = f"row.input(Index<{node.param!r}>{{}}{place})"
             elif i in self.reductions:
                 value = f"row.reduced(Index<{self.reductions.index(i)}>{{}}{place})"
             elif node.op == "count":
@@ -112,7 +112,10 @@ def _reduce_across(builder: Builder, op: str, dtype: str, x: int) -> int:
         centred = builder.add(Node("sub", dtype, (x, _reduce_across(builder, "mean", dtype, x))))
         x = builder.add(Node("mul", dtype, (centred, centred)))
     total = builder.add(Node("sum", dtype, (x,)))
-    return builder.add(Node("true_divide", dtype, (total, builder.add(Node("count", dtype)))))
+    # The mean of equal values must be that value, to centre them to zero. Squares are not centred.
+    term = builder.nodes[x]
+    divide = "div" if term.op == "mul" and term.args[0] == term.args[1] else "true_divide"
+    return builder.add(Node(divide, dtype, (total, builder.add(Node("count", dtype)))))
 
 
 def stages_of(sweep: Sweep, operand_scopes: Sequence[Scope]) -> Stages:

@@ -90,7 +90,10 @@ class Sweep:
         return [goal for goal in self.goals if self.way(goal) == "down"]
 
     def varies_by_row(self, buffer: Buffer) -> bool:
-        return not self.rows or not set(self.rows).isdisjoint(spanned(buffer.shape))
+        if self.rows:
+            return not set(self.rows).isdisjoint(spanned(buffer.shape))
+        # A single row is treated as one of many, whose gamma and beta would stay.
+        return not self.reductions or buffer in self.task.operands_of(self.reductions)
 
     def varies_by_column(self, shape: tuple[Size, ...]) -> bool:
         return not set(self.columns).isdisjoint(spanned(shape))
@@ -123,17 +126,14 @@ class Sweep:
         The order of a row's sums follows from it, so it does not depend on the rows: only on the
         operands that are reduced, if any are.
         """
-        operands = self.task.operands_of(self.reductions) if self.reductions else self.operands
-        moved = [*operands, *(g.buffer for g in self.goals if g.buffer and not self.reductions)]
-        if not self.reductions:
-            moved = [buffer for buffer in moved if self.varies_by_row(buffer)]
-        widths = [
-            bits(b.dtype) for b in moved if is_float(b.dtype) and self.varies_by_column(b.shape)
-        ]
-        narrowest = min(widths, default=16)
-        # Beside a wider type, half as many keep every access of a wave contiguous.
-        longest = 128 // max(narrowest, 16) if self.reductions else 128 // max([*widths, 16])
-        return math.gcd(max(longest, 2), self.run_length(self.task.shape), *self.task.blocks)
+        if reduced := self.reductions or [g.node for g in self.goals if g.buffer is None]:
+            moved, pick = self.task.operands_of(reduced), min
+        else:  # beside a wider type, fewer elements keep every access of a wave contiguous
+            buffers = (*self.operands, *(goal.buffer for goal in self.goals if goal.buffer))
+            moved, pick = [buffer for buffer in buffers if self.varies_by_row(buffer)], max
+        wide = [b for b in moved if is_float(b.dtype) and self.varies_by_column(b.shape)]
+        longest = 128 // max(pick((bits(buffer.dtype) for buffer in wide), default=16), 16)
+        return math.gcd(longest, self.run_length(self.task.shape), *self.task.blocks)
 
     def cost(self) -> float:
         """A rough time, beyond that of moving each operand once."""

@@ -330,7 +330,12 @@ class Sweep {
 
 template <class Problem>
 CK_DEVICE void sweep(const Problem& problem) {
-  Sweep<Problem>(problem).run();
+  Sweep<Problem> sweep(problem);
+  if constexpr (Problem::overlaps) {
+    release_next_kernel();
+    await_previous_kernel();
+  }
+  sweep.run();
 }
 
 }  // namespace ck::rows

@@ -1,0 +1,184 @@
+"""Chooses a GPU's tiling for a sweep. The figures in the comments are an H100's."""
+
+import math
+from dataclasses import replace
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.rows.sweep import Sweep
+from ck_jax._plan.rows.tiling import GENERIC_THREADS, Target, Tiling, fitted, loaded_words
+from ck_jax._plan.sizes import ceil_div, maximum, minimum, typical
+
+_MAX_THREADS = 1024
+_MAX_CLUSTER = 8
+_MAX_GRID_THREADS = 2**31  # HIP counts them in 32 bits
+
+
+def whole_rows(sweep: Sweep, target: Target) -> Tiling | None:
+    """A tiling that holds each row on chip while it is reduced, if there is one.
+
+    The layout of a row fixes the order of its sums, so the number of rows has no say in it.
+    """
+    arch = target.arch
+    if not isinstance(sweep.width, int):
+        return None
+    if target.generic:
+        return _generic_rows(sweep, sweep.width, arch)
+    vectors, slots = sweep.width // sweep.vector, _wanted_slots(sweep)
+    if len(sweep.reductions) == 1 and vectors <= 512 and sweep.vector > 1:
+        slots = 2  # as fast, and its shorter code starts sooner
+    cluster = 1
+    if arch.family == "hopper" and vectors > slots * (512 if sweep.accumulated else _MAX_THREADS):
+        cluster = min(1 << (ceil_div(vectors, 256 * slots) - 1).bit_length(), _MAX_CLUSTER)
+    for layout in _row_layouts(sweep, ceil_div(vectors, cluster), slots, arch):
+        if cluster > 1 and layout.row_threads < 128:
+            continue
+        layout = replace(layout, segments=cluster, clustered=cluster > 1)
+        if tiling := fitted(sweep, _paced(sweep, layout, arch), target):
+            return _spread(sweep, tiling, arch, persistent=bool(sweep.accumulated))
+    return None
+
+
+def _paced(sweep: Sweep, layout: Tiling, arch: Architecture) -> Tiling:
+    """`layout`, with the way in which whole rows get to its threads."""
+    is_light = not sweep.accumulated and len(sweep.reductions) == 1 and layout.row_threads <= 256
+    layout = replace(layout, keeps_narrow=not is_light)
+    if sweep.accumulated:
+        return _looking_ahead(layout, arch, 1)
+    turns = typical(sweep.task.size(sweep.groups + sweep.rows)) // layout.block_rows
+    if turns <= arch.cores:  # all its time is latency
+        return replace(layout, overlaps=arch.family == "hopper" and not sweep.task.finishing)
+    moving, held = (loaded_words(sweep, layout, by_row=by_row) for by_row in (True, False))
+    if (
+        turns >= 16 * arch.cores
+        and layout.row_threads <= arch.wave_size
+        and held >= 2 * moving > 32
+    ):
+        return replace(layout, depth=2)  # per-sample scale and shift of 1152: 106 us, not 117
+    return layout
+
+
+def _generic_rows(sweep: Sweep, width: int, arch: Architecture) -> Tiling | None:
+    """One of two forms that serve all widths, since they count their threads at run time."""
+    if sweep.accumulated or sweep.groups or sweep.task.blocks:
+        return None
+    operands = sweep.task.operands_of(sweep.reductions)
+    is_wide = any(sweep.vector * bits(buffer.dtype) == 128 for buffer in operands)
+    vector, slots = (sweep.vector, 4) if is_wide else (1, 8)
+    needed = ceil_div(width, vector * slots)
+    threads = next((n for n in _row_thread_counts(sweep, arch) if n >= needed), None)
+    if threads is None or threads > GENERIC_THREADS:
+        return None
+    tiling = Tiling(vector, slots, threads, max(128 // threads, 1), keeps_narrow=True)
+    return replace(_spread(sweep, tiling, arch, persistent=False), loops=True)
+
+
+def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
+    """A tiling for a sweep that needs no row whole."""
+    arch = target.arch
+    vectors = ceil_div(sweep.width, sweep.vector)
+    likely, rows = typical(vectors), typical(sweep.task.size(sweep.rows))
+    slots = _wanted_slots(sweep)
+    gathers = any(sweep.straddles(buffer.shape, sweep.vector) for buffer in sweep.operands)
+    persistent = bool(sweep.accumulated) or ((gathers or sweep.task.repeats) and rows >= slots)
+    ends_a_sum = sweep.task.finishing and bool(sweep.accumulated)
+    if sweep.merges_across:
+        tiling = _row_layouts(sweep, ceil_div(likely, ceil_div(likely, 256 * slots)), slots, arch)[
+            0
+        ]
+        tiling = _looking_ahead(tiling, arch, 1) if persistent else tiling
+    elif ends_a_sum:
+        threads = min(likely, 8)  # narrow, since only the columns can fill the chip
+        tiling = Tiling(sweep.vector, 1, threads, min(512 // threads, ceil_div(rows, 4)), depth=4)
+    elif rows < slots:
+        tiling = Tiling(sweep.vector, min(slots, ceil_div(likely, 256)), min(likely, 256))
+    else:
+        tiling = _down_columns(sweep, likely, rows, arch, persistent)
+    segments = maximum(ceil_div(vectors, tiling.row_threads * tiling.slots), 1)
+    tiling = replace(tiling, segments=segments)
+    tiling = fitted(sweep, tiling, target) or replace(tiling, depth=1, holds=False)
+    if single_chunk:
+        return tiling
+    if ends_a_sum:  # partial results must shrink from launch to launch
+        return replace(tiling, chunks=max(rows // (64 * tiling.block_rows), 1))
+    return _spread(sweep, tiling, arch, persistent)
+
+
+def _down_columns(
+    sweep: Sweep, vectors: int, rows: int, arch: Architecture, persistent: bool
+) -> Tiling:
+    """One vector for each thread, in a block of 128 to 256 threads that leaves few lanes idle."""
+    # A narrow block has fewer partial results to store, and fewer operands to gather.
+    most = 64 if persistent else 256
+    divisors = (n for n in range(most // 2, most + 1) if vectors % n == 0)
+    threads = (
+        next(divisors, ceil_div(vectors, ceil_div(vectors, most))) if vectors > most else vectors
+    )
+    counts = range(ceil_div(128, threads), max(256 // threads, 1) + 1)
+    block_rows = min(counts, key=lambda n: -threads * n % arch.wave_size / (threads * n))
+    tiling = Tiling(sweep.vector, 1, threads, min(block_rows, rows))
+    if not persistent:
+        return replace(tiling, depth=min(_wanted_slots(sweep), 4))
+    if any(goal.op == "variance" for goal in sweep.goals):  # 84 MB: 37 us, and 40 by prefetching
+        return replace(tiling, depth=4, double_buffers=True)
+    if sum(map(sweep.varies_by_row, sweep.operands)) == 1:
+        return _looking_ahead(replace(tiling, depth=2), arch, 1)
+    return _looking_ahead(tiling, arch, 2)
+
+
+def _wanted_slots(sweep: Sweep) -> int:
+    """About 64 bytes in flight for each thread."""
+    operands = sweep.task.operands_of(sweep.reductions) or sweep.operands
+    streams = sum(sweep.varies_by_column(buffer.shape) for buffer in operands)
+    return (4 if streams <= 1 else 2) * (1 if sweep.vector >= 4 else 4 // sweep.vector)
+
+
+def _row_thread_counts(sweep: Sweep, arch: Architecture) -> list[int]:
+    """Rows are merged within a power of two of lanes, or over whole waves."""
+    counts = [2**k for k in range(arch.wave_size.bit_length() - 1)]
+    counts += range(arch.wave_size, _MAX_THREADS + 1, arch.wave_size)
+    lengths = [sweep.task.program.nodes[i].param for i in sweep.reductions]
+    together = max((n // sweep.vector for n in lengths if isinstance(n, int)), default=1)
+    return [count for count in counts if count % together == 0]
+
+
+def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> list[Tiling]:
+    """Ways to lay a row of `vectors` over threads, best first: about `slots` each, and few idle."""
+    block = 128 if sweep.accumulated or vectors > 128 else 256
+
+    def badness(threads: int) -> float:
+        each = ceil_div(vectors, threads)
+        scattered = threads < min(vectors, 16 if sweep.vector > 1 else 32)
+        barrier = 0.25 * (threads > arch.wave_size and sweep.vector > 1)
+        distance = 0.15 * abs(math.log2(each / slots))
+        return each * threads / vectors + distance + scattered + barrier
+
+    return [
+        Tiling(sweep.vector, ceil_div(vectors, n), n, block // n if n <= arch.wave_size else 1)
+        for n in sorted(_row_thread_counts(sweep, arch), key=badness)
+        if ceil_div(vectors, n) <= 2.5 * slots
+    ]
+
+
+def _looking_ahead(tiling: Tiling, arch: Architecture, turns: int) -> Tiling:
+    """A block that loops must have its next rows on their way. AMD has no prefetch instruction."""
+    if arch.vendor == "amd":
+        return replace(tiling, double_buffers=True)
+    return replace(tiling, prefetch=turns)
+
+
+def _spread(sweep: Sweep, tiling: Tiling, arch: Architecture, persistent: bool) -> Tiling:
+    """Deals out the rows: to one wave of blocks that loop, or else to a block for each turn."""
+    turns = ceil_div(sweep.task.size(sweep.rows), tiling.block_rows)
+    others = typical(sweep.task.size(sweep.groups) * tiling.segments)
+    if persistent:
+        blocks = arch.cores * tiling.blocks_per_core
+        if tiling.clustered:  # a cluster stays within one part of the chip, so some room is lost
+            blocks = blocks * 9 // 10
+        # With no partial results to multiply, more and shorter blocks even out the finish.
+        several = 1 if sweep.accumulated else typical(turns) // (16 * tiling.depth)
+        return replace(tiling, chunks=minimum(turns, max(blocks // others, several, 1)))
+    chunks = ceil_div(turns, tiling.depth)
+    most = max(_MAX_GRID_THREADS // (tiling.threads(arch) * others), 1)
+    loops = not isinstance(chunks, int) or chunks > most
+    return replace(tiling, chunks=minimum(chunks, most), loops=loops)
