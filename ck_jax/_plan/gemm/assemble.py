@@ -12,6 +12,8 @@ from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
 from ck_jax._plan.rows import sum_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product
 
+MOST_SPLITS = 65535  # the longest second axis of a grid
+
 _THREADS = 256
 _FINISH_COLUMNS = 128  # of a block that adds up the splits
 _FINISH_ROWS = 8

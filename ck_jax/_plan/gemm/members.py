@@ -10,9 +10,12 @@ from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._fusion.emit import functor
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
+from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
 from ck_jax._plan.sizes import Size
+
+_STATIC_SHARED_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,11 @@ class Members:
             cluster=cluster,
             overlaps=overlaps,
         )
+
+
+def dynamic_bytes(arch: Architecture, shared_bytes: int) -> int:
+    """What a launch must ask for, if its kernel calls `shared<T>()` on a T of this size."""
+    return shared_bytes if arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES else 0
 
 
 def shape_members(problem: GemmProblem) -> Members:

@@ -8,7 +8,7 @@ from functools import partial
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble
-from ck_jax._plan.gemm.members import Members, factor_members, scale_members
+from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
 from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Stream
@@ -20,7 +20,6 @@ _MOST_ROWS = 64
 _MOST_PLAIN_ROWS = 16  # on the H100, cuBLAS led by 2% to 5% at 24 and 32 rows
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
 _RIVALS = 6  # plans for the tuner to race
-_STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
 
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -68,7 +67,6 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
             "shared_bytes": shared_bytes,
         },
     )
-    is_dynamic = arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES
 
     def main_loop(epilogue: Members) -> Launch:
         return (epilogue | members).launch(
@@ -78,7 +76,7 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
             grid=(problem.batch_count * tiles_m * tiles_n * layout.cluster, layout.splits),
             block=threads,
             blocks_per_core=layout.blocks_per_core,
-            shared_bytes=shared_bytes if is_dynamic else 0,
+            shared_bytes=dynamic_bytes(arch, shared_bytes),
             cluster=layout.cluster,
         )
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.assemble import MOST_SPLITS
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
@@ -15,11 +16,11 @@ STORE_RUN = 4  # columns of a thread in the epilogue
 
 # The registers that a lane may use when a core holds so many waves.
 _REGISTERS = {16: 128, 12: 168, 8: 255}
-# Of weights that a lane requests at once. On the H100 twice as many cost 3% to 8%.
+# The weights that a lane requests at once. On the H100, twice as many words cost up to 9%.
 _MOST_WORDS = 32
 _FEWEST_VALUES = 32
+
 _SLAB_BYTES = 64 * 1024  # of a core; the rest of its memory is the cache that loads land in
-_MOST_SPLITS = 65535  # the longest second axis of a grid
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Stream:
             blocks = self.tiles(step, strips) * cluster
             steps = ceil_div(typical(self.problem.k), step.depth)
             if spec.split_k:
-                all_splits = {min(spec.split_k, steps, _MOST_SPLITS)}
+                all_splits = {min(spec.split_k, steps, MOST_SPLITS)}
             else:
                 all_splits = {1, max(min(cores // blocks, steps // 4), 1)}
             for splits, per_core in itertools.product(sorted(all_splits), (1, 2, 3, 4)):
@@ -108,6 +109,7 @@ class Stream:
                     yield layout
 
     def steps(self) -> Iterator[Step]:
+        """Those whose loads are 4 to 16 bytes wide, and that fit the registers."""
         spec, unit, weight_bits = self.problem.spec, self.unit, self.weight_bits
         lines = unit.rows // self.slots
         # A step lies within one block of scales.
@@ -130,27 +132,7 @@ class Stream:
 
     def core_waves(self, step: Step) -> int:
         """How many waves' registers fit one core. None do if a step is too large."""
-        problem, unit = self.problem, self.unit
-        row_tiles, lane_depth = step.tile_m // unit.columns, step.depth // self.k_groups
-        sums = step.tile_m * self.slots * step.lane_columns // self.arch.wave_size
-        weights = step.lane_columns * lane_depth * _held_bits(problem.b[0]) // 32
-        activations = row_tiles * lane_depth * _held_bits(problem.a) // 32
-        registers = 32 + sums + weights + activations + 2 * row_tiles
-        if self.promotes:
-            registers += sums * unit.rows // (self.slots * step.lane_columns)
-        if unit.drops_low_bits:
-            registers += 24  # Hopper's mma.sync widens fp8 in registers
-        if problem.b_scales:
-            registers += step.lane_columns
-        if problem.a_scale:
-            registers += 2 * sums // step.lane_columns
-        if self.arch.vendor == "amd":
-            # Its compiler keeps an address for each load, and widens values long before their use.
-            registers += (
-                weights // 2 if problem.spec.transpose_b else 16 * weights // self.weight_bits // 2
-            )
-            registers += int(step.lane_columns * lane_depth * _widening(problem.b[0], unit.b))
-            registers += int(row_tiles * lane_depth * _widening(problem.a, unit.a))
+        registers = self._registers(step)
         return next((waves for waves, most in _REGISTERS.items() if registers <= most), 0)
 
     def slab_rows(self, layout: Layout) -> int:
@@ -162,6 +144,30 @@ class Stream:
 
     def shared_bytes(self, layout: Layout) -> int:
         return self._fixed_bytes(layout) + self.slab_rows(layout) * self._slab_row_bytes(layout)
+
+    def _registers(self, step: Step) -> float:
+        """An estimate for one lane."""
+        problem, unit, b = self.problem, self.unit, self.problem.b[0]
+        row_tiles, lane_depth = step.tile_m // unit.columns, step.depth // self.k_groups
+        weights, activations = step.lane_columns * lane_depth, row_tiles * lane_depth
+        sum_rows = step.tile_m * self.slots // self.arch.wave_size
+
+        count: float = 32 + 2 * row_tiles + sum_rows * step.lane_columns
+        count += (weights * _held_bits(b) + activations * _held_bits(problem.a)) / 32
+        if self.promotes:
+            count += sum_rows * unit.rows // self.slots
+        if unit.drops_low_bits:
+            count += 24  # Hopper's mma.sync widens fp8 in registers
+        if problem.b_scales:
+            count += step.lane_columns
+        if problem.a_scale:
+            count += 2 * sum_rows
+        if self.arch.vendor == "amd":
+            # Its compiler holds an address for each load, and rearranges and widens values long
+            # before their use.
+            count += weights * (self.weight_bits / 64 if problem.spec.transpose_b else 0.25)
+            count += weights * _widening(b, unit.b) + activations * _widening(problem.a, unit.a)
+        return count
 
     def _fits(self, layout: Layout) -> bool:
         row_threads = self.width(layout.step, layout.strips) // layout.cluster // STORE_RUN

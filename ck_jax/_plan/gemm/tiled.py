@@ -6,16 +6,13 @@ from dataclasses import replace
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.assemble import assemble
-from ck_jax._plan.gemm.members import Members, factor_members, scale_members
+from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble
+from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.tiling import GENERAL_TILE, Tiling, ranked_tilings, stage_bytes, tiling
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
-
-_STATIC_SHARED_BYTES = 48 * 1024  # on NVIDIA; more must be asked for at the launch
-_MOST_SPLITS = 65535  # the longest second axis of a grid
 
 # Bias + exact GELU in tf32 at 32768xKx3072, on an H100: 398 us to XLA's 517 at K = 256, but 925 to
 # 781 at K = 768. With the bias alone, which cuBLAS adds itself, XLA won at every K from 128 on.
@@ -51,7 +48,7 @@ def tiled_plan(
     """The plan for one choice of unit, tiling and number of splits, if a grid can hold it."""
     spec = problem.spec
     threads = tiling.waves_m * tiling.waves_n * arch.wave_size
-    split_depth = ceil_div(ceil_div(problem.k, tiling.k), min(splits, _MOST_SPLITS)) * tiling.k
+    split_depth = ceil_div(ceil_div(problem.k, tiling.k), min(splits, MOST_SPLITS)) * tiling.k
     # Whole tiles may cover K in fewer splits than were asked for.
     used_splits = ceil_div(problem.k, split_depth)
 
@@ -92,7 +89,6 @@ def tiled_plan(
     # HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31.
     if typical(tiles) >= (2**32 // threads if arch.vendor == "amd" else 2**31):
         return None
-    is_dynamic = arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES
 
     def main_loop(epilogue: Members) -> Launch:
         return (epilogue | members).launch(
@@ -102,7 +98,7 @@ def tiled_plan(
             grid=(tiles, used_splits),
             block=threads,
             blocks_per_core=tiling.blocks_per_core,
-            shared_bytes=shared_bytes if is_dynamic else 0,
+            shared_bytes=dynamic_bytes(arch, shared_bytes),
         )
 
     plan = assemble(

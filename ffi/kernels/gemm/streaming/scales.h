@@ -28,8 +28,8 @@ class ColumnScales {
 
  public:
   struct Step {
-    // Scalars stay apart, since packing them would wait for their loads.
     using Stored = typename Scales::Element;
+    // Scales that are loaded singly stay apart, since packing them would wait for their loads.
     Vec<Stored, columns, !Problem::transpose_b && is_packed<Stored, columns>> scales;
 
     CK_DEVICE f32 scaled(f32 sum, int column) const { return sum * convert<f32>(scales[column]); }
