@@ -7,22 +7,23 @@ from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.gemm.streaming_layout import Layout, Stream
 from ck_jax._plan.sizes import ceil_div, typical
 
-_LAUNCH = 1900.0
-_MEMORY_RATE = 24.9  # bytes in a nanosecond, for each core of the chip
-_SHORT_PIECE = 6.9  # bytes lost on each piece of a row that is shorter than a cache line
-_CORE_RATE = 59.0  # the most that one core takes from the L2
-_LATENCY = 850.0
-_DRAIN = 0.0035  # for each byte that a core has in flight at the end
-_ISSUE = 0.23  # of one wave's instruction, with a core's four schedulers busy
-_LOAD_ISSUE = 2.1  # instructions that a load is worth
-_PRODUCT_ISSUE = 2.6  # and a matrix instruction
-_REDUCTION = 0.047  # of one wave's sum
-_STORE = 0.31  # of one block's sum
-_CLUSTER = 56.0
-_CROWDING = 0.015  # clusters of many small blocks land unevenly on the cores
-_OVERLAP = 0.99  # how far the blocks of a core hide each other's reductions
+_LAUNCH = 1200.0
+_MEMORY_RATE = 24.5  # bytes in a nanosecond, for each core of the chip
+_SHORT_PIECE = 6.5  # bytes lost on each piece of a row that is shorter than a cache line
+_CORE_RATE = 71.0  # the most that one core takes from the L2
+_LATENCY = 690.0
+_ROUND = 1200.0  # between one block's last load and the first of the block that replaces it
+_DRAIN = 0.0059  # for each byte that a core has in flight at the end
+_ISSUE = 0.2  # of one wave's instruction, with a core's four schedulers busy
+_LOAD_ISSUE = 2.8  # instructions that a load is worth
+_PRODUCT_ISSUE = 2.8  # and a matrix instruction
+_REDUCTION = 0.067  # of one wave's sum
+_STORE = 0.27  # of one block's sum
+_CLUSTER = 8.0  # for each further block of a cluster
+_CROWDING = 0.013  # clusters of many small blocks land unevenly on the cores
+_OVERLAP = 0.82  # how far the blocks of a core hide each other's reductions
 _FIRST_STEP = 13.0  # of a step's instructions, which arrive cold and which nothing hides
-_SHARPNESS = 4.5  # of the maximum over limits that overlap only in part
+_SHARPNESS = 3.6  # of the maximum over limits that overlap only in part
 
 _CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than two blocks reach
 
@@ -34,6 +35,7 @@ def time(stream: Stream, layout: Layout) -> float:
     blocks = stream.tiles(step, layout.strips) * layout.cluster * layout.splits
     core_blocks = ceil_div(blocks, cores if layout.cluster <= 2 else round(_CLUSTER_CORES * cores))
     resident = min(core_blocks, layout.blocks_per_core)
+    rounds = ceil_div(core_blocks, resident)
     wave_steps = ceil_div(ceil_div(k, step.depth), layout.parts)
     core_steps = core_blocks * layout.waves * k / step.depth / layout.parts
 
@@ -47,7 +49,7 @@ def time(stream: Stream, layout: Layout) -> float:
         stored_bytes * (1 + _SHORT_PIECE / min(piece, 128)) / _MEMORY_RATE / cores,
         core_steps * (weight_bytes + activation_bytes / layout.strips) / _CORE_RATE,
         core_steps * issue,
-        ceil_div(core_blocks, resident) * wave_steps * (_LATENCY + 4 * issue),
+        rounds * (wave_steps * (_LATENCY + 4 * issue) + _ROUND),
     )
     main_loop = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
     sums = core_blocks * layout.strips * rows * strip_columns
@@ -57,7 +59,7 @@ def time(stream: Stream, layout: Layout) -> float:
         + _DRAIN * resident * layout.waves * weight_bytes
         + _FIRST_STEP * issue
         + sums * (_REDUCTION * layout.waves_k + _STORE) / resident**_OVERLAP
-        + _CLUSTER * (layout.cluster > 1)
+        + _CLUSTER * (layout.cluster - 1)
     )
 
 
