@@ -43,11 +43,11 @@ def _paced(sweep: Sweep, layout: Tiling, arch: Architecture) -> Tiling:
     """`layout`, with the way in which whole rows get to its threads."""
     is_light = not sweep.accumulated and len(sweep.reductions) == 1 and layout.row_threads <= 256
     layout = replace(layout, keeps_narrow=not is_light)
+    turns = typical(sweep.task.size(sweep.groups + sweep.rows)) // layout.block_rows
+    if turns >= 16 * arch.cores and layout.slots * sweep.vector <= 4:  # rows of 21: 59 us, not 89
+        layout = replace(layout, depth=2 if sweep.accumulated else 4)
     if sweep.accumulated:
         return _looking_ahead(layout, arch, 1)
-    turns = typical(sweep.task.size(sweep.groups + sweep.rows)) // layout.block_rows
-    if turns <= arch.cores:  # all its time is latency
-        return replace(layout, overlaps=arch.family == "hopper" and not sweep.task.finishing)
     moving, held = (loaded_words(sweep, layout, by_row=by_row) for by_row in (True, False))
     if (
         turns >= 16 * arch.cores
@@ -145,12 +145,15 @@ def _row_thread_counts(sweep: Sweep, arch: Architecture) -> list[int]:
 def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> list[Tiling]:
     """Ways to lay a row of `vectors` over threads, best first: about `slots` each, and few idle."""
     block = 128 if sweep.accumulated or vectors > 128 else 256
+    # Enough threads for a row that their accesses together fill sectors.
+    fewest = min(vectors, 16) if sweep.vector >= 4 else min(vectors // 3, 32 // sweep.vector)
 
     def badness(threads: int) -> float:
         each = ceil_div(vectors, threads)
-        scattered = threads < min(vectors, 16 if sweep.vector > 1 else 32)
+        scattered = threads < fewest
         barrier = 0.25 * (threads > arch.wave_size and sweep.vector > 1)
-        distance = 0.15 * abs(math.log2(each / slots))
+        # A thread with few elements spends its time on what is done once for each row.
+        distance = 0.15 * abs(math.log2(each / slots)) + 0.5 * (each * sweep.vector < 3)
         return each * threads / vectors + distance + scattered + barrier
 
     return [

@@ -6,7 +6,7 @@ from functools import partial
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion import emit
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Argument, Buffer, Launch, Pointer, instantiate
 from ck_jax._plan.rows.indexing import Indexing
@@ -14,7 +14,9 @@ from ck_jax._plan.rows.stages import Scope, Stages, stages_of
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import spanned
 from ck_jax._plan.rows.tiling import GENERIC_THREADS, Tiling
+from ck_jax._plan.sizes import typical
 
+_SMALL = 2**20  # elements
 _MAX_STAGES = 32  # an input's stages are the bits of a word
 _SCOPES = {"uniform": Scope.ROW, "same_element": Scope.VECTOR}
 
@@ -33,9 +35,7 @@ def _load(sweep: Sweep, tiling: Tiling, buffer: Buffer, generic: bool) -> str:
         return "per_row"
     if not sweep.varies_by_row(buffer):
         return "held" if tiling.holds or not sweep.varies_by_column(buffer.shape) else "fetched"
-    # A vector of more than 16 bytes takes two loads, and the cache serves the second.
-    whole = buffer.shape == sweep.task.shape and tiling.vector * bits(buffer.dtype) <= 128
-    return "streamed" if whole else "per_row"
+    return "streamed" if buffer.shape == sweep.task.shape and tiling.looks_ahead else "per_row"
 
 
 def _reducer(op: str, dtype: str) -> str:
@@ -150,6 +150,8 @@ def launch_of(
     cluster = tiling.segments if tiling.clustered and isinstance(tiling.segments, int) else 1
     threads = GENERIC_THREADS if generic else tiling.threads(arch)
     shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
+    # A small launch is all latency, and hides some by starting while the previous one ends.
+    overlaps = arch.family == "hopper" and not generic and typical(task.size(task.axes)) <= _SMALL
     constants.update(
         full_slots=0 if generic else _full_slots(sweep, tiling),
         depth=tiling.depth,
@@ -161,7 +163,7 @@ def launch_of(
         double_buffers=tiling.double_buffers,
         prefetch=tiling.prefetch,
         keeps_narrow=tiling.keeps_narrow,
-        overlaps=tiling.overlaps,
+        overlaps=overlaps,
         backwards=task.repeats and cluster == 1,  # what was read last is still in the cache
     )
     (arguments if generic else constants).update(
@@ -177,6 +179,6 @@ def launch_of(
         block=threads,
         blocks_per_core=tiling.blocks_per_core,
         cluster=cluster,
-        overlaps=tiling.overlaps,
+        overlaps=overlaps,
     )
     return replace(launch, block=tiling.threads(arch))

@@ -36,7 +36,6 @@ class Tiling:
     double_buffers: bool = False  # the next rows wait in registers
     prefetch: int = 0  # or in the L2, this many turns ahead
     keeps_narrow: bool = False  # loaded values are widened at each use, to save registers
-    overlaps: bool = False  # it starts while the previous kernel ends
     blocks_per_core: int = 1
 
     def threads(self, arch: Architecture) -> int:

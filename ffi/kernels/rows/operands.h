@@ -32,10 +32,10 @@ enum class Access {
 
 // When an input is loaded.
 enum class Load {
-  streamed,  // with each row, and never again by anyone: it need not stay in the nearest cache
   per_row,
-  held,     // once: it is the same for every row
-  fetched,  // the same for every row, but registers are short: at each use, from the cache
+  streamed,  // likewise, but asked for ahead, and past the nearest cache
+  held,      // once: it is the same for every row
+  fetched,   // the same for every row, but registers are short: at each use, from the cache
 };
 
 // `stages` has a bit for each stage that reads it.
@@ -96,7 +96,9 @@ struct List {
 
 template <int N, class In, class Problem, class K>
 CK_DEVICE Vec<typename In::Type, N> read(const Problem& problem, K k, const Site& site) {
-  if constexpr (In::access == Access::contiguous && In::load == Load::streamed) {
+  // A vector of more than 16 bytes takes two loads, and the cache serves the second.
+  constexpr bool once = In::load == Load::streamed && N * sizeof(typename In::Type) <= 16;
+  if constexpr (In::access == Access::contiguous && once) {
     return load_vec_once<N>(problem.input(k, site));
   } else if constexpr (In::access == Access::contiguous) {
     return load_vec<N>(problem.input(k, site));
