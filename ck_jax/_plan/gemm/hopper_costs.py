@@ -48,7 +48,7 @@ def is_near_peak(problem: GemmProblem, arch: Architecture, config: Configuration
     """Whether so little is lost to edges, waves and launches that no other kernel can gain much."""
     elements = typical(problem.batch_count * problem.m * problem.n) * config.accumulators
     least = elements * depth_bytes(problem) / STAGE_DEPTH_BYTES * _PRODUCTS / arch.cores
-    return least >= 0.9 * (_time(problem, arch, config) + 2 * _LAUNCH)
+    return config.splits == 1 and least >= 0.925 * (_time(problem, arch, config) + 2 * _LAUNCH)
 
 
 def _suits_types(problem: GemmProblem, tiling: Tiling) -> bool:
@@ -79,35 +79,45 @@ def _splits(problem: GemmProblem, arch: Architecture, tiling: Tiling) -> list[in
 def _time(problem: GemmProblem, arch: Architecture, config: Configuration) -> float:
     tiling, splits = config.tiling, config.splits
     tiles = _tiles(problem, tiling) * splits
-    waves = ceil_div(tiles, arch.cores)
-    busy = tiles / waves
-    sides = typical(problem.m) + typical(problem.n) * config.accumulators
-    factor_bytes = typical(problem.batch_count) * sides * depth_bytes(problem)
-
-    # A step waits for its products or its loads. Tiles under 128 x 256 are bound by the L2.
-    products = tiling.tile_m * tiling.width * _PRODUCTS
-    products *= 1 - _IDLE_GAIN * min(1 - busy / arch.cores, 0.7)
-    loads = tiling.stage_bytes * max(busy / _CACHE_RATE, 1 / _BLOCK_RATE)
-    loads *= 0.85 if config.cluster > 1 else 1
-    has_half_lines = (
-        config.tile_n % 64 and not problem.spec.transpose_b and config.accumulators == 1
-    )
-    loads *= 1.1 if has_half_lines else 1
-    misses = 0.07 if config.band_rows == 1 else 0.13
-    loads *= 1 + misses * min(factor_bytes / 150e6, 1)
-    loop = ceil_div(_steps(problem), splits) * max(products, loads)
-    loop *= 1.03 if config.stages < 4 or has_half_lines else 1
-
+    steps = ceil_div(_steps(problem), splits)
     elements = tiling.tile_m * config.tile_n
     arithmetic = elements * _INSTRUCTION * config.epilogue_length
     stores = elements * _STORE * (1 + sum(config.staging.operand_sizes))
-    if tiling.ping_pong:
+
+    def wave(busy: int) -> float:
+        loop = steps * _step_time(problem, arch, config, busy)
+        if not tiling.ping_pong:
+            return loop + stores + arithmetic
         # Products hide the stores, but little of the arithmetic, which slows them down.
-        exposed = max(0.85 * arithmetic - 4 * elements * _INSTRUCTION, 0)
-        time = waves * (max(loop, stores) + exposed) + stores + arithmetic
-    else:
-        time = waves * (loop + stores + arithmetic)
-    time = max(time, factor_bytes / _MEMORY_RATE + 0.1 * time)
-    if splits > 1:
-        time += _LAUNCH + 2 * 4 * tiles * tiling.tile_m * tiling.width / _MEMORY_RATE
+        return max(loop, stores) + max(0.85 * arithmetic - 4 * elements * _INSTRUCTION, 0)
+
+    full, last = divmod(tiles - 1, arch.cores)
+    time = full * wave(arch.cores) + wave(last + 1) + tiling.ping_pong * (stores + arithmetic)
+    time = max(time, _factor_bytes(problem) / _MEMORY_RATE + 0.1 * time)
+    if splits > 1:  # the sums are written and read, in part from the L2
+        time += _LAUNCH + 1.4 * 4 * tiles * tiling.tile_m * tiling.width / _MEMORY_RATE
     return time
+
+
+def _step_time(problem: GemmProblem, arch: Architecture, config: Configuration, busy: int) -> float:
+    """A stage waits for its products or its loads. Tiles under 128 x 256 are bound by the L2."""
+    tiling = config.tiling
+    products = tiling.tile_m * tiling.width * _PRODUCTS
+    products *= 1 - _IDLE_GAIN * min(1 - busy / arch.cores, 0.7)
+
+    loads = tiling.stage_bytes * max(busy / _CACHE_RATE, 1 / _BLOCK_RATE)
+    loads *= 0.85 if config.cluster > 1 else 1
+    misses = 0.07 if config.band_rows == 1 else 0.13
+    loads *= 1 + misses * min(_factor_bytes(problem) / 150e6, 1)
+    has_half_lines = tiling.width % 64 and not problem.spec.transpose_b
+    loads *= 1.1 if has_half_lines else 1
+
+    # Each of these cost 3 to 4% even where the products take longer than the loads.
+    shares_smaller = config.cluster_m > 1 and tiling.tile_m > tiling.width
+    is_hindered = has_half_lines or shares_smaller or config.stages < 4
+    return max(products, loads) * (1.035 if is_hindered else 1)
+
+
+def _factor_bytes(problem: GemmProblem) -> int:
+    sides = typical(problem.m) + typical(problem.n) * problem.spec.accumulators
+    return typical(problem.batch_count) * sides * depth_bytes(problem)
