@@ -68,7 +68,7 @@ def test_a_forward_allocates_nothing_of_its_input_s_size():
         return ck.layer_norm((x, x), gamma, epilogue=jax.nn.gelu), ck.group_norm(x, 32, gamma)
 
     analysis = jax.jit(norms).lower(x, gamma).compile().memory_analysis()
-    assert analysis.temp_size_in_bytes < x.size / 8
+    assert analysis.temp_size_in_bytes < x.size * x.dtype.itemsize / 8
 
 
 def _gated(ops, x, gamma, gate):

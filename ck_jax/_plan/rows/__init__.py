@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
-from ck_jax._plan.rows import cpu
+from ck_jax._plan.rows import cpu, gpu
 from ck_jax._plan.rows.schedule import Schedule, summing
 from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import Target
@@ -33,7 +33,7 @@ def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
     # Registers are estimated tightly, since occupancy is speed; the compiler has the last word.
     for spare in (0, 24):
         plan = Schedule(name, Target(arch, spare), first_scratch).plan(task)
-        yield replace(plan, unless_it_spills=True)
+        yield replace(plan, unless_it_spills=True, slower_than_xla=gpu.why_slower(task, arch))
     yield Schedule(name, Target(arch, _ALL_REGISTERS), first_scratch).plan(task)
     if task.row:  # for where there is no compiler
         yield Schedule(name, Target(arch, generic=True), first_scratch).plan(task)

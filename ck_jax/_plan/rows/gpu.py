@@ -6,12 +6,23 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.rows.sweep import Sweep
+from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import GENERIC_THREADS, Target, Tiling, fitted, loaded_words
 from ck_jax._plan.sizes import ceil_div, maximum, minimum, typical
 
 _MAX_THREADS = 1024
 _MAX_CLUSTER = 8
 _MAX_GRID_THREADS = 2**31  # HIP counts them in 32 bits
+
+
+def why_slower(task: Task, arch: Architecture) -> str | None:
+    # What is done once for each row then dominates: at 12 wide, 47 us against XLA's 36.
+    is_short = (
+        bool(task.row) and task.row[-1:] == task.axes[-1:] and typical(task.size(task.row)) <= 16
+    )
+    if arch.vendor == "nvidia" and is_short and not any(r.summed for r in task.program.results):
+        return "XLA is faster on rows of 16 elements or fewer"
+    return None
 
 
 def whole_rows(sweep: Sweep, target: Target) -> Tiling | None:
