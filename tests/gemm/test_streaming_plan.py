@@ -26,7 +26,7 @@ def best_plan(case, arch):
         Case(8, 4096, 4096),
         Case(1, 3072, 768),
         Case(32, 4096, 14336, gating="pair"),
-        Case(4, 768, 50257),
+        Case(4, 768, 50257, terms=((1, 50257),)),
         Case(64, 4096, 14336, **INT4),
     ],
     ids=str,

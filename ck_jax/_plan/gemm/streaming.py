@@ -27,9 +27,7 @@ def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     stream = Stream(problem, arch, matrix_unit(problem, arch))
     if not _is_possible(stream) or typical(problem.m) > _most_rows(stream):
         return
-    reason = None
-    if arch.vendor == "nvidia" and problem.is_plain and typical(problem.m) > _MOST_PLAIN_ROWS:
-        reason = f"with nothing to fuse, cuBLAS is faster for more than {_MOST_PLAIN_ROWS} rows"
+    reason = _why_xla_is_faster(stream)
     for layout in heapq.nsmallest(_RIVALS, stream.layouts(), key=partial(time, stream)):
         yield replace(streaming_plan(stream, layout), slower_than_xla=reason, unless_it_spills=True)
 
@@ -102,6 +100,18 @@ def _most_rows(stream: Stream) -> int:
     is_as_stored = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
     is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and stream.problem.spec.transpose_b)
     return 32 if stream.arch.family == "hopper" and is_as_stored and is_readable else _MOST_ROWS
+
+
+def _why_xla_is_faster(stream: Stream) -> str | None:
+    problem = stream.problem
+    b, is_bare = problem.b[0], len(problem.spec.epilogue.nodes) == 1
+    if stream.arch.vendor != "nvidia" or not is_bare or problem.is_scaled:
+        return None
+    if b.alignment == 1 and b.dtype == stream.unit.b:  # H100, 4x768x50257: 38 us to XLA's 35
+        return "XLA is faster on weights whose rows have an odd length, with nothing to fuse"
+    if problem.is_plain and typical(problem.m) > _MOST_PLAIN_ROWS:
+        return f"with nothing to fuse, cuBLAS is faster for more than {_MOST_PLAIN_ROWS} rows"
+    return None
 
 
 def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
