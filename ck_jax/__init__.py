@@ -9,6 +9,7 @@ from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
 from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.rearrange import column_to_image, image_to_column
+from ck_jax._rules.primitives import export_safety_checks
 from ck_jax._runtime.compilers import CompileError
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "column_to_image",
     "elementwise",
     "explain",
+    "export_safety_checks",
     "gemm",
     "gemms_saveable",
     "group_norm",

@@ -17,6 +17,7 @@ from ck_jax._fusion.space import Space
 from ck_jax._fusion.split import split
 from ck_jax._fusion.trace import Traced, trace
 from ck_jax._ops import arguments, rounding, rows
+from ck_jax._ops.staging import staged
 
 Prologue = Callable[..., jax.Array] | None
 Epilogue = Callable[[jax.Array], Any] | None
@@ -36,6 +37,7 @@ class NormStats(NamedTuple):
 NormStats.__module__ = "ck_jax"
 
 
+@staged("x", "gamma", "beta")
 def layer_norm(
     x: Any,
     gamma: Any = None,
@@ -73,6 +75,7 @@ def layer_norm(
     return _normalize(x, arrange, options)
 
 
+@staged("x", "gamma")
 def rms_norm(
     x: Any,
     gamma: Any = None,
@@ -94,6 +97,7 @@ def rms_norm(
     return _normalize(x, arrange, options)
 
 
+@staged("x", "gamma", "beta")
 def group_norm(
     x: Any,
     num_groups: int,

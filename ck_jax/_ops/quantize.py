@@ -14,6 +14,7 @@ from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import is_tracing, trace
 from ck_jax._ops import arguments, rounding, rows
 from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.staging import staged
 from ck_jax._rules.autodiff import forward_only
 
 _TYPES = ("int8", "int4", *dtypes.FP8_TYPES)
@@ -23,6 +24,7 @@ _NO_DERIVATIVE = (
 )
 
 
+@staged("x")
 def quantize(x: Any, dtype: Any, *, axis: Any = -1, block: int | None = None) -> Quantized:
     """`x` as narrow values and float32 scales, with `scale = max|x| / max(dtype)`.
 

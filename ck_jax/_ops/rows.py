@@ -18,7 +18,7 @@ from ck_jax._fusion import dtypes
 from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.interpret import interpret
 from ck_jax._fusion.linearize import Arrays, LinearMap, linearize
-from ck_jax._fusion.program import Program
+from ck_jax._fusion.program import Program, Result
 from ck_jax._fusion.round_trips import without_round_trips
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.split import Region, split
@@ -29,7 +29,7 @@ from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._rules.autodiff import Derivative, differentiable
 from ck_jax._rules.operation import Labels, Operation, ResultType, Shape, Signature
 from ck_jax._rules.primitives import bind
-from ck_jax._rules.sharding import conform
+from ck_jax._rules.sharding import conform, defers_sums
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,10 @@ def run(
     `report` hears of each obstacle: `backend.fall_back` in a forward, `backend.note` otherwise.
     """
     inputs = [*args, *traced.captured]
-    if 0 in space.shape:
+    has_partial_sums = any(defers_sums(value.aval) for value in traced.function.inputs)
+    if has_partial_sums:
+        report("there is no kernel for reduced or unreduced mesh axes")
+    if has_partial_sums or 0 in space.shape:
         return jax.tree.unflatten(traced.tree, traced.function(*inputs))
     parts = split(traced.function, space, len(args))
     for obstacle in parts.obstacles:
@@ -137,8 +140,28 @@ def _launch(region: Region, backend: Backend, *leaves: jax.Array) -> Arrays:
     space = region.space
     kind = Norm if space.row else Elementwise
     operation = kind(flat.program, tuple((axis, space.shape[axis]) for axis in space.row))
-    outputs = flat.outputs(bind(operation, *operands, backend=backend))
+    results = bind(operation, *operands, backend=backend)
+    if space.row:
+        results = [
+            _operand_if_copied(flat.program, result, y, operands)
+            for result, y in zip(flat.program.results, results, strict=True)
+        ]
+    outputs = flat.outputs(results)
     return [conform(y, v.aval) for y, v in zip(outputs, region.function.outputs, strict=True)]
+
+
+def _operand_if_copied(
+    program: Program, result: Result, y: jax.Array, operands: Arrays
+) -> jax.Array:
+    """`y`, or the operand that it repeats, as a lone `return_input` does. Then no copy is stored."""
+    node = program.nodes[result.node]
+    if node.op == "convert" and node.dtype == dtypes.accumulate_type(result.dtype):
+        node = program.nodes[node.args[0]]
+    if node.op != "input" or result.saturate or result.summed or not dtypes.is_float(node.dtype):
+        return y
+    assert isinstance(node.param, int)
+    x = operands[node.param]
+    return x if (x.shape, x.dtype) == (y.shape, y.dtype) else y
 
 
 def _linearize(

@@ -17,8 +17,8 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._rules import sharding
-from ck_jax._rules.operation import Operation
+from ck_jax._rules import partitioning, sharding
+from ck_jax._rules.operation import Operation, Shape
 from ck_jax._runtime import call, tuning
 from ck_jax._runtime.compile import code_object
 from ck_jax._runtime.spills import spills
@@ -84,10 +84,11 @@ def lower(
     try:
         arch = _architecture(ctx, platform, backend)
         if devices > 1 and not partitioned:
-            if not (operation.partitionable or backend.demands_kernel):
+            batch = partitioning.choose_batch(operation, avals, devices)
+            if not (backend.demands_kernel or partitioning.is_cheap(batch, operation, avals)):
                 raise UnsupportedError("XLA partitions it better over Auto axes")
-            if operation.partitionable and (batch := sharding.leading_sizes(operation, avals)):
-                return through(partial(sharding.over_batch, run, operation, batch, devices))
+            if batch is not None:
+                return through(partial(partitioning.over_batch, run, operation, batch))
         operands, results = _buffers(operation, ctx, partitioned, devices)
         plan, code = _choose_plan(operation, operands, results, arch, backend)
     except UnsupportedError as error:
@@ -203,6 +204,13 @@ def _choose_plan(
     raise failure or UnsupportedError(f"there is no kernel for {arch.name}")
 
 
+def _scratch(buffer: Buffer, shapes: Sequence[Shape], partitioned: int) -> Any:
+    """XLA splits scratch too, so each batch element brings what it would need if it were alone."""
+    alone = [(*[1] * partitioned, *shape[partitioned:]) for shape in shapes]
+    shape = (*shapes[0][:partitioned], *(sizes.evaluate(size, alone) for size in buffer.shape))
+    return jax.core.ShapedArray(shape, jnp.dtype(buffer.dtype))
+
+
 def _custom_call(
     ctx: Any,
     values: Sequence[ir.Value],
@@ -214,18 +222,12 @@ def _custom_call(
     partitioned: int,
 ) -> Any:
     shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
-    scratch = [
-        jax.core.ShapedArray(
-            tuple(sizes.evaluate(size, shapes) for size in buffer.shape), jnp.dtype(buffer.dtype)
-        )
-        for buffer in plan.scratch
-    ]
-    results = [*ctx.avals_out, *scratch]
+    results = [*ctx.avals_out, *(_scratch(buffer, shapes, partitioned) for buffer in plan.scratch)]
     extra = {}
     if partitioned:
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(partitioned)})
         if _is_static(results):  # symbolic shapes add operands that the rule would miss
-            rule = sharding.shardy_rule(ctx.avals_in, results, partitioned)
+            rule = partitioning.shardy_rule(ctx.avals_in, results, partitioned)
             extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
     if backend.inquiry is not None:
         extra[INQUIRY_ATTRIBUTE] = mlir.ir_attribute(len(backend.inquiry.calls))

@@ -41,9 +41,9 @@ class Operation(ABC):
     # The primitive is "ck_" + name, and the custom call's target "ck_jax_" + name.
     name: ClassVar[str]
 
-    # Whether, under Auto sharding, each device may run the kernel on its share of the leading
-    # labelled axes, for the price of broadcasting the smaller operands along them.
-    partitionable: ClassVar[bool] = True
+    # Under Auto sharding, operands are broadcast along the axes that devices may split. If that
+    # is costly, only the first operand's first axis is offered, and only if a kernel is demanded.
+    has_large_weights: ClassVar[bool] = False
 
     @abstractmethod
     def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:

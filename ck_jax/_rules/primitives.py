@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.export import DisabledSafetyCheck
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
@@ -25,6 +26,15 @@ def bind(operation: Operation, *operands: jax.Array, backend: Backend) -> list[j
     return _PRIMITIVES[operation.name].bind(
         *operands, operation=operation, backend=backend, partitioned=0
     )
+
+
+def export_safety_checks() -> list[DisabledSafetyCheck]:
+    """What `jax.export.export` must be given as `disabled_checks` for a function with kernels.
+
+    JAX lets only its own custom calls into an export unasked. The export holds native code, and
+    runs wherever ck_jax is imported, with no compiler.
+    """
+    return [DisabledSafetyCheck.custom_call(lowering.target(name)) for name in NAMES]
 
 
 def _abstract_eval(*avals: Any, operation: Operation, **_: Any) -> list[Any]:

@@ -2,10 +2,9 @@
 
 Explicit axes: operands are resharded to agree, and each device runs its shard under `shard_map`.
 Manual axes: a result varies wherever an operand does.
-Auto axes: the leading axes become batch axes of every buffer, which XLA's partitioner may split.
+Auto axes are left to XLA's partitioner; see partitioning.py.
 """
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -37,6 +36,11 @@ def entries(aval: Any) -> tuple[Any, ...]:
 def mesh_of(avals: Sequence[Any]) -> Any:
     meshes = [aval.sharding.mesh for aval in avals]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def defers_sums(aval: Any) -> bool:
+    """Whether the array, or its gradient, holds partial sums that JAX has yet to add up."""
+    return any(x.unreduced or x.reduced for x in (aval.sharding.spec, aval.manual_axis_type))
 
 
 def _placement(signature: Signature, avals: Sequence[Any]) -> dict[Hashable, Any]:
@@ -112,77 +116,6 @@ def per_shard(run: Run, operation: Operation, avals: Sequence[Any]) -> Callable[
         in_specs=tuple(_spec(labels, placement) for labels in signature.operands),
         out_specs=[_spec(result.labels, placement) for result in signature.results],
         check_vma=False,
-    )
-
-
-def leading_sizes(operation: Operation, avals: Sequence[Any]) -> list[Any]:
-    """The sizes of the leading axes that every buffer either spans or broadcasts along."""
-    signature = signature_of(operation, avals)
-    arrays = [(aval.shape, labels) for aval, labels in zip(avals, signature.operands, strict=True)]
-    arrays += [(result.shape, result.labels) for result in signature.results]
-    sizes = []
-    for axis in range(min(len(shape) for shape, _ in arrays)):
-        spanning = {(labels[axis], shape[axis]) for shape, labels in arrays if shape[axis] != 1}
-        label, size = next(iter(spanning), ("any", 1))
-        if len(spanning) > 1 or label is None:
-            break
-        sizes.append(size)
-    while sizes and sizes[-1] == 1:
-        sizes.pop()
-    return sizes
-
-
-def over_batch(
-    run: Run, operation: Operation, sizes: Sequence[Any], devices: int, *operands: jax.Array
-) -> list[jax.Array]:
-    """`operation` with the leading `sizes` made batch axes of every buffer.
-
-    XLA's partitioner needs equal batch axes throughout, so small operands are broadcast and sums
-    come back in parts. To keep those small, the last axis is cut into only as many pieces as could
-    go to different devices: x[B, S, N] becomes [B, d, S / d, N], and gamma[N] becomes [B, d, 1, N].
-    """
-    *outer, last = sizes
-    cut = len(outer)
-    if isinstance(last, int):
-        pieces = math.gcd(last, devices)
-    else:
-        pieces = devices if last % devices == 0 else 1
-    batch = (*outer, pieces)
-
-    def spread(x: jax.Array) -> jax.Array:
-        halves = (1, 1) if x.shape[cut] == 1 else (pieces, last // pieces)
-        x = x.reshape(*x.shape[:cut], *halves, *x.shape[cut + 1 :])
-        return jnp.broadcast_to(x, (*batch, *x.shape[cut + 1 :]))
-
-    expected = signature_of(operation, operands).results
-    local = operation.with_wide_sums(trailing=operands[0].ndim - cut)
-    results = []
-    for y, result in zip(run(local, [*map(spread, operands)], cut + 1), expected, strict=True):
-        if result.summed:
-            y = y.sum([axis for axis in range(cut + 1) if result.shape[axis] == 1])
-        results.append(y.reshape(result.shape).astype(result.dtype))
-    return results
-
-
-def shardy_rule(operands: Sequence[Any], results: Sequence[Any], partitioned: int) -> str:
-    """Shardy's text for: the first `partitioned` axes are shared, and all others stay whole."""
-
-    def factor(index: int) -> str:
-        return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
-
-    sizes = list(operands[0].shape[:partitioned])
-
-    def mapping(aval: Any) -> str:
-        own = range(len(sizes), len(sizes) + aval.ndim - partitioned)
-        sizes.extend(aval.shape[partitioned:])
-        return f"[{', '.join(map(factor, (*range(partitioned), *own)))}]"
-
-    before, after = (", ".join(map(mapping, avals)) for avals in (operands, results))
-    factors = ", ".join(f"{factor(index)}={size}" for index, size in enumerate(sizes))
-    whole = ", ".join(map(factor, range(partitioned, len(sizes))))
-    return (
-        f"#sdy.op_sharding_rule<({before})->({after}) {{{factors}}} "
-        f"need_replication={{{whole}}}, custom>"
     )
 
 

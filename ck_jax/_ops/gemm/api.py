@@ -15,8 +15,10 @@ from ck_jax._ops.gemm.kernel import CHECKPOINT_NAME, Call
 from ck_jax._ops.gemm.operands import product
 from ck_jax._ops.gemm.request import Request
 from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.staging import staged
 
 
+@staged("a", "b", "add_to")
 def gemm(
     a: Any,
     b: Any,

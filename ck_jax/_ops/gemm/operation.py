@@ -25,7 +25,7 @@ class Gemm(Operation):
     spec: GemmSpec
 
     name: ClassVar[str] = "gemm"
-    partitionable: ClassVar[bool] = False
+    has_large_weights: ClassVar[bool] = True
 
     def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
         spec, roles = self.spec, self.spec.by_role(shapes)

@@ -15,6 +15,7 @@ from ck_jax._ops import arguments, rounding
 from ck_jax._ops.gemm import plain
 from ck_jax._ops.gemm.kernel import Call, prepare
 from ck_jax._ops.gemm.operands import Product
+from ck_jax._rules.sharding import defers_sums
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,8 +41,10 @@ class Request:
         if self.backend.name == "xla" or any(0 in x.shape for x in factors):
             return False
         types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in factors]
-        shardings = [self._sharding(), *(aval.sharding for aval in types)]
-        if any(s is not None and (s.spec.unreduced or s.spec.reduced) for s in shardings):
+        wanted = self._sharding()
+        if any(map(defers_sums, types)) or (
+            wanted is not None and (wanted.spec.unreduced or wanted.spec.reduced)
+        ):
             self.backend.fall_back("gemm: there is no kernel for reduced or unreduced mesh axes")
             return False
         return True

@@ -1,0 +1,138 @@
+"""Auto mesh axes, over which XLA splits a call after lowering has seen only its global shape.
+
+XLA can split a custom call along batch axes that all its buffers share. So the operands' leading
+axes become such axes: small operands are broadcast along them, and sums come back in parts. To keep
+both small, the last of those axes is cut into only as many pieces as could go to different devices:
+x[B, S, N] becomes [B, d, S / d, N], and gamma[1, 1, N] becomes [B, d, 1, N].
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ck_jax._rules.operation import Labels, Operation, Shape, Signature
+from ck_jax._rules.sharding import Run, signature_of
+
+# XLA fuses a broadcast or a sum into its own code for free, and ours then moves these bytes twice.
+_MOST_GROWTH = 1.125
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The `outer` leading axes as they are, then a new one: the `pieces` of the axis `label`."""
+
+    outer: Shape
+    label: Hashable
+    pieces: int
+
+    def shape_of(self, shape: Shape, labels: Labels) -> Shape:
+        sizes = zip(shape, labels, strict=True)
+        shares = [size // self.pieces if label == self.label else size for size, label in sizes]
+        return (*self.outer, self.pieces, *shares[len(self.outer) :])
+
+    def spread(self, x: jax.Array, labels: Labels) -> jax.Array:
+        if self.label in labels:
+            at = labels.index(self.label)
+            cut = x.reshape(
+                *x.shape[:at], self.pieces, x.shape[at] // self.pieces, *x.shape[at + 1 :]
+            )
+            y = jnp.moveaxis(cut, at, len(self.outer))
+        else:
+            y = jnp.expand_dims(x, len(self.outer))
+        return jnp.broadcast_to(y, self.shape_of(x.shape, labels))
+
+    def collect(self, y: jax.Array, shape: Shape, labels: Labels) -> jax.Array:
+        """The transpose of `spread`."""
+        count = len(self.outer)
+        parts = [axis for axis in range(count) if shape[axis] != self.outer[axis]]
+        if self.label not in labels:
+            parts.append(count)
+        y = y.sum(parts, keepdims=True) if parts else y
+        at = labels.index(self.label) if self.label in labels else count
+        return jnp.moveaxis(y, count, at).reshape(shape)
+
+
+def _buffers(signature: Signature, avals: Sequence[Any]) -> list[tuple[Shape, Labels, Any]]:
+    operands = zip(avals, signature.operands, strict=True)
+    return [
+        *((aval.shape, labels, aval.dtype) for aval, labels in operands),
+        *((result.shape, result.labels, jnp.dtype(result.dtype)) for result in signature.results),
+    ]
+
+
+def choose_batch(operation: Operation, avals: Sequence[Any], devices: int) -> Batch | None:
+    """The batch axes to give the call, if it has any that devices could share."""
+    buffers = _buffers(signature_of(operation, avals), avals)
+    leading: list[tuple[Any, Hashable]]
+    if operation.has_large_weights:
+        shape, labels, _ = buffers[0]
+        leading = [axis for axis in zip(shape, labels, strict=True) if axis[0] != 1][:1]
+    else:
+        leading = []
+        for axis in range(min(len(shape) for shape, *_ in buffers)):
+            spans = {(shape[axis], labels[axis]) for shape, labels, _ in buffers}
+            spans = {span for span in spans if span[0] != 1}
+            if len(spans) > 1 or any(label is None for _, label in spans):
+                break
+            leading.append(next(iter(spans), (1, None)))
+    while leading and leading[-1][1] is None:
+        leading.pop()
+    if not leading:
+        return None
+    *outer, (last, label) = leading
+    whole = devices if last % devices == 0 else 1
+    pieces = math.gcd(last, devices) if isinstance(last, int) else whole
+    return Batch(tuple(size for size, _ in outer), label, pieces)
+
+
+def is_cheap(batch: Batch | None, operation: Operation, avals: Sequence[Any]) -> bool:
+    """Whether the kernel, with these batch axes, is no worse than what XLA would make."""
+    if operation.has_large_weights:  # which Auto axes may have split in any way
+        return False
+    if batch is None:
+        return True
+    before = after = 0
+    for shape, labels, dtype in _buffers(signature_of(operation, avals), avals):
+        before += dtype.itemsize * math.prod(shape)
+        after += dtype.itemsize * math.prod(batch.shape_of(shape, labels))
+    return not isinstance(before, int) or after <= _MOST_GROWTH * before
+
+
+def over_batch(
+    run: Run, operation: Operation, batch: Batch, *operands: jax.Array
+) -> list[jax.Array]:
+    """`operation`, as a call that XLA may split along the axes of `batch`."""
+    signature, count = signature_of(operation, operands), len(batch.outer)
+    if count or any(batch.label in result.summed for result in signature.results):
+        operation = operation.with_wide_sums(trailing=operands[0].ndim - count)
+    parts = run(operation, [*map(batch.spread, operands, signature.operands)], count + 1)
+    return [
+        batch.collect(y, result.shape, result.labels).astype(result.dtype)
+        for y, result in zip(parts, signature.results, strict=True)
+    ]
+
+
+def shardy_rule(operands: Sequence[Any], results: Sequence[Any], partitioned: int) -> str:
+    """Shardy's text for: the first `partitioned` axes are shared, and all others stay whole."""
+
+    def factor(index: int) -> str:
+        return chr(ord("i") + index) if index < 18 else f"z_{index - 17}"
+
+    sizes = list(operands[0].shape[:partitioned])
+
+    def mapping(aval: Any) -> str:
+        own = range(len(sizes), len(sizes) + aval.ndim - partitioned)
+        sizes.extend(aval.shape[partitioned:])
+        return f"[{', '.join(map(factor, (*range(partitioned), *own)))}]"
+
+    before, after = (", ".join(map(mapping, avals)) for avals in (operands, results))
+    factors = ", ".join(f"{factor(index)}={size}" for index, size in enumerate(sizes))
+    whole = ", ".join(map(factor, range(partitioned, len(sizes))))
+    return (
+        f"#sdy.op_sharding_rule<({before})->({after}) {{{factors}}} "
+        f"need_replication={{{whole}}}, custom>"
+    )
