@@ -28,6 +28,11 @@ std::string unique_path(int descriptor) {
   return path + std::to_string(descriptor);
 }
 
+std::size_t bytes_of(const ffi::AnyBuffer& buffer) {
+  const bool packed = buffer.element_type() == ffi::S4 || buffer.element_type() == ffi::U4;
+  return packed ? (buffer.element_count() + 1) / 2 : buffer.size_bytes();
+}
+
 class HostDriver : public Driver {
  public:
   int current_device() final { return 0; }  // JAX's CPU devices share one address space
@@ -69,9 +74,7 @@ class EmulatedDriver final : public HostDriver {
     std::vector<emulator::Buffer> ranges;
     for (std::size_t i = 0; i < buffers.size(); ++i) {
       const ffi::AnyBuffer buffer = buffers[i];
-      const bool packed = buffer.element_type() == ffi::S4 || buffer.element_type() == ffi::U4;
-      const std::size_t bytes = packed ? (buffer.element_count() + 1) / 2 : buffer.size_bytes();
-      ranges.push_back({buffer.untyped_data(), bytes, i >= buffers.operands.size()});
+      ranges.push_back({buffer.untyped_data(), bytes_of(buffer), i >= buffers.operands.size()});
     }
     return ranges;
   }
@@ -103,6 +106,18 @@ class Tasks {
   std::atomic<std::int64_t> next_ = 0, finished_ = 0;
 };
 
+// XLA allocates results anew for each call, and a large one is often freshly mapped. Its page
+// faults then take several times as long as the kernel: 13 ms for 16 MB on a Zen 3 virtual machine,
+// against 2 ms in huge pages. Many distributions give those only on request.
+void request_huge_pages(const ffi::AnyBuffer& buffer) {
+  constexpr std::uintptr_t huge_page = 2 << 20;
+  const auto start = reinterpret_cast<std::uintptr_t>(buffer.untyped_data());
+  const std::uintptr_t first = (start + huge_page - 1) / huge_page * huge_page;
+  const std::uintptr_t end = (start + bytes_of(buffer)) / huge_page * huge_page;
+  // It is only advice, so a refusal is no error.
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 class NativeDriver final : public HostDriver {
  public:
   bool runs(int, const std::string& target) override {
@@ -114,6 +129,11 @@ class NativeDriver final : public HostDriver {
 
   void* kernel(int, void* library, const Launch& launch) override {
     return symbol(library, launch.name.c_str());
+  }
+
+  void begin(const Queue& queue) override {
+    const Buffers& buffers = queue.buffers;
+    for (auto i = buffers.operands.size(); i < buffers.size(); ++i) request_huge_pages(buffers[i]);
   }
 
   // The caller works too, and then waits only for tasks that are already running. So a busy pool
