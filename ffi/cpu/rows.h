@@ -8,7 +8,9 @@
 
 #pragma once
 
+#include "arch/cpu_runs.h"
 #include "cpu/kernel.h"
+#include "cpu/reducer_array.h"
 #include "kernels/rows/operands.h"
 #include "kernels/rows/reducers.h"
 
@@ -28,22 +30,32 @@ class Rows {
   struct Source {
     static constexpr bool is_gathered = In::access == Access::scattered;
     static constexpr bool is_held = is_gathered && In::load == rows::Load::held;
-    const typename In::Type* piece;
-    typename In::Type gathered[is_held ? capacity : is_gathered ? vector : 1];
+    alignas(64) typename In::Type gathered[is_held ? capacity : is_gathered ? vector : 1];
   };
   template <class Out>
   struct Sink {
-    typename Out::Value piece[vector];
-    Conditional<Out::accumulates, typename Out::Reducer, bool> at[Out::accumulates ? capacity : 1];
+    alignas(64) typename Out::Value piece[vector];
+    ReducerArray<typename Out::Reducer, capacity> sums;
   };
   template <class R>
   struct Reduced {
-    typename R::Reducer lanes[vector];
+    alignas(64) typename R::Reducer lanes[vector];
     typename R::Reducer merged[R::block ? ceil_div(capacity, max(R::block, 1)) : 1];
   };
+  template <class In>
+  using Cursor = const typename In::Type*;
 
  public:
-  CK_DEVICE Rows(const Problem& problem, i64 task) : problem_(problem) {
+  // The task's arrays. Apart from them, the rest of its state can stay in registers: the compiler
+  // could not tell otherwise that a store leaves the cursors alone, and would not vectorise.
+  struct Memory {
+    typename Inputs::template Each<Source> sources;
+    typename Outputs::template Each<Sink> sinks;
+    typename Reductions::template Each<Reduced> reduced;
+  };
+
+  CK_DEVICE Rows(const Problem& problem, Memory& memory, i64 task)
+      : problem_(problem), memory_(memory) {
     site_.segment = task % problem.segments;
     site_.chunk = task / problem.segments % problem.chunks;
     site_.group = task / problem.segments / problem.chunks;
@@ -55,6 +67,11 @@ class Rows {
     Inputs::for_each([&](auto k, auto in) {
       if constexpr (Source<decltype(in)>::is_held) gather(k, 0, columns_);
     });
+    Outputs::for_each([&](auto k, auto out) {
+      if constexpr (decltype(out)::accumulates) {
+        for (int i = 0; i < columns_; ++i) sink(k).sums.set(i, {});
+      }
+    });
     const i64 each = ceil_div(problem_.row_count, problem_.chunks);
     const i64 end = min((site_.chunk + 1) * each, problem_.row_count);
     for (site_.row = site_.chunk * each; site_.row < end; ++site_.row) {
@@ -62,7 +79,7 @@ class Rows {
       problem_.compute(*this);
     }
     Outputs::for_each([&](auto k, auto out) {
-      if constexpr (decltype(out)::accumulates) store_accumulated<decltype(out)>(k);
+      if constexpr (decltype(out)::accumulates) store_sums<decltype(out)>(k);
     });
   }
 
@@ -70,19 +87,13 @@ class Rows {
 
   template <int S, class Body>
   CK_DEVICE void stage(Index<S>, Body&& body) {
-    for_each_ending<S>([](auto& reduced, int) { reduced = {}; });
-    for (int slot = 0; slot * vector < columns_; ++slot) {
-      length_ = min(columns_ - slot * vector, vector);
-      locate<S>(slot * vector);
-      body(slot);
-      Outputs::for_each([&](auto k, auto out) {
-        using Out = decltype(out);
-        if constexpr (Out::stage == S && !Out::accumulates) store_piece<Out>(k, slot * vector);
-      });
-      for_each_ending<S>([&](auto& reduced, int block) {
-        if (block) merge_lanes(reduced.lanes, reduced.merged[slot * vector / block]);
-      });
-    }
+    for_each_ending<S>([](auto& reduced, int) {
+      for (auto& merged : reduced.merged) merged = {};
+    });
+    // Whole pieces have a loop of their own, in which their length is a constant.
+    const int whole = columns_ / vector, rest = columns_ % vector;
+    for (int slot = 0; slot < whole; ++slot) run_piece<S>(body, slot, vector);
+    if (rest > 0) run_piece<S>(body, whole, rest);
     for_each_ending<S>([](auto& reduced, int block) {
       if (!block) merge_lanes(reduced.lanes, reduced.merged[0]);
     });
@@ -102,37 +113,60 @@ class Rows {
 
   template <int K>
   CK_DEVICE auto input(Index<K>, int, int i = 0) const {
-    return get<K>(sources_).piece[i];
+    return get<K>(cursors_)[i];
   }
 
   template <int K, class T>
-  CK_DEVICE void output(Index<K>, int slot, int i, T value) {
-    if constexpr (Outputs::template At<K>::accumulates) {
-      get<K>(sinks_).at[slot * vector + i].add(value, rows_seen_);
+  CK_DEVICE void output(Index<K> k, int slot, int i, T value) {
+    using Out = typename Outputs::template At<K>;
+    if constexpr (Out::accumulates) {
+      auto sum = sink(k).sums[slot * vector + i];
+      sum.add(value, rows_seen_);
+      sink(k).sums.set(slot * vector + i, sum);
     } else {
-      get<K>(sinks_).piece[i] = value;
+      sink(k).piece[i] = value;
     }
   }
 
   template <int K, class T>
   CK_DEVICE void reduce(Index<K>, int, int i, T value) {
-    get<K>(reduced_).lanes[i].add(value);
+    get<K>(memory_.reduced).lanes[i].add(value);
   }
 
   template <int K>
   CK_DEVICE auto reduced(Index<K>, int slot = 0) const {
     constexpr int block = Reductions::template At<K>::block;
-    return get<K>(reduced_).merged[block ? slot * vector / max(block, 1) : 0].result();
+    return get<K>(memory_.reduced).merged[block ? slot * vector / max(block, 1) : 0].result();
   }
 
   CK_DEVICE int count() const { return columns_; }
 
  private:
+  template <int K>
+  CK_DEVICE auto& sink(Index<K>) const {
+    return get<K>(memory_.sinks);
+  }
+
+  template <int stage, class Body>
+  CK_DEVICE void run_piece(Body& body, int slot, int length) {
+    const int first = slot * vector;
+    length_ = length;
+    locate<stage>(first);
+    body(slot);
+    Outputs::for_each([&](auto k, auto out) {
+      using Out = decltype(out);
+      if constexpr (Out::stage == stage && !Out::accumulates) store_piece<Out>(k, first, length);
+    });
+    for_each_ending<stage>([&](auto& reduced, int block) {
+      if (block) merge_lanes(reduced.lanes, reduced.merged[first / block]);
+    });
+  }
+
   template <int stage, class Action>
   CK_DEVICE void for_each_ending(Action&& action) {
     Reductions::for_each([&](auto k, auto r) {
       if constexpr (decltype(r)::stage == stage) {
-        action(get<decltype(k)::value>(reduced_), decltype(r)::block);
+        action(get<decltype(k)::value>(memory_.reduced), decltype(r)::block);
       }
     });
   }
@@ -140,39 +174,46 @@ class Rows {
   // Merges by halving, and leaves the lanes empty.
   template <class Reducer>
   static CK_DEVICE void merge_lanes(Reducer (&lanes)[vector], Reducer& into) {
-    CK_UNROLL
-    for (int half = vector / 2; half > 0; half /= 2) {
-      for (int i = 0; i < half; ++i) lanes[i].merge(lanes[i + half]);
-    }
-    into.merge(lanes[0]);
+    into.merge(halved<vector>(lanes));
     for (Reducer& lane : lanes) lane = {};
   }
 
-  template <class K>
-  CK_DEVICE void gather(K k, int first, int length) {
-    auto& gathered = get<K::value>(sources_).gathered;
+  template <int count, class Reducer>
+  static CK_DEVICE Reducer halved(Reducer* lanes) {
+    if constexpr (count == 1) {
+      return lanes[0];
+    } else {
+      CK_NO_UNROLL  // or GCC unrolls it before it can be vectorised
+      for (int i = 0; i < count / 2; ++i) lanes[i].merge(lanes[i + count / 2]);
+      return halved<count / 2>(lanes);
+    }
+  }
+
+  template <int K>
+  CK_DEVICE void gather(Index<K> k, int first, int length) {
+    auto& gathered = get<K>(memory_.sources).gathered;
     for (int i = 0; i < length; ++i) gathered[i] = *problem_.input(k, site_ + (first + i));
   }
 
+  // Points the cursors of the inputs that `stage` reads at the piece from column `first` on.
   template <int stage>
   CK_DEVICE void locate(int first) {
     Inputs::for_each([&](auto k, auto in) {
       using In = decltype(in);
-      auto& source = get<decltype(k)::value>(sources_);
+      constexpr int K = decltype(k)::value;
       if constexpr (In::is_read_in(stage) && Source<In>::is_gathered) {
         if constexpr (!Source<In>::is_held) gather(k, first, length_);
-        source.piece = source.gathered + (Source<In>::is_held ? first : 0);
+        get<K>(cursors_) = get<K>(memory_.sources).gathered + (Source<In>::is_held ? first : 0);
       } else if constexpr (In::is_read_in(stage)) {
-        source.piece = problem_.input(k, site_ + first);
+        get<K>(cursors_) = problem_.input(k, site_ + first);
       }
     });
   }
 
-  template <class Out, class K>
-  CK_DEVICE void store_piece(K k, int first) const {
-    const auto& values = get<K::value>(sinks_).piece;
+  template <class Out, int K>
+  CK_DEVICE void store_piece(Index<K> k, int first, int length) const {
+    const auto& values = sink(k).piece;
     const rows::Site site = site_ + first;
-    const int length = length_;
     auto* to = problem_.output(k, site);
     if constexpr (Out::access != Access::contiguous) {
       for (int i = 0; i < (Out::access == Access::scattered ? length : 1); ++i) {
@@ -187,35 +228,36 @@ class Rows {
           to[i].bits = (low & 15) | (rows::cast_for<Out>(to, values[2 * i + 1]) & 15) << 4;
         }
       } else {
+        int done = 0;
+        if constexpr (!Out::saturates) done = native::narrow_run(values, to, length);
         CK_INDEPENDENT
-        for (int i = 0; i < length; ++i) to[i] = rows::cast_for<Out>(to, values[i]);
+        for (int i = done; i < length; ++i) to[i] = rows::cast_for<Out>(to, values[i]);
       }
     }
   }
 
-  template <class Out, class K>
-  CK_DEVICE void store_accumulated(K k) {
-    auto& sink = get<K::value>(sinks_);
+  template <class Out, int K>
+  CK_DEVICE void store_sums(Index<K> k) {
     for (int first = 0; first < columns_; first += vector) {
-      length_ = min(columns_ - first, vector);
-      for (int i = 0; i < length_; ++i) sink.piece[i] = sink.at[first + i].result();
-      store_piece<Out>(k, first);
+      const int length = min(columns_ - first, vector);
+      for (int i = 0; i < length; ++i) sink(k).piece[i] = sink(k).sums[first + i].result();
+      store_piece<Out>(k, first, length);
     }
   }
 
-  const Problem& problem_;
+  const Problem problem_;  // a copy, which no store can alias
+  Memory& memory_;
   rows::Site site_ = {};
   int columns_;  // how many the segment has
   int length_;   // of the current piece
   int rows_seen_ = 0;
-  typename Inputs::template Each<Source> sources_;
-  typename Outputs::template Each<Sink> sinks_;
-  typename Reductions::template Each<Reduced> reduced_;
+  typename Inputs::template Each<Cursor> cursors_;
 };
 
 template <class Problem>
 CK_DEVICE void sweep_rows(const Problem& problem, i64 task) {
-  Rows<Problem>(problem, task).run();
+  typename Rows<Problem>::Memory memory;
+  Rows<Problem>(problem, memory, task).run();
 }
 
 }  // namespace ck::cpu

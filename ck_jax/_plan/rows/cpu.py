@@ -8,7 +8,7 @@ from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import Target, Tiling
 from ck_jax._plan.sizes import ceil_div, maximum, typical
 
-_PIECE = 128  # columns: enough to pay for starting a vectorised loop
+_PIECE = 64  # columns: enough to pay for starting a vectorised loop
 _SEGMENT = 4096  # columns, where rows need not be whole
 _LONGEST_WHOLE_ROW = 2**18  # beyond it, a row outgrows the L2 and is worth several threads
 _STACK_BYTES = 2**18  # for what a task keeps for every column

@@ -65,6 +65,14 @@ class HostCompiler(_Command):
             tuning = ["-O1", "-nostdinc", "-ffp-contract=off"]
         else:
             tuning = ["-O3", f"-march={target}", "-fno-math-errno", "-fno-trapping-math"]
+            if "Free Software Foundation" in self.identity:
+                # These passes of GCC's copy code into the arms of selects, and a vector runs both.
+                tuning += [
+                    "-fno-tree-pre",
+                    "-fno-thread-jumps",
+                    "-fno-split-paths",
+                    "-fno-tree-sink",
+                ]
         language = ["-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fvisibility=hidden"]
         output = ["-pipe", "-fPIC", "-shared", "-s"]
         return [*common_options(arch), *tuning, *language, *output, "kernel.cc", "-lm"]
