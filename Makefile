@@ -12,13 +12,17 @@ PLANNERS := $(shell find ck_jax/_plan ck_jax/_fusion ck_jax/_standard.py -name '
 has = $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
   print("yes" * all(map(u.find_spec, sys.argv[1:])))' $(1))
 
-.PHONY: run test lint format clean
+.PHONY: run test test-examples lint format clean
 
 run: $(VENV)/ck_jax.stamp
 	$(BIN)/python -m ck_jax
 
 test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
-	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not hub" $(ARGS)
+
+# Installs PyTorch, and downloads 700 MB of weights from the Hugging Face hub.
+test-examples: $(VENV)/ck_jax.stamp $(VENV)/test.stamp $(VENV)/test-examples.stamp
+	$(BIN)/python -m pytest -m hub tests/examples $(ARGS)
 
 lint: $(VENV)/lint.stamp
 	$(BIN)/ruff check .
@@ -53,7 +57,8 @@ $(VENV)/ck_jax.stamp: $(VENV)/jax.stamp pyproject.toml ffi/CMakeLists.txt $(NATI
 	touch $@
 
 # The dependencies and one extra, read from pyproject.toml so that nothing is built for them.
-$(VENV)/test.stamp $(VENV)/lint.stamp: $(VENV)/%.stamp: $(VENV)/jax.stamp pyproject.toml
+EXTRAS := $(VENV)/test.stamp $(VENV)/test-examples.stamp $(VENV)/lint.stamp
+$(EXTRAS): $(VENV)/%.stamp: $(VENV)/jax.stamp pyproject.toml
 	$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	  print(*p["dependencies"], *p["optional-dependencies"]["$*"], sep="\n")' > $(VENV)/$*.txt
 	$(PIP) install --requirement $(VENV)/$*.txt

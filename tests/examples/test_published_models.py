@@ -1,0 +1,100 @@
+"""The examples with their published weights, against `transformers`: `make test-examples`."""
+
+import functools
+import importlib
+import os
+
+import jax
+import numpy as np
+import pytest
+from support import run
+
+import ck_jax as ck
+
+pytestmark = pytest.mark.hub
+
+PROMPT = "Alan Turing thought that computers would one day"
+
+
+def unavailable(reason):
+    if os.environ.get("CI") == "true":
+        pytest.fail(reason, pytrace=False)
+    pytest.skip(reason)
+
+
+def need(module):
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        unavailable(f"needs {error.name}: run `make test-examples`")
+
+
+def pretrained(kind, name):
+    need("torch")
+    try:
+        return getattr(need("transformers"), kind).from_pretrained(name)
+    except OSError as error:
+        unavailable(f"needs {name} from the Hugging Face hub: {error}")
+
+
+@pytest.fixture(autouse=True)
+def native_backend():
+    """What a user gets by default. Whole models are too large to emulate."""
+    with ck.backend("auto"), jax.default_matmul_precision("highest"):
+        yield
+
+
+def assert_same_logits(actual, expected):
+    expected = expected.detach().numpy()
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-5 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(("weights", "error"), [("float32", 0), ("int8", 0.03), ("int4", 0.12)])
+def test_gpt2_has_the_logits_and_the_text_of_transformers(weights, error, capsys):
+    gpt2, torch = need("examples.gpt2"), need("torch")
+    theirs, tokenizer = (pretrained(k, gpt2.MODEL) for k in ("GPT2LMHeadModel", "AutoTokenizer"))
+    config, params = gpt2.load(weights=weights)
+
+    # They get our quantized weights, which must be near the published ones.
+    quantized = {name: w for name, w in params.items() if isinstance(w, ck.Quantized)}
+    assert len(quantized) == (4 * config["n_layer"] if error else 0)
+    for name, w in quantized.items():
+        assert w.values.dtype == weights
+        parameter = theirs.transformer.get_parameter(name)
+        rounded = torch.tensor(np.asarray(w.dequantize()))
+        assert (rounded - parameter).norm() < error * parameter.norm()
+        parameter.data = rounded
+
+    tokens = tokenizer(PROMPT, return_tensors="pt").input_ids
+    cache = gpt2.empty_cache(config, tokens.shape[1])
+    logits, _ = run(functools.partial(gpt2.forward, config), params, tokens[0].numpy(), cache)
+    assert_same_logits(logits, theirs(tokens).logits[0])
+
+    gpt2.main([PROMPT, "--tokens", "12", "--weights", weights])
+    expected = theirs.generate(tokens, max_new_tokens=12, do_sample=False)
+    assert capsys.readouterr().out == tokenizer.decode(expected[0]) + "\n"
+
+
+@pytest.mark.parametrize(("prompt", "count"), [([], 1), ([1] * 6, 3), ([1], -1)])
+def test_gpt2_refuses_what_its_context_cannot_hold(prompt, count):
+    with pytest.raises(ValueError, match="holds 8 in all"):
+        need("examples.gpt2").generate({"n_positions": 8}, {}, prompt, count)
+
+
+def test_vit_has_the_logits_and_the_label_of_transformers(tmp_path, capsys):
+    vit = need("examples.vit")
+    theirs = pretrained("ViTForImageClassification", vit.MODEL)
+    processor = pretrained("ViTImageProcessorPil", vit.MODEL)
+    blotches = np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)
+    image = need("PIL.Image").fromarray(blotches).resize((320, 240))
+    expected = theirs(**processor(image, return_tensors="pt")).logits
+
+    config, params = vit.load()
+    forward = functools.partial(vit.forward, config)
+    pixels = vit.preprocess(config, image)[None]
+    assert_same_logits(run(forward, params, pixels), expected)
+
+    image.save(tmp_path / "image.png")
+    vit.main([str(tmp_path / "image.png")])
+    likeliest = capsys.readouterr().out.splitlines()[0]
+    assert likeliest.endswith(theirs.config.id2label[int(expected.argmax())])
