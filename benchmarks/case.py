@@ -62,6 +62,7 @@ class Suite:
     platform: Literal["gpu", "cpu"] = "gpu"  # where its targets apply
     clock: Literal["device", "wall", "first call"] = "device"
     memory_bound: bool = True  # whether a copy is a fair yardstick
+    reports_memory: bool = False  # whether its table shows each program's peak
     tolerance: float = AGREEMENT
 
 

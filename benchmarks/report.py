@@ -25,6 +25,7 @@ def _cells(row: Result) -> dict[str, str]:
         cells["speedup"] = f"{row.speedup:.2f}x" + (" (XLA)" if row.custom_calls == 0 else "")
     if row.of_copy is not None:
         cells["of copy"] = f"{row.of_copy:.0%}"
+    cells |= {f"{name}, MiB": f"{size / 2**20:.0f}" for name, size in row.peak_bytes.items()}
     cells["target"] = _TARGETS[row.target.kind].format(row.target.value)
     cells["met"] = "failed" if row.error else "yes" if row.met else "no"
     return cells

@@ -23,6 +23,7 @@ class Result:
     of_copy: float | None = None
     kernels: tuple[tuple[str, float], ...] = ()  # our launches, and their microseconds
     temporary_bytes: dict[str, int] = field(default_factory=dict)
+    peak_bytes: dict[str, int] = field(default_factory=dict)  # if the suite reports memory
     custom_calls: int | None = None  # 0: `auto` left all of it to XLA
     error: str | None = None
 

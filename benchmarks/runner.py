@@ -138,6 +138,7 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
     fastest = min(ways, key=lambda way: timings[way].microseconds)
     rivals = {name: timing for name, timing in timings.items() if name not in (*ways, COPY)}
     rivals = {OURS: timings[OURS], PLAIN: timings[fastest], **rivals}
+    both = {OURS: programs.ours, PLAIN: ways[fastest]}
     of_copy = None
     if copy:
         moved = case.moved or size_in_bytes([*case.all_inputs, *programs.ours.out_info])
@@ -148,10 +149,8 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
         microseconds={name: round(timing.microseconds, 2) for name, timing in rivals.items()},
         of_copy=of_copy,
         kernels=timings[OURS].kernels,
-        temporary_bytes={
-            OURS: _temporary_bytes(programs.ours),
-            PLAIN: _temporary_bytes(ways[fastest]),
-        },
+        temporary_bytes={name: _temporary_bytes(program) for name, program in both.items()},
+        peak_bytes={name: _peak_bytes(p) for name, p in both.items() if suite.reports_memory},
         custom_calls=count_calls(programs.ours),
     )
 
@@ -159,3 +158,12 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
 def _temporary_bytes(program: Compiled) -> int:
     analysis = program.memory_analysis()
     return analysis.temp_size_in_bytes if analysis else 0
+
+
+def _peak_bytes(program: Compiled) -> int:
+    """Arguments, results and temporaries, as XLA has laid them out."""
+    analysis = program.memory_analysis()
+    if not analysis:
+        return 0
+    held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes
+    return held - analysis.alias_size_in_bytes + analysis.temp_size_in_bytes

@@ -1,7 +1,7 @@
 """The suites by name. Each module declares the cases of one family of ops."""
 
 from benchmarks.case import Suite
-from benchmarks.suites import blocks, costs, cpu, elementwise, gemm, norm, rearrange
+from benchmarks.suites import blocks, costs, cpu, elementwise, gemm, models, norm, rearrange
 
 SUITES: dict[str, Suite] = {
     "norm": norm.MAIN,
@@ -13,6 +13,7 @@ SUITES: dict[str, Suite] = {
     "gemm-gradients": gemm.WEIGHT_GRADIENTS,
     "gemm-models": gemm.MODELS,
     "blocks": blocks.SUITE,
+    "models": models.SUITE,
     "costs": costs.SUITE,
     "cpu": cpu.SUITE,
 }

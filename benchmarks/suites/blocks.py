@@ -31,7 +31,7 @@ def _mlp_inputs(width: int, hidden: int) -> tuple[Input, ...]:
 
 def _vit(x: Array, gamma: Array, beta: Array, *mlp: Array) -> Array:
     w1, b1, w2, b2 = mlp
-    h = ck.layer_norm(x, gamma, beta)
+    h, x = ck.layer_norm(x, gamma, beta, return_input=True)  # the backward adds both gradients
     return ck.mlp(
         h, w1, w2, activation=lambda acc: _exact_gelu(acc + b1), epilogue=lambda acc: acc + b2 + x
     )
@@ -45,8 +45,9 @@ def _plain_vit(x: Array, gamma: Array, beta: Array, *mlp: Array) -> Array:
 
 def _dit(x: Array, scale: Array, shift: Array, gate: Array, *mlp: Array) -> Array:
     w1, b1, w2, b2 = mlp
+    h, x = ck.layer_norm(x, epilogue=lambda y: modulate(y, scale, shift), return_input=True)
     return ck.mlp(
-        ck.layer_norm(x, epilogue=lambda y: modulate(y, scale, shift)),
+        h,
         w1,
         w2,
         activation=lambda acc: jax.nn.gelu(acc + b1),
@@ -70,7 +71,7 @@ def _unet(norm_and_silu: Function, x: Array, *parameters: Array) -> Array:
 
 
 def _llama(x: Array, gamma: Array, gate: Array, up: Array, down: Array) -> Array:
-    h = ck.rms_norm(x, gamma)
+    h, x = ck.rms_norm(x, gamma, return_input=True)
     return ck.mlp(h, (gate, up), down, activation=swiglu, epilogue=lambda acc: acc + x)
 
 

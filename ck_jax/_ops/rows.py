@@ -153,7 +153,7 @@ def _launch(region: Region, backend: Backend, *leaves: jax.Array) -> Arrays:
 def _operand_if_copied(
     program: Program, result: Result, y: jax.Array, operands: Arrays
 ) -> jax.Array:
-    """`y`, or the operand that it repeats, as a lone `return_input` does. Then no copy is stored."""
+    """`y`, or the operand that it repeats, as a lone `return_input` does: no copy is stored."""
     node = program.nodes[result.node]
     if node.op == "convert" and node.dtype == dtypes.accumulate_type(result.dtype):
         node = program.nodes[node.args[0]]
