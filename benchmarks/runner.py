@@ -127,7 +127,12 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
     turns = itertools.cycle(sets)
 
     def call(program: Function) -> Call:
-        return lambda: program(*next(turns))
+        def queue() -> Any:
+            for _ in range(case.queued - 1):
+                program(*next(turns))
+            return program(*next(turns))
+
+        return queue
 
     ways = {f"way {i}": program for i, program in enumerate(programs.plain)}
     timed: dict[str, Function] = {OURS: programs.ours, **ways, **programs.beside}
@@ -146,7 +151,7 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
     return Result(
         case.name,
         case.target,
-        microseconds={name: round(timing.microseconds, 2) for name, timing in rivals.items()},
+        microseconds={name: round(t.microseconds / case.queued, 2) for name, t in rivals.items()},
         of_copy=of_copy,
         kernels=timings[OURS].kernels,
         temporary_bytes={name: _temporary_bytes(program) for name, program in both.items()},

@@ -168,7 +168,7 @@ def _over_axes(name: str, shape: Shape, axis: tuple[int, ...]) -> Norm:
     )
 
 
-def _chain(norm: Norm, length: int) -> Case:
+def _chain(norm: Norm, length: int, queued: int) -> Case:
     def chained(fn: Function, x: jax.Array, *p: jax.Array) -> jax.Array:
         for _ in range(length):
             # In a model there is other work between two norms, so XLA must not merge them.
@@ -177,11 +177,12 @@ def _chain(norm: Norm, length: int) -> Case:
 
     x, *parameters = norm.inputs
     return Case(
-        f"{length} times {norm.name}",
+        f"{length} times {norm.name}, " + ("waiting for each" if queued == 1 else "pipelined"),
         (x, *(replace(p, scale=0.01) for p in parameters)),  # their powers stay near 1
         functools.partial(chained, norm.ours),
         (functools.partial(chained, norm.plain[0]),),
         speedup(0.9),
+        queued=queued,
     )
 
 
@@ -232,7 +233,7 @@ OTHER_SHAPES = Suite(
 
 CHAIN = Suite(
     "A chain of small norms, by wall time",
-    (_chain(simple("rms", (32, 4096)), 100),),
+    tuple(_chain(simple("rms", (32, 4096)), 100, queued) for queued in (1, 20)),
     clock="wall",
     memory_bound=False,
 )
