@@ -226,7 +226,7 @@ def _custom_call(
     extra = {}
     if partitioned:
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(partitioned)})
-        if _is_static(results):  # symbolic shapes add operands that the rule would miss
+        if _is_static([*ctx.avals_in, *results]):  # Shardy's rules take no symbolic size
             rule = partitioning.shardy_rule(ctx.avals_in, results, partitioned)
             extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
     if backend.inquiry is not None:

@@ -93,10 +93,12 @@ def is_cheap(batch: Batch | None, operation: Operation, avals: Sequence[Any]) ->
     """Whether the kernel, with these batch axes, is no worse than what XLA would make."""
     if operation.has_large_weights:  # which Auto axes may have split in any way
         return False
-    if batch is None:
-        return True
+    buffers = _buffers(signature_of(operation, avals), avals)
+    if batch is None:  # the kernel would gather any axis that XLA could leave split
+        axes = (axis for shape, labels, _ in buffers for axis in zip(shape, labels, strict=True))
+        return all(size == 1 or label is None for size, label in axes)
     before = after = 0
-    for shape, labels, dtype in _buffers(signature_of(operation, avals), avals):
+    for shape, labels, dtype in buffers:
         before += dtype.itemsize * math.prod(shape)
         after += dtype.itemsize * math.prod(batch.shape_of(shape, labels))
     return not isinstance(before, int) or after <= _MOST_GROWTH * before

@@ -1,0 +1,228 @@
+"""Whatever a user's function does, the op gives plain JAX's values and gradients."""
+
+import random
+import time
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from op_table import UNOPTIMIZED, assert_trees_agree, gradient, kernels_in, normalized
+from random_functions import BINARY, UNARY, N, RandomFunction, crossed, random_shape
+from support import random_array
+
+import ck_jax as ck
+from ck_jax._fusion.split import MAX_BUFFERS, MAX_STEPS
+
+FULL = (N, N, N)
+
+
+def plain_groups(x):
+    return normalized(x.reshape(N, 2, N // 2, N), (2, 3), 1e-5).reshape(x.shape)
+
+
+def product(x):
+    return jnp.matmul(x, jnp.cos(x[0]), precision="highest")
+
+
+# Each place for a function `f` of an array `x`: with ck_jax, and in plain JAX.
+HOSTS = {
+    "elementwise": (ck.elementwise, lambda f, x: f(x)),
+    "prologue": (
+        lambda f, x: ck.rms_norm(x, prologue=lambda x: f(x)[0] + x),
+        lambda f, x: normalized(f(x)[0] + x, -1, 1e-6, centred=False),
+    ),
+    "epilogue": (
+        lambda f, x: ck.layer_norm(x, epilogue=f),
+        lambda f, x: f(normalized(x, -1, 1e-5)),
+    ),
+    "epilogue over a middle axis": (
+        lambda f, x: ck.layer_norm(x, axis=1, epilogue=f),
+        lambda f, x: f(normalized(x, 1, 1e-5)),
+    ),
+    "group norm's epilogue": (
+        lambda f, x: ck.group_norm(x, 2, channels_first=True, epilogue=f),
+        lambda f, x: f(plain_groups(x)),
+    ),
+    "gemm's epilogue": (
+        lambda f, x: ck.gemm(x, jnp.cos(x[0]), epilogue=f, precision="highest"),
+        lambda f, x: f(product(x)),
+    ),
+}
+
+
+@pytest.fixture
+def auto(x64):
+    """Small problems are split as ever, and then run in XLA, which compiles faster than a kernel."""
+    with ck.backend("auto"), jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def assert_same_as_plain(host, function, shapes, dtype="float64", transform=lambda f: f):
+    """`function` takes the op's value, and then arrays that it captures. Returns the kernels."""
+    args = [random_array(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+    def outcome(op):
+        fn = transform(lambda x, *captured: op(lambda y: function(y, *captured), x))
+        return lambda *xs: (fn(*xs), gradient(fn)(*xs))
+
+    traced = jax.jit(lambda *xs: [outcome(op)(*xs) for op in HOSTS[host]]).trace(*args)
+    tolerance = 1e-9 if dtype == "float64" else 2e-4
+    assert_trees_agree(*traced.lower().compile(UNOPTIMIZED)(*args), tolerance)
+    return kernels_in(traced)
+
+
+def over_one_argument(position, fn):
+    def run(*args):
+        in_axes = [0 if k == position else None for k in range(len(args))]
+        pairs = (
+            x if axis is None else jnp.stack([x, -x]) for x, axis in zip(args, in_axes, strict=True)
+        )
+        return jax.vmap(fn, in_axes)(*pairs)
+
+    return run
+
+
+def check_random_function(host, seed):
+    rng = random.Random(f"{host} {seed}")
+    own = random_shape(rng) if host == "elementwise" else FULL
+    shapes = [own, random_shape(rng), random_shape(rng, rng.choice((3, 3, 3, 4)))]
+    function = RandomFunction.draw(rng, len(shapes), rng.randint(1, 3))
+    transform = partial(over_one_argument, rng.randrange(3)) if seed % 3 == 2 else lambda f: f
+    print(shapes, function)
+    assert_same_as_plain(host, function, shapes, transform=transform)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("host", HOSTS)
+def test_random_functions(auto, host, seed):
+    check_random_function(host, seed)
+
+
+@pytest.mark.parametrize("host", HOSTS)
+def test_random_elementwise_functions_run_as_kernels(host):
+    rng = random.Random(host)
+    shapes = [FULL, random_shape(rng), random_shape(rng)]
+    function = RandomFunction.draw(rng, len(shapes), 2, tables=(UNARY, BINARY))
+    assert assert_same_as_plain(
+        host, lambda x, *ys: [x * y for y in function(x, *ys)], shapes, "float32"
+    )
+
+
+CORNERS = {
+    "ignores its argument": (lambda y, c: [jnp.sin(c)], (N, N)),
+    "returns its argument twice, and a constant": (lambda y, c: [y, y, jnp.ones(N)], ()),
+    "gives a larger result": (lambda y, c: [jnp.tanh(y) * c], (N, 1, 1, 1)),
+    "adds its own transpose": (lambda y, c: [y * c + y.mT], (N,)),
+    "uses one array along two axes": (lambda y, c: [y * c + c[:, None]], (N,)),
+    "broadcasts a sum along the wrong axis": (lambda y, c: [y * y.sum(-1) + c], (N, 1)),
+    "has a backward that is not elementwise": (lambda y, c: [crossed(y * c)], (N,)),
+}
+
+
+@pytest.mark.parametrize("corner", CORNERS)
+@pytest.mark.parametrize("host", ["epilogue", "gemm's epilogue"])
+def test_corners(auto, host, corner):
+    function, shape = CORNERS[corner]
+    assert_same_as_plain(host, function, [FULL, shape])
+
+
+def operands_of(fn, *args):
+    """The dtype and size of each array that the one kernel of `fn` reads."""
+
+    def find(jaxpr):
+        for eqn in jaxpr.eqns:
+            if "operation" in eqn.params:
+                yield [(v.aval.dtype.name, v.aval.size) for v in eqn.invars]
+            for inner in jax.extend.core.jaxprs_in_params(eqn.params):
+                yield from find(inner)
+
+    (operands,) = find(jax.make_jaxpr(fn)(*args).jaxpr)
+    return operands
+
+
+def test_a_random_mask_enters_as_one_byte_an_element():
+    def dropped(x, key):
+        return ck.rms_norm(x, epilogue=lambda y: y * jax.random.bernoulli(key, 0.9, y.shape))
+
+    found = operands_of(dropped, random_array(FULL), jax.random.key(0))
+    assert [dtype for dtype, size in found if size == N**3] == ["float32", "bool"]
+
+
+def test_casts_and_broadcasts_of_captured_arrays_stay_in_the_kernel():
+    def shifted(x, residual, bias):
+        def epilogue(y):
+            return y + residual.astype(jnp.float32) + jnp.broadcast_to(bias, y.shape)
+
+        return ck.rms_norm(x, epilogue=epilogue)
+
+    args = random_array(FULL), random_array(FULL, "bfloat16"), random_array((N,))
+    found = [operand for operand in operands_of(shifted, *args) if operand[1] > 1]
+    assert found == [("float32", N**3), ("bfloat16", N**3), ("float32", N)]
+
+
+@pytest.mark.parametrize("host", ["elementwise", "epilogue", "gemm's epilogue"])
+def test_a_function_is_traced_anew_when_what_it_captures_changes(auto, host):
+    state, x = {}, random_array(FULL, "float64")
+
+    def function(y):
+        return y * state["factor"]
+
+    ours, plain = HOSTS[host]
+    for state["factor"] in (2.0, 3.0, np.arange(N * 1.0), np.arange(N * 1.0) + 1):
+        assert_trees_agree(ours(function, x), plain(function, x), 1e-9)
+
+
+def test_a_custom_rule_may_read_captured_arrays_and_change_the_value(auto):
+    def function(y, c):
+        @jax.custom_vjp
+        def scaled(y, c):
+            return y * c
+
+        scaled.defvjp(lambda y, c: (y + c, (y, c)), lambda r, g: (g * r[1], (g * r[0]).max((0, 1))))
+        return [scaled(y, c)]
+
+    for host in ("epilogue", "gemm's epilogue"):
+        assert_same_as_plain(host, function, [FULL, (N,)])
+
+
+def test_effects_happen_once(auto):
+    seen = []
+
+    def epilogue(y):
+        jax.debug.callback(seen.append, y)
+        return jnp.tanh(y)
+
+    x = random_array(FULL, "float64")
+    jax.block_until_ready(jax.jit(gradient(partial(ck.layer_norm, epilogue=epilogue)))(x))
+    jax.effects_barrier()
+    assert_trees_agree([np.asarray(y) for y in seen], [normalized(x, -1, 1e-5)], 1e-9)
+
+
+def long_function(y, c):
+    for _ in range(MAX_STEPS):
+        y = jax.lax.neg(y)
+    return [y * c]
+
+
+def wide_function(y, c):
+    return [sum((c[k] for k in range(len(c))), y)]
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"), [(long_function, (N,)), (wide_function, (MAX_BUFFERS, N))]
+)
+@pytest.mark.parametrize("host", ["epilogue", "gemm's epilogue"])
+def test_a_function_beyond_the_limits_falls_back_quickly(host, function, shape):
+    ours, plain = (
+        jax.jit(lambda x, c, op=op: op(lambda y: function(y, c), x)) for op in HOSTS[host]
+    )
+    args = random_array(FULL), random_array(shape)
+    with pytest.raises(ck.UnsupportedError, match=f"no more than {MAX_STEPS} on {MAX_BUFFERS}"):
+        ours.trace(*args)
+    with ck.backend("auto"), jax.default_device(jax.devices("cpu")[0]):
+        start = time.thread_time()
+        ours.trace(*args)
+        assert time.thread_time() - start < 5
+        assert_trees_agree(ours(*args), plain(*args))
