@@ -32,7 +32,8 @@ def _case(name: str, inputs: Sequence[Any], ours: Function, in_jax: Function, ra
 
 
 # ViT-B/16, trained in bfloat16 with float32 parameters. Like DeiT, it puts two tokens before the
-# 196 patches: cuDNN's attention trains only on an even number.
+# 196 patches: cuDNN's attention trains only on an even number. Both sides scan over the layers,
+# with no rematerialization.
 
 _PATCH, _TOKENS, _WIDTH, _HEADS, _DEPTH, _CLASSES = 16, 198, 768, 12, 12, 1000
 

@@ -34,7 +34,7 @@ def _check_example(layer: eqx.Module, given: tuple[int, ...], wanted: tuple[int,
         )
 
 
-def _all_axes(layer: eqx.Module, x: Any, options: dict[str, Any]) -> tuple[int, ...]:
+def _all_axes(layer: Any, x: Any, options: dict[str, Any]) -> tuple[int, ...]:
     shape = _common.normalized_shape(_common.norm_inputs(x), options.get("prologue"))
     _check_example(layer, shape, layer.shape)
     return tuple(range(len(shape)))

@@ -54,6 +54,7 @@ class _Fused(nnx.Module):
 class _Norm(_Fused):
     dtype: Any
     epsilon: float
+    reduction_axes: Any
 
     def __call__(
         self,

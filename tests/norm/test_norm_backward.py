@@ -118,3 +118,17 @@ def test_the_derivative_keeps_the_op_s_backend():
         return jnp.sum(jnp.sin(ck.rms_norm(plain)))
 
     assert len(custom_calls(jax.grad(loss), *arrays_of(SHAPE))) == 2
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_lone_returned_input_is_not_copied_and_its_gradient_is_added_in_the_kernel(dtype):
+    norm = partial(ck.rms_norm, return_input=True)
+
+    def step(x, cotangents):
+        results, pull_back = jax.vjp(norm, x)
+        return results, pull_back(cotangents)
+
+    x = jax.ShapeDtypeStruct(SHAPE, jnp.dtype(dtype))
+    assert len(_result_shapes_of_last_call(norm, x)) == 1
+    assert len(custom_calls(step, x, (x, x))) == 2
+    assert "stablehlo.add" not in jax.jit(step).lower(x, (x, x)).as_text()
