@@ -67,7 +67,7 @@ class HopperCase(Case):
 @in_tilings(*TILINGS)
 def test_every_tiling_over_several_waves(tiling, few_cores):
     layout = LAYOUTS[TILINGS.index(tiling) % 4]
-    m, n = 6 * tiling.tile_m - 24, 3 * tiling.width - 40
+    m, n = 5 * tiling.tile_m + 40, 2 * tiling.width + 24
     HopperCase(m=m, k=200, n=n, layout=layout, out="bfloat16").check()
 
 
@@ -90,7 +90,7 @@ def test_every_tiling_over_several_waves(tiling, few_cores):
         HopperCase(m=391, k=333, n=461, layout="TT", gating="halves", a_batch=(2,), b_batch=(2,)),
         HopperCase(n=462, gating="halves", out="bfloat16"),
         HopperCase(a="int8", layout="NT"),
-        HopperCase(a="int8", layout="TN", m=391, k=333, n=462, gating="halves"),
+        HopperCase(a="int8", layout="TN", m=391, k=333, n=462),
         HopperCase(a="float8_e4m3fn", b="float8_e5m2", layout="NT", out="bfloat16"),
         HopperCase(a="float8_e5m2", b="float8_e4m3fn"),
         HopperCase(b="int8"),

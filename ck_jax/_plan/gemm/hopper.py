@@ -1,5 +1,6 @@
 """Plans Hopper's GEMM kernel, `kernels/gemm/hopper/kernel.h`."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -122,15 +123,18 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
 
 
 def _factor_members(name: str, factor: Factor, extent: int, *, sharers: int) -> Members:
-    """The boxes are those of `StagedOperand` in main_loop.h."""
+    """What `StagedOperand` in main_loop.h needs for tiles of `extent` values of M or N."""
     size = bits(factor.dtype) // 8
-    rows = extent if factor.along_k else STAGE_DEPTH_BYTES // size
-    row_bytes = 128 if factor.along_k or extent * size % 128 == 0 else 64
+    # A box's rows have 128 bytes at most. Small boxes also let the kernel skip a tile's overhang.
+    is_whole = factor.along_k and typical(factor.matrices[0].rows) % extent == 0
+    box = extent if is_whole else math.gcd(extent, 64)
+    rows = box if factor.along_k else STAGE_DEPTH_BYTES // size
+    row_bytes = box * STAGE_DEPTH_BYTES // rows
     maps = [tensor_map(matrix, rows // sharers, row_bytes) for matrix in factor.matrices]
     number = matrix_number(factor.matrices[0])
     return Members(
         arguments=dict(zip((f"{name}_map", f"second_{name}_map"), maps, strict=False)),
-        constants={f"{name}_along_k": factor.along_k},
+        constants={f"{name}_along_k": factor.along_k, f"{name}_box": box},
         types={name.upper(): CPP_TYPES[factor.dtype]},
         code=f"CK_DEVICE int {name}_matrix(u32 batch) const {{ return {number}; }}\n",
     )

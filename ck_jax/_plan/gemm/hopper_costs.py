@@ -26,6 +26,7 @@ _STORE = 1.0 / (128 * 256)
 _INSTRUCTION = 0.6e-3 / 128
 _IDLE_GAIN = 0.3  # the chip is limited by power, so idle multiprocessors speed up the others
 _LAUNCH = 2.0
+_CACHE_BYTES = 40e6
 # Bytes in a microsecond: from memory, from the L2 to all blocks, and to one.
 _MEMORY_RATE = 2.9e6
 _CACHE_RATE = 9.5e6
@@ -94,8 +95,10 @@ def _time(problem: GemmProblem, arch: Architecture, config: Configuration) -> fl
     full, last = divmod(tiles - 1, arch.cores)
     time = full * wave(arch.cores) + wave(last + 1) + tiling.ping_pong * (stores + arithmetic)
     time = max(time, _factor_bytes(problem) / _MEMORY_RATE + 0.1 * time)
-    if splits > 1:  # the sums are written and read, in part from the L2
-        time += _LAUNCH + 1.4 * 4 * tiles * tiling.tile_m * tiling.width / _MEMORY_RATE
+    if splits > 1:
+        partial_bytes = 4 * tiles * tiling.tile_m * tiling.width
+        trips = 1.4 if partial_bytes <= _CACHE_BYTES else 3.0  # they are written, then read
+        time += _LAUNCH + trips * partial_bytes / _MEMORY_RATE
     return time
 
 

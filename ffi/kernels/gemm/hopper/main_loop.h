@@ -10,24 +10,27 @@ namespace ck::hopper {
 
 constexpr int stage_depth_bytes = 128;  // of K, in one stage
 
-// One operand's part of a stage: `Extent` values of M or N. `Sharers` blocks of the cluster need
-// the same part; each copies some rows of every box, for all of them.
-template <class T, int Extent, bool AlongK, int Sharers>
+// One operand's part of a stage: `Extent` values of M or N, in boxes of `BoxExtent`. `Sharers`
+// blocks of the cluster need the same part; each copies some rows of every box, for all of them.
+template <class T, int Extent, int BoxExtent, bool AlongK, int Sharers>
 struct StagedOperand {
   static constexpr int depth = stage_depth_bytes / sizeof(T);
   static constexpr int bytes = Extent * stage_depth_bytes;
-  static constexpr int row_bytes = AlongK || Extent * sizeof(T) % 128 == 0 ? 128 : 64;
-  static constexpr int box_rows = AlongK ? Extent : depth;
-  static constexpr int box_bytes = box_rows * row_bytes;
+  static constexpr int box_bytes = BoxExtent * stage_depth_bytes;
+  static constexpr int box_rows = AlongK ? BoxExtent : depth;
+  static constexpr int row_bytes = box_bytes / box_rows;
 
-  static CK_DEVICE void load(SharedAddress to, const TensorMap& map, int first, int step,
-                             int matrix, int rank, Barrier filled) {
+  // The values from `first` on, of a matrix that has `end`.
+  static CK_DEVICE void load(SharedAddress to, const TensorMap& map, int first, int end, int step,
+                             int matrix, Barrier filled, int rank) {
     const int row = rank % Sharers * (box_rows / Sharers);
     CK_UNROLL
-    for (int box = 0; box < bytes / box_bytes; ++box) {
-      const int across = first + box * int(row_bytes / sizeof(T));
-      const BoxOrigin at = AlongK ? BoxOrigin{step * depth, first + row, matrix}
-                                  : BoxOrigin{across, step * depth + row, matrix};
+    for (int box = 0; box < Extent / BoxExtent; ++box) {
+      // The copy engine makes zeros more slowly than it copies, by 12% of a whole GEMM where tiles
+      // overhang by two boxes. Nothing is stored from beyond the edge, so any values serve there.
+      const int start = box > 0 && first + box * BoxExtent < end ? first + box * BoxExtent : first;
+      const BoxOrigin at = AlongK ? BoxOrigin{step * depth, start + row, matrix}
+                                  : BoxOrigin{start, step * depth + row, matrix};
       load_box<Sharers>(to + box * box_bytes + row * row_bytes, map, at, filled);
     }
   }
@@ -69,8 +72,10 @@ struct MainLoop {
   using Position = RingPosition<Problem::stages>;
 
   // The matrices of a pair lie side by side in a stage, and one instruction multiplies by both.
-  using StagedA = StagedOperand<A, Problem::tile_m, Problem::a_along_k, Problem::cluster_n>;
-  using StagedB = StagedOperand<B, Problem::tile_n, Problem::b_along_k, Problem::cluster_m>;
+  using StagedA =
+      StagedOperand<A, Problem::tile_m, Problem::a_box, Problem::a_along_k, Problem::cluster_n>;
+  using StagedB =
+      StagedOperand<B, Problem::tile_n, Problem::b_box, Problem::b_along_k, Problem::cluster_m>;
 
   static constexpr int cluster_blocks = Scheduler<Problem>::cluster_blocks;
   static constexpr int team = Problem::ping_pong ? 1 : Problem::consumers;  // warpgroups on a tile
@@ -111,11 +116,11 @@ struct MainLoop {
       const Barrier arrived = filled[position.stage];
       emptied[position.stage].wait(position.lap ^ 1);
       arrived.arrive_expecting(stage_bytes);
-      StagedA::load(a, problem.a_map, tile.row, step, a_matrix, rank, arrived);
-      StagedB::load(b, problem.b_map, tile.column, step, b_matrix, rank, arrived);
+      StagedA::load(a, problem.a_map, tile.row, problem.m, step, a_matrix, arrived, rank);
+      StagedB::load(b, problem.b_map, tile.column, problem.n, step, b_matrix, arrived, rank);
       if constexpr (Problem::accumulators == 2) {
-        StagedB::load(b + StagedB::bytes, problem.second_b_map, tile.column, step, b_matrix, rank,
-                      arrived);
+        StagedB::load(b + StagedB::bytes, problem.second_b_map, tile.column, problem.n, step,
+                      b_matrix, arrived, rank);
       }
     }
   }
