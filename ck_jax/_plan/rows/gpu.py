@@ -159,6 +159,8 @@ def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> 
     # Enough threads for a row that their accesses together fill sectors.
     fewest = min(vectors, 16) if sweep.vector >= 4 else min(vectors // 3, 32 // sweep.vector)
 
+    most = 2 if arch.vendor == "amd" and sweep.accumulated else 2.5  # beyond it, they spill
+
     def badness(threads: int) -> float:
         each = ceil_div(vectors, threads)
         scattered = threads < fewest
@@ -170,7 +172,7 @@ def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> 
     return [
         Tiling(sweep.vector, ceil_div(vectors, n), n, block // n if n <= arch.wave_size else 1)
         for n in sorted(_row_thread_counts(sweep, arch), key=badness)
-        if ceil_div(vectors, n) <= 2.5 * slots
+        if ceil_div(vectors, n) <= most * slots
     ]
 
 
