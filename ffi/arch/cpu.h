@@ -29,21 +29,5 @@ CK_DEVICE u32 shuffle(u32 word, int) { return word; }
 CK_DEVICE u32 shuffle_xor(u32 word, int) { return word; }
 CK_DEVICE u32 opaque(u32 word) { return word; }
 
-// Widens as many of `count` values as an instruction can, and says how many. Compilers do not find
-// the instruction for a loop.
-CK_DEVICE int widen_halves(const f16* from, f32* to, int count) {
-  int done = 0;
-#if defined(__F16C__)
-  using Halves = i16 __attribute__((vector_size(16)));
-  for (; done + 8 <= count; done += 8) {
-    Halves halves;
-    __builtin_memcpy(&halves, from + done, sizeof halves);
-    const auto floats = __builtin_ia32_vcvtph2ps256(halves);
-    __builtin_memcpy(to + done, &floats, sizeof floats);
-  }
-#endif
-  return done;
-}
-
 }  // namespace native
 }  // namespace ck

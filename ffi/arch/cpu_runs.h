@@ -6,6 +6,21 @@
 
 namespace ck::native {
 
+// Widens as many of `count` values as an instruction can, and says how many.
+CK_DEVICE int widen_halves(const f16* from, f32* to, int count) {
+  int done = 0;
+#if defined(__F16C__)
+  for (; done + 8 <= count; done += 8) {
+    i16 __attribute__((vector_size(16))) halves;
+    f32 __attribute__((vector_size(32))) floats;
+    __builtin_memcpy(&halves, from + done, sizeof halves);
+    asm("vcvtph2ps %1, %0" : "=x"(floats) : "x"(halves));  // clang 22 has no builtin for it
+    __builtin_memcpy(to + done, &floats, sizeof floats);
+  }
+#endif
+  return done;
+}
+
 // Casts as many of `count` values as it has a quick way for, as `convert` would, and says how many.
 template <class From, class To>
 CK_DEVICE int narrow_run(const From* from, To* to, int count) {

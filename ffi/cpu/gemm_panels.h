@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "arch/cpu_runs.h"
 #include "kernels/gemm/matrix.h"
 
 namespace ck::cpu_gemm {
