@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <cfenv>
 #include <cstring>
 #include <deque>
 #include <memory>
@@ -14,6 +13,7 @@
 
 #include "arch/emulator_interface.h"
 #include "emulator/fiber.h"
+#include "emulator/float_environment.h"
 #include "emulator/shared_memory.h"
 
 namespace ck::emulator {
@@ -33,19 +33,6 @@ struct Stop {
     if (kind == barrier) return "waits at the barrier of line " + std::to_string(detail);
     return "waits in a cross-lane operation on " + std::to_string(detail) + " bytes";
   }
-};
-
-// XLA flushes subnormals to zero in its CPU threads. A GPU does not.
-class DefaultFloatEnvironment {
- public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&saved_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatEnvironment() { std::fesetenv(&saved_); }
-
- private:
-  std::fenv_t saved_;
 };
 
 // Stacks are kept from launch to launch, since mapping them takes longer than most kernels.

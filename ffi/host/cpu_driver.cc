@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "emulator/emulator.h"
+#include "emulator/float_environment.h"
 #include "host/drivers.h"
 #include "host/shared_library.h"
 
@@ -89,6 +90,7 @@ class Tasks {
       : kernel_(kernel), arguments_(arguments), count_(count) {}
 
   void work() {
+    const DefaultFloatEnvironment environment;
     for (std::int64_t task; (task = next_.fetch_add(1, std::memory_order_relaxed)) < count_;) {
       kernel_(arguments_, task);
       finished_.fetch_add(1, std::memory_order_release);
@@ -141,7 +143,7 @@ class NativeDriver final : public HostDriver {
   void launch(const Queue& queue, void* kernel, const Dispatch& dispatch) override {
     const auto function = reinterpret_cast<Tasks::Kernel>(kernel);
     const std::int64_t count = dispatch.grid[0];
-    if (count == 1) return function(dispatch.arguments, 0);
+    if (count == 1) return Tasks(function, dispatch.arguments, 1).work();
     const auto tasks = std::make_shared<Tasks>(function, dispatch.arguments, count);
     const std::int64_t threads = std::min(count, queue.threads->num_threads());
     for (std::int64_t i = 1; i < threads; ++i) queue.threads->Schedule([tasks] { tasks->work(); });
