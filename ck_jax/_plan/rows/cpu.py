@@ -20,6 +20,8 @@ _SMALL = 2**18  # elements, which would not win back the time of a compile
 def why_slower(task: Task) -> str | None:
     if typical(task.size(task.axes)) < _SMALL:
         return "the problem is too small to repay compiling a CPU kernel"
+    if not (task.reductions or task.blocks or any(r.summed for r in task.program.results)):
+        return "on the CPU, XLA already runs a function with no reduction in one vectorised pass"
     return None
 
 

@@ -1,0 +1,76 @@
+"""What `auto` runs on the CPU, and what it needs no compiler for."""
+
+import jax
+import pytest
+
+import ck_jax as ck
+from ck_jax import _standard
+from ck_jax._plan.architectures import CPU
+from ck_jax._rules import lowering
+
+
+def array(*shape, dtype="float32"):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def under_auto(fn, *args):
+    with ck.backend("auto"):
+        return ck.explain(fn, *args, arch="cpu")
+
+
+@pytest.fixture
+def requested(monkeypatch):
+    """The sources whose code lowering asks for. Nothing is compiled."""
+    sources = []
+
+    def record(launch, arch):
+        sources.append(launch.source)
+        return b"code"
+
+    monkeypatch.setattr(lowering, "code_object", record)
+    return sources
+
+
+def fused_norm(x):
+    return ck.rms_norm(x, epilogue=jax.nn.gelu)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x", "reason"),
+    [
+        (fused_norm, array(32, 256), "too small"),
+        (lambda x: ck.elementwise(jax.nn.gelu, x), array(1024, 1024), "no reduction"),
+        (lambda x: ck.gemm(x, x), array(1024, 1024), "faster"),
+    ],
+)
+def test_auto_compiles_nothing_that_would_not_gain(fn, x, reason, requested):
+    (fallback,) = under_auto(fn, x).fallbacks
+    assert reason in fallback
+    assert not requested
+
+
+def test_auto_takes_a_large_norm(requested):
+    report = under_auto(fused_norm, array(1024, 1024))
+    assert (len(report.kernels), report.fallbacks) == (1, [])
+
+
+def test_with_no_compiler_auto_says_why_it_uses_xla(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    report = under_auto(fused_norm, array(1024, 1024))
+    assert not report.kernels
+    assert "need a C++ compiler" in report.fallbacks[0]
+    with pytest.raises(ck.UnsupportedError, match="no-such-compiler"):
+        jax.jit(fused_norm).lower(array(1024, 1024))
+
+
+def test_the_standard_instances_serve_other_shapes(requested):
+    def add_norm(x, gamma):
+        return ck.layer_norm((x, x), gamma, gamma, eps=1e-3, return_input=True)
+
+    for dtype, shape in [("float32", (1024, 4096)), ("bfloat16", (4, 100, 1001))]:
+        x, gamma = array(*shape, dtype=dtype), array(shape[-1], dtype=dtype)
+        for fn in (ck.rms_norm, add_norm):
+            under_auto(fn, x, gamma)
+    under_auto(ck.gemm, array(3, 4096), array(4096, 1001))
+    assert len(requested) == 5
+    assert set(requested) <= {launch.source for launch in _standard.launches(CPU)}
