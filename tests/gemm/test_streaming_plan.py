@@ -60,6 +60,9 @@ def test_other_kernels_take_the_rest(arch, case):
     assert not best_plan(case, arch).launches[0].name.startswith("gemm_streaming")
 
 
-def test_auto_leaves_a_plain_product_of_many_rows_to_cublas():
-    assert "cuBLAS" in best_plan(Case(32, 4096, 4096), "sm_90").slower_than_xla
-    assert best_plan(Case(32, 4096, 4096), "gfx942").slower_than_xla is None
+@pytest.mark.parametrize(
+    "case", [Case(64, 4096, 4096, b="int8"), Case(4, 768, 50257), Case(16, 4096, 128256)], ids=str
+)
+def test_auto_leaves_to_xla_what_it_measured_faster_on(case):
+    assert "XLA is faster" in best_plan(case, "sm_90").slower_than_xla
+    assert best_plan(case, "gfx942").slower_than_xla is None

@@ -1,6 +1,5 @@
 """Plans the GEMM for a few rows, `kernels/gemm/streaming/kernel.h`."""
 
-import heapq
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,15 +10,14 @@ from ck_jax._plan.gemm.assemble import assemble
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
-from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Stream
+from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, typical
 
 _MOST_ROWS = 64
-_MOST_PLAIN_ROWS = 16  # on the H100, cuBLAS led by 2% to 5% at 24 and 32 rows
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
-_RIVALS = 6  # plans for the tuner to race
+_RIVALS = 4  # plans for the tuner to race
 
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -28,7 +26,7 @@ def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if not _is_possible(stream) or typical(problem.m) > _most_rows(stream):
         return
     reason = _why_xla_is_faster(stream)
-    for layout in heapq.nsmallest(_RIVALS, stream.layouts(), key=partial(time, stream)):
+    for layout in _rivals(stream):
         yield replace(streaming_plan(stream, layout), slower_than_xla=reason, unless_it_spills=True)
 
 
@@ -105,13 +103,30 @@ def _most_rows(stream: Stream) -> int:
 def _why_xla_is_faster(stream: Stream) -> str | None:
     problem = stream.problem
     b, is_bare = problem.b[0], len(problem.spec.epilogue.nodes) == 1
-    if stream.arch.vendor != "nvidia" or not is_bare or problem.is_scaled:
+    if stream.arch.vendor != "nvidia" or problem.is_scaled or problem.spec.gating:
         return None
-    if b.alignment == 1 and b.dtype == stream.unit.b:  # H100, 4x768x50257: 38 us to XLA's 35
+    # On the H100: 41 us to XLA's 38 at 64x4096x14336 in int8, but 27 to 33 at 32 rows.
+    if bits(b.dtype) == 8 and b.dtype != stream.unit.b and typical(problem.m) > 32:
+        return "XLA is faster on 8-bit weights for more than 32 rows"
+    # 38 us to 35 at 4x768x50257.
+    if is_bare and b.alignment == 1 and b.dtype == stream.unit.b:
         return "XLA is faster on weights whose rows have an odd length, with nothing to fuse"
-    if problem.is_plain and typical(problem.m) > _MOST_PLAIN_ROWS:
-        return f"with nothing to fuse, cuBLAS is faster for more than {_MOST_PLAIN_ROWS} rows"
+    # 345 us to 332 at 16x4096x128256.
+    if problem.is_plain and typical(problem.n) > 2**16:
+        return "XLA is faster on so many columns, with nothing to fuse"
     return None
+
+
+def _rivals(stream: Stream) -> list[Layout]:
+    """The best layout for each of the best steps, and then the next best of all.
+
+    Layouts with one step need the same registers, so the first ones stand in if a kernel spills.
+    """
+    ranked = sorted(stream.layouts(), key=partial(time, stream))
+    by_step: dict[Step, Layout] = {}
+    for layout in ranked:
+        by_step.setdefault(layout.step, layout)
+    return list(dict.fromkeys([*list(by_step.values())[:_RIVALS], *ranked[:_RIVALS]]))
 
 
 def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
