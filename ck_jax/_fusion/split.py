@@ -21,7 +21,7 @@ MAX_BUFFERS = 48
 
 @dataclass(frozen=True)
 class Exit:
-    """How a value leaves the kernel: a placed `source`, perhaps summed or thinned out on the way."""
+    """How a value leaves the kernel: a placed `source`, perhaps summed or thinned on the way."""
 
     source: Value
     layout: Layout
@@ -134,9 +134,10 @@ class _Sorter:
         if layout is None:
             return None
         row = self.space.proper(self.space.row)
-        if step.name in steps.REDUCTIONS:
-            if loaded or steps.reduced_axes(step, given[0] or ()) not in (row, ()):
-                return None
+        if step.name in steps.REDUCTIONS and (
+            loaded or steps.reduced_axes(step, given[0] or ()) not in (row, ())
+        ):
+            return None
         return layout if set(axes_of(layout)).union(row) >= set(self.space.axes) else None
 
     def _start_exit(self, step: Step) -> bool:
@@ -179,11 +180,8 @@ class _Sorter:
             layout = self.space.regroup(way.layout, output.shape)
             way = None if layout is None else replace(way, layout=layout)
         elif step.name == "convert_element_type":
-            way = (
-                way
-                if uncast and steps.is_loadable(output) and dtypes.is_float(output.dtype)
-                else None
-            )
+            rounds_once = uncast and steps.is_loadable(output) and dtypes.is_float(output.dtype)
+            way = way if rounds_once else None
         elif step.name not in steps.IDENTITIES:
             way = None
         if way is not None:
@@ -194,6 +192,13 @@ class _Sorter:
         misfit = self._first_misfit(step, {}) or step
         types = ", ".join(f"{value.dtype}{list(value.shape)}" for value in misfit.inputs)
         what = f"{misfit.name.removeprefix('ck_')} of {types}"
+        if misfit.name in steps.REDUCTIONS and not self.space.row:
+            return f"{what} does not fuse: reductions do only in a norm"
+        if misfit.name == "ck_block_max":
+            return (
+                f"{what} does not fuse: quantization blocks do only along a normalized last axis, "
+                f"in powers of two up to {steps.MAX_BLOCK} that divide it if others are normalized"
+            )
         if misfit.name in steps.REDUCTIONS:
             return f"{what} does not fuse: only a float reduction over the normalized axes does"
         if steps.is_pointwise(misfit) or steps.is_broadcast(misfit):

@@ -60,10 +60,15 @@ class Quantized:
 
     @property
     def block(self) -> tuple[int, ...] | None:
-        # Leading ones are not stored, so that `vmap` and `scan` can add and remove axes.
+        # `vmap` and `scan` add and remove axes, but cannot change what is stored here. So leading
+        # ones are left out, and the sizes go to the axes that have fewer scales than values.
         if self._block is None:
             return None
-        return (1,) * (self.ndim - len(self._block)) + self._block
+        sizes = [size for size in self._block if size != 1]
+        shared = [s != n for s, n in zip(self.scale.shape, self.shape, strict=False)]
+        if len(shared) == self.ndim and sum(shared) == len(sizes):
+            return tuple(sizes.pop(0) if is_shared else 1 for is_shared in shared)
+        return ((1,) * self.ndim + self._block)[len(self._block) :]
 
     @property
     def T(self) -> "Quantized":
@@ -72,7 +77,7 @@ class Quantized:
         return Quantized(self.values.T, scale, block, self.dtype)
 
     def aligned_scale(self) -> jax.Array:
-        """`scale` at the rank of `values`. `vmap` leaves a scalar scale with only the batch axes."""
+        """`scale` at the rank of `values`. `vmap` gives a scalar scale only the batch axes."""
         return jax.lax.expand_dims(self.scale, range(self.scale.ndim, self.ndim))
 
     def standing_for(self, dtype: np.dtype) -> "Quantized":
@@ -87,7 +92,8 @@ class Quantized:
         return self.values.astype(jnp.float32) * scale
 
     def __repr__(self) -> str:
-        block = self.block if hasattr(self.values, "shape") else self._block
+        are_arrays = hasattr(self.values, "shape") and hasattr(self.scale, "shape")
+        block = self.block if are_arrays else self._block
         return f"Quantized({self.values!r}, {self.scale!r}, block={block}, dtype={self.dtype})"
 
     def tree_flatten_with_keys(self) -> tuple[Any, Any]:

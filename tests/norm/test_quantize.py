@@ -126,6 +126,12 @@ def test_vmap_of_a_quantizing_norm_is_one_call():
     assert_quantizes(quantized, y, "int8")
 
 
+def test_a_block_that_does_not_fuse_says_which_would():
+    epilogue = partial(ck.quantize, dtype="int8", block=48)
+    with ck.backend("kernel"), pytest.raises(ck.UnsupportedError, match="powers of two up to 1024"):
+        ck.rms_norm(random_array((3, 96)), epilogue=epilogue)
+
+
 def test_quantized_is_a_pytree_that_transposes():
     values, scale = random_array((5, 6), "int8"), random_array((3, 2))
     quantized = ck.Quantized(values, scale, block=(2, 4), dtype=jnp.bfloat16)
@@ -134,6 +140,17 @@ def test_quantized_is_a_pytree_that_transposes():
     assert len(jax.tree.leaves(transposed)) == 2
     assert (transposed.shape, transposed.block, transposed.dtype) == ((6, 5), (4, 2), jnp.bfloat16)
     assert_close(restored, expected.T)
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_blocks_stay_with_their_axes_wherever_vmap_puts_the_batch(axis):
+    values, scale = random_array((4, 4, 4), "int8"), random_array((4, 1, 4))
+    expected = f64(values) * f64(scale)
+    stacked = ck.Quantized(values, scale, block=(1, 4, 1))
+    moved = jax.vmap(lambda q: q, out_axes=axis)(stacked)
+    assert_close(moved.dequantize(), np.moveaxis(expected, 0, axis))
+    fresh = ck.Quantized(moved.values, moved.scale, moved.block)
+    assert_close(jax.vmap(lambda q: q.T.dequantize(), in_axes=axis)(fresh), expected.mT)
 
 
 def test_a_scalar_scale_broadcasts():
