@@ -15,6 +15,11 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._runtime.compilers.base import CompileError, Compiler, common_options, file_identity
 from ck_jax._runtime.sources import Unit, unit
 
+# For native CPU kernels. These passes copy code into the arms of a select, and a vector runs both.
+_GCC_TUNING = ["-fno-tree-pre", "-fno-thread-jumps", "-fno-split-paths", "-fno-tree-sink"]
+# Clang's `flatten` goes one call deep. A stage that stays a call is vectorised at half the width.
+_CLANG_TUNING = ["-mllvm", "-inline-threshold=10000"]
+
 
 def _run(command: Sequence[str], folder: str | None = None) -> str:
     """What the command printed."""
@@ -65,14 +70,7 @@ class HostCompiler(_Command):
             tuning = ["-O1", "-nostdinc", "-ffp-contract=off"]
         else:
             tuning = ["-O3", f"-march={target}", "-fno-math-errno", "-fno-trapping-math"]
-            if "Free Software Foundation" in self.identity:
-                # These passes of GCC's copy code into the arms of selects, and a vector runs both.
-                tuning += [
-                    "-fno-tree-pre",
-                    "-fno-thread-jumps",
-                    "-fno-split-paths",
-                    "-fno-tree-sink",
-                ]
+            tuning += _CLANG_TUNING if "clang version" in self.identity else _GCC_TUNING
         language = ["-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fvisibility=hidden"]
         output = ["-pipe", "-fPIC", "-shared", "-s"]
         return [*common_options(arch), *tuning, *language, *output, "kernel.cc", "-lm"]
