@@ -14,7 +14,7 @@ from ck_jax._fusion.program import REDUCTIONS, Node, Program, Result
 def interpret(
     program: Program, *operands: jax.Array, row: Mapping[int, Any] = {}
 ) -> list[jax.Array]:
-    """The program's results. `row` gives the sizes of the reduced axes, which no operand need span."""
+    """The program's results. `row` has the reduced axes' sizes, which no operand need span."""
     shape = list(jnp.broadcast_shapes(*(x.shape for x in operands)))
     for axis, size in row.items():
         shape[axis] = size

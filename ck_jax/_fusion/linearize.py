@@ -130,7 +130,7 @@ def _restore(kept: jax.Array, computed: jax.Array) -> Arrays:
 def _forward(
     function: Function, active: Sequence[bool], stored: Sequence[Step], *args: jax.Array
 ) -> Arrays:
-    """The results as the user's derivative rules compute them, which need not be as the function does."""
+    """The results as the user's derivative rules give them, which the function's need not be."""
 
     def results_and_kept(*moving: jax.Array) -> tuple[Arrays, Arrays]:
         kept: list[jax.Array] = []

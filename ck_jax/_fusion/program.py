@@ -39,9 +39,7 @@ class Result:
     dtype: str
     saturate: bool = False  # cast as `saturate_cast` does, not as `astype`
     collapsed: tuple[int, ...] = ()  # the axes along which the stored array has size 1
-    summed: tuple[
-        int, ...
-    ] = ()  # those of them to sum over, in the accumulate type, before the cast
+    summed: tuple[int, ...] = ()  # those of them to sum over, before the cast
     step: int = 1  # store only every `step`-th element of the last axis
 
 

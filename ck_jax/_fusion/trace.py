@@ -96,7 +96,7 @@ def type_of(x: Any) -> jax.ShapeDtypeStruct:
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> Traced:
-    """Traces `fn` on flat arrays, or their types. Nested jits are inlined, and dead steps dropped."""
+    """Traces `fn` on flat arrays or their types, inlining nested jits and dropping dead steps."""
     # A fresh function, or JAX would reuse an old trace although what `fn` captures has changed.
     tracer = jax.make_jaxpr(lambda *xs: fn(*xs), return_shape=True)
     types = [x if isinstance(x, jax.ShapeDtypeStruct) else type_of(x) for x in args]

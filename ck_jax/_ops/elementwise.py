@@ -44,7 +44,7 @@ def elementwise(fn: Callable[..., Any], *arrays: Any, out_dtype: Any = None) -> 
 
 def _as_kernel(fn: Callable[..., Any], inputs: list[jax.Array], backend: _backend.Backend) -> Any:
     traced = trace(fn, *inputs)
-    shapes = [value.shape for value in (*traced.function.outputs, *inputs)]
+    shapes = [value.shape for value in traced.function.outputs] + [x.shape for x in inputs]
     empty = [shape for shape in shapes if 0 in shape]
     largest = empty[0] if empty else max(shapes, key=lambda shape: (_rough_size(shape), len(shape)))
     return rows.run(traced, inputs, Space(largest or (1,)), backend, backend.fall_back)

@@ -51,7 +51,7 @@ def layer_norm(
     return_input: bool = False,
     return_stats: bool = False,
 ) -> Any:
-    """`epilogue((h - mean) / sqrt(var + eps) * gamma + beta)` for `h = prologue(*x)`, as one kernel.
+    """`epilogue((h - mean) / sqrt(var + eps) * gamma + beta)` for `h = prologue(*x)`, fused.
 
     Args:
         x: an array, or a tuple of arrays. Floats are widened to float32 (float64 if any is that).
@@ -173,8 +173,8 @@ def _over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> _Arr
             raise ValueError(f"{name} has shape {p.shape}, which does not broadcast to {shape}.")
         if not trailing and p.ndim not in (0, len(shape)):
             raise ValueError(
-                f"{name} has shape {p.shape}, but axis={axis!r} is not the last axes of {shape}, so "
-                f"it is unclear along which it runs. Give it rank {len(shape)}, with sizes of 1."
+                f"{name} has shape {p.shape}, but axis={axis!r} is not the last axes of {shape}, "
+                f"so it is unclear along which it runs. Give it rank {len(shape)}, with sizes of 1."
             )
         return p
 

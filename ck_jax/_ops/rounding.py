@@ -57,7 +57,7 @@ def round_results(results: Any, out_dtype: Any, default: np.dtype) -> Any:
         dtype = default if choice is None else arguments.dtype(choice, "out_dtype")
         return jax.tree.map(lambda y: round_one(y, dtype), subtree, is_leaf=_is_quantized)
 
-    structure = jax.tree.structure(out_dtype, is_leaf=_is_none)
+    structure: Any = jax.tree.structure(out_dtype, is_leaf=_is_none)
     try:
         structure.flatten_up_to(results)
     except ValueError:

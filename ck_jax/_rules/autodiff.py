@@ -55,7 +55,7 @@ def differentiable(
     `linearize(args, active)` gives the results, the residuals and the derivative by the active
     arguments. It must itself be built from differentiable ops, for the higher orders.
     """
-    function = jax.custom_jvp(lambda *args: list(forward(*args)))
+    function: jax.custom_jvp[Arrays] = jax.custom_jvp(lambda *args: list(forward(*args)))
 
     @partial(function.defjvp, symbolic_zeros=True)
     def _(args: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, list[Any]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxlib import _jax
 
@@ -34,7 +34,7 @@ def arrays():
 
 def compile_on_four_devices(axis_type):
     """The step with its rows split four ways, and its arguments."""
-    mesh = jax.make_mesh((4,), ("rows",), (axis_type,))
+    mesh = Mesh(np.array(jax.devices()), ("rows",), axis_types=(axis_type,))
     shardings = [NamedSharding(mesh, spec) for spec in (P("rows"), P(), P())]
     types = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)

@@ -1,6 +1,6 @@
 """Random functions for an op to fuse: mostly elementwise, with steps that confuse axes.
 
-Every axis has one length, so a step that is put in the wrong place still fits, and gives wrong values.
+Every axis has one length, so a misplaced step still fits, and gives wrong values.
 """
 
 import random

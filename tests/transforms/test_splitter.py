@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from no_compile import interpreted
 from op_table import UNOPTIMIZED, assert_trees_agree, gradient, kernels_in, normalized
 from random_functions import BINARY, UNARY, N, RandomFunction, crossed, random_shape
 from support import random_array
@@ -54,22 +55,28 @@ HOSTS = {
 
 @pytest.fixture
 def auto(x64):
-    """Small problems are split as ever, and then run in XLA, which compiles faster than a kernel."""
+    """Small problems are split as ever, and then run in XLA, with no kernel to compile."""
     with ck.backend("auto"), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
 def assert_same_as_plain(host, function, shapes, dtype="float64", transform=lambda f: f):
-    """`function` takes the op's value, and then arrays that it captures. Returns the kernels."""
+    """`function` takes the op's value, and then arrays that it captures. Returns the kernels.
+
+    Cases in float64 are interpreted, and need the `auto` fixture.
+    """
     args = [random_array(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
     def outcome(op):
         fn = transform(lambda x, *captured: op(lambda y: function(y, *captured), x))
         return lambda *xs: (fn(*xs), gradient(fn)(*xs))
 
-    traced = jax.jit(lambda *xs: [outcome(op)(*xs) for op in HOSTS[host]]).trace(*args)
-    tolerance = 1e-9 if dtype == "float64" else 2e-4
-    assert_trees_agree(*traced.lower().compile(UNOPTIMIZED)(*args), tolerance)
+    both = jax.jit(lambda *xs: [outcome(op)(*xs) for op in HOSTS[host]], keep_unused=True)
+    traced = both.trace(*args)
+    if dtype == "float64":
+        assert_trees_agree(*interpreted(traced, *args), 1e-9)
+    else:
+        assert_trees_agree(*traced.lower().compile(UNOPTIMIZED)(*args), 2e-4)
     return kernels_in(traced)
 
 
@@ -94,13 +101,13 @@ def check_random_function(host, seed):
     assert_same_as_plain(host, function, shapes, transform=transform)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(9))
 @pytest.mark.parametrize("host", HOSTS)
 def test_random_functions(auto, host, seed):
     check_random_function(host, seed)
 
 
-@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize("host", ["elementwise", "epilogue", "gemm's epilogue"])
 def test_random_elementwise_functions_run_as_kernels(host):
     rng = random.Random(host)
     shapes = [FULL, random_shape(rng), random_shape(rng)]

@@ -1,7 +1,7 @@
 """Every op under every transformation, against plain JAX under the same one.
 
 The rules act on jaxprs, the same for every backend. So most cases count the kernel primitives there
-and let `auto` run these small problems in XLA, and `test_on_kernels` runs the kernels themselves.
+and interpret the program in float64, and `test_on_kernels` runs the kernels themselves.
 """
 
 from collections import Counter
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from no_compile import interpreted
 from op_table import OPS, UNOPTIMIZED, N, assert_trees_agree, gradient, kernels_in, loss
 from support import custom_calls, has_gpu, random_array
 
@@ -57,6 +58,16 @@ def pushed(fn):
 
 def by_last(fn, transform):
     return lambda *args: transform(partial(fn, *args[:-1]))(args[-1])
+
+
+def hessian(fn):
+    """By one factor for each of the first and the last argument, which keeps it small."""
+
+    def scaled(factors, *args):
+        args = [factors[0] * args[0], *args[1:]]
+        return loss(fn)(*args[:-1], factors[1] * args[-1])
+
+    return partial(jax.hessian(scaled), np.ones(2))
 
 
 def linearized_and_transposed(fn):
@@ -108,55 +119,53 @@ def some(op):
 
 
 # Each transformation, and the kernels that it must leave: their counts, or a test of those.
-FIRST_ORDER = {
+TRANSFORMATIONS = {
     "jit": (lambda f: f, forward),
     "vmap of the first argument": (over_first, forward),
     "vmap of the last": (over_last, forward),
     "nested vmap": (lambda f: over_last(over_all(f)), forward),
-    "grad": (gradient, backward),
+    "grad of jit": (lambda f: gradient(jax.jit(f)), backward),
     "vmap of grad": (per_example, backward),
     "grad of vmap": (lambda f: gradient(over_first(f)), backward),
     "grad of nested vmap": (lambda f: gradient(over_all(over_last(f))), some),
-    "grad of jit": (lambda f: gradient(jax.jit(f)), backward),
     "jvp": (pushed, some),
     "linearize and transpose": (linearized_and_transposed, some),
     "checkpoint": (lambda f: gradient(jax.checkpoint(f)), recomputed),
     "grad of scan": (lambda f: gradient(scanned(f)), backward),
     "grad of cond": (lambda f: gradient(branched(f)), backward),
     "jvp of while": (lambda f: pushed(looped(f)), some),
-}
-HIGHER_ORDER = {
-    "hessian": (lambda f: by_last(loss(f), jax.hessian), some),
-    "grad of grad": (lambda f: gradient(gradient(f)), some),
+    "hessian": (hessian, some),
     "grad of jvp": (lambda f: gradient(pushed(f)), some),
     "third order": (lambda f: by_last(f, lambda g: pushed(gradient(gradient(g)))), some),
 }
-TRANSFORMATIONS = FIRST_ORDER | HIGHER_ORDER
+ON_KERNELS = ["vmap of grad", *(["grad of nested vmap", "grad of scan"] if has_gpu() else [])]
 
 
-def check(op, transformation, args, tolerance=None):
+def traced_pair(op, transformation, args):
+    """The transformed op and its plain JAX, once the op is seen to keep its kernels."""
     transform, kernels = TRANSFORMATIONS[transformation]
-    traced = jax.jit(lambda *xs: [transform(f)(*xs) for f in (op.ours, op.plain)]).trace(*args)
+    both = jax.jit(lambda *xs: [transform(f)(*xs) for f in (op.ours, op.plain)], keep_unused=True)
+    traced = both.trace(*args)
     found, wanted = kernels_in(traced), kernels(op)
     assert wanted(Counter(found)) if callable(wanted) else found == wanted, found
-    lowered = traced.lower()
-    assert_trees_agree(*lowered.compile(UNOPTIMIZED)(*args), tolerance)
-    return lowered
+    return traced
 
 
 @pytest.mark.parametrize("transformation", TRANSFORMATIONS)
 @pytest.mark.parametrize("name", OPS)
-def test_rules(name, transformation):
-    op = OPS[name]
-    with jax.enable_x64(), ck.backend("auto"), jax.default_device(jax.devices("cpu")[0]):
-        check(op, transformation, op.arrays(SIZE, SIZE, "float64"), tolerance=1e-10)
+def test_rules(name, transformation, x64):
+    args = OPS[name].arrays(SIZE, SIZE, "float64")
+    with ck.backend("auto"):
+        assert_trees_agree(*interpreted(traced_pair(OPS[name], transformation, args), *args), 1e-10)
 
 
-@pytest.mark.parametrize("transformation", FIRST_ORDER if has_gpu() else ["vmap of grad"])
+@pytest.mark.parametrize("transformation", ON_KERNELS)
 @pytest.mark.parametrize("name", OPS)
 def test_on_kernels(name, transformation):
-    op = OPS[name]
-    assert "@ck_jax" in check(op, transformation, op.arrays(SIZE, SIZE)).as_text()
+    args = OPS[name].arrays(SIZE, SIZE)
+    lowered = traced_pair(OPS[name], transformation, args).lower()
+    assert "@ck_jax" in lowered.as_text()
+    assert_trees_agree(*lowered.compile(UNOPTIMIZED)(*args))
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -159,7 +159,7 @@ def _checked_split(split_k: Any) -> int | None:
 
 def _allows_tf32(precision: Any) -> bool:
     if precision is None:
-        precision = jax.config.jax_default_matmul_precision or "default"
+        precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return all([_allows_tf32(precision[0]), _allows_tf32(precision[1])])
     if isinstance(precision, lax.Precision):
