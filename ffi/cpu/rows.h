@@ -10,6 +10,7 @@
 
 #include "arch/cpu_runs.h"
 #include "cpu/kernel.h"
+#include "cpu/long_mean.h"
 #include "cpu/reducer_array.h"
 #include "kernels/rows/operands.h"
 #include "kernels/rows/reducers.h"
@@ -25,6 +26,7 @@ class Rows {
 
   static constexpr int vector = Problem::vector;
   static constexpr int capacity = Problem::slots * vector;  // of what is kept for every column
+  static constexpr int pieces_per_sum = 64;  // a longer running sum would lose accuracy
 
   template <class In>
   struct Source {
@@ -35,7 +37,7 @@ class Rows {
   template <class Out>
   struct Sink {
     alignas(64) typename Out::Value piece[vector];
-    ReducerArray<typename Out::Reducer, capacity> sums;
+    ReducerArray<typename DownColumn<typename Out::Reducer>::Type, capacity> sums;
   };
   template <class R>
   struct Reduced {
@@ -92,11 +94,15 @@ class Rows {
     });
     // Whole pieces have a loop of their own, in which their length is a constant.
     const int whole = columns_ / vector, rest = columns_ % vector;
-    for (int slot = 0; slot < whole; ++slot) run_piece<S>(body, slot, vector);
-    if (rest > 0) run_piece<S>(body, whole, rest);
-    for_each_ending<S>([](auto& reduced, int block) {
-      if (!block) merge_lanes(reduced.lanes, reduced.merged[0]);
-    });
+    int slot = 0;
+    do {
+      const int end = min(slot + pieces_per_sum, whole);
+      for (; slot < end; ++slot) run_piece<S>(body, slot, vector);
+      if (slot == whole && rest > 0) run_piece<S>(body, whole, rest);
+      for_each_ending<S>([](auto& reduced, int block) {
+        if (!block) merge_lanes(reduced.lanes, reduced.merged[0]);
+      });
+    } while (slot < whole);
   }
 
   template <class Body>

@@ -71,3 +71,12 @@ def test_results_do_not_depend_on_the_number_of_threads():
     (few, alone), (many, together) = run_on(1), run_on(5)
     assert int(few) < int(many)
     assert alone == together
+
+
+@pytest.mark.parametrize("shape, axis, ulps", [((4096, 128), 0, 2), ((2, 200_001), 1, 32)])
+def test_the_mean_of_many_equal_values_does_not_drift(shape, axis, ulps):
+    x = np.full(shape, 1000.1, np.float32)
+    x[0, 0] = np.inf
+    _, stats = run(lambda x: ck.layer_norm(x, axis=axis, return_stats=True), x, calls=1)
+    assert stats.mean[0] == np.inf
+    assert_close(stats.mean[1:], x.astype(np.float64).mean(axis)[1:], magnitude=0, ulps=ulps)

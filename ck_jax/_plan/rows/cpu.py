@@ -38,7 +38,7 @@ def _kept_bytes(sweep: Sweep, piece: int) -> int:
     gathered = [b for b in sweep.operands if sweep.straddles(b.shape, piece)]
     held = sum(bits(b.dtype) // 8 for b in gathered if not sweep.varies_by_row(b))
     nodes = sweep.task.program.nodes
-    words = {"mean": 2, "variance": 3}
+    words = {"mean": 3, "variance": 3}
     sums = sum(words.get(g.op, 1) * bits(nodes[g.node].dtype) // 8 for g in sweep.accumulated)
     return held + sums + ceil_div(8 * len(sweep.task.blocks), piece)
 
