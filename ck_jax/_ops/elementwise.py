@@ -91,7 +91,9 @@ def unary_divide(x: Any, divider: Any = 1) -> jax.Array:
 
 def _checked_divider(divider: Any, dtype: np.dtype) -> jax.Array:
     if not isinstance(divider, jax.core.Tracer):
-        value = arguments.integer(divider, "divider")
+        if np.ndim(divider) or not jnp.issubdtype(np.asarray(divider).dtype, jnp.integer):
+            raise TypeError(f"divider is {divider!r}; it must be an int32 scalar.")
+        value = int(divider)
         low = 1 if jnp.issubdtype(dtype, jnp.unsignedinteger) else -(2**31)
         if value == 0 or not low <= value < 2**31:
             raise ValueError(

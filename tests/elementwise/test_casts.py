@@ -178,3 +178,9 @@ def test_unary_divide_has_a_gradient():
 def test_unary_divide_refuses_zero(dtype):
     with pytest.raises(ValueError, match="divider"):
         ck.unary_divide(np.ones(3, jnp.dtype(dtype)), 0)
+
+
+@pytest.mark.parametrize("divider", [2.0, True, np.array([2, 4])], ids=str)
+def test_unary_divide_asks_for_an_int32_scalar(divider):
+    with pytest.raises(TypeError, match="must be an int32 scalar"):
+        ck.unary_divide(np.ones(2, np.float32), divider)
