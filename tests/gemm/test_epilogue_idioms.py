@@ -25,10 +25,14 @@ def tanh_terms(x):
 @pytest.mark.parametrize(
     ("epilogue", "oracle", "absent"),
     [
-        (
+        pytest.param(
             tanh_terms,
             lambda x: ((1 + np.tanh(0.8 * x)) / 2, 1 + np.tanh(0.8 * x), np.cosh(0.8 * x) ** -2),
             "tanh(",
+            marks=pytest.mark.skipif(
+                "one_minus_square" not in str(jax.make_jaxpr(slope(jnp.tanh))(1.0)),
+                reason="this JAX writes tanh's derivative in a form that needs tanh itself",
+            ),
         ),
         (
             lambda x: (jnp.tanh(x), 1 + jnp.tanh(x)),
