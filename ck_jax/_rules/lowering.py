@@ -73,12 +73,8 @@ def lower(
 
     avals = ctx.avals_in
     devices = _automatic_devices(ctx)
-    mesh = sharding.mesh_of(avals)
-    if mesh.explicit_axes:
-        if _is_static(avals):
-            return through(sharding.per_shard(run, operation, avals))
-        # JAX cannot refine symbolic shapes inside a `shard_map`.
-        return through(partial(_under_auto_axes, run, operation, mesh, ctx.avals_out))
+    if sharding.mesh_of(avals).explicit_axes:
+        return through(sharding.per_shard(run, operation, avals))
     if any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
         return through(operation.reference)
     try:
@@ -101,16 +97,6 @@ def lower(
 
 def _is_static(avals: Sequence[Any]) -> bool:
     return all(isinstance(size, int) for aval in avals for size in aval.shape)
-
-
-def _under_auto_axes(
-    run: sharding.Run, operation: Operation, mesh: Any, results: Sequence[Any], *operands: jax.Array
-) -> Any:
-    specs = [aval.sharding.spec for aval in results]
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(lambda *xs: run(operation, xs, 0), out_sharding=specs)(
-            *operands
-        )
 
 
 def _automatic_devices(ctx: Any) -> int:

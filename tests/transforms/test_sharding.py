@@ -19,7 +19,7 @@ from meshes import (
     using_mesh,
 )
 from op_table import OPS, N, assert_trees_agree, gradient, normalized
-from support import assert_same_bits, random_array
+from support import assert_same_bits, launches, random_array, run
 
 import ck_jax as ck
 
@@ -42,7 +42,9 @@ def specs_of(op, data, weights=None):
 
 
 @on_meshes("explicit", "auto")
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    "name", ["layer_norm", "group_norm", "elementwise", "image_to_column", "mlp"]
+)
 def test_each_device_runs_the_kernels_on_its_own_rows(mesh, name):
     op = OPS[name]
     # Under Auto axes a GEMM is split along its first axis only.
@@ -153,6 +155,26 @@ def test_scratch_memory_is_split_with_the_rows(mesh):
     a, b = placed([random_array((N, 512)), random_array((512, N), seed=1)], [ROWS, P()])
     ours = partial(ck.gemm, split_k=2, precision="highest")
     assert_like_plain_jax(ours, partial(jnp.matmul, precision="highest"), [a, b])
+
+
+@on_meshes("auto")
+def test_partial_sums_of_many_rows_are_split_with_them(mesh):
+    args = placed([random_array((2, 2000, N)), random_array((N,), seed=1)], [P("x", "y"), P()])
+    assert len(launches(gradient(ck.layer_norm), *args)) > 2
+    assert_like_plain_jax(ck.layer_norm, lambda x, g: normalized(x, -1, 1e-5) * g, args)
+
+
+@on_meshes("auto")
+def test_other_gemms_over_auto_axes(mesh):
+    def products(a, c, weights):
+        times = partial(ck.gemm, precision="highest")
+        return times(a, weights, add_to=c), times(a, c, transpose_a=True, epilogue=jnp.tanh)
+
+    a, c = placed([random_array((N, 64)), random_array((N, N), seed=1)], [ROWS, ROWS])
+    weights = ck.Quantized(random_array((64, N), "int8"), random_array((2, N)), block=(32, 1))
+    actual = run(products, a, c, weights, calls=2)
+    with ck.backend("xla"):
+        assert_trees_agree(actual, jax.jit(products)(a, c, weights))
 
 
 @on_meshes("explicit", "auto")

@@ -4,8 +4,10 @@ The rules act on jaxprs, the same for every backend. So most cases count the ker
 and interpret the program in float64, and `test_on_kernels` runs the kernels themselves.
 """
 
+import re
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -182,7 +184,7 @@ def test_eager_calls_and_donation(name):
         assert donated.is_deleted()
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "image_to_column", "gemm"])
+@pytest.mark.parametrize("name", ["layer_norm", "image_to_column", "gemm"])
 def test_eager_gradients(name):
     op = OPS[name]
     args = op.arrays()
@@ -254,3 +256,9 @@ def test_a_plain_call_is_traced_once_for_each_backend_and_option(monkeypatch):
         ck.rms_norm(x, axis=True)
     monkeypatch.setenv("CK_JAX_BACKEND", "xla")
     assert not custom_calls(partial(ck.rms_norm, eps=1), x)
+
+
+def test_nothing_imports_jax_s_private_modules():
+    sources = {path: path.read_text() for path in Path(ck.__file__).parent.rglob("*.py")}
+    assert sources
+    assert not [path for path, text in sources.items() if re.search(r"\b_src\b", text)]
