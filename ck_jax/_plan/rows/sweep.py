@@ -60,6 +60,8 @@ class Sweep:
         """What serving `goal` this way costs, in partial results for each element of the space."""
         if way == "each" and goal.op != "sum":
             return math.inf
+        if way == "each" and goal.axes and self.task.finishing:
+            return math.inf  # it would leave the same sum to finish, for ever
         collapsed = [a for a in self.task.axes if goal.shape[a] == 1 and a not in goal.axes]
         # Merging across threads has its price even when the columns are many.
         reduced = {"down": self.task.size(self.rows), "across": self.width, "each": 1}[way]
