@@ -39,9 +39,10 @@ class alignas(16) Mailbox {
   CK_DEVICE void open(int bytes) {
     if (thread_index() == 0) {
       barrier().initialize(1);
-      barrier().arrive_expecting(bytes);
       hopper::publish_barriers();
     }
+    sync_wave();  // the barrier is initialized for the warp, and not by this lane alone
+    if (thread_index() == 0) barrier().arrive_expecting(bytes);
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
   }
 
