@@ -61,12 +61,21 @@ def _plain_dit(x: Array, scale: Array, shift: Array, gate: Array, *mlp: Array) -
     return x + gate[:, None] * (jax.nn.gelu(h @ w1 + b1) @ w2 + b2)
 
 
-def _unet(norm_and_silu: Function, x: Array, *parameters: Array) -> Array:
+def _convolve(x: Array, kernel: Array) -> Array:
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(x, kernel, (1, 1), "SAME", dimension_numbers=layouts)
+
+
+def _unet(x: Array, *parameters: Array) -> Array:
+    h, x = ck.group_norm(x, 32, *parameters[:2], epilogue=jax.nn.silu, return_input=True)
+    h = ck.group_norm(_convolve(h, parameters[2]), 32, *parameters[3:5], epilogue=jax.nn.silu)
+    return x + _convolve(h, parameters[5])
+
+
+def _plain_unet(x: Array, *parameters: Array) -> Array:
     h = x
     for gamma, beta, kernel in (parameters[:3], parameters[3:]):
-        h = norm_and_silu(h, gamma, beta)
-        layouts = ("NHWC", "HWIO", "NHWC")
-        h = jax.lax.conv_general_dilated(h, kernel, (1, 1), "SAME", dimension_numbers=layouts)
+        h = _convolve(_GROUP_NORM.plain[-1](h, gamma, beta), kernel)
     return x + h
 
 
@@ -102,14 +111,7 @@ SUITE = Suite(
     (
         *_block("ViT-B", _VIT, _vit, _plain_vit, 1.45, 1.45),
         *_block("DiT-XL", _DIT, _dit, _plain_dit, 1.25, 1.3),
-        *_block(
-            "UNet",
-            _UNET,
-            functools.partial(_unet, _GROUP_NORM.ours),
-            functools.partial(_unet, _GROUP_NORM.plain[-1]),
-            1.15,
-            1.25,
-        ),
+        *_block("UNet", _UNET, _unet, _plain_unet, 1.15, 1.25),
         *_block("Llama-8B", _LLAMA, _llama, _plain_llama, 1.03, 1.02),
     ),
     backend="auto",
