@@ -21,7 +21,7 @@ def compile_under(backend: str, fn: Callable[..., Any], *arguments: Any) -> Comp
 
 def compile_untimed(fn: Callable[..., Any], *arguments: Any) -> Compiled:
     """Spares a program whose speed does not matter the seconds of XLA's autotuning."""
-    options = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+    options: dict[str, Any] = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
     return jax.jit(fn).lower(*arguments).compile(options if on_gpu() else None)
 
 

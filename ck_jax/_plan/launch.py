@@ -29,7 +29,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A descriptor for Hopper's copy engine, encoded at the launch. Dimensions run fastest first."""
+    """A descriptor for Hopper's copy engine, encoded at the launch. Dimensions: fastest first."""
 
     buffer: Buffer
     element_bytes: int
@@ -58,7 +58,7 @@ class Launch:
     block: int
     shared_bytes: int = 0  # dynamic shared memory
     cluster: int = 1  # blocks per cluster along x, on sm_90 and later
-    overlaps: bool = False  # may start early: the kernel calls `await_previous_kernel` before any access
+    overlaps: bool = False  # may start early, and calls `await_previous_kernel` before any access
 
 
 @dataclass(frozen=True)

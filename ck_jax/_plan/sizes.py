@@ -1,8 +1,8 @@
 """Sizes that may be known only at the launch.
 
-Lowering sees a symbolic dimension under `jax.export`, and the global shape under Auto sharding. So a
-plan computes with formulas over the buffers' dimensions, which the handler evaluates. Arithmetic on
-plain ints stays plain, so one piece of code serves both cases.
+Lowering sees a symbolic dimension under `jax.export`, and the global shape under Auto sharding. So
+a plan computes with formulas over the buffers' dimensions, which the handler evaluates. Arithmetic
+on plain ints stays plain, so one piece of code serves both cases.
 """
 
 import operator
