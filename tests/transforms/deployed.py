@@ -32,7 +32,7 @@ def arrays():
     return [rng.standard_normal(shape, np.float32) for shape in ((8, 8), (8,), (8, 8))]
 
 
-def compile_on_four_devices(axis_type):
+def compile_on_four_devices(axis_type, options=None):
     """The step with its rows split four ways, and its arguments."""
     mesh = Mesh(np.array(jax.devices()), ("rows",), axis_types=(axis_type,))
     shardings = [NamedSharding(mesh, spec) for spec in (P("rows"), P(), P())]
@@ -41,7 +41,7 @@ def compile_on_four_devices(axis_type):
         for x, sharding in zip(arrays(), shardings, strict=True)
     ]
     with jax.set_mesh(mesh):
-        return step_of(layer).lower(*types).compile(), shardings
+        return step_of(layer).lower(*types).compile(options), shardings
 
 
 def describe(compiled):
@@ -92,7 +92,10 @@ def distributed(port, index):
 
 def mock_topology():
     jax.config.update("jax_mock_gpu_topology", "4x1x1")
-    return [describe(compile_on_four_devices(t)[0]) for t in (AxisType.Explicit, AxisType.Auto)]
+    # XLA would share its autotuning among the mock's processes, which do not exist.
+    options = {"xla_gpu_autotune_level": 0, "xla_gpu_shard_autotuning": False}
+    axis_types = AxisType.Explicit, AxisType.Auto
+    return [describe(compile_on_four_devices(t, options)[0]) for t in axis_types]
 
 
 def exported(path):

@@ -38,7 +38,7 @@ def started(*arguments, **environment):
 
 
 def report_of(process):
-    output, _ = process.communicate(timeout=240)
+    output, _ = process.communicate(timeout=120)
     assert process.returncode == 0
     return json.loads(output.splitlines()[-1])
 
