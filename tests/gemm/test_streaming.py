@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_same_bits, emulate, run
-from support.gemm_cases import Case
+from support.gemm_cases import Case, skip_on_the_cpu
 
 from ck_jax._ops.gemm.operation import Gemm
 from ck_jax._plan.gemm.problem import gemm_problem
@@ -32,6 +32,7 @@ class StreamingGemm(Gemm):
     pick: str = "best"
 
     def plans(self, operands, results, arch):
+        skip_on_the_cpu(arch)
         problem = gemm_problem(self.spec, operands, results)
         stream = Stream(problem, arch, matrix_unit(problem, arch))
         if self.pick == "best":

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import ck_jax as ck
 from ck_jax import _backend
@@ -23,11 +24,17 @@ from ck_jax._rules.primitives import bind
 from support import assert_close, f64, random_array, run
 
 
+def skip_on_the_cpu(arch):
+    if arch.vendor == "cpu":
+        pytest.skip("this kernel is for GPUs and the emulator")
+
+
 @dataclass(frozen=True)
 class TiledGemm(Gemm):
     tile: tuple[int, int] | str = "best"  # or "general"
 
     def plans(self, operands, results, arch):
+        skip_on_the_cpu(arch)
         problem = gemm_problem(self.spec, operands, results)
         if self.tile == "best":
             yield from tiled_plans(problem, arch)
