@@ -65,7 +65,9 @@ def test_activations(dtype, names):
     # In the tails, the slope of x * (1 + tanh(u)) cancels terms that grow as a power of x.
     size = 1 + np.abs(f64(x)).clip(max=8)
     for name in names:
-        assert_close(got[0][name], expected[0][name], magnitude=1 + np.abs(f64(x)), what=name)
+        value, exact = got[0][name], expected[0][name]
+        # The oracle's own float64 log1p is off by up to 3e-14 in JAX 0.10.
+        assert_close(value, exact, magnitude=1 + np.abs(f64(x)), atol=5e-14, what=name)
         slope_size = size**2 / 4 * np.abs(f64(cotangents[name]))
         assert_close(got[1][name], expected[1][name], magnitude=slope_size, what=f"{name}'s slope")
 
