@@ -12,13 +12,23 @@ PLANNERS := $(shell find ck_jax/_plan ck_jax/_fusion ck_jax/_standard.py -name '
 has = $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
   print("yes" * all(map(u.find_spec, sys.argv[1:])))' $(1))
 
-.PHONY: run test test-examples lint format clean
+.PHONY: run test test-sanitized test-examples lint format clean
 
 run: $(VENV)/ck_jax.stamp
 	$(BIN)/python -m ck_jax
 
 test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 	$(BIN)/python -m pytest -n $(WORKERS) -m "not hub" $(ARGS)
+
+# The values and transformations on the native CPU kernels, under ASan and UBSan. ASan has to be
+# loaded first, and to find the C++ library then. Its report is lost if pytest holds the descriptor.
+SANITIZED ?= tests/cpu tests/norm tests/elementwise tests/rearrange tests/gemm tests/transforms
+test-sanitized: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:malloc_context_size=0:quarantine_size_mb=16 \
+	  CXX=$(abspath .ci/sanitized-c++) CK_JAX_BACKEND=kernel JAX_PLATFORMS=cpu \
+	  $(BIN)/python -m pytest -n $(WORKERS) -p support.sanitized --capture=sys \
+	  -m "not compilers" $(SANITIZED) $(ARGS)
 
 # Installs PyTorch, and downloads 700 MB of weights from the Hugging Face hub.
 test-examples: $(VENV)/ck_jax.stamp $(VENV)/test.stamp $(VENV)/test-examples.stamp
