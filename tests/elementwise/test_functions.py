@@ -145,4 +145,7 @@ def test_composable_kernel_functors(first):
         assert_close(values[name], expected[name], what=name)
     for name in arrays:
         slope = expected_gradients[name]  # in a tail it is the small difference of terms near 1
-        assert_close(gradients[name], slope, magnitude=4 + np.abs(slope), what=f"{name}'s slope")
+        size = 4 + np.abs(slope)
+        if name == "ACosH":  # JAX 0.10 differentiates it through x * x - 1, which cancels near 1
+            size = size + slope**2
+        assert_close(gradients[name], slope, magnitude=size, what=f"{name}'s slope")
