@@ -28,7 +28,7 @@ def _norms(arch: Architecture) -> Iterator[_Call]:
 
     for (norm, count), dtype in itertools.product([(ck.rms_norm, 1), (ck.layer_norm, 2)], _FLOATS):
         yield norm, [((2, 64), dtype)]
-        # The CPU's instances are built for three instruction sets, so it gets fewer.
+        # A CPU instance takes longer to compile, so it gets fewer.
         others = [] if arch.vendor == "cpu" else [(64, "float32"), (63, dtype)]
         for width, parameter_type in dict.fromkeys([(64, dtype), *others]):
             rows, parameters = ((2, width), dtype), [((width,), parameter_type)] * count
