@@ -48,6 +48,7 @@ class Case:
     beside: Mapping[str, Function] = field(default_factory=dict)  # timed, and not compared
     on_request: Mapping[str, Function] = field(default_factory=dict)  # the same, but slow to run
     torch: Function | None = None  # takes the `torch` module, then the inputs
+    rotates: bool = True  # whether calls take turns through several sets of inputs
     queued: int = 1  # calls made before each wait for the device; the time is that of one
 
     @property

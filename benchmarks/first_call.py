@@ -31,6 +31,7 @@ def _in_new_process(name: str, suite: Suite, cache: str) -> dict[str, float]:
     environment = os.environ | {
         "CK_JAX_BACKEND": suite.backend,
         "CK_JAX_CACHE_DIR": cache,
+        "CUDA_CACHE_DISABLE": "1",  # NVRTC keeps a cache of its own
         "JAX_ENABLE_COMPILATION_CACHE": "false",
     }
     command = [sys.executable, "-m", __name__, name, *(case.name for case in suite.cases)]

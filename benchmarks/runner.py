@@ -124,7 +124,7 @@ def _time_case(case: Case, programs: _Programs, suite: Suite, copy: _Copy | None
     if fault := disagreement(programs.ours.out_info, errors, suite.tolerance):
         raise ValueError(fault)
 
-    turns = itertools.cycle(sets)
+    turns = itertools.cycle(sets if case.rotates else sets[:1])
 
     def call(program: Function) -> Call:
         def queue() -> Any:

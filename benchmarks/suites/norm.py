@@ -168,7 +168,7 @@ def _over_axes(name: str, shape: Shape, axis: tuple[int, ...]) -> Norm:
     )
 
 
-def _chain(norm: Norm, length: int, queued: int) -> Case:
+def _chain(norm: Norm, length: int, queued: int, rotates: bool) -> Case:
     def chained(fn: Function, x: jax.Array, *p: jax.Array) -> jax.Array:
         for _ in range(length):
             # In a model there is other work between two norms, so XLA must not merge them.
@@ -176,12 +176,14 @@ def _chain(norm: Norm, length: int, queued: int) -> Case:
         return x
 
     x, *parameters = norm.inputs
+    mode = "waiting for each" if queued == 1 else "pipelined"
     return Case(
-        f"{length} times {norm.name}, " + ("waiting for each" if queued == 1 else "pipelined"),
+        f"{length} times {norm.name}, {mode}, {'new' if rotates else 'same'} buffers",
         (x, *(replace(p, scale=0.01) for p in parameters)),  # their powers stay near 1
         functools.partial(chained, norm.ours),
         (functools.partial(chained, norm.plain[0]),),
         speedup(0.9),
+        rotates=rotates,
         queued=queued,
     )
 
@@ -233,7 +235,11 @@ OTHER_SHAPES = Suite(
 
 CHAIN = Suite(
     "A chain of small norms, by wall time",
-    tuple(_chain(simple("rms", (32, 4096)), 100, queued) for queued in (1, 20)),
+    tuple(
+        _chain(simple("rms", (32, 4096)), 100, queued, rotates)
+        for rotates in (False, True)
+        for queued in (20, 1)
+    ),
     clock="wall",
     memory_bound=False,
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -181,13 +182,21 @@ def _choose_plan(
         if plan.slower_than_xla and not backend.demands_kernel:
             raise failure or UnsupportedError(plan.slower_than_xla)
         try:
-            code = [code_object(launch, arch) for launch in plan.launches]
+            code = _code_objects(plan, arch)
         except UnsupportedError as error:
             failure = failure or error
             continue
         if not (plan.unless_it_spills and any(spills(binary, arch) for binary in code)):
             return plan, code
     raise failure or UnsupportedError(f"there is no kernel for {arch.name}")
+
+
+def _code_objects(plan: Plan, arch: Architecture) -> list[bytes]:
+    """Side by side if there are several: a group norm's three would take over a second in turn."""
+    if len(plan.launches) < 2:
+        return [code_object(launch, arch) for launch in plan.launches]
+    with ThreadPoolExecutor(len(plan.launches)) as pool:
+        return list(pool.map(lambda launch: code_object(launch, arch), plan.launches))
 
 
 def _scratch(buffer: Buffer, shapes: Sequence[Shape], partitioned: int) -> Any:
