@@ -88,7 +88,8 @@ def fitted(sweep: Sweep, tiling: Tiling, target: Target) -> Tiling | None:
     for option in (tiling, replace(tiling, depth=1), lean):
         needed = ceil_div(_registers(sweep, option) + target.spare_registers, 8) * 8
         if needed <= limit:
-            resident = min(_REGISTERS_PER_CORE // (needed * threads), 2048 // threads, 16)
+            room = min(_REGISTERS_PER_CORE // (needed * granule) * granule, 2048)  # in threads
+            resident = min(room // threads, 16)
             return replace(option, blocks_per_core=max(resident, 1))
     leanest = replace(lean, holds=False)
     return leanest if _registers(sweep, leanest) <= limit else None
