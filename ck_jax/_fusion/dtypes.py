@@ -1,6 +1,7 @@
 """The element types that kernels know, by their NumPy names."""
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 CPP_TYPES = {
     "bool": "bool",
@@ -31,7 +32,7 @@ def bits(dtype: str) -> int:
     return 4 if dtype == "int4" else 8 * jnp.dtype(dtype).itemsize
 
 
-def is_float(dtype: str) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(jnp.dtype(dtype), jnp.floating)
 
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from ck_jax import _backend
 from ck_jax._fusion import markers
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import is_tracing, trace
 from ck_jax._ops import arguments, rounding, rows
@@ -110,7 +111,7 @@ def _checked_divider(divider: Any, dtype: np.dtype) -> jax.Array:
 
 
 def _divide(x: jax.Array, divider: jax.Array) -> jax.Array:
-    if rounding.is_float(x.dtype):
+    if is_float(x.dtype):
         wide = rounding.accumulate_type(x.dtype)
         return markers.true_divide(x.astype(wide), divider.astype(wide)).astype(x.dtype)
     # At least 32 bits, since the divider need not fit a narrower type.

@@ -13,6 +13,7 @@ from jax import lax
 
 from ck_jax import _backend
 from ck_jax._fusion import markers
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.split import split
 from ck_jax._fusion.trace import Traced, trace
@@ -246,7 +247,7 @@ def _normalize(x: Any, arrange: Callable[[Any], _Arrangement], options: _Options
 
 
 def _promoted_float(inputs: list[jax.Array]) -> np.dtype:
-    floats = [x for x in inputs if rounding.is_float(x.dtype)]
+    floats = [x for x in inputs if is_float(x.dtype)]
     if len({x.dtype for x in floats}) == 1:
         return floats[0].dtype
     wide = [x for x in floats if x.dtype.itemsize > 1]  # JAX promotes no type of 8 bits

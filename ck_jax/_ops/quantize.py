@@ -10,6 +10,7 @@ import numpy as np
 
 from ck_jax import _backend
 from ck_jax._fusion import dtypes, markers
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import is_tracing, trace
 from ck_jax._ops import arguments, rounding, rows
@@ -39,7 +40,7 @@ def quantize(x: Any, dtype: Any, *, axis: Any = -1, block: int | None = None) ->
         block: if given, only each run of this many values along the one `axis` shares a scale.
     """
     x = arguments.array(x, "x")
-    if not rounding.is_float(x.dtype):
+    if not is_float(x.dtype):
         raise TypeError(f"quantize takes a float array, but got {x.dtype}; cast it first.")
     dtype = arguments.dtype(dtype, "dtype")
     if dtype.name not in _TYPES:
@@ -63,7 +64,7 @@ def _scaled(
 ) -> tuple[jax.Array, jax.Array]:
     x = forward_only(x, _NO_DERIVATIVE).astype(jnp.float32)
     largest = maxima(jnp.abs(x))
-    limit = jnp.finfo(dtype).max if rounding.is_float(dtype) else jnp.iinfo(dtype).max
+    limit = jnp.finfo(dtype).max if is_float(dtype) else jnp.iinfo(dtype).max
     scale = markers.true_divide(largest, jnp.asarray(np.float32(limit)))
     scale = jnp.where(largest == 0, 1, jnp.maximum(scale, np.finfo(np.float32).tiny))
     return markers.saturate(x / scale, dtype), scale

@@ -8,12 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ck_jax._fusion import markers
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments
 from ck_jax._ops.quantized import Quantized
-
-
-def is_float(dtype: Any) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
 
 
 def accumulate_type(*dtypes: Any) -> np.dtype:

@@ -34,11 +34,6 @@ def _built_in() -> zipfile.ZipFile:
     return unpack(extension.library().instances())
 
 
-def built_targets() -> list[str]:
-    """The targets that the library has instances for."""
-    return sorted({name.partition("/")[0] for name in _built_in().namelist()})
-
-
 def find(unit: Unit, target: str) -> bytes | None:
     try:
         return _built_in().read(entry_name(unit, target))

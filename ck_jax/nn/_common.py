@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
 
 Function = Callable[..., Any]
@@ -49,7 +50,7 @@ def promoted(*arrays: Any) -> np.dtype:
 
 def as_factor(x: Any, dtype: Any) -> Any:
     """`x` as a GEMM takes it. The GEMM casts floats itself, so that their gradients stay wide."""
-    return x if rounding.is_float(x.dtype) else x.astype(dtype)
+    return x if is_float(x.dtype) else x.astype(dtype)
 
 
 def plus(y: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -8,7 +8,8 @@ from typing import Any
 import jax
 
 from ck_jax import _backend
-from ck_jax._ops import arguments, rounding
+from ck_jax._fusion.dtypes import is_float
+from ck_jax._ops import arguments
 from ck_jax._ops.gemm import placement
 from ck_jax._ops.gemm.chain import chained
 from ck_jax._ops.gemm.kernel import CHECKPOINT_NAME, Call
@@ -142,7 +143,7 @@ def _can_chain(first: Request, call: Call, w_out: Any) -> bool:
     hidden = call.sole_result
     if hidden is None or call.obstacles or hidden.shape != call.kernel.region.space.shape:
         return False
-    is_wide = rounding.is_float(hidden.dtype) and hidden.dtype.itemsize > 1
+    is_wide = is_float(hidden.dtype) and hidden.dtype.itemsize > 1
     has_rows = first.product.vector_axes == () or (
         first.product.vector_axes == (0,) and hidden.ndim == 2
     )

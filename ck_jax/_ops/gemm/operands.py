@@ -11,6 +11,7 @@ from jax import lax
 
 from ck_jax._backend import Backend
 from ck_jax._fusion import dtypes
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantized import Quantized, spread
@@ -114,7 +115,7 @@ def _checked(x: Any, name: str, dtype: np.dtype | None = None) -> Any:
     )
     if not isinstance(x, Quantized):
         x = arguments.array(x, name)
-        if dtype is not None and dtype.itemsize == 1 and rounding.is_float(x.dtype):
+        if dtype is not None and dtype.itemsize == 1 and is_float(x.dtype):
             x = x.astype(dtype)
     if not x.ndim:
         raise ValueError(f"{name} is a scalar; it must have at least one axis.")
@@ -235,7 +236,7 @@ def _constant_scale(x: _Operand, transposed: bool) -> list[jax.Array]:
 
 def _multiply_type(a: _Operand, b: _Operand, dtype: np.dtype | None, names: Sequence[str]) -> str:
     def cast(x: _Operand) -> str:
-        follows = dtype is not None and not x.is_quantized and rounding.is_float(x.values.dtype)
+        follows = dtype is not None and not x.is_quantized and is_float(x.values.dtype)
         return str(dtype if follows else x.values.dtype)
 
     types = [cast(a), cast(b)]

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax._backend import Backend
 from ck_jax._fusion import markers
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.gemm import plain
 from ck_jax._ops.gemm.kernel import Call, prepare
@@ -144,7 +145,7 @@ def _added(y: Any, c: jax.Array, out_dtype: Any) -> jax.Array:
             f"out_dtype is {jnp.dtype(out_dtype)}, but add_to gives the result its own dtype, "
             f"{c.dtype}. Leave out_dtype out, or cast add_to."
         )
-    if rounding.is_float(c.dtype) or rounding.is_float(y.dtype):
+    if is_float(c.dtype) or is_float(y.dtype):
         wide = rounding.accumulate_type(c.dtype, y.dtype)
     else:
         wide = c.dtype if c.dtype.itemsize >= 4 else jnp.dtype(jnp.int32)
