@@ -4,8 +4,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gemm_oracle import arrays, assert_agrees, dequantized, gradient, passes, pulled_back, swiglu
-from support import random_array
+from gemm_oracle import (
+    arrays,
+    assert_agrees,
+    dequantized,
+    gradient,
+    passes,
+    pulled_back,
+    steps,
+    swiglu,
+)
+from support import random_array, run
 
 import ck_jax as ck
 
@@ -67,6 +76,7 @@ TRANSFORMS = {
     ),
     "w_out alone": lambda f: gradient(f, (2,)),
     "bias alone": lambda f: gradient(f, (3,)),
+    "grad of grad": lambda f: gradient(gradient(f, (3,)), (3,)),
     "jvp of grad": lambda f: lambda *xs: jax.jvp(gradient(f), xs, xs),
 }
 
@@ -86,6 +96,52 @@ def test_vectors_under_vmap_keep_the_fused_backward():
 def test_a_gradient_for_each_row_takes_a_pass_of_its_own():
     args = arrays((16, WIDTH), *WEIGHTS, (16, 1))
     assert_agrees(gradient(block), gradient(plain_block), *args, calls=7)
+
+
+@pytest.mark.parametrize(
+    ("ours", "last", "op"), [(block, (HIDDEN,), "tanh"), (gated, WEIGHTS[0], "logistic")]
+)
+@pytest.mark.parametrize(("dtype", "count"), [("bfloat16", 1), ("float32", 1), ("float16", 2)])
+def test_the_backward_does_not_compute_the_activation_again(ours, last, op, dtype, count):
+    args = arrays((16, WIDTH), *WEIGHTS, last, dtype=dtype)
+    calls = [eqn for eqn in steps(gradient(ours), *args) if eqn.primitive.name == "ck_gemm"]
+    epilogues = [eqn.params["operation"].spec.epilogue for eqn in calls]
+    assert sum(any(node.op == op for node in each.nodes) for each in epilogues) == count
+
+
+@pytest.mark.parametrize(("ours", "last", "count"), [(block, (HIDDEN,), 2), (gated, WEIGHTS[0], 3)])
+def test_slopes_take_the_memory_of_the_accumulators(ours, last, count):
+    args = arrays((48, WIDTH), *WEIGHTS, last, dtype="bfloat16")
+    saved = jax.eval_shape(lambda *xs: jax.tree.leaves(jax.vjp(ours, *xs)[1]), *args)
+    assert [x.dtype.name for x in saved if x.size == 48 * HIDDEN] == ["bfloat16"] * count
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [lambda acc, b: clip_gradient(jnp.tanh(acc + b)), lambda acc, b: jnp.tanh(acc * b)],
+    ids=["clipped", "a parameter's gradient reads the accumulator"],
+)
+def test_activations_that_a_slope_does_not_describe(activation):
+    def ours(x, w_in, w_out, b):
+        return ck.mlp(x, w_in, w_out, activation=lambda acc: activation(acc, b))
+
+    plain = gradient(lambda x, w_in, w_out, b: activation(x @ w_in, b) @ w_out)
+    assert_agrees(gradient(ours), plain, *arrays((16, WIDTH), *WEIGHTS, (HIDDEN,)))
+
+
+def test_a_dead_relu_stops_a_nan():
+    x, w_in, w_out = arrays((16, WIDTH), *WEIGHTS)
+    step = pulled_back(lambda x: ck.mlp(x, -abs(w_in), w_out, activation=jax.nn.relu))
+    _, (dx,) = run(step, np.full_like(x, np.nan), abs(x))
+    np.testing.assert_array_equal(dx, 0)
 
 
 def test_packed_transposed_float32_weights():

@@ -1,7 +1,8 @@
 """Two GEMMs in a row, differentiated as one.
 
 The GEMM that makes the hidden layer's gradient then runs the activation's derivative in its
-epilogue, with the sums for the bias, and no other pass goes over the hidden layer.
+epilogue, with the sums for the bias, and no other pass goes over the hidden layer. Where it can,
+the forward saves that derivative ready-made; see `slopes.py`.
 """
 
 from collections.abc import Sequence
@@ -28,7 +29,9 @@ def chained(first: Call, second: Kernel, _hidden: Any, *others: jax.Array) -> Ar
         if not any(active[:count]):
             hidden = first.kernel(*args[:count])
             return second.linearize([*hidden, *args[count:]], [False, *active[count:]])
-        hidden, early, inner = first.kernel.linearize(args[:count], active[:count])
+        hidden, early, inner = first.kernel.linearize(
+            args[:count], active[:count], is_activation=True
+        )
         results, late, outer = second.linearize([*hidden, *args[count:]], [True, *active[count:]])
         return results, [*early, *late], _Chain(inner, outer, len(early), sum(active[:count]))
 

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +23,7 @@ from ck_jax._ops import rows
 from ck_jax._ops.gemm import placement, plain
 from ck_jax._ops.gemm.derivative import GemmDerivative, Slot
 from ck_jax._ops.gemm.operation import Gemm
+from ck_jax._ops.gemm.slopes import linearize_activation
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._rules.autodiff import differentiable
 from ck_jax._rules.primitives import bind
@@ -55,13 +57,15 @@ class Kernel:
         return [conform(y, v.aval) for y, v in zip(flat.outputs(results), outputs, strict=True)]
 
     def linearize(
-        self, args: Arrays, active: Sequence[bool]
+        self, args: Arrays, active: Sequence[bool], *, is_activation: bool = False
     ) -> tuple[Arrays, Arrays, GemmDerivative]:
+        """An activation's backward runs in another GEMM's epilogue, so it should be short."""
         spec, count = self.spec, self.spec.accumulators
         factors, leaves = args[: spec.factor_count], args[spec.factor_count :]
         slots, moving = [Slot(jax.typeof(x)) for x in factors], active[: spec.factor_count]
         factors = plain.narrowed(spec, factors)  # once, for the forward and the backward
-        parts = linearize(self.region.function, [any(moving)] * count + [*active[len(factors) :]])
+        rule = partial(linearize_activation, count=count) if is_activation else linearize
+        parts = rule(self.region.function, [any(moving)] * count + [*active[len(factors) :]])
 
         def forward(*xs: jax.Array) -> tuple[Arrays, Arrays]:
             return parts.forward(*xs), [*itertools.compress(xs[:count], parts.reads)]
