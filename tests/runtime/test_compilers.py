@@ -18,7 +18,7 @@ from ck_jax._runtime import compile as compiling
 from ck_jax._runtime import extension, instances, sources
 from ck_jax._runtime.cache import Cache
 from ck_jax._runtime.compile import code_object
-from ck_jax._runtime.compilers import CompileError
+from ck_jax._runtime.compilers import CompileError, nvrtc
 
 ELF_MACHINES = {"amd": 224, "nvidia": 190}
 GPUS = [
@@ -38,9 +38,9 @@ def cold(tmp_path, monkeypatch):
 def use_compiler(tmp_path, monkeypatch, cold):
     """Makes a shell script the host's compiler. It finds its output's name in $3."""
 
-    def use(script, name="cxx"):
+    def use(script, name="cxx", version="12.2.0"):
         path = tmp_path / name
-        path.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exit\n{script}\n')
+        path.write_text(f"#!/bin/sh\ncase $1 in -*version) echo {version}; exit; esac\n{script}\n")
         path.chmod(0o700)
         monkeypatch.setenv("CXX", str(path))
 
@@ -93,6 +93,27 @@ def test_a_missing_compiler_is_unsupported_with_the_remedy(monkeypatch, variable
         code_object(toy_launch(arch), arch)
 
 
+def test_a_compiler_that_is_too_old_is_passed_over(use_compiler, tmp_path, monkeypatch):
+    use_compiler('echo new > "$3"', "c++")
+    use_compiler('echo old > "$3"', "g++", version="9.4.0")
+    with pytest.raises(ck.UnsupportedError, match=r"g\+\+ is too old. Install g\+\+ 11"):
+        code_object(toy_launch(CPU), CPU)
+    monkeypatch.delenv("CXX")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert code_object(toy_launch(CPU), CPU) == b"new\n"
+
+
+@pytest.mark.compilers("nvrtc")
+def test_nvrtc_works_if_another_package_loaded_it_first():
+    program = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1])
+from ck_jax._runtime import compilers, sources
+compilers.nvrtc().compile(sources.unit("__global__ void f() {}"), ["--gpu-architecture=sm_90"])
+"""
+    subprocess.run([sys.executable, "-c", program, nvrtc().path], check=True)
+
+
 @pytest.mark.parametrize(
     ("script", "message"),
     [
@@ -123,6 +144,14 @@ def test_the_key_covers_source_architecture_options_and_compiler(use_compiler):
     assert len({*codes, code()}) == 5
 
 
+def test_machines_that_share_a_cache_each_get_code_for_their_own_cpu(use_compiler, monkeypatch):
+    use_compiler('echo "$@" > "$3"')
+    for level in ["x86-64-v4", "x86-64", "x86-64-v3", "x86-64-v4"]:
+        monkeypatch.setattr(compiling, "CACHE", Cache())
+        monkeypatch.setattr(extension, "targets", lambda arch, level=level: [level])
+        assert f"-march={level}".encode() in code_object(toy_launch(CPU), CPU).split()
+
+
 def test_the_key_covers_the_headers_that_are_reached_and_no_others(tmp_path, monkeypatch):
     def digest(**headers):
         for name, text in headers.items():
@@ -151,6 +180,16 @@ def test_an_instance_needs_no_compiler_and_a_lower_cpu_level_serves(monkeypatch)
     assert code_object(launch, CPU) == baseline.encode()
     with pytest.raises(ck.UnsupportedError):
         code_object(toy_launch(CPU, offset=2), amd)
+
+
+def test_an_instance_for_a_higher_cpu_level_is_never_used(monkeypatch):
+    launch = toy_launch(CPU)
+    entries = {instances.entry_name(sources.unit(launch.source), "x86-64-v3"): b"AVX2"}
+    monkeypatch.setattr(instances, "_built_in", lambda: instances.unpack(instances.pack(entries)))
+    monkeypatch.setattr(extension, "targets", lambda arch: ["x86-64"])
+    monkeypatch.setenv("CXX", "absent")
+    with pytest.raises(ck.UnsupportedError):
+        code_object(launch, CPU)
 
 
 def test_processes_share_a_cold_cache_and_the_next_needs_no_compilation(use_compiler, tmp_path):

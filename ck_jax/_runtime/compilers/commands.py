@@ -20,6 +20,9 @@ _GCC_TUNING = ["-fno-tree-pre", "-fno-thread-jumps", "-fno-split-paths", "-fno-t
 # Clang's `flatten` goes one call deep. A stage that stays a call is vectorised at half the width.
 _CLANG_TUNING = ["-mllvm", "-inline-threshold=10000"]
 
+# The first releases that know both `-march=x86-64-v3` and `__builtin_bit_cast`.
+_OLDEST_GCC, _OLDEST_CLANG = 11, 12
+
 
 def _run(command: Sequence[str], folder: str | None = None) -> str:
     """What the command printed."""
@@ -65,12 +68,21 @@ class _Command(Compiler):
 class HostCompiler(_Command):
     """Makes a shared object: a native CPU kernel, or a GPU kernel for the emulator."""
 
+    @property
+    def _is_clang(self) -> bool:
+        return "clang version" in self.identity
+
+    def is_too_old(self) -> bool:
+        major = re.match(r"\d+", _run([*self._command, "-dumpversion"]))
+        oldest = _OLDEST_CLANG if self._is_clang else _OLDEST_GCC
+        return major is not None and int(major[0]) < oldest
+
     def options(self, arch: Architecture, target: str) -> list[str]:
         if arch.emulated:
             tuning = ["-O1", "-nostdinc", "-ffp-contract=off"]
         else:
             tuning = ["-O3", f"-march={target}", "-fno-math-errno", "-fno-trapping-math"]
-            tuning += _CLANG_TUNING if "clang version" in self.identity else _GCC_TUNING
+            tuning += _CLANG_TUNING if self._is_clang else _GCC_TUNING
         language = ["-fno-exceptions", "-fno-rtti", "-fno-strict-aliasing", "-fvisibility=hidden"]
         output = ["-pipe", "-fPIC", "-shared", "-s"]
         return [*common_options(arch), *tuning, *language, *output, "kernel.cc", "-lm"]
@@ -108,14 +120,17 @@ class Clang(_Command):
 
 @functools.cache
 def _host_compiler(chosen: str | None, search_path: str | None) -> HostCompiler:
+    cause = f"CXX is {chosen!r}, which was not found" if chosen else "none was found"
     for command in [chosen] if chosen else ["g++", "clang++", "c++"]:
         name, *arguments = shlex.split(command)
         if program := shutil.which(name, path=search_path):
-            return HostCompiler(program, *arguments)
-    cause = f"CXX is {chosen!r}, which was not found" if chosen else "none was found"
+            compiler = HostCompiler(program, *arguments)
+            if not compiler.is_too_old():
+                return compiler
+            cause = f"{program} is too old"
     raise UnsupportedError(
-        f"Kernels for the CPU and the emulator need a C++ compiler, and {cause}. Install g++ or "
-        "clang++, or name one in CXX."
+        f"Kernels for the CPU and the emulator need a C++ compiler, and {cause}. Install g++ "
+        f"{_OLDEST_GCC} or clang++ {_OLDEST_CLANG} or a later one, or name one in CXX."
     )
 
 

@@ -47,7 +47,8 @@ class _Rtc(Compiler):
         major, minor = ctypes.c_int(), ctypes.c_int()
         self._call("Version", ctypes.byref(major), ctypes.byref(minor))
         self.path = _path_of(self._function("Version"))
-        self.identity = f"{self.name} {major.value}.{minor.value} {file_identity(self.path)}"
+        self.version = f"{major.value}.{minor.value}"
+        self.identity = f"{self.name} {self.version} {file_identity(self.path)}"
 
     def _function(self, name: str) -> Any:
         return getattr(self._library, self.name.lower() + name)
@@ -82,6 +83,14 @@ class _Rtc(Compiler):
 class Nvrtc(_Rtc):
     name = "NVRTC"
     code_getter = "GetCUBIN"
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        # NVRTC opens this by name, and 13.0's wheel does not look beside itself. The pathfinder
+        # mends that only if no other thread or package has loaded NVRTC first.
+        builtins = Path(self.path).with_name(f"libnvrtc-builtins.so.{self.version}")
+        if builtins.exists():
+            ctypes.CDLL(builtins)
 
     def knows(self, arch: Architecture) -> bool:
         count = ctypes.c_int()
