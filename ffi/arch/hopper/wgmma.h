@@ -22,8 +22,7 @@ CK_DEVICE u64 matrix_descriptor(SharedAddress start) {
   return u64(high) << 32 | (BoxBytes / 16 << 16 | (start & 0x3ffff) / 16);
 }
 
-// Moves a descriptor's start. The carry never reaches the upper word, so only the lower is added
-// to.
+// Moves a descriptor's start. No carry reaches the upper word, which saves an addition.
 CK_DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
   return (descriptor & 0xffffffff00000000) | (u32(descriptor) + bytes / 16);
 }

@@ -1,4 +1,4 @@
-// NVIDIA's warp-level matrix instructions, and the copies that feed them.
+// NVIDIA's warp-level matrix instructions, and the loads that feed them.
 
 #pragma once
 
@@ -61,16 +61,16 @@ CK_DEVICE void mma_sync(const Vec<Vec<f64, 1>, 1>& a, const Vec<f64, 1>& b, Vec<
       : "d"(a[0][0]), "d"(b[0]));
 }
 
-// Loads four matrices of 8 rows of 16 bytes from shared memory. Lane l names row l % 8 of matrix
-// l / 8, and receives of each matrix word l % 4 of row l / 4, after a transposition of its 16-bit
-// elements if that is asked for.
+// Loads four matrices of 8 rows of 16 bytes at offsets in shared memory. Lane l names row l % 8 of
+// matrix l / 8, and receives of each matrix word l % 4 of row l / 4, after a transposition of its
+// 16-bit elements if that is asked for.
 template <bool transposed>
-CK_DEVICE Vec<u32, 4> load_matrices(const void* row) {
+CK_DEVICE Vec<u32, 4> load_matrices(u32 row) {
   Vec<u32, 4> words;
 #define CK_LOAD_MATRICES(modifier)                                                            \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])               \
-               : "r"(detail::shared_offset(row))                                              \
+               : "r"(row)                                                                     \
                : "memory")
   if constexpr (transposed) {
     CK_LOAD_MATRICES(".trans");
@@ -81,21 +81,17 @@ CK_DEVICE Vec<u32, 4> load_matrices(const void* row) {
   return words;
 }
 
-// Starts a copy of 16 aligned bytes from global to shared memory, or of zeros unless `exists`.
-CK_DEVICE void copy_async(void* destination, const void* source, bool exists) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(detail::shared_offset(destination)), "l"(source), "r"(exists ? 16 : 0)
-               : "memory");
+template <bool transposed>
+CK_DEVICE Vec<u32, 4> load_matrices(const void* row) {
+  return load_matrices<transposed>(detail::shared_offset(row));
 }
 
-// Makes one group of the copies that this thread has started since the last group.
-CK_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits until all but the `pending` latest of this thread's groups have arrived.
-template <int pending>
-CK_DEVICE void await_copy_groups() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+// The reverse, without a transposition. From sm_90 on.
+CK_DEVICE void store_matrices(u32 row, const Vec<u32, 4>& words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
 }
 
 }  // namespace ck

@@ -4,8 +4,8 @@
 
 #pragma once
 
-#include "arch/hopper/fragments.h"
 #include "arch/hopper/tma.h"
+#include "arch/matrix/nvidia.h"
 
 namespace ck::hopper {
 
@@ -27,7 +27,7 @@ struct Chunk {
     CK_UNROLL
     for (int i = 0; i < 2 * groups; i += 4) {
       if constexpr (sizeof(T) == 2) {
-        const Vec<u32, 4> words = load_matrices(shared_address(box) + matrix_row_offset(i));
+        const Vec<u32, 4> words = load_matrices<false>(shared_address(box) + matrix_row_offset(i));
         CK_UNROLL
         for (int k = 0; k < 4; ++k) pairs[i + k] = bit_cast<Vec<T, 2>>(words[k]);
       } else {

@@ -27,8 +27,7 @@ struct Scheduler {
   }
 
   // Units run down a band of a few rows, then across it, so the tiles in flight form a square whose
-  // operands the L2 holds. Every other band runs backwards, to start on columns that are still
-  // there.
+  // operands the L2 holds. Every other band runs backwards, to start on cached columns.
   CK_DEVICE Tile operator[](int turn) const {
     const u32 clusters = u32(block_count()) / cluster_blocks;
     const u32 unit = u32(block_index()) / cluster_blocks + turn * clusters;
