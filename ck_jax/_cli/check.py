@@ -22,11 +22,18 @@ from ck_jax._cli.data import Input, compile_generator, input_sets
 from ck_jax._cli.examples import EXAMPLES, TRANSFORMATIONS, Example
 from ck_jax._cli.programs import compile_under, compile_untimed, count_calls, largest_errors
 from ck_jax._cli.timing import ProfilerError, measure, on_gpu
+from ck_jax._plan.architectures import CPU
+from ck_jax._runtime.extension import targets
 
 _EMULATOR = "emulate:gfx942"
 _ABOUT_EMULATION = (
-    "Emulated rows run an AMD GPU's kernels on the CPU, lane by lane, on a small problem. They are "
-    "checked, not timed."
+    "Checked but not timed: an AMD GPU's kernels, run lane by lane in an emulator on a small "
+    "problem."
+)
+_ABOUT_THE_REST = "On a CPU, ck_jax leaves the calls below to XLA: a kernel would not gain."
+_LEGEND = (
+    "calls: how many of ck_jax's custom calls the compiled program holds.\n"
+    "error: of the worst element, against float64 and relative to its size."
 )
 
 # Of an element's size plus the typical size. A 16-bit GEMM's backward rounds between its kernels.
@@ -42,14 +49,14 @@ class _Check:
     generate: Compiled
     errors: Compiled  # of ours' results, from them and the inputs
     tolerance: float
-    note: str
+    note: str = ""
 
 
 def _backends() -> list[str]:
     """Those to try for each example, in order."""
     chosen = _backend.current()
     if chosen.name in ("auto", "kernel"):
-        return ["kernel", "xla" if on_gpu() else _EMULATOR]
+        return ["kernel", "xla"] if on_gpu() else ["kernel", _EMULATOR, "xla"]
     return [str(chosen)]
 
 
@@ -85,7 +92,6 @@ def _compile(name: str, transformation: str, backend: str) -> _Check:
         compile_generator(example.inputs),
         _compile_errors(example, ours.out_info),
         max(example.tolerance, _TOLERANCES[scale.dtype]),
-        _ABOUT_EMULATION if emulated else "",
     )
 
 
@@ -97,12 +103,17 @@ def _compile_first(name: str, transformation: str, backends: list[str]) -> _Chec
         if not others:
             raise
         check = _compile_first(name, transformation, others)
-        return replace(check, note=check.note or f"Left to XLA: {error}")
+        return replace(check, note=f"Left to XLA: {error}") if check.backend == "xla" else check
 
 
-def _times(check: _Check, notes: list[str]) -> list[str]:
-    if (plain := check.plain) is None:
-        return []
+def _error(check: _Check) -> float:
+    inputs = check.generate(np.uint32(0))
+    results = jax.tree.leaves(check.ours(*inputs))
+    with jax.enable_x64():
+        return float(max(jax.device_get(check.errors(results, *inputs))))
+
+
+def _times(check: _Check, plain: Compiled, notes: list[str]) -> list[str]:
     turns = itertools.cycle(input_sets(check.inputs, check.generate))
     calls = {"ours": lambda: check.ours(*next(turns)), "plain": lambda: plain(*next(turns))}
     try:
@@ -114,8 +125,8 @@ def _times(check: _Check, notes: list[str]) -> list[str]:
     return [f"{ours:.0f}", f"{theirs:.0f}", f"{theirs / ours:.1f}x"]
 
 
-def _table() -> Table:
-    figures = ("calls", "error", "µs", "JAX µs", "gain")
+def _table(*timing_headings: str) -> Table:
+    figures = ("calls", "error", *timing_headings)
     columns = [Column(heading, no_wrap=True) for heading in ("op", "under", "backend")]
     columns += [Column(heading, justify="right") for heading in figures]
     return Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
@@ -133,7 +144,7 @@ def run(only: str) -> int:
     if not rows:
         raise ValueError(f"No op's name has {only!r} in it. They are: {'; '.join(EXAMPLES)}.")
     backends = _backends()
-    device = jax.devices()[0].device_kind if on_gpu() else "the CPU"
+    device = jax.devices()[0].device_kind if on_gpu() else f"the CPU ({targets(CPU)[0]})"
     console.print(f"ck_jax with jax {jax.__version__} on {device}")
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -141,16 +152,14 @@ def run(only: str) -> int:
         for future in track(pending, "Compiling", console=console, transient=True):
             future.exception()
 
-    table, notes, failures = _table(), list[str](), list[str]()
+    timed, emulated = _table("ck_jax µs", "JAX µs", "speedup"), _table()
+    notes, failures = list[str](), list[str]()
     for (name, transformation), future in zip(rows, pending, strict=True):
         try:
             check = future.result()
-            inputs = check.generate(np.uint32(0))
-            results = jax.tree.leaves(check.ours(*inputs))
-            with jax.enable_x64():
-                error = float(max(jax.device_get(check.errors(results, *inputs))))
-        except (RuntimeError, ck.UnsupportedError) as cause:
-            table.add_row(name, transformation, "failed", style="red")
+            error = _error(check)
+        except RuntimeError as cause:  # from a planner, a compiler or a driver
+            timed.add_row(name, transformation, "failed", style="red")
             failures.append(f"{name} under {transformation} failed: {cause}")
             continue
         notes.append(check.note)
@@ -161,11 +170,17 @@ def run(only: str) -> int:
                 f"and {check.tolerance:.1e} is allowed."
             )
         cells = [check.backend, str(count_calls(check.ours)), f"{error:.0e}"]
-        cells += _times(check, notes)
+        cells += _times(check, check.plain, notes) if check.plain else []
+        table = timed if check.plain else emulated
         table.add_row(name, transformation, *cells, style="red" if wrong else None)
 
-    console.print(table)
-    console.print("An error is the worst element's, against float64 and relative to its size.")
+    if timed.rows:
+        console.print(timed)
+    if emulated.rows:
+        if backends[0] == "kernel":
+            console.print(_ABOUT_THE_REST)
+        console.print(_ABOUT_EMULATION, emulated)
+    console.print(_LEGEND)
     for note in filter(None, dict.fromkeys(notes)):
         console.print(note)
     for failure in failures:

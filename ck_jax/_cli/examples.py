@@ -123,10 +123,13 @@ def _dense(x: Array, weights: Array, bias: Array) -> Any:
     return ck.gemm(x, weights, epilogue=lambda acc: jax.nn.gelu(acc + bias))
 
 
+def _many_rows(scale: Scale, dtype: str) -> Input:
+    """Too many for the decoding kernel, even at the emulator's scale."""
+    return Input((max(scale.rows, 72), scale.width), dtype)
+
+
 def _gemm(scale: Scale) -> Example:
-    rows = Input(
-        (max(scale.rows, 72), scale.width), scale.dtype
-    )  # too many for the decoding kernel
+    rows = _many_rows(scale, scale.dtype)
     return Example(_dense, (rows, *_linear(scale.width, scale.width, scale.dtype)))
 
 
@@ -145,9 +148,8 @@ def _int4_decoding(scale: Scale) -> Example:
 
 
 def _int8_gemm(scale: Scale) -> Example:
-    shapes = (max(scale.rows, 72), scale.width), (scale.width, scale.width)
     fn = functools.partial(ck.gemm, transpose_b=True)
-    return Example(fn, tuple(Input(shape, "int8") for shape in shapes))
+    return Example(fn, (_many_rows(scale, "int8"), Input((scale.width, scale.width), "int8")))
 
 
 def _block(scale: Scale) -> Example:

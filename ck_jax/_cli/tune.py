@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
@@ -79,13 +80,19 @@ def calls_of_shapes(
 
 def calls_of_script(script: str, arguments: Sequence[str]) -> list[Call]:
     """The calls that a Python program makes, with its own epilogues, when it is run to its end."""
+    if not Path(script).is_file():
+        raise ValueError(f"--script names {script!r}, which is no file.")
+    # As under `python script`, so that it finds the modules beside it.
     sys.argv = [script, *arguments]
+    sys.path.insert(0, str(Path(script).resolve().parent))
     with lowering.watching() as calls:
         try:
             runpy.run_path(script, run_name="__main__")
         except SystemExit as ending:
             if ending.code:
                 raise
+        except Exception as error:  # `main` would print a ValueError without its traceback
+            raise RuntimeError(f"{script} failed, so nothing was tuned.") from error
     return calls
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, custom_calls, f64, random_array, rounded, run
+from support import assert_close, custom_calls, f64, has_gpu, random_array, rounded, run
 
 import ck_jax as ck
 from ck_jax._cli import examples
@@ -45,6 +45,30 @@ def test_the_command_prints_backend_error_and_time(monkeypatch):
     assert "passed" in output
 
 
+needs_no_gpu = pytest.mark.skipif(has_gpu(), reason="this is what a machine with no GPU prints")
+
+
+@needs_no_gpu
+def test_an_emulated_row_is_set_apart_and_has_no_time(monkeypatch, capsys):
+    monkeypatch.delenv("CK_JAX_BACKEND")
+    assert main(["--only", "GEMM, int8"]) == 0
+    output = capsys.readouterr().out
+    assert re.search(
+        r"(?s)to XLA.*not timed.*GEMM, int8 +jit +emulate:gfx942 +1 +0e\+00 *\n", output
+    )
+    assert "µs" not in output
+
+
+@needs_no_gpu
+def test_with_no_compiler_the_command_says_so_and_passes(monkeypatch, capsys):
+    monkeypatch.delenv("CK_JAX_BACKEND")
+    monkeypatch.setenv("CXX", "absent++")
+    assert main(["--only", "RMS norm to int8"]) == 0
+    assert re.search(
+        r"(?s)jit +xla +0 .*need a C\+\+ compiler", " ".join(capsys.readouterr().out.split())
+    )
+
+
 @pytest.mark.gpu
 def test_every_example_passes_on_the_gpu(capsys):
     assert main([]) == 0
@@ -76,7 +100,12 @@ def test_a_nan_is_the_largest_of_errors():
 
 @pytest.mark.parametrize(
     ("arguments", "words"),
-    [(["--only", "softmax"], "add + layer norm"), (["tune"], "shapes"), (["tune", "8x8"], "MxKxN")],
+    [
+        (["--only", "softmax"], "add + layer norm"),
+        (["tune"], "shapes"),
+        (["tune", "8x8"], "MxKxN"),
+        (["tune", "--script", "absent.py"], "no file"),
+    ],
 )
 def test_wrong_arguments_are_explained(arguments, words, capsys):
     with pytest.raises(SystemExit, match="2"):

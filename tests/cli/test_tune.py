@@ -35,6 +35,13 @@ def last_plan_wins(monkeypatch):
     monkeypatch.setattr(tune, "measure", measure)
 
 
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path / "model.py"
+
+
 def _sources(fn, *arguments, arch=None):
     return [kernel.source for kernel in ck.explain(fn, *arguments, arch=arch).kernels]
 
@@ -49,22 +56,29 @@ def test_the_winner_runs_on_the_tuned_shape_and_no_other(capsys):
     assert_close(run(ck.gemm, A, B), f64(A) @ f64(B), magnitude=abs(f64(A)) @ abs(f64(B)))
 
 
-def test_a_script_s_own_calls_are_timed_and_added_to_the_file(tmp_path, file, monkeypatch):
+def test_a_script_s_own_calls_are_timed_and_added_to_the_file(script, tmp_path, file):
     earlier = tuning.Winner("an earlier call", "its plan", 1.0, 2.0)
     tuning.add({"earlier": earlier})
-    script = tmp_path / "model.py"
+    (tmp_path / "model_sizes.py").write_text("N = 40")
     script.write_text(
         "import sys, jax, numpy as np, ck_jax as ck\n"
-        "a, b = np.ones((int(sys.argv[1]), 32), 'bfloat16'), np.ones((32, 40), 'bfloat16')\n"
+        "from model_sizes import N\n"
+        "a, b = np.ones((int(sys.argv[1]), 32), 'bfloat16'), np.ones((32, N), 'bfloat16')\n"
         "ck.gemm(ck.rms_norm(a), b, epilogue=jax.nn.relu)\n"
         "sys.exit(0)\n"
     )
-    monkeypatch.setattr(sys, "argv", [])
     assert main(["tune", "--script", str(script), "73"]) == 0
     kept, added = tuning.read(file).values()
     assert kept == earlier
     assert "bfloat16[73,32]" in added.call
     assert added.microseconds > 0
+
+
+def test_a_script_s_own_error_keeps_its_traceback(script):
+    script.write_text("int('many')")
+    with pytest.raises(RuntimeError, match="nothing was tuned") as failure:
+        main(["tune", "--script", str(script)])
+    assert "many" in str(failure.value.__cause__)
 
 
 @pytest.mark.compilers("nvrtc")
