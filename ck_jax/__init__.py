@@ -1,7 +1,7 @@
 """Fused normalization, rearrange and GEMM kernels for JAX."""
 
 from ck_jax._backend import backend
-from ck_jax._errors import UnsupportedError
+from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._explain import explain
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
@@ -10,7 +10,6 @@ from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.rearrange import column_to_image, image_to_column
 from ck_jax._rules.primitives import export_safety_checks
-from ck_jax._runtime.compilers import CompileError
 
 __all__ = [
     "CompileError",

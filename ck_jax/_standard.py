@@ -68,7 +68,7 @@ def launches(arch: Architecture) -> Iterator[Launch]:
         buffers = [Buffer(k, aval.shape, aval.dtype.name) for k, aval in enumerate(avals)]
         count = len(eqn.invars)
         try:
-            *_, plan = eqn.params["operation"].plans(buffers[:count], buffers[count:], arch)
-        except (UnsupportedError, ValueError):
+            plans = list(eqn.params["operation"].plans(buffers[:count], buffers[count:], arch))
+        except UnsupportedError:
             continue
-        yield from plan.launches
+        yield from plans[-1].launches if plans else ()

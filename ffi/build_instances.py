@@ -22,11 +22,11 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 sys.path.append(sysconfig.get_path("platlib"))
 
 from ck_jax import _standard
-from ck_jax._errors import UnsupportedError
+from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._runtime import instances, sources
 from ck_jax._runtime.compile import compiled
-from ck_jax._runtime.compilers import CompileError, compiler_for
+from ck_jax._runtime.compilers import compiler_for
 
 CPU_LEVELS = {"x86_64": ["x86-64-v3", "x86-64-v4", "x86-64"], "aarch64": ["armv8-a"]}[
     platform.machine()

@@ -18,7 +18,7 @@ from ck_jax._runtime import compile as compiling
 from ck_jax._runtime import extension, instances, sources
 from ck_jax._runtime.cache import Cache
 from ck_jax._runtime.compile import code_object
-from ck_jax._runtime.compilers import CompileError, nvrtc
+from ck_jax._runtime.compilers.rtc import nvrtc
 
 ELF_MACHINES = {"amd": 224, "nvidia": 190}
 GPUS = [
@@ -62,7 +62,7 @@ def test_threads_compile_real_code_objects(name, cold):
 @pytest.mark.parametrize("name", [*GPUS, "cpu"])
 def test_a_compile_error_carries_the_log(name):
     arch = architecture(name)
-    with pytest.raises(CompileError, match="misspelt_type"):
+    with pytest.raises(ck.CompileError, match="misspelt_type"):
         code_object(dataclasses.replace(toy_launch(arch), source="misspelt_type x;"), arch)
 
 
@@ -108,8 +108,9 @@ def test_nvrtc_works_if_another_package_loaded_it_first():
     program = """
 import ctypes, sys
 ctypes.CDLL(sys.argv[1])
-from ck_jax._runtime import compilers, sources
-compilers.nvrtc().compile(sources.unit("__global__ void f() {}"), ["--gpu-architecture=sm_90"])
+from ck_jax._runtime import sources
+from ck_jax._runtime.compilers.rtc import nvrtc
+nvrtc().compile(sources.unit("__global__ void f() {}"), ["--gpu-architecture=sm_90"])
 """
     subprocess.run([sys.executable, "-c", program, nvrtc().path], check=True)
 
@@ -126,7 +127,7 @@ def test_a_failing_compiler_is_an_error_and_leaves_no_entry(
     use_compiler, tmp_path, script, message
 ):
     use_compiler(script)
-    with pytest.raises(CompileError, match=message):
+    with pytest.raises(ck.CompileError, match=message):
         code_object(toy_launch(CPU), CPU)
     assert not list(tmp_path.glob("cache/*"))
 

@@ -2,11 +2,9 @@
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._runtime.compilers.base import CompileError, Compiler
+from ck_jax._runtime.compilers.base import Compiler
 from ck_jax._runtime.compilers.commands import clangs, host_compiler
 from ck_jax._runtime.compilers.rtc import hiprtc, nvrtc
-
-__all__ = ["CompileError", "Compiler", "compiler_for"]
 
 
 def compiler_for(arch: Architecture) -> Compiler:

@@ -8,12 +8,6 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._runtime.sources import Unit
 
 
-class CompileError(RuntimeError):
-    """A compiler failed on a kernel. The message ends with its log."""
-
-    __module__ = "ck_jax"
-
-
 class Compiler(ABC):
     """Its methods may be called from several threads, and release the GIL while they compile."""
 

@@ -10,9 +10,9 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ck_jax._errors import UnsupportedError
+from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._runtime.compilers.base import CompileError, Compiler, common_options, file_identity
+from ck_jax._runtime.compilers.base import Compiler, common_options, file_identity
 from ck_jax._runtime.sources import Unit, unit
 
 # For native CPU kernels. These passes copy code into the arms of a select, and a vector runs both.

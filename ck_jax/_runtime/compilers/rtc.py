@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 
 from cuda import pathfinder
 
-from ck_jax._errors import UnsupportedError
+from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._runtime.cache import CACHE
-from ck_jax._runtime.compilers.base import CompileError, Compiler, common_options, file_identity
+from ck_jax._runtime.compilers.base import Compiler, common_options, file_identity
 from ck_jax._runtime.sources import Unit, digest
 
 
