@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ck_jax._fusion import markers
+from ck_jax._fusion import casts, markers
 from ck_jax._fusion.dtypes import CPP_TYPES, accumulate_type, bits, is_float
 from ck_jax._fusion.program import Node
 
@@ -142,10 +142,8 @@ OPS: dict[str, Op] = {
         raw=True,
         accepts=lambda arguments, _: len(arguments) > 2,
     ),
-    "convert": _cast(
-        "convert", lax.convert_element_type, reads=("new_dtype", "weak_type", "sharding")
-    ),
-    "saturate": _cast("saturate", markers.saturate, reads=("dtype",)),
+    "convert": _cast("convert", casts.convert, reads=("new_dtype", "weak_type", "sharding")),
+    "saturate": _cast("saturate", casts.saturate, reads=("dtype",)),
     "bitcast_convert_type": _cast(
         "bit_cast",
         lax.bitcast_convert_type,
@@ -156,6 +154,7 @@ OPS: dict[str, Op] = {
 
 _RENAMED = {
     "add_any": "add",
+    "ck_convert": "convert",
     "ck_saturate": "saturate",
     "ck_true_divide": "true_divide",
     "convert_element_type": "convert",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion import elementwise, markers
+from ck_jax._fusion import casts, elementwise, markers
 from ck_jax._fusion.program import REDUCTIONS, Node, Program, Result
 
 
@@ -54,7 +54,7 @@ def _reduce(node: Node, x: jax.Array, *others: jax.Array) -> jax.Array:
 def _store(result: Result, y: jax.Array, shape: list[Any]) -> jax.Array:
     if result.summed:
         y = y.sum(result.summed, keepdims=True)
-    y = markers.saturate(y, result.dtype) if result.saturate else y.astype(result.dtype)
+    y = (casts.saturate if result.saturate else casts.convert)(y, jnp.dtype(result.dtype))
     axes = range(-len(shape), 0)
     y = jnp.broadcast_to(y, [1 if axis in result.collapsed else shape[axis] for axis in axes])
     return y if result.step == 1 else y[..., :: result.step]

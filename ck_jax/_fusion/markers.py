@@ -15,6 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 from jax.sharding import PartitionSpec
 
+from ck_jax._fusion import casts
+
 
 def _marker(
     name: str, reference: Callable[..., Any], abstract_eval: Callable[..., Any]
@@ -42,32 +44,33 @@ def _batch(
     return primitive.bind(*args, **params), 0
 
 
-# Saturating casts
+# Casts
+
+_convert_p = _marker(
+    "convert",
+    lambda x, new_dtype: casts.convert(x, new_dtype),
+    lambda x, new_dtype: x.update(dtype=new_dtype, weak_type=False),
+)
+ad.defjvp(_convert_p, lambda t, x, new_dtype: t.astype(new_dtype))
 
 
-def _saturate(x: jax.Array, *, dtype: Any) -> jax.Array:
-    if jnp.issubdtype(dtype, jnp.floating):
-        wide = x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32)
-        limit = min(float(jnp.finfo(dtype).max), float(jnp.finfo(wide.dtype).max))
-        return jnp.clip(wide, -limit, limit).astype(dtype)
-    low, high = int(jnp.iinfo(dtype).min), int(jnp.iinfo(dtype).max)
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        held = jnp.iinfo(x.dtype)
-        return jnp.clip(x, max(low, int(held.min)), min(high, int(held.max))).astype(dtype)
-    # XLA's cast to an integer saturates, but only at 8 bits and more.
-    wide = jnp.round(x.astype(jnp.float64 if x.dtype == jnp.float64 else jnp.float32))
-    return jnp.clip(jnp.where(jnp.isnan(wide), 0, wide), float(low), float(high)).astype(dtype)
+def convert(x: jax.Array, dtype: Any) -> jax.Array:
+    """The float `x` as the float `dtype`, rounded once."""
+    if casts.needs_two_steps(x.dtype, dtype):
+        return _convert_p.bind(x, new_dtype=jnp.dtype(dtype))
+    return lax.convert_element_type(x, dtype)
 
 
 def _saturate_jvp(primals: Any, tangents: Any, *, dtype: Any) -> tuple[jax.Array, Any]:
     y = saturate(primals[0], dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         return y, ad.Zero(jax.typeof(y).to_tangent_aval())
-    return y, jax.jvp(partial(_saturate, dtype=dtype), tuple(primals), tuple(tangents))[1]
+    clamp = partial(casts.clamp_to_float, dtype=dtype)
+    return y, jax.jvp(clamp, tuple(primals), tuple(tangents))[1]
 
 
 _saturate_p = _marker(
-    "saturate", _saturate, lambda x, dtype: x.update(dtype=dtype, weak_type=False)
+    "saturate", casts.saturate, lambda x, dtype: x.update(dtype=dtype, weak_type=False)
 )
 ad.primitive_jvps[_saturate_p] = _saturate_jvp
 

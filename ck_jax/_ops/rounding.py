@@ -32,7 +32,7 @@ def default_out_dtype(first_input: Any) -> np.dtype:
 def round_to(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """One rounding to nearest even. Integers and floats of 8 bits saturate."""
     if is_float(dtype) and dtype.itemsize >= 2:
-        return jax.lax.convert_element_type(x, dtype)
+        return markers.convert(x, dtype)
     return markers.saturate(x, dtype)
 
 

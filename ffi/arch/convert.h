@@ -94,6 +94,19 @@ CK_DEVICE Unpacked<To> integer_to_integer(From x) {
   }
 }
 
+// Rounds an integer to odd, to between 11 and 24 bits. An f32 holds that, and rounding it to bf16
+// is as good as rounding the integer.
+template <class I>
+CK_DEVICE I shorten(I x) {
+  const I magnitude = x > 0 ? x : ~x;
+  CK_UNROLL
+  for (int length = 24; length < 8 * int{sizeof(I)}; length += 14) {
+    const I mask = (I{1} << (length - 10)) - 1;
+    if (magnitude >> length) x = (x | ((x & mask) + mask)) & ~mask;
+  }
+  return x;
+}
+
 template <class To, bool saturating, class From>
 CK_DEVICE To to_float(From x) {
   if constexpr (!is_narrow_float<To>) {
@@ -103,6 +116,8 @@ CK_DEVICE To to_float(From x) {
   } else if constexpr (is_same<From, f64>) {
     return to_float<To, saturating>(portable::round_to_odd(x));
   } else if constexpr (!is_same<From, f32>) {
+    // XLA's `astype` rounds twice too. The other formats end before an f32 loses an integer's bits.
+    if constexpr (saturating && is_same<To, bf16> && sizeof(From) >= 4) x = shorten(x);
     return to_float<To, saturating>(static_cast<f32>(x));
   } else if constexpr (narrows_natively<To, saturating>) {
     return To{static_cast<Unsigned<sizeof(To)>>(narrow_pair<To, saturating>(x, 0.0f))};

@@ -1,5 +1,6 @@
 """Conversions and `unary_divide`, bit for bit, on every value of the 8- and 16-bit types."""
 
+from fractions import Fraction
 from functools import partial
 
 import jax
@@ -15,7 +16,7 @@ from samples import (
     every_value,
     run_all,
 )
-from support import f64, random_array, run, ulp
+from support import SUITE_BACKEND, f64, random_array, run, ulp
 
 import ck_jax as ck
 
@@ -24,12 +25,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, ab
 TARGETS = [*NARROW_FLOATS, "float32", "float64", *INTEGERS]
 
 
+def to_digits(integers, digits):
+    """Rounded to nearest even at that many binary digits, in exact arithmetic."""
+    steps = [2 ** max(abs(n).bit_length() - digits, 0) for n in integers.tolist()]
+    pairs = zip(integers.tolist(), steps, strict=True)
+    return np.array([float(round(Fraction(n, step)) * step) for n, step in pairs])
+
+
 def expected_cast(x, dtype, saturating):
     """`x` in `dtype`, rounded once."""
     dtype, wide = jnp.dtype(dtype), f64(x)
     if jnp.issubdtype(dtype, jnp.floating):
         if np.issubdtype(x.dtype, np.integer) and dtype != np.float64:
-            wide = f64(x.astype(np.float32))  # as in XLA, integers go by way of float32
+            # As in XLA, `astype` takes integers by way of float32.
+            wide = to_digits(x, jnp.finfo(dtype).nmant + 1 if saturating else 24)
         if saturating:
             wide = wide.clip(-float(jnp.finfo(dtype).max), float(jnp.finfo(dtype).max))
         step = ulp(wide, dtype)  # NumPy's own casts to narrow types may round twice
@@ -58,17 +67,27 @@ def hard_floats(dtype):
     return np.concatenate([marks, np.nextafter(marks, np.inf), np.nextafter(marks, -np.inf)])
 
 
+def hard_integers(dtype):
+    """Ties between bfloat16 values of every size, and their neighbours."""
+    info = np.iinfo(dtype)
+    ties = [sign * n << shift for sign in (1, -1) for n in (257, 259, 511) for shift in range(56)]
+    near = [tie + offset for tie in ties for offset in (-1, 0, 1)]
+    return np.array([n for n in near if info.min <= n <= info.max], dtype)
+
+
 def samples_of(dtype):
     if jnp.dtype(dtype).itemsize <= 2:
         return every_value(dtype)
     if dtype in INTEGERS:
         small = random_array(2000, "int16").astype(dtype)
-        return np.concatenate([edges(dtype), small, random_array(2000, dtype)])
+        return np.concatenate(
+            [edges(dtype), hard_integers(dtype), small, random_array(2000, dtype)]
+        )
     return hard_floats(dtype)
 
 
 @pytest.mark.parametrize(
-    "source", [*NARROW_FLOATS, "float32", "float64", "int8", "uint16", "int32", "uint64"]
+    "source", [*NARROW_FLOATS, "float32", "float64", "int8", "uint16", "int32", "int64", "uint64"]
 )
 def test_casts_to_every_type(source, x64):
     x = samples_of(source)
@@ -123,14 +142,30 @@ def normal_only(x, result):
     return ~((np.abs(f64(x)) < tiny) | (np.abs(f64(result)) <= tiny))
 
 
-@pytest.mark.parametrize("source", ["float32", "bfloat16", "int32"])
+@pytest.mark.parametrize("source", ["bfloat16", "float32", "float64", "int32", "uint32", "int64"])
 def test_saturate_cast_outside_a_kernel(source):
-    x, types = samples_of(source), [*NARROW_FLOATS, "int8", "uint8", "int32"]
-    with ck.backend("xla"):
+    x, types = samples_of(source), [*NARROW_FLOATS, "float32", "int8", "uint8", "int32", "uint32"]
+    is_long = source in ("float32", "float64", "int64")
+    types += ["float64", "uint64"] if is_long else []
+    with ck.backend("xla"), jax.enable_x64(is_long):
         results = jax.jit(lambda x: [ck.saturate_cast(x, t) for t in types])(x)
+    kept = ~(np.abs(f64(x)) < np.finfo(np.float32).tiny)  # XLA may flush these to zero
     for dtype, got in zip(types, results, strict=True):
-        kept = normal_only(x, x)
         assert_identical(np.asarray(got)[kept], expected_cast(x, dtype, True)[kept], dtype)
+
+
+@pytest.mark.parametrize("backend", ["xla", "auto", SUITE_BACKEND])
+def test_a_float64_result_is_rounded_once(backend, x64):
+    x = np.array([1 + 2**-8 + 2**-40, 1 + 2**-11 + 2**-40])  # in float32, each is a tie
+
+    def both(x):
+        return ck.elementwise(lambda x: (x, x), x, out_dtype=(jnp.bfloat16, jnp.float16))
+
+    with ck.backend(backend):
+        results, pull_back = jax.vjp(both, x)
+        (gradient,) = pull_back(jax.tree.map(jnp.ones_like, results))
+    assert (float(results[0][0]), float(results[1][1])) == (1 + 2**-7, 1 + 2**-10)
+    assert_identical(np.asarray(gradient), np.full(2, 2.0))
 
 
 DIVIDERS = [3, -7, 200, -1, 2**24 + 1, -(2**31)]
