@@ -58,6 +58,12 @@ def _moves_unit_axes(step: Step) -> bool:
     return steps.is_reshape(step) and step.inputs[0].shape[-1:] == step.outputs[0].shape[-1:]
 
 
+def _adds_last(step: Step) -> bool:
+    """Whether the step is a broadcast along a new last axis."""
+    last = len(step.outputs[0].shape) - 1
+    return steps.is_broadcast(step) and last not in step.eqn.params["broadcast_dimensions"]
+
+
 def _is_only_cut(function: Function) -> bool:
     width = function.inputs[0].shape[-1]
     uncut, is_cut = {function.inputs[0]}, False
@@ -66,7 +72,7 @@ def _is_only_cut(function: Function) -> bool:
             continue
         if _sides(step):
             is_cut = True
-        elif _commutes(step) and step.outputs[0].shape[-1:] == (width,):
+        elif _commutes(step) and step.outputs[0].shape[-1:] == (width,) and not _adds_last(step):
             uncut.update(step.outputs)
         else:
             return False
@@ -96,7 +102,7 @@ def _run_in_halves(function: Function, first: Sequence[Any], rest: Sequence[Any]
         shape = (*step.outputs[0].shape[:-1], width // 2)
         if steps.is_broadcast(step):
             dims = step.eqn.params["broadcast_dimensions"]
-            read = partial(half, side) if len(shape) - 1 in dims else whole
+            read = whole if _adds_last(step) else partial(half, side)
             sharding = step.eqn.params.get("sharding")
             return lax.broadcast_in_dim(read(step.inputs[0]), shape, dims, out_sharding=sharding)
         if steps.is_reshape(step):

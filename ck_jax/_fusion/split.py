@@ -13,6 +13,7 @@ from typing import Any
 from ck_jax._fusion import dtypes, steps
 from ck_jax._fusion.space import Layout, Space, axes_of
 from ck_jax._fusion.trace import Function, Step, Value, expanded, needed
+from ck_jax._fusion.widening import reshaping_first
 
 # Compile time grows with the function; and a kernel's arguments, and its registers, are limited.
 MAX_STEPS = 500
@@ -44,7 +45,7 @@ class Split:
     before: Function  # gives the region's inputs, then what only `after` needs
     region: Region
     after: Function  # takes the region's outputs, then those
-    obstacles: list[str]  # why work on placed values is left to XLA
+    obstacles: list[str]  # why work on the op's arguments is left to XLA
 
     def run(self, args: Sequence[Any], kernel: Callable[..., Sequence[Any]]) -> list[Any]:
         """The whole function, with `kernel` standing for the region.
@@ -80,7 +81,8 @@ class _Sorter:
             if self._continue_exit(step):
                 self.fused.append(step)
                 return
-            if reads_placed and not self.obstacles:
+            ends_a_gradient = self.space.sums and not reads_placed
+            if not (self.obstacles or ends_a_gradient or steps.is_free(step)):
                 self.obstacles.append(f"{step.name} does not fuse: it waits for a sum or a slice")
             self._postpone(step)
         elif is_derived and (self._place(step, reads_placed) or self._start_exit(step)):
@@ -88,10 +90,18 @@ class _Sorter:
         elif reads_placed:
             self.obstacles.append(self._obstacle(step))
             self._postpone(step)
+        elif step.eqn.effects and any(earlier.eqn.effects for earlier in self.after):
+            self._postpone(step)  # effects keep their order
         else:
-            if is_derived and not steps.is_cheap(step):
-                self.obstacles.append(self._obstacle(step))
             self.before.append(step)
+
+    def stranded(self, early: Sequence[Step]) -> list[str]:
+        """Why those of the `early` steps that work on the op's arguments are left to XLA."""
+        own = expanded(step for step in early if not self.derived.isdisjoint(step.inputs))
+        work = [step for step in own if not steps.is_free(step)]
+        work.sort(key=lambda step: step.name == "convert_element_type")  # a cast tells the least
+        causes = [step for step in work if not steps.can_sink(step)] or work[:1]
+        return [self._obstacle(step) for step in causes]
 
     def _postpone(self, step: Step) -> None:
         self.after.append(step)
@@ -201,6 +211,8 @@ class _Sorter:
             )
         if misfit.name in steps.REDUCTIONS:
             return f"{what} does not fuse: only a float reduction over the normalized axes does"
+        if any(value.dtype == "int4" and value not in self.placed for value in misfit.inputs):
+            return f"{what} does not fuse: only a GEMM reads int4"
         if steps.is_pointwise(misfit) or steps.is_broadcast(misfit):
             return f"{what} does not fuse: its shape does not fit the op's {list(self.space.shape)}"
         return f"{what} does not fuse"
@@ -259,6 +271,7 @@ def split(function: Function, space: Space, arguments: int, *, produced: bool = 
         for value in own
         if steps.is_loadable(value) and (layout := space.filling(value.shape)) is not None
     }
+    function = reshaping_first(function, [value for value in own if value not in seeds])
     sorter = _Sorter(space, set(own), dict(seeds))
     for step in function.steps:
         sorter.add(step)
@@ -289,9 +302,10 @@ def _assemble(function: Function, sorter: _Sorter, produced: Sequence[Value]) ->
     )
     exits = [sorter.leaving.get(value) or Exit(value, sorter.placed[value]) for value in stored]
     early = [*leaves, *passed]
+    before = needed(sorter.before, early)
     return Split(
-        Function(function.inputs[len(produced) :], needed(sorter.before, early), early),
+        Function(function.inputs[len(produced) :], before, early),
         Region(Function([*produced, *leaves], fused, stored), sorter.space, sorter.placed, exits),
         Function([*stored, *passed], sorter.after, function.outputs),
-        sorter.obstacles,
+        [*sorter.stranded(before), *sorter.obstacles],
     )

@@ -60,9 +60,13 @@ def can_sink(step: Step) -> bool:
     return is_broadcast(step) or is_pointwise(step)
 
 
-def is_cheap(step: Step) -> bool:
-    """Whether the step is of a kind that fuses, so that leaving it to XLA is no failure."""
-    return can_sink(step) or is_reshape(step) or is_pointwise(step)
+def is_free(step: Step) -> bool:
+    """Whether the step computes nothing, so that leaving it to XLA is no failure."""
+    if step.body is not None:
+        return all(map(is_free, step.body))
+    if step.name == "convert_element_type":  # which may only drop a weak type
+        return step.inputs[0].dtype == step.outputs[0].dtype
+    return step.name in IDENTITIES or is_reshape(step) or is_broadcast(step)
 
 
 def layout_after(step: Step, given: Sequence[Layout | None], space: Space) -> Layout | None:

@@ -45,9 +45,10 @@ def elementwise(fn: Callable[..., Any], *arrays: Any, out_dtype: Any = None) -> 
 
 def _as_kernel(fn: Callable[..., Any], inputs: list[jax.Array], backend: _backend.Backend) -> Any:
     traced = trace(fn, *inputs)
-    shapes = [value.shape for value in traced.function.outputs] + [x.shape for x in inputs]
-    empty = [shape for shape in shapes if 0 in shape]
-    largest = empty[0] if empty else max(shapes, key=lambda shape: (_rough_size(shape), len(shape)))
+    shapes = [value.shape for value in traced.function.outputs]
+    if not shapes or any(0 not in shape for shape in shapes):  # or there is nothing to compute
+        shapes += [x.shape for x in inputs]
+    largest = max(shapes, key=lambda shape: (_rough_size(shape), len(shape)))
     return rows.run(traced, inputs, Space(largest or (1,)), backend, backend.fall_back)
 
 
@@ -55,11 +56,12 @@ def _rough_size(shape: tuple[Any, ...]) -> int:
     return math.prod(size if isinstance(size, int) else 2 for size in shape)
 
 
-def _scalar_function(fn: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
-    """Alone, one cheap step is better left to XLA, which fuses it with its neighbours."""
+def _scalar_function(name: str, fn: Callable[..., jax.Array], *inputs: jax.Array) -> jax.Array:
     backend = _backend.current()
-    if backend.demands_kernel and not is_tracing():
-        return _as_kernel(fn, list(inputs), backend)
+    if backend.name != "xla" and not is_tracing():
+        if backend.demands_kernel:
+            return _as_kernel(fn, list(inputs), backend)
+        backend.note(f"{name}: alone it is left to XLA, which fuses it with its neighbours")
     return fn(*inputs)
 
 
@@ -71,7 +73,8 @@ def saturate_cast(x: Any, dtype: Any) -> jax.Array:
     """
     x = arguments.array(x, "x")
     x = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else x
-    return _scalar_function(partial(markers.saturate, dtype=arguments.dtype(dtype, "dtype")), x)
+    cast = partial(markers.saturate, dtype=arguments.dtype(dtype, "dtype"))
+    return _scalar_function("saturate_cast", cast, x)
 
 
 def unary_divide(x: Any, divider: Any = 1) -> jax.Array:
@@ -87,7 +90,7 @@ def unary_divide(x: Any, divider: Any = 1) -> jax.Array:
     x = arguments.array(x, "x")
     if x.dtype == jnp.bool_:
         raise TypeError("unary_divide got a bool array; cast it to a float or integer type.")
-    return _scalar_function(_divide, x, _checked_divider(divider, x.dtype))
+    return _scalar_function("unary_divide", _divide, x, _checked_divider(divider, x.dtype))
 
 
 def _checked_divider(divider: Any, dtype: np.dtype) -> jax.Array:

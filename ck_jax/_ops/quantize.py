@@ -74,9 +74,11 @@ def _along(axes: tuple[int, ...], x: jax.Array, dtype: np.dtype) -> tuple[jax.Ar
     initial = 0 if x.size == 0 else None
     reference = partial(_scaled, lambda y: y.max(axes, keepdims=True, initial=initial), dtype)
     backend = _backend.current()
-    # Along other axes XLA is as good, and unlike the kernel it need not gather a sharded one.
-    wants_kernel = backend.demands_kernel or (backend.name == "auto" and axes == (-1,))
-    if is_tracing() or not wants_kernel:
+    if backend.name == "xla" or is_tracing():
+        return reference(x)
+    if axes != (-1,) and not backend.demands_kernel:
+        # Unlike the kernel, XLA also need not gather a sharded axis.
+        backend.note("quantize: XLA is as fast, except along the last axis")
         return reference(x)
     return rows.run(
         trace(reference, x), [x], Space(x.shape or (1,), axes), backend, backend.fall_back

@@ -19,10 +19,10 @@ from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.interpret import interpret
 from ck_jax._fusion.linearize import Arrays, LinearMap, linearize
 from ck_jax._fusion.program import Program, Result
-from ck_jax._fusion.round_trips import without_round_trips
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.split import Region, split
 from ck_jax._fusion.trace import Traced, trace
+from ck_jax._fusion.widening import without_round_trips
 from ck_jax._plan import rows
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan

@@ -1,6 +1,7 @@
 """Whatever a user's function does, the op gives plain JAX's values and gradients."""
 
 import random
+import re
 import time
 from functools import partial
 
@@ -124,6 +125,10 @@ CORNERS = {
     "adds its own transpose": (lambda y, c: [y * c + y.mT], (N,)),
     "uses one array along two axes": (lambda y, c: [y * c + c[:, None]], (N,)),
     "broadcasts a sum along the wrong axis": (lambda y, c: [y * y.sum(-1) + c], (N, 1)),
+    "halves an axis that it has added": (
+        lambda y, c: jnp.split(jax.lax.broadcast_in_dim(y, (*FULL, N), (0, 1, 2)) * c, 2, -1),
+        (N,),
+    ),
     "has a backward that is not elementwise": (lambda y, c: [crossed(y * c)], (N,)),
 }
 
@@ -205,6 +210,75 @@ def test_effects_happen_once(auto):
     jax.block_until_ready(jax.jit(gradient(partial(ck.layer_norm, epilogue=epilogue)))(x))
     jax.effects_barrier()
     assert_trees_agree([np.asarray(y) for y in seen], [normalized(x, -1, 1e-5)], 1e-9)
+
+
+def test_effects_keep_their_order():
+    def through_memory(x):
+        memory = jax.new_ref(jnp.zeros_like(x))
+
+        def function(x):
+            memory[...] = 2 * x
+            return x + memory[...]
+
+        return ck.elementwise(function, x)
+
+    with ck.backend("auto"):
+        np.testing.assert_array_equal(jax.jit(through_memory)(jnp.ones(N)), 3)
+
+
+# Each is a call on x[N, N, N], and what `explain` must say of the part of it that XLA computes.
+PARTLY_IN_XLA = {
+    "a smaller result": (
+        lambda x: ck.elementwise(lambda x, s: (x * s, jnp.tanh(s)), x, x[0, 0]),
+        "tanh .* does not fit",
+    ),
+    "a result of an unrelated shape": (
+        lambda x: ck.elementwise(lambda x, s: (2 * x, jax.nn.relu(s)), x, jnp.ones(7)),
+        "max .* does not fit",
+    ),
+    "a result beside an empty one": (
+        lambda x: ck.elementwise(lambda x, e: (jnp.sort(x), e), x, x[:0]),
+        "sort",
+    ),
+    "work ahead of a reshape": (
+        lambda x: ck.rms_norm(x, prologue=lambda x: jnp.tanh(x).reshape(2, -1)),
+        "tanh .* does not fit",
+    ),
+    "work after a strided slice": (
+        lambda x: ck.rms_norm(x, epilogue=lambda y: jnp.tanh(jax.lax.slice_in_dim(y, 0, N, 2, 2))),
+        "tanh .* waits",
+    ),
+    "an int4 input": (lambda x: ck.rms_norm(x.astype(jnp.int4)), "only a GEMM reads int4"),
+}
+
+
+@pytest.mark.parametrize("case", PARTLY_IN_XLA)
+def test_work_that_is_left_to_xla_is_reported(case):
+    fn, reason = PARTLY_IN_XLA[case]
+    with pytest.raises(ck.UnsupportedError, match=reason):
+        jax.eval_shape(fn, random_array(FULL))
+    with ck.backend("auto"):
+        assert re.search(reason, ck.explain(fn, random_array(FULL), arch="cpu").fallbacks[0])
+
+
+def test_ops_that_auto_leaves_to_xla_are_reported():
+    def three(x):
+        return ck.saturate_cast(x, jnp.int8), ck.unary_divide(x, 3), ck.quantize(x, "int8", axis=0)
+
+    with ck.backend("auto"):
+        report = ck.explain(three, random_array(FULL))
+    named = [reason.partition(":")[0] for reason in report.fallbacks]
+    assert named == ["saturate_cast", "unary_divide", "quantize"]
+
+
+def test_an_input_that_the_prologue_reshapes_is_widened_in_the_kernel():
+    def merged(x):
+        return ck.rms_norm(x, prologue=lambda x: x.reshape(N, N * N), out_dtype=jnp.float32)
+
+    x = random_array(FULL, "bfloat16")
+    assert operands_of(merged, x)[0] == ("bfloat16", N**3)
+    expected = normalized(jnp.float32(x).reshape(N, N * N), -1, 1e-6, centred=False)
+    assert_trees_agree(merged(x), expected, 1e-5)
 
 
 def long_function(y, c):

@@ -1,0 +1,58 @@
+"""Rewrites around the casts that widen an op's arguments, which would otherwise cost a copy."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import jax.numpy as jnp
+
+from ck_jax._fusion import steps
+from ck_jax._fusion.trace import Function, Step, Traced, Value, needed
+
+
+def without_round_trips(traced: Traced) -> Traced:
+    """The same function, in which a result that equals an earlier value is that value.
+
+    The gradient of a residual connection is the cotangent, widened and rounded back.
+    """
+    function = traced.function
+    narrow: dict[Value, Value] = {}  # what each exactly widened value came from
+    same: dict[Value, Value] = {}
+    for step in function.steps:
+        if step.name == "convert_element_type":
+            (source,), (result,) = step.inputs, step.outputs
+            if source in narrow and narrow[source].aval == result.aval:
+                same[result] = narrow[source]
+            elif _widens(step):
+                narrow[result] = source
+    outputs = [same.get(value, value) for value in function.outputs]
+    shorter = Function(function.inputs, needed(function.steps, outputs), outputs)
+    return replace(traced, function=shorter)
+
+
+def reshaping_first(function: Function, arguments: Collection[Value]) -> Function:
+    """The same function, in which these arguments are reshaped before they are widened.
+
+    A reshape that a kernel cannot follow is free in XLA, but a cast ahead of it is not.
+    """
+    narrow = set(arguments)
+    casts: dict[Value, Step] = {}  # by their results
+    reordered = []
+    for step in function.steps:
+        if steps.is_reshape(step) and not steps.can_sink(step) and step.inputs[0] in casts:
+            cast = casts[step.inputs[0]]
+            reshaped = Value(step.outputs[0].aval.update(dtype=cast.inputs[0].aval.dtype))
+            reordered.append(Step(step.eqn, cast.inputs, [reshaped]))
+            narrow.add(reshaped)
+            step = Step(cast.eqn, [reshaped], step.outputs)
+        if _widens(step) and step.inputs[0] in narrow and not step.eqn.params.get("sharding"):
+            casts[step.outputs[0]] = step
+        reordered.append(step)
+    return replace(function, steps=needed(reordered, function.outputs))
+
+
+def _widens(step: Step) -> bool:
+    if step.name != "convert_element_type":
+        return False
+    before, after = step.inputs[0].aval.dtype, step.outputs[0].aval.dtype
+    is_float = jnp.issubdtype(before, jnp.floating)
+    return is_float and after in (jnp.float32, jnp.float64) and before.itemsize <= after.itemsize
