@@ -24,7 +24,7 @@ test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 # loaded first, and to find the C++ library then. Its report is lost if pytest holds the descriptor.
 SANITIZED ?= tests/cpu tests/norm tests/gemm tests/transforms/test_transformations.py \
   $(addprefix tests/elementwise/test_,casts.py elementwise.py functions.py) \
-  $(addprefix tests/rearrange/test_rearrange_,values.py transforms.py)
+  $(addprefix tests/rearrange/test_rearrange_,cpu.py values.py transforms.py)
 test-sanitized: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:malloc_context_size=0:quarantine_size_mb=16 \

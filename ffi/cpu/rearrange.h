@@ -1,132 +1,194 @@
-// `image_to_column` and `column_to_image` on the CPU, for any geometry, known at compile time or
-// not.
+// `image_to_column` and `column_to_image` on the CPU, for any geometry.
 //
-// Both go through their result row by row, in pieces that stay in the first-level cache. A task
-// takes a fixed range of pieces, so no result depends on the number of threads.
+// Both make their result in pieces that stay in the first-level cache. A task takes a fixed range
+// of pieces, so no result depends on the number of threads.
 #pragma once
 
 #include "cpu/kernel.h"
+#include "cpu/rearrange_blocks.h"
+#include "cpu/simd.h"
 #include "kernels/rearrange/values.h"
 
 namespace ck::rearrange {
 
-// Consecutive elements of the columns, and where they lie in a row of the image.
-template <class Int>
-struct Run {
-  Int column, count;
-  Int place, step;  // may begin and end in the padding
+// How far ahead the columns are requested. The hardware's prefetcher stops at each page's end.
+constexpr int prefetched_bytes = 4096;
 
-  // Calls `inside(i, place)` for each element whose place is from `first` to `end`, and
-  // `outside(i)` for the others.
-  template <class Inside, class Outside>
-  CK_DEVICE void clip(Int first, Int end, Inside inside, Outside outside) const {
-    if (place >= first && place + (count - 1) * step < end) return visit(0, count, inside);
-    const Int entry = count_before(first), exit = count_before(end);
-    for (Int i = 0; i < entry; ++i) outside(i);
-    visit(entry, exit, inside);
-    for (Int i = exit; i < count; ++i) outside(i);
-  }
+// Calls `body(Index<n>{})` with the most lanes, up to `most`, that a run of `length` fills.
+template <int most, class Body>
+CK_DEVICE void with_lanes(i64 length, Body body) {
+  if (length >= most) return body(Index<most>{});
+  if constexpr (most > 1) with_lanes<most / 2>(length, body);
+}
 
- private:
-  CK_DEVICE Int count_before(Int limit) const {
-    const Int distance = max(limit - place, Int(0));
-    return min(step == 1 ? distance : ceil_div(distance, step), count);
+// Calls `body` on the starts of a run's vectors of `n` lanes, but for the last. That one ends with
+// the run, and may overlap the one before.
+template <class T, int n, class Body>
+CK_DEVICE void for_each_but_last(i64 length, Body body) {
+  if constexpr (n == simd::lanes<T>) {
+    for (i64 i = 0; i < length - n; i += n) body(i);
+  } else if constexpr (n > 1) {
+    body(0);
   }
+}
 
-  // Only loops with a constant step vectorise.
-  template <class Body>
-  CK_DEVICE void visit(i64 first, i64 end, Body body) const {
-    if (step == 1) {
-      for (i64 i = first; i < end; ++i) body(i, place + i);
-    } else if (step == 2) {
-      for (i64 i = first; i < end; ++i) body(i, place + 2 * i);
-    } else {
-      for (i64 i = first; i < end; ++i) body(i, place + i * step);
-    }
+template <class Element>
+CK_DEVICE void copy(Block block, Element* __restrict columns, const Element* __restrict pixels) {
+  if (block.joins(2)) {
+    return block.joined().for_each_run([&](i64 column, i64 place) {
+      for (i64 i = 0; i < block.inner.count; ++i) columns[column + i] = pixels[place + 2 * i];
+    });
   }
-};
+  if (block.joins(1)) block = block.joined();
+  with_lanes<simd::lanes<Element>>(block.length, [&](auto n) {
+    block.for_each_run([&](i64 column, i64 place) {
+      const auto move = [&](i64 i) {
+        simd::store(columns + column + i, simd::load<Element, n.value>(pixels + place + i));
+      };
+      for_each_but_last<Element, n.value>(block.length, move);
+      move(block.length - n);
+    });
+  });
+}
 
-// Calls `body` on the longest runs that make up one row of the windows from `first` to `end`. Where
-// a run lies within a window, it takes the windows in `passes` interleaved sets.
-template <class Int, class Body>
-CK_DEVICE void for_each_run(const Geometry<Int>& geometry, Int first, Int end, Int passes,
-                            Body body) {
-  const Axis<Int>& width = geometry.width;
-  const Int channels = geometry.channels, pixel = geometry.groups * channels;
-  if (geometry.taps_first && channels == 1) {
-    CK_UNROLL
-    for (Int tap = 0; tap < width.taps.value; ++tap) {
-      body(Run<Int>{tap * width.tap_pitch + first, end - first, width.pixel(first, tap),
-                    width.stride});
-    }
-    return;
-  }
-  const bool taps_adjoin =
-      width.dilation == 1 && width.tap_pitch == channels && geometry.groups == 1;
-  const Int taps_per_run = taps_adjoin ? width.taps.value : 1;
-  for (Int pass = 0; pass < passes; ++pass) {
-    for (Int window = first + pass; window < end; window += passes) {
-      for (Int tap = 0; tap < width.taps; tap += taps_per_run) {
-        for (Int group = 0; group < geometry.groups; ++group) {
-          body(Run<Int>{
-              window * width.window_pitch + group * geometry.group_pitch + tap * width.tap_pitch,
-              taps_per_run * channels, width.pixel(window, tap) * pixel + group * channels, 1});
-        }
+// May add a zero to the sum that follows the block's last.
+template <class Sum, class Element>
+CK_DEVICE void add(Block block, const Element* __restrict columns, Sum* __restrict sums) {
+  if (block.joins(2)) {
+    return block.joined().for_each_run([&](i64 column, i64 place) {
+      for (i64 i = 0; i < block.inner.count; ++i) {
+        sums[place + 2 * i] += convert<Sum>(columns[column + i]);
+        sums[place + 2 * i + 1] += Sum(0);  // a loop whose stores leave gaps is not vectorised
       }
-    }
+    });
   }
+  if (block.joins(1)) block = block.joined();
+  with_lanes<simd::lanes<Sum>>(block.length, [&](auto n) {
+    block.for_each_run([&](i64 column, i64 place) {
+      const auto total = [&](i64 i) {
+        return simd::load<Sum, n.value>(sums + place + i) +
+               simd::load<Sum, n.value>(columns + column + i);
+      };
+      // Taken first, so that what it shares with the vector before it is added once.
+      const auto last = total(block.length - n);
+      for_each_but_last<Sum, n.value>(block.length, [&](i64 i) {
+        __builtin_prefetch(columns + column + i + prefetched_bytes / sizeof(Element));
+        simd::store(sums + place + i, total(i));
+      });
+      simd::store(sums + place + block.length - n, last);
+    });
+  });
 }
 
-// Calls `body(image, z, y, first, end)` on this task's pieces of rows that are `length` long.
+// Calls `body(image, z, tile, elements)` on this task's pieces of a result, whose images have these
+// sizes. A piece is cut along an axis only if it is one deep along those before.
 template <class Problem, class Int, class Body>
-CK_DEVICE void for_each_piece(const Problem& problem, i64 task, Divisor<Int> depth,
-                              Divisor<Int> height, Int length, Body body) {
-  const Int piece = problem.piece, per_row = ceil_div(length, piece);
-  const i64 per_image = i64(depth) * height * per_row;
-  const i64 end = min((task + 1) * problem.task_pieces, problem.images * per_image);
+CK_DEVICE void for_each_piece(const Problem& problem, i64 task, Int depth, Int height, Int width,
+                              Int elements, Body body) {
+  const i64 end = min((task + 1) * problem.task_pieces, problem.pieces);
   for (i64 number = task * problem.task_pieces; number < end; ++number) {
-    Int index = number % per_image;
-    const Int first = take_digit(index, per_row) * piece, y = take_digit(index, height);
-    body(number / per_image, index, y, first, min(first + piece, length));
+    i64 index = number;
+    const auto take_range = [&](Int size, i64 step) -> Range<Int> {
+      const i64 first = step < size ? take_digit(index, ceil_div(size, step)) * step : 0;
+      return {Int(first), Int(min(first + step, size))};
+    };
+    const Range<Int> part = take_range(elements, problem.piece_elements);
+    const Range<Int> x = take_range(width, problem.piece_width);
+    const Range<Int> y = take_range(height, problem.piece_height);
+    const Int z = take_range(depth, 1).first;
+    body(index, z, Tile<Int>{y, x}, part);
   }
 }
 
-// A piece is `problem.piece` windows.
+// A piece is a tile of windows. Any that reach the padding are cleared first.
 template <class Problem>
 void cpu_image_to_column(const Problem& problem, i64 task) {
   using Element = typename Problem::Element;
   using Int = typename Problem::Int;
   const Geometry<Int> geometry = problem.geometry();
   const auto &depth = geometry.depth, &height = geometry.height, &width = geometry.width;
-  const Int pixel = geometry.groups * geometry.channels;
+  const Pixels<Int> slice = {{{0, height.size}, {0, width.size}},
+                             {0, geometry.groups * geometry.channels}};
 
-  const auto copy_row = [&](Element* __restrict taps, const Element* __restrict image, Int z, Int y,
-                            Int first, Int end) {
-    const bool exists = depth.contains(z) && height.contains(y);
-    const Int row = geometry.image_offset(0, z, y, 0), length = exists ? width.size * pixel : 0;
-    for_each_run(geometry, first, end, Int(1), [&](Run<Int> run) {
-      const auto copy = [&](i64 i, i64 place) {
-        taps[run.column + i] =
-            share<Problem>(image[row + place], geometry, z, y, Int(place) / pixel);
-      };
-      run.clip(0, length, copy, [&](i64 i) { taps[run.column + i] = {}; });
-    });
-  };
-  const auto copy_piece = [&](i64 image, Int window_z, Int window_y, Int first, Int end) {
-    Element* columns = problem.columns + image * geometry.columns_size +
-                       window_z * depth.window_pitch + window_y * height.window_pitch;
-    for (Int tap_z = 0; tap_z < depth.taps; ++tap_z) {
-      for (Int tap_y = 0; tap_y < height.taps; ++tap_y) {
-        copy_row(columns + tap_z * depth.tap_pitch + tap_y * height.tap_pitch,
-                 problem.image + image * geometry.image_size, depth.pixel(window_z, tap_z),
-                 height.pixel(window_y, tap_y), first, end);
+  const auto copy_piece = [&](i64 image, Int window_z, Tile<Int> windows, Range<Int>) {
+    Element* columns =
+        problem.columns + image * geometry.columns_size + window_z * depth.window_pitch;
+    const auto clear = [&](i64 offset, Int rows, Range<Int> x) {
+      if (x.size() == 0) return;
+      __builtin_memset(columns + offset + x.first * width.window_pitch, 0,
+                       sizeof(Element) * rows * x.size() * width.window_pitch);
+    };
+    const auto copy_block = [&](Int tap_z, const Block& block) {
+      const Int z = depth.pixel(window_z, tap_z);
+      Element* taps = columns + tap_z * depth.tap_pitch;
+      const Element* pixels =
+          problem.image + image * geometry.image_size + geometry.image_offset(0, z, 0, 0);
+      if constexpr (Problem::mean) {
+        block.for_each_run([&](i64 column, i64 place) {
+          for (i64 i = 0; i < block.length; ++i) {
+            Int y = (place + i) / slice.elements.end;
+            const Int x = take_digit(y, width.size);
+            taps[column + i] = share<Problem>(pixels[place + i], geometry, z, y, x);
+          }
+        });
+      } else {
+        copy(block, taps, pixels);
+      }
+    };
+
+    const Range<Int> through = taps_on(depth, window_z, {0, depth.size});
+    if (geometry.taps_first) {
+      for (Int tap_z = 0, tap = 0; tap_z < depth.taps; ++tap_z) {
+        const bool exists = tap_z >= through.first && tap_z < through.end;
+        for (Int tap_y = 0; tap_y < height.taps; ++tap_y) {
+          for (Int tap_x = 0; tap_x < width.taps; ++tap_x, ++tap) {
+            const Block block = block_of_tap(geometry, windows, tap_y, tap_x, slice);
+            if (!exists || block.outer.count < windows.y.size() ||
+                block.inner.count < windows.x.size()) {
+              clear(tap * width.tap_pitch + windows.y.first * height.window_pitch, windows.y.size(),
+                    windows.x);
+            }
+            if (exists) copy_block(tap_z, block);
+          }
+        }
+      }
+      return;
+    }
+    const Range<Int> inside =
+        windows.x & windows_on(width, Int(0), slice.x) & windows_on(width, width.taps - 1, slice.x);
+    for (Int row = windows.y.first; row < windows.y.end; ++row) {
+      if (through.size() < depth.taps || taps_on(height, row, slice.y).size() < height.taps) {
+        clear(row * height.window_pitch, 1, windows.x);
+      } else {
+        clear(row * height.window_pitch, 1, {windows.x.first, inside.first});
+        clear(row * height.window_pitch, 1, {inside.end, windows.x.end});
+      }
+      for (Int tap_z = through.first; tap_z < through.end; ++tap_z) {
+        for_each_block(geometry, row, windows.x, slice,
+                       [&](const Block& block) { copy_block(tap_z, block); });
       }
     }
   };
-  for_each_piece(problem, task, depth.windows, height.windows, width.windows.value, copy_piece);
+  for_each_piece<Problem, Int>(problem, task, depth.windows, height.windows, width.windows, 1,
+                               copy_piece);
 }
 
-// A piece is `problem.piece` elements of the image, and at most `Problem::max_piece`.
+// Divides the sums of `pixels` by the number of windows over each, of which `deep` lie along z.
+template <int most_sums, class Sum, class Int>
+CK_DEVICE void average_piece(Sum* sums, const Geometry<Int>& geometry, const Pixels<Int>& pixels,
+                             Int deep) {
+  Int across[most_sums];
+  for (Int x = pixels.x.first, i = 0; x < pixels.x.end; ++x) {
+    const Int count = geometry.width.cover(x).count;
+    for (Int j = 0; j < pixels.elements.size(); ++j) across[i++] = count;
+  }
+  for (Int y = pixels.y.first; y < pixels.y.end; ++y, sums += pixels.row_pitch()) {
+    const Int down = deep * geometry.height.cover(y).count;
+    for (i64 i = 0; i < pixels.row_pitch(); ++i) sums[i] = average(sums[i], down * across[i]);
+  }
+}
+
+// A piece is at most `Problem::most_sums` elements of the image.
 template <class Problem>
 void cpu_column_to_image(const Problem& problem, i64 task) {
   using Element = typename Problem::Element;
@@ -134,42 +196,41 @@ void cpu_column_to_image(const Problem& problem, i64 task) {
   using Int = typename Problem::Int;
   const Geometry<Int> geometry = problem.geometry();
   const auto &depth = geometry.depth, &height = geometry.height, &width = geometry.width;
-  const Int pixel = geometry.groups * geometry.channels;
 
-  // A load that straddles two recent stores stalls, so overlapping short runs are kept apart.
-  const Int passes = pixel % 16 == 0 ? 1 : width.overlap;
+  const auto sum_piece = [&](i64 image, Int z, Tile<Int> tile, Range<Int> elements) {
+    const Pixels<Int> pixels = {tile, elements};
+    const Tile<Int> windows = {windows_over(height, tile.y), windows_over(width, tile.x)};
+    const int size = tile.y.size() * pixels.row_pitch();
+    alignas(64) Sum sums[Problem::most_sums + 1];
+    for (int i = 0; i <= size; ++i) sums[i] = 0;
 
-  const auto sum_piece = [&](i64 image, Int z, Int y, Int first, Int end) {
-    // The windows that reach from the piece's first pixel to its last.
-    const auto windows_up_to = [&](Int x) {
-      return x < 0 ? 0 : min(width.stride.divide(x) + 1, width.windows.value);
-    };
-    const Int first_window = windows_up_to(first / pixel - 1 - width.pixel(0, width.taps - 1));
-    const Int end_window = windows_up_to((end - 1) / pixel + width.padding);
-
-    Sum sums[Problem::max_piece];
-    for (Int i = 0; i < end - first; ++i) sums[i] = 0;
-    const Cover<Int> through = depth.cover(z), down = height.cover(y);
+    const Cover<Int> through = depth.cover(z);
     for (Int k = 0; k < through.count; ++k) {
-      for (Int j = 0; j < down.count; ++j) {
-        const Element* taps = problem.columns + image * geometry.columns_size +
-                              depth.column_offset(through, k) + height.column_offset(down, j);
-        for_each_run(geometry, first_window, end_window, passes, [&](Run<Int> run) {
-          const auto add = [&](i64 i, i64 place) {
-            sums[place - first] += convert<Sum>(taps[run.column + i]);
-          };
-          run.clip(first, end, add, [](i64) {});
-        });
+      const Element* columns =
+          problem.columns + image * geometry.columns_size + depth.column_offset(through, k);
+      const auto add_block = [&](const Block& block) { add(block, columns, sums); };
+      if (geometry.taps_first) {
+        for (Int tap_y = 0; tap_y < height.taps; ++tap_y) {
+          for (Int tap_x = 0; tap_x < width.taps; ++tap_x) {
+            add_block(block_of_tap(geometry, windows, tap_y, tap_x, pixels));
+          }
+        }
+      } else {
+        for (Int row = windows.y.first; row < windows.y.end; ++row) {
+          for_each_block(geometry, row, windows.x, pixels, add_block);
+        }
       }
     }
-    for (Int i = first; problem.mean && i < end; ++i) {
-      const Int coverage = through.count * down.count * width.cover(i / pixel).count;
-      sums[i - first] = average(sums[i - first], coverage);
+    if (problem.mean) average_piece<Problem::most_sums>(sums, geometry, pixels, through.count);
+
+    Element* result = problem.image + image * geometry.image_size +
+                      geometry.image_offset(0, z, tile.y.first, tile.x.first) + elements.first;
+    for (int i = native::narrow_run(sums, result, size); i < size; ++i) {
+      result[i] = rounded<Problem>(sums[i]);
     }
-    Element* row = problem.image + image * geometry.image_size + geometry.image_offset(0, z, y, 0);
-    for (Int i = first; i < end; ++i) row[i] = rounded<Problem>(sums[i - first]);
   };
-  for_each_piece(problem, task, depth.size, height.size, width.size * pixel, sum_piece);
+  for_each_piece<Problem, Int>(problem, task, depth.size, height.size, width.size,
+                               geometry.groups * geometry.channels, sum_piece);
 }
 
 }  // namespace ck::rearrange

@@ -10,23 +10,18 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange import cpu, direct, narrow, planar
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
-from ck_jax._plan.sizes import typical
 
-# Problems of no more elements than these would not win back the time of a compile.
+# Problems of no more elements than this would not win back the time of a compile.
 _SMALL_PER_CORE = 2048
-_SMALL_ON_CPU = 2**20
 
 
 def plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
     """A kernel compiled for the geometry where that is faster, then one that takes any."""
     problem = problem.simplified()
-    size = typical(problem.images) * max(problem.geometry.columns_size, problem.geometry.image_size)
     if arch.vendor == "cpu":
-        if size > _SMALL_ON_CPU:
-            yield cpu.plan(problem, generic=False)
-        yield cpu.plan(problem, generic=True)
+        yield cpu.plan(problem)
         return
-    if size > _SMALL_PER_CORE * arch.cores and not _generic_keeps_up(problem):
+    if problem.typical_size > _SMALL_PER_CORE * arch.cores and not _generic_keeps_up(problem):
         yield _specialised(problem) or direct.plan(problem, arch, generic=False)
     yield direct.plan(problem, arch, generic=True)
 

@@ -1,45 +1,101 @@
-"""Launches of ffi/cpu/rearrange.h."""
+"""Launches of ffi/cpu/rearrange.h. Speedups here are over XLA, on two Zen 3 cores."""
 
+import math
+from collections.abc import Sequence
+
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import Problem
 from ck_jax._plan.sizes import ceil_div
 
 _PIECE_BYTES = 16 * 1024  # of columns: half of a first-level cache
-_MAX_SUMS = 2048  # on a task's stack
-_TASK_BYTES = 256 * 1024  # of traffic, beside which handing out a task costs little
+_MOST_SUMS = 8192  # on a task's stack
+_TASK_BYTES = 512 * 1024  # of traffic. Neighbouring tasks read some of the same cache lines
+
+# Elements. A call saves nothing at 2**11 of them, 10 to 50 us at 2**15, and 50 to 570 us near this.
+_SMALL = 2**17
 
 
-def _why_slower(problem: Problem) -> str | None:
-    width = problem.geometry.width
-    if problem.mean and problem.direction == "image_to_column":
-        return "XLA divides each pixel once, and the kernel once for each window"
-    if problem.geometry.taps_first and width.taps == width.stride > 4:
-        return "channels-first patches are a transposition, which XLA does faster"
-    return None
-
-
-def plan(problem: Problem, *, generic: bool) -> Plan:
+def plan(problem: Problem) -> Plan:
+    """One source serves every geometry, since compiling it in gained a sixth at most."""
     geometry = problem.geometry
     depth, height, width = geometry.axes
     if problem.direction == "image_to_column":
-        rows, length = depth.windows * height.windows, width.windows
-        # With taps first, a piece is many short runs, each of them written only once.
+        slices, sizes = depth.windows, (height.windows, width.windows, 1)
+        # With taps first, each tap of a piece is written by itself.
         window = geometry.channels if geometry.taps_first else geometry.patch_size
-        piece = ceil_div(_PIECE_BYTES, window * problem.element_bytes)
+        piece = _piece(sizes, _PIECE_BYTES // (window * problem.element_bytes))
     else:
-        rows, length = depth.size * height.size, width.size * geometry.groups * geometry.channels
-        piece = _MAX_SUMS
-    pieces = rows * ceil_div(length, piece)
-    traffic = (geometry.image_size + geometry.columns_size) * problem.element_bytes
-    task_pieces = ceil_div(_TASK_BYTES * pieces, traffic)
-    sizes = {"piece": piece, "task_pieces": task_pieces}
+        slices, sizes = depth.size, (height.size, width.size, geometry.groups * geometry.channels)
+        piece = _piece(sizes, _MOST_SUMS)
+    image_pieces = slices * math.prod(map(ceil_div, sizes, piece))
+    image_traffic = (geometry.image_size + geometry.columns_size) * problem.element_bytes
+    pieces = problem.images * image_pieces
+    task_pieces = ceil_div(_TASK_BYTES * image_pieces, image_traffic)
     launch = problem.launch(
         "cpu",
         "cpu/rearrange.h",
-        grid=(ceil_div(problem.images * pieces, task_pieces),),
+        grid=(ceil_div(pieces, task_pieces),),
         block=1,
-        sizes=sizes if generic else {},
-        constants={"max_piece": _MAX_SUMS, **({} if generic else sizes)},
-        generic=generic,
+        sizes={
+            "pieces": pieces,
+            "task_pieces": task_pieces,
+            **dict(zip(("piece_height", "piece_width", "piece_elements"), piece, strict=True)),
+        },
+        constants={"most_sums": _MOST_SUMS},
+        generic=True,
     )
     return Plan((launch,), slower_than_xla=_why_slower(problem))
+
+
+def _piece(sizes: Sequence[int], limit: int) -> list[int]:
+    """The shape of even, contiguous parts of an array, of at most `limit` elements or else one."""
+    piece = []
+    for size in reversed(sizes):
+        piece.append(ceil_div(size, ceil_div(size, max(limit, 1))))
+        limit //= size
+    return piece[::-1]
+
+
+def _why_slower(problem: Problem) -> str | None:
+    geometry = problem.geometry
+    if problem.typical_size < _SMALL:
+        return "the problem is too small to gain from a CPU kernel"
+    if geometry.groups > 1 and geometry.channels < 8:  # 0.6 to 1.1x; with 16 channels, 1.3 to 4x
+        return "on the CPU, XLA is faster for groups of a few channels"
+    if all(axis.overlap == 1 for axis in geometry.axes) and not _gathers_long_runs(problem):
+        return "windows that do not overlap are a reshape or transposition, where XLA is as fast"
+    if problem.direction == "column_to_image":
+        return _why_sums_are_slower(problem)
+    if problem.mean:
+        return "XLA divides each pixel once, and the kernel once for each window"
+    return None
+
+
+def _run_length(problem: Problem) -> int:
+    """Of the elements that adjoin in both a channels-last image and its columns."""
+    geometry = problem.geometry
+    taps_adjoin = geometry.width.dilation == 1 and geometry.groups == 1
+    return geometry.channels * (geometry.width.taps if taps_adjoin else 1)
+
+
+def _gathers_long_runs(problem: Problem) -> bool:
+    """As for channels-last patches: 1.1 to 17x. Others that do not overlap reach down to 0.2x."""
+    depth, height, _ = problem.geometry.axes
+    has_rows = depth.taps * height.taps > 1
+    return has_rows and not problem.geometry.taps_first and _run_length(problem) >= 8
+
+
+def _why_sums_are_slower(problem: Problem) -> str | None:
+    geometry = problem.geometry
+    if is_float(problem.dtype) and problem.element_bytes == 1:  # 0.5 to 1.2x
+        return "on the CPU, XLA sums fp8 faster"
+    if not geometry.taps_first and _run_length(problem) < 4:  # 0.3 to 1.3x
+        return "on the CPU, XLA is faster where the columns hold runs of under 4 elements"
+    # XLA then needs one pass: 0.7 to 1x. It loses by 2x or more on longer windows with channels
+    # last, and mostly on 16-bit sums.
+    taps = [axis.taps for axis in geometry.axes if axis.taps > 1]
+    is_one_pass = len(taps) == 1 and (geometry.taps_first or taps[0] <= 5)
+    if is_one_pass and (problem.element_bytes >= 4 or problem.mean):
+        return "on the CPU, XLA is faster at summing windows that extend along one axis"
+    return None

@@ -10,7 +10,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import CPP_TYPES, accumulate_type, bits, is_float
 from ck_jax._plan.launch import Argument, Buffer, Launch, Plan, Pointer, instantiate
 from ck_jax._plan.rearrange.geometry import Geometry
-from ck_jax._plan.sizes import Size, ceil_div, maximum
+from ck_jax._plan.sizes import Size, ceil_div, maximum, typical
 
 Direction: TypeAlias = Literal["image_to_column", "column_to_image"]
 
@@ -43,6 +43,11 @@ class Problem:
         if is_float(self.dtype):
             return accumulate_type(self.dtype)
         return f"uint{max(bits(self.dtype), 32)}"
+
+    @property
+    def typical_size(self) -> int:
+        """The elements of the larger array, for the whole batch."""
+        return typical(self.images) * max(self.geometry.columns_size, self.geometry.image_size)
 
     @property
     def _footprint(self) -> int:
@@ -87,7 +92,7 @@ class Problem:
             f"kernels/rearrange/{kernel}.h",
             grid=(blocks(chunk_images), chunks),
             block=threads,
-            sizes={"chunk_images": chunk_images},
+            sizes={"images": self.images, "chunk_images": chunk_images},
             constants={"threads": threads, **constants},
             generic=generic,
             blocks_per_core=blocks_per_core,
@@ -111,7 +116,6 @@ class Problem:
         arguments: dict[str, Argument] = {
             "columns" if sums else "image": Pointer(self.operand, dtype=self.dtype),
             "image" if sums else "columns": Pointer(self.result, writable=True, dtype=self.dtype),
-            "images": self.images,
             **sizes,
         }
         if generic and sums:

@@ -1,0 +1,57 @@
+// Vector registers on the CPU, for loops whose shape cannot be left to the compiler.
+
+#pragma once
+
+#include "arch/convert.h"
+#include "arch/cpu_runs.h"
+
+namespace ck::simd {
+
+#if defined(__AVX512F__)
+constexpr int register_bytes = 64;
+#elif defined(__AVX2__)
+constexpr int register_bytes = 32;
+#else
+constexpr int register_bytes = 16;
+#endif
+
+template <class T>
+constexpr int lanes = register_bytes / sizeof(T);
+
+template <class T, int n>
+struct VectorOf {
+  typedef T Type __attribute__((vector_size(n * sizeof(T))));
+};
+
+template <class T, int n = lanes<T>>
+using Vector = Conditional<n == 1, T, typename VectorOf<T, n>::Type>;
+
+// `n` values from any address, each cast to T.
+template <class T, int n = lanes<T>, class From>
+CK_DEVICE Vector<T, n> load(const From* from) {
+  Vector<T, n> values = {};
+  if constexpr (is_same<From, T>) {
+    __builtin_memcpy(&values, from, sizeof values);
+  } else if constexpr (n == 1) {
+    values = convert<T>(*from);
+  } else if constexpr (is_same<From, i8> && is_float<T>) {
+    values = __builtin_convertvector(load<i32, n>(from), Vector<T, n>);  // g++ needs the two steps
+  } else if constexpr (is_one_of<From, f16> || is_fp8<From>) {
+    T wide[n];
+    int done = 0;
+    if constexpr (is_same<From, f16> && is_same<T, f32>) done = native::widen_halves(from, wide, n);
+    for (int i = done; i < n; ++i) wide[i] = convert<T>(from[i]);
+    values = load<T, n>(wide);
+  } else {
+    CK_UNROLL
+    for (int i = 0; i < n; ++i) values[i] = convert<T>(from[i]);
+  }
+  return values;
+}
+
+template <class T, class Values>
+CK_DEVICE void store(T* to, Values values) {
+  __builtin_memcpy(to, &values, sizeof values);
+}
+
+}  // namespace ck::simd
