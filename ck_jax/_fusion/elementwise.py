@@ -81,6 +81,10 @@ def _select(choose: Callable[..., Any], selector: Any, *cases: Any) -> Any:
     return chosen
 
 
+def _choose(selector: jax.Array, index: int, case: jax.Array, later: jax.Array) -> jax.Array:
+    return jnp.where(~selector if selector.dtype == jnp.bool_ else selector <= index, case, later)
+
+
 def _one_type(arguments: Sequence[str], result: str) -> bool:
     return set(arguments) == {result}
 
@@ -138,7 +142,7 @@ OPS: dict[str, Op] = {
     ),
     "select_n": Op(
         lambda _, *args: _select("(+{} <= {} ? {} : {})".format, *args),
-        lambda _, *args: _select(lambda s, i, a, b: jnp.where(s <= i, a, b), *args),
+        lambda _, *args: _select(_choose, *args),
         raw=True,
         accepts=lambda arguments, _: len(arguments) > 2,
     ),

@@ -19,6 +19,13 @@ def array(value: Any, name: str) -> jax.Array:
     return x
 
 
+def arrays(value: Any, name: str) -> list[jax.Array]:
+    """An array, or a tuple of at least one, as a list."""
+    if isinstance(value, tuple) and not value:
+        raise ValueError(f"{name} is an empty tuple; give an array, or a tuple of at least one.")
+    return [array(item, name) for item in (value if isinstance(value, tuple) else (value,))]
+
+
 def dtype(value: Any, name: str) -> np.dtype:
     """`value` as a float or integer dtype, of 32 bits at most unless x64 is enabled."""
     try:

@@ -223,9 +223,7 @@ def _over_groups(
 
 
 def _normalize(x: Any, arrange: Callable[[Any], _Arrangement], options: _Options) -> Any:
-    if isinstance(x, tuple) and not x:
-        raise ValueError("x is an empty tuple; give an array, or a tuple of at least one.")
-    inputs = [arguments.array(item, "x") for item in (x if isinstance(x, tuple) else (x,))]
+    inputs = arguments.arrays(x, "x")
     default = rounding.default_out_dtype(inputs[0].dtype)
     input_dtype = _promoted_float(inputs)
     prologue = trace(partial(_combine, options.prologue), *inputs)

@@ -132,6 +132,8 @@ def _checked_block(block: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
         raise ValueError(
             f"Quantized block is {block!r}; give one positive size for each axis of {shape}."
         )
+    # No values share a scale along such an axis, so `Quantized.block` could not find it again.
+    sizes = [1 if length in (0, 1) else size for size, length in zip(sizes, shape, strict=True)]
     while sizes and sizes[0] == 1:
         sizes.pop(0)
     return tuple(sizes)

@@ -29,12 +29,6 @@ def importing(package: str) -> Iterator[None]:
         ) from None
 
 
-def norm_inputs(x: Any) -> list[jax.Array]:
-    if isinstance(x, tuple) and not x:
-        raise ValueError("x is an empty tuple; give an array, or a tuple of at least one.")
-    return [arguments.array(item, "x") for item in (x if isinstance(x, tuple) else (x,))]
-
-
 def normalized_shape(inputs: list[jax.Array], prologue: Function | None) -> tuple[int, ...]:
     """The shape that a norm sees: that of its prologue's result."""
     if (combine := arguments.function(prologue, "prologue")) is None:

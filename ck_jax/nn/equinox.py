@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 import ck_jax as ck
+from ck_jax._ops import arguments
 from ck_jax.nn import _common
 from ck_jax.nn._common import Function
 
@@ -35,7 +36,7 @@ def _check_example(layer: eqx.Module, given: tuple[int, ...], wanted: tuple[int,
 
 
 def _all_axes(layer: Any, x: Any, options: dict[str, Any]) -> tuple[int, ...]:
-    shape = _common.normalized_shape(_common.norm_inputs(x), options.get("prologue"))
+    shape = _common.normalized_shape(arguments.arrays(x, "x"), options.get("prologue"))
     _check_example(layer, shape, layer.shape)
     return tuple(range(len(shape)))
 

@@ -76,7 +76,7 @@ class _Norm(_Fused):
                 f"{type(self).__name__} got a mask, but a kernel takes its statistics over whole "
                 "rows. Use Flax's own layer here."
             )
-        inputs = _common.norm_inputs(x)
+        inputs = arguments.arrays(x, "x")
         parameters = self._parameter("scale"), self._parameter("bias")
         dtype = _common.promoted(*inputs, *parameters) if self.dtype is None else self.dtype
         if jnp.dtype(dtype) == jnp.float64:  # the inputs decide the accumulate type
@@ -115,6 +115,12 @@ class GroupNorm(_Norm, nnx.GroupNorm):
     """`flax.nnx.GroupNorm` on `ck.group_norm`. Any `reduction_axes` must be the last axes."""
 
     def _normalize(self, x: Any, shape: Any, scale: Any, bias: Any, **options: Any) -> Any:
+        channels = self.num_groups * self.group_size
+        if shape[-1:] != (channels,):  # with no scale or bias, nothing else would notice
+            raise ValueError(
+                f"The layer has {channels} features, but its input has shape {shape}; they must be "
+                "along its last axis."
+            )
         batch_ndim = min(1, len(shape) - 1)
         if self.reduction_axes is not None:
             axes = arguments.axes(self.reduction_axes, len(shape), "reduction_axes")

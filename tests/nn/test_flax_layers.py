@@ -147,6 +147,8 @@ def test_a_call_that_no_kernel_has_is_refused():
         norm(x[..., :4])
     with pytest.raises(ValueError, match="must be its last axes"):
         build(fused, "GroupNorm", 8, 2, reduction_axes=(1, 3))(x)
+    with pytest.raises(ValueError, match="has 4 features"):
+        build(fused, "GroupNorm", 4, None, 2, use_scale=False, use_bias=False)(x)
     norm.axis_name = "model"
     with pytest.raises(ValueError, match="got axis_name"):
         norm(x)

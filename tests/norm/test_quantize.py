@@ -153,6 +153,12 @@ def test_blocks_stay_with_their_axes_wherever_vmap_puts_the_batch(axis):
     assert_close(jax.vmap(lambda q: q.T.dequantize(), in_axes=axis)(fresh), expected.mT)
 
 
+def test_a_block_along_an_axis_of_one_value_does_not_displace_the_others():
+    values, scale = np.ones((3, 1, 8), np.int8), random_array((3, 1, 4))
+    batch = jax.vmap(lambda *arrays: ck.Quantized(*arrays, (4, 2)), out_axes=2)(values, scale)
+    np.testing.assert_array_equal(batch.dequantize(), np.moveaxis(scale.repeat(2, -1), 0, 2))
+
+
 def test_a_scalar_scale_broadcasts():
     values = random_array((5, 6), "float8_e5m2")
     assert_close(ck.Quantized(values, np.float32(0.25)).T.dequantize(), f64(values).T / 4)

@@ -199,6 +199,20 @@ def test_x64_mode_leaves_float32_alone(name, x64):
 
 
 @pytest.mark.parametrize("name", OPS)
+def test_no_op_relies_on_implicit_promotion(name):
+    """Where there is no kernel, the flat program's plain JAX form is traced too."""
+    op = OPS[name]
+
+    def step(*args):
+        results, pull_back = jax.vjp(op.ours, *args)
+        return ck.quantize(args[0], jnp.int8), pull_back(results)
+
+    with ck.backend("auto"), jax.numpy_dtype_promotion("strict"):
+        lowered = jax.jit(step).trace(*op.arrays()).lower(lowering_platforms=("tpu",))
+    assert "@ck_jax" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("name", OPS)
 def test_vmap_over_no_examples(name):
     op = OPS[name]
     x, *rest = op.arrays(SIZE, SIZE)
