@@ -1,5 +1,6 @@
 """`elementwise`, and the two scalar functions that plain JAX lacks."""
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -46,9 +47,9 @@ def elementwise(fn: Callable[..., Any], *arrays: Any, out_dtype: Any = None) -> 
 def _as_kernel(fn: Callable[..., Any], inputs: list[jax.Array], backend: _backend.Backend) -> Any:
     traced = trace(fn, *inputs)
     shapes = [value.shape for value in traced.function.outputs]
-    if not shapes or any(0 not in shape for shape in shapes):  # or there is nothing to compute
-        shapes += [x.shape for x in inputs]
-    largest = max(shapes, key=lambda shape: (_rough_size(shape), len(shape)))
+    if any(0 not in shape for shape in shapes):  # or else there is nothing to compute
+        shapes += [x.shape for x in itertools.compress(inputs, traced.function.reads())]
+    largest = max(shapes, key=lambda shape: (_rough_size(shape), len(shape)), default=())
     return rows.run(traced, inputs, Space(largest or (1,)), backend, backend.fall_back)
 
 

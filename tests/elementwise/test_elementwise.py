@@ -90,6 +90,13 @@ def test_each_result_may_have_its_own_type():
     assert_close(results[2], np.rint(2 * f64(x)).clip(-128, 127))
 
 
+@pytest.mark.parametrize("shape", [(3, 50), (0,)], ids=str)
+def test_an_unread_array_does_not_decide_the_kernel_s_shape(shape):
+    x, unread = random_array(10), np.ones(shape, np.float32)
+    y = run(lambda *xs: ck.elementwise(lambda x, _: x * 2.0, *xs), x, unread, calls=1)
+    assert_close(y, 2 * f64(x))
+
+
 def test_empty_arrays():
     x, gate = np.zeros((0, 4), np.float32), random_array(4)
     y, pullback = jax.vjp(lambda *xs: ck.elementwise(jnp.multiply, *xs), x, gate)
