@@ -17,7 +17,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxlib import xla_client
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Launch, Plan, Pointer, TensorMap, float_bits
@@ -107,22 +106,10 @@ def attributes(plan: Plan, code: Sequence[bytes], arch: Architecture) -> dict[st
 
 
 @functools.cache
-def _stages_by_platform() -> dict[str, dict[str, Any]]:
-    """Each platform's handlers. XLA must know the type of their state before it is given them."""
-    # A starting CPU backend would replay the waiting handlers first, and their types only then.
-    xla_client.register_custom_type_handler("cpu", xla_client._xla.register_custom_type)
-    stages_by_platform = {}
-    for platform, (state, stages) in extension.library().registrations().items():
-        jax.ffi.register_ffi_type(f"ck_jax_{platform}_call", state, platform=platform)
-        stages_by_platform[platform] = stages
-    return stages_by_platform
-
-
-@functools.cache
 def register(target: str) -> None:
     """Serves the custom calls named `target` on every platform. It starts no JAX backend."""
     if extension.BUILDING:
         return
-    for platform, stages in _stages_by_platform().items():
+    for platform, stages in extension.library().stages_by_platform().items():
         jax.ffi.register_ffi_target(target, stages, platform=platform)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)

@@ -2,6 +2,8 @@
 
 #include "host/handlers.h"
 
+#include <typeinfo>
+
 #include "host/call.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -63,7 +65,20 @@ auto bind() {
   return ffi::Ffi::Bind<stage>().RemainingArgs().RemainingRets();
 }
 
-auto bind_instantiate() { return bind<ffi::ExecutionStage::kInstantiate>().Attrs(); }
+// XLA must know the state's type before it accepts this handler, which it first calls to ask for
+// metadata. So the type is registered then. `jax.ffi.register_ffi_type` would be too late: a CPU
+// backend that starts after our import takes the waiting handlers first, and their types after.
+template <class State>
+XLA_FFI_Error* instantiate_stage(XLA_FFI_CallFrame* frame) {
+  if (State::id == XLA_FFI_UNKNOWN_TYPE_ID) {
+    static constexpr XLA_FFI_TypeInfo info = ffi::MakeTypeInfo<State>();
+    const char* name = typeid(State).name();
+    if (auto* error = ffi::Ffi::RegisterTypeId(frame->api, name, &State::id, &info)) return error;
+  }
+  XLA_FFI_DEFINE_HANDLER(handler, instantiate<State>,
+                         bind<ffi::ExecutionStage::kInstantiate>().Attrs());
+  return handler(frame);
+}
 
 template <class State, class Context>
 auto bind_execute() {
@@ -72,21 +87,15 @@ auto bind_execute() {
 
 using Stream = ffi::PlatformStream<void*>;
 
-XLA_FFI_DEFINE_HANDLER(cuda_instantiate, instantiate<CudaState>, bind_instantiate());
 XLA_FFI_DEFINE_HANDLER(cuda_execute, execute_on_gpu, (bind_execute<CudaState, Stream>()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(hip_instantiate, instantiate<HipState>, bind_instantiate());
 XLA_FFI_DEFINE_HANDLER(hip_initialize, initialize,
                        bind<ffi::ExecutionStage::kInitialize>().Ctx<ffi::State<HipState>>());
 XLA_FFI_DEFINE_HANDLER(hip_execute, execute_on_gpu, (bind_execute<HipState, Stream>()),
                        {ffi::Traits::kCmdBufferCompatible});
 
-XLA_FFI_DEFINE_HANDLER(cpu_instantiate, instantiate<CpuState>, bind_instantiate());
 XLA_FFI_DEFINE_HANDLER(cpu_execute, execute_on_cpu, (bind_execute<CpuState, ffi::ThreadPool>()));
-
-template <class State>
-constexpr XLA_FFI_TypeInfo type_info = ffi::MakeTypeInfo<State>();
 
 }  // namespace
 
@@ -94,9 +103,9 @@ constexpr XLA_FFI_TypeInfo type_info = ffi::MakeTypeInfo<State>();
 // does without one, since instantiate can tell there which devices are in use.
 std::vector<Handlers> handlers() {
   return {
-      {"CUDA", &CudaState::id, &type_info<CudaState>, cuda_instantiate, nullptr, cuda_execute},
-      {"ROCM", &HipState::id, &type_info<HipState>, hip_instantiate, hip_initialize, hip_execute},
-      {"cpu", &CpuState::id, &type_info<CpuState>, cpu_instantiate, nullptr, cpu_execute},
+      {"CUDA", instantiate_stage<CudaState>, nullptr, cuda_execute},
+      {"ROCM", instantiate_stage<HipState>, hip_initialize, hip_execute},
+      {"cpu", instantiate_stage<CpuState>, nullptr, cpu_execute},
   };
 }
 

@@ -10,8 +10,6 @@ namespace ck::host {
 
 struct Handlers {
   const char* platform;  // as `jax.ffi` spells it
-  XLA_FFI_TypeId* state_id;
-  const XLA_FFI_TypeInfo* state_info;
   XLA_FFI_Handler* instantiate;
   XLA_FFI_Handler* initialize;  // may be null
   XLA_FFI_Handler* execute;

@@ -26,16 +26,14 @@ nb::capsule capsule(XLA_FFI_Handler* handler) {
   return nb::capsule(reinterpret_cast<void*>(handler));
 }
 
-nb::dict registrations() {
+nb::dict stages_by_platform() {
   nb::dict platforms;
   for (const Handlers& platform : handlers()) {
-    nb::dict state, stages;
-    state["type_id"] = nb::capsule(platform.state_id);
-    state["type_info"] = nb::capsule(platform.state_info);
+    nb::dict stages;
     stages["instantiate"] = capsule(platform.instantiate);
     if (platform.initialize) stages["initialize"] = capsule(platform.initialize);
     stages["execute"] = capsule(platform.execute);
-    platforms[platform.platform] = nb::make_tuple(state, stages);
+    platforms[platform.platform] = stages;
   }
   return platforms;
 }
@@ -51,7 +49,7 @@ nb::object instances() {
 NB_MODULE(_ffi, module) {
   using namespace ck::host;
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
-  module.def("registrations", registrations);
+  module.def("stages_by_platform", stages_by_platform);
   module.def("instances", instances);
   module.def("cpu_levels", cpu_levels);
   module.def("live_code_objects", CodeObject::live_count);

@@ -35,8 +35,9 @@ class DriverFunction {
         function_(reinterpret_cast<int (*)(Parameters...)>(symbol(api->library, name))) {}
 
   void operator()(Parameters... arguments) const {
-    if (const int status = function_(arguments...))
+    if (const int status = function_(arguments...)) {
       fail(name_, " failed: ", api_->describe(status));
+    }
   }
 
   int unchecked(Parameters... arguments) const noexcept { return function_(arguments...); }

@@ -30,11 +30,10 @@ class StandIn:
         self.target, self.arch = f"stand_in_{platform}", architecture(arch)
         self.driver = ctypes.CDLL(path)
         self.driver.stand_in_take_log.restype = ctypes.c_char_p
-        state, stages = extension.library().registrations()[platform]
+        stages = extension.library().stages_by_platform()[platform]
         order = ("instantiate", "initialize", "execute")
         self.driver.stand_in_wrap(*(address_in(stages[s]) if s in stages else None for s in order))
         handler = jax.ffi.pycapsule(self.driver.stand_in_handler)
-        jax.ffi.register_ffi_type(self.target, state)
         jax.ffi.register_ffi_target(self.target, {"instantiate": handler, "execute": handler})
 
     def run(self, *, devices=(0,), sites=1, failing="", arch=None, **changes):
