@@ -2,6 +2,9 @@
 
 #include <sys/mman.h>
 #include <unistd.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 
 #include <algorithm>
 #include <atomic>
@@ -163,8 +166,13 @@ Driver& cpu_driver(const std::string& target) {
 
 std::vector<std::string> cpu_levels() {
 #if defined(__x86_64__)
+  // A hypervisor may hide any one feature, and clang's builtin knows only some of them.
+  unsigned basic = 0, extended = 0, unused;
+  __get_cpuid(1, &unused, &unused, &basic, &unused);
+  __get_cpuid(0x80000001, &unused, &unused, &extended, &unused);
   const bool v3 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                  __builtin_cpu_supports("bmi2");
+                  __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+                  (basic & bit_F16C) && (basic & bit_MOVBE) && (extended & bit_LZCNT);
   const bool v4 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512cd") &&
                   __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   if (v3 && v4) return {"x86-64-v4", "x86-64-v3", "x86-64"};
