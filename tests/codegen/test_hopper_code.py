@@ -71,6 +71,13 @@ def test_layer(call, instructions, others):
     assert 2 * assembly.count("WARPGROUP.DEPBAR") <= assembly.count("GMMA.")
 
 
+def test_auto_keeps_a_product_whose_last_wave_is_cut_off():
+    with ck.backend("auto"):
+        report = ck.explain(weight_gradient, array(32768, 4608), array(32768, 1152), arch="sm_90")
+    bulk, rest, finish = report.kernels
+    assert bulk.grid[0] == 132 and rest.grid[0] >= 120 and finish.name == "gemm_finish"
+
+
 @pytest.mark.parametrize(
     ("call", "is_left_to_xla"),
     [

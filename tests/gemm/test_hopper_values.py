@@ -12,7 +12,7 @@ from support.gemm_cases import Case
 
 import ck_jax as ck
 from ck_jax._ops.gemm.operation import Gemm
-from ck_jax._plan.gemm import hopper, hopper_costs, hopper_tiling, select
+from ck_jax._plan.gemm import hopper, hopper_costs, hopper_tiling, hopper_waves, select
 from ck_jax._plan.gemm.hopper_costs import TILINGS
 from ck_jax._plan.gemm.hopper_tiling import Tiling
 
@@ -99,6 +99,26 @@ def test_every_tiling_over_several_waves(tiling, few_cores):
     ids=str,
 )
 def test_problem(case, few_cores):
+    case.check()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        HopperCase(m=304, n=392, layout="TN", out="bfloat16"),
+        HopperCase(m=392, n=300, layout="NT", terms=((392, 300), (392, 1), (1, 300))),
+        HopperCase(m=120, n=2392, terms=((120, 2392), (1, 2392)), in_place=True),
+        HopperCase(m=120, n=1192, gating="halves", layout="NT", a_batch=(3,), b_batch=(3,)),
+        HopperCase(m=1025, n=120, gating="pair", terms=((1025, 120),), deterministic=False),
+        HopperCase(m=56, n=1064, layout="TN", terms=((56, 1064), (1, 1064)), out="bfloat16"),
+    ],
+    ids=str,
+)
+def test_a_problem_cut_into_whole_waves_and_a_rest(case, few_cores, monkeypatch):
+    monkeypatch.setattr(hopper_waves, "_LEAST_GAIN", -1e6)
+    monkeypatch.setattr(hopper_waves, "_LEAST_SHARE", -1e6)
+    case = replace(case, k=8200, split_k=None)
+    assert sum(name.startswith("gemm_hopper") for name in launches(case, *case.shapes())) == 2
     case.check()
 
 

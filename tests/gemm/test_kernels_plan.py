@@ -1,15 +1,18 @@
-"""The GEMM's problem description and portable planner, with nothing compiled."""
+"""The GEMM's problem description and planners, with nothing compiled."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support import f64
 from support.gemm_cases import Case
 
 from ck_jax import UnsupportedError
 from ck_jax._plan.architectures import architecture
+from ck_jax._plan.gemm.hopper_waves import cut_into_waves
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.launch import Buffer
@@ -72,6 +75,31 @@ def test_merging_axes_keeps_the_product(data):
 def test_batches_of_a_alone_join_the_rows(case, batch, m):
     problem = problem_of(case)
     assert (problem.batch, problem.m) == (batch, m)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(520, 8, 72, layout="TN", terms=((520, 1),)),
+        Case(40, 8, 1104, layout="NT", terms=((1, 1, 1104),), a_batch=(2,), b_batch=(2,)),
+        Case(40, 8, 1104, terms=((40, 1104),)),
+    ],
+    ids=str,
+)
+def test_the_parts_of_a_cut_give_each_result_once(case):
+    arch = replace(architecture("sm_90"), cores=4)
+    cut = cut_into_waves(problem_of(case), arch, uncut_time=1e6)
+    operands = case.operands()
+    expected = case.oracle(operands)[0]
+    result = np.zeros(expected.size)
+    for problem, _ in (cut.bulk, cut.rest):
+        matrices = (problem.a, problem.b[0], problem.operands[0])
+        a, b, term = (
+            gather(f64(x), m, problem.batch) for x, m in zip(operands, matrices, strict=True)
+        )
+        a, b = (x.mT if form == "T" else x for x, form in zip((a, b), case.layout, strict=True))
+        result[gather(np.arange(result.size), problem.results[0], problem.batch)] += a @ b + term
+    np.testing.assert_allclose(result, expected.ravel())
 
 
 @pytest.mark.parametrize("arch", ARCHS)

@@ -7,14 +7,15 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble
-from ck_jax._plan.gemm.hopper_costs import is_near_peak, ranked_configurations
-from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, matrix_number, tensor_map
+from ck_jax._plan.gemm.hopper_costs import is_near_peak, ranked_configurations, time
+from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, factors, matrix_number, tensor_map
 from ck_jax._plan.gemm.hopper_tiling import (
     CHUNK_ROWS,
     STAGE_DEPTH_BYTES,
     WARPGROUP_WARPS,
     Configuration,
 )
+from ck_jax._plan.gemm.hopper_waves import cut_into_waves
 from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Launch, Plan
@@ -29,11 +30,23 @@ def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if arch.family != "hopper" or not _is_covered(problem):
         return
     ranked = ranked_configurations(problem, arch)[:_RANKED_PLANS]
-    reason = None
-    if ranked and problem.is_plain and not is_near_peak(problem, arch, ranked[0]):
-        reason = "this GEMM has nothing to fuse, and cuBLAS has more tiles to fit its shape"
+    if not ranked:
+        return
+    estimate = time(problem, arch, ranked[0])
+    if cut := cut_into_waves(problem, arch, estimate):
+        bulk, rest = (configured_plan(p.problem, arch, p.config) for p in (cut.bulk, cut.rest))
+        reason = _why_xla_is_faster(problem, is_near_peak(problem, arch, cut.time))
+        yield replace(rest, launches=bulk.launches + rest.launches, slower_than_xla=reason)
+    is_fast = ranked[0].splits == 1 and is_near_peak(problem, arch, estimate)
+    reason = _why_xla_is_faster(problem, is_fast)
     for config in ranked:
         yield replace(configured_plan(problem, arch, config), slower_than_xla=reason)
+
+
+def _why_xla_is_faster(problem: GemmProblem, is_fast: bool) -> str | None:
+    if problem.is_plain and not is_fast:
+        return "this GEMM has nothing to fuse, and cuBLAS has more tiles to fit its shape"
+    return None
 
 
 def _is_covered(problem: GemmProblem) -> bool:
@@ -58,8 +71,7 @@ def _is_covered(problem: GemmProblem) -> bool:
 
 def configured_plan(problem: GemmProblem, arch: Architecture, config: Configuration) -> Plan:
     repacker = Repacker(problem)
-    a = repacker.readable(Factor((problem.a,), along_k=not problem.spec.transpose_a))
-    b = repacker.readable(Factor(problem.b, along_k=problem.spec.transpose_b))
+    a, b = map(repacker.readable, factors(problem))
     tiling, staging = config.tiling, config.staging
 
     rows = ceil_div(problem.m, tiling.tile_m * config.cluster_m)

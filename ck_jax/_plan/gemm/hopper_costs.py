@@ -25,7 +25,7 @@ _PRODUCTS = 0.66 / (128 * 256)
 _STORE = 1.0 / (128 * 256)
 _INSTRUCTION = 0.6e-3 / 128
 _IDLE_GAIN = 0.3  # the chip is limited by power, so idle multiprocessors speed up the others
-_LAUNCH = 2.0
+LAUNCH = 2.0
 _CACHE_BYTES = 40e6
 # Bytes in a microsecond: from memory, from the L2 to all blocks, and to one.
 _MEMORY_RATE = 2.9e6
@@ -37,26 +37,29 @@ def ranked_configurations(problem: GemmProblem, arch: Architecture) -> list[Conf
     """Those that can run `problem`, fastest first."""
     candidates = [
         config
-        for tiling in TILINGS
-        if _suits_types(problem, tiling)
+        for tiling in tilings(problem)
         for splits in _splits(problem, arch, tiling)
         if (config := configure(problem, arch, tiling, splits))
     ]
-    return sorted(candidates, key=lambda config: _time(problem, arch, config))
+    return sorted(candidates, key=lambda config: time(problem, arch, config))
 
 
-def is_near_peak(problem: GemmProblem, arch: Architecture, config: Configuration) -> bool:
-    """Whether so little is lost to edges, waves and launches that no other kernel can gain much."""
-    elements = typical(problem.batch_count * problem.m * problem.n) * config.accumulators
-    least = elements * depth_bytes(problem) / STAGE_DEPTH_BYTES * _PRODUCTS / arch.cores
-    return config.splits == 1 and least >= 0.925 * (_time(problem, arch, config) + 2 * _LAUNCH)
+def least_time(problem: GemmProblem, arch: Architecture) -> float:
+    """That of the products alone, with nothing lost to edges, waves or launches."""
+    elements = typical(problem.batch_count * problem.m * problem.n) * problem.spec.accumulators
+    return elements * depth_bytes(problem) / STAGE_DEPTH_BYTES * _PRODUCTS / arch.cores
 
 
-def _suits_types(problem: GemmProblem, tiling: Tiling) -> bool:
+def is_near_peak(problem: GemmProblem, arch: Architecture, estimate: float) -> bool:
+    """Whether a plan that takes so long loses so little that no other kernel can gain much."""
+    return least_time(problem, arch) >= 0.925 * (estimate + 2 * LAUNCH)
+
+
+def tilings(problem: GemmProblem) -> list[Tiling]:
     """fp8 needs registers for a stage's own sums, and another warpgroup to multiply meanwhile."""
     if problem.spec.multiply != "float8":
-        return True
-    return not tiling.ping_pong and tiling.spare_registers >= tiling.width // 2 + 32
+        return list(TILINGS)
+    return [t for t in TILINGS if not t.ping_pong and t.spare_registers >= t.width // 2 + 32]
 
 
 def _steps(problem: GemmProblem) -> int:
@@ -77,7 +80,7 @@ def _splits(problem: GemmProblem, arch: Architecture, tiling: Tiling) -> list[in
     return [1, *sorted(splits for splits in filling if 1 < splits <= _steps(problem) // 4)]
 
 
-def _time(problem: GemmProblem, arch: Architecture, config: Configuration) -> float:
+def time(problem: GemmProblem, arch: Architecture, config: Configuration) -> float:
     tiling, splits = config.tiling, config.splits
     tiles = _tiles(problem, tiling) * splits
     steps = ceil_div(_steps(problem), splits)
@@ -93,13 +96,13 @@ def _time(problem: GemmProblem, arch: Architecture, config: Configuration) -> fl
         return max(loop, stores) + max(0.85 * arithmetic - 4 * elements * _INSTRUCTION, 0)
 
     full, last = divmod(tiles - 1, arch.cores)
-    time = full * wave(arch.cores) + wave(last + 1) + tiling.ping_pong * (stores + arithmetic)
-    time = max(time, _factor_bytes(problem) / _MEMORY_RATE + 0.1 * time)
+    total = full * wave(arch.cores) + wave(last + 1) + tiling.ping_pong * (stores + arithmetic)
+    total = max(total, _factor_bytes(problem) / _MEMORY_RATE + 0.1 * total)
     if splits > 1:
         partial_bytes = 4 * tiles * tiling.tile_m * tiling.width
         trips = 1.4 if partial_bytes <= _CACHE_BYTES else 3.0  # they are written, then read
-        time += _LAUNCH + trips * partial_bytes / _MEMORY_RATE
-    return time
+        total += LAUNCH + trips * partial_bytes / _MEMORY_RATE
+    return total
 
 
 def _step_time(problem: GemmProblem, arch: Architecture, config: Configuration, busy: int) -> float:

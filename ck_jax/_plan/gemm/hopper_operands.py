@@ -27,6 +27,16 @@ class Factor:
         return self.matrices[0].dtype
 
 
+def factors(problem: GemmProblem) -> tuple[Factor, Factor]:
+    """A and B as they are stored."""
+    spec = problem.spec
+    return Factor((problem.a,), not spec.transpose_a), Factor(problem.b, spec.transpose_b)
+
+
+def needs_copies(problem: GemmProblem) -> bool:
+    return any(Repacker(problem).readable(factor) is not factor for factor in factors(problem))
+
+
 @dataclass
 class Repacker:
     """Collects the launches and the scratch that make a problem's factors readable."""

@@ -20,7 +20,7 @@ class Matrix:
     columns: Size
     row_stride: Size
     batch_strides: tuple[Size, ...]  # one for each batch axis of the problem; 0 broadcasts
-    offset: Size = 0  # where the second of two halves starts
+    offset: Size = 0  # of a part of the buffer, such as the second of two halves
 
     @property
     def dtype(self) -> str:
@@ -30,7 +30,7 @@ class Matrix:
     def alignment(self) -> int:
         """The longest aligned run, of 16 bytes at most, into which every row divides."""
         if isinstance(self.columns, int) and isinstance(self.row_stride, int):
-            # Offsets and batch strides are multiples of one of the two.
+            # Offsets and batch strides are multiples of that too.
             return math.gcd(128 // bits(self.dtype), self.columns, self.row_stride)
         return 1
 
