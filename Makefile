@@ -7,7 +7,7 @@ WORKERS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc')
-PLANNERS := $(shell find ck_jax/_plan ck_jax/_fusion ck_jax/_standard.py -name '*.py')
+PLANNERS := $(shell find ck_jax/_plan ck_jax/_fusion ck_jax/_standard.py ffi -name '*.py')
 
 has = $(shell $(PYTHON) -c 'import importlib.util as u, sys; \
   print("yes" * all(map(u.find_spec, sys.argv[1:])))' $(1))
@@ -22,15 +22,14 @@ test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 
 # The values and transformations on the native CPU kernels, under ASan and UBSan. ASan has to be
 # loaded first, and to find the C++ library then. Its report is lost if pytest holds the descriptor.
-SANITIZED ?= tests/cpu tests/norm tests/gemm tests/transforms/test_transformations.py \
-  $(addprefix tests/elementwise/test_,casts.py elementwise.py functions.py) \
-  $(addprefix tests/rearrange/test_rearrange_,cpu.py values.py transforms.py)
+SANITIZED ?= $(addprefix tests/,cpu elementwise gemm nn norm rearrange transforms) \
+  tests/runtime/sanitizer_proof.py
 test-sanitized: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:malloc_context_size=0:quarantine_size_mb=16 \
 	  CXX=$(abspath .ci/sanitized-c++) CK_JAX_BACKEND=kernel JAX_PLATFORMS=cpu \
-	  $(BIN)/python -m pytest -n $(WORKERS) -p support.sanitized --capture=sys \
-	  -m "not compilers" $(SANITIZED) $(ARGS)
+	  PYTEST_ADDOPTS="-p support.sanitized --capture=sys" \
+	  $(BIN)/python -m pytest -n $(WORKERS) -m "not compilers" $(SANITIZED) $(ARGS)
 
 # Installs PyTorch, and downloads 700 MB of weights from the Hugging Face hub.
 test-examples: $(VENV)/ck_jax.stamp $(VENV)/test.stamp $(VENV)/test-examples.stamp

@@ -159,7 +159,7 @@ def test_scratch_memory_is_split_with_the_rows(mesh):
 
 @on_meshes("auto")
 def test_partial_sums_of_many_rows_are_split_with_them(mesh):
-    args = placed([random_array((2, 2000, N)), random_array((N,), seed=1)], [P("x", "y"), P()])
+    args = placed([random_array((2, 4400, N)), random_array((N,), seed=1)], [P("x", "y"), P()])
     assert len(launches(gradient(ck.layer_norm), *args)) > 2
     assert_like_plain_jax(ck.layer_norm, lambda x, g: normalized(x, -1, 1e-5) * g, args)
 
