@@ -38,7 +38,8 @@ def started(*arguments, **environment):
 
 
 def report_of(process):
-    output, _ = process.communicate(timeout=120)
+    # Only against a hang. Under the sanitizers, a child needs up to 20 s of a core to itself.
+    output, _ = process.communicate(timeout=600)
     assert process.returncode == 0
     return json.loads(output.splitlines()[-1])
 
