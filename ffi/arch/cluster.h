@@ -43,10 +43,10 @@ class alignas(16) Mailbox {
     }
     sync_wave();  // the barrier is initialized for the warp, and not by this lane alone
     if (thread_index() == 0) barrier().arrive_expecting(bytes);
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    arrive_in_cluster();
   }
 
-  CK_DEVICE void await_open() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+  CK_DEVICE void await_open() { await_cluster(); }
 
   // Stores 8 or 16 bytes at the counterpart of a shared `address` in block `rank`.
   template <class T, int N>

@@ -6,51 +6,58 @@
 
 namespace ck::native {
 
-// Widens as many of `count` values as an instruction can, and says how many.
-CK_DEVICE int widen_halves(const f16* from, f32* to, int count) {
-  int done = 0;
-#if defined(__F16C__)
-  for (; done + 8 <= count; done += 8) {
-    i16 __attribute__((vector_size(16))) halves;
-    f32 __attribute__((vector_size(32))) floats;
-    __builtin_memcpy(&halves, from + done, sizeof halves);
-    asm("vcvtph2ps %1, %0" : "=x"(floats) : "x"(halves));  // clang 22 has no builtin for it
-    __builtin_memcpy(to + done, &floats, sizeof floats);
-  }
-#endif
-  return done;
-}
-
 // Casts as many of `count` values as it has a quick way for, as `convert` would, and says how many.
 template <class From, class To>
-CK_DEVICE int narrow_run(const From* from, To* to, int count) {
+CK_DEVICE int convert_run(const From* from, To* to, int count) {
   int done = 0;
 #if defined(__AVX2__) && defined(__F16C__)
   using Floats = f32 __attribute__((vector_size(32)));
   using Words = i32 __attribute__((vector_size(32)));
   using UnsignedWords = u32 __attribute__((vector_size(32)));
   using Quads = long long __attribute__((vector_size(32)));
-  const auto floats_at = [&](int i) {
-    Floats x;
-    __builtin_memcpy(&x, from + i, sizeof x);
-    return x;
+  using Bytes = char __attribute__((vector_size(32)));
+  using Halves = i16 __attribute__((vector_size(16)));
+  const auto at = [&](int i, auto values) {
+    __builtin_memcpy(&values, from + i, sizeof values);
+    return values;
   };
-  if constexpr (is_same<From, f32> && is_same<To, f16>) {
+  const auto put = [&](const auto values) { __builtin_memcpy(to + done, &values, sizeof values); };
+  if constexpr (is_same<From, f16> && is_same<To, f32>) {
     for (; done + 8 <= count; done += 8) {
-      const auto halves = __builtin_ia32_vcvtps2ph256(floats_at(done), 0);  // to nearest even
-      __builtin_memcpy(to + done, &halves, sizeof halves);
+      Floats floats;  // clang 22 has no builtin for this instruction
+      asm("vcvtph2ps %1, %0" : "=x"(floats) : "x"(at(done, Halves{})));
+      put(floats);
+    }
+  } else if constexpr (is_same<From, bf16> && is_same<To, f32>) {
+    // The load fills both halves of the register, so one shuffle within the halves does it all.
+    constexpr char o = -1;  // gives zero
+    constexpr Bytes spread = {o, o, 0, 1, o, o, 2,  3,  o, o, 4,  5,  o, o, 6,  7,
+                              o, o, 8, 9, o, o, 10, 11, o, o, 12, 13, o, o, 14, 15};
+    for (; done + 8 <= count; done += 8) {
+      Bytes twice;
+#if defined(__SANITIZE_ADDRESS__)  // which does not see into assembly
+      const Halves halves = at(done, Halves{});
+#else
+      const auto& halves = *reinterpret_cast<const bf16(*)[8]>(from + done);
+#endif
+      asm("vbroadcasti128 %1, %0" : "=x"(twice) : "m"(halves));
+      put(__builtin_ia32_pshufb256(twice, spread));
+    }
+  } else if constexpr (is_same<From, f32> && is_same<To, f16>) {
+    constexpr int to_nearest_even = 0;
+    for (; done + 8 <= count; done += 8) {
+      put(__builtin_ia32_vcvtps2ph256(at(done, Floats{}), to_nearest_even));
     }
   } else if constexpr (is_same<From, f32> && is_same<To, bf16>) {
     const auto rounded_at = [&](int i) {
-      const Floats x = floats_at(i);
-      const auto bits = UnsignedWords(x);
-      return Words((x == x ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+      const Floats x = at(i, Floats{});
+      const auto bits = UnsignedWords(x), is_nan = UnsignedWords(x != x);
+      return Words(((bits + 0x7FFF + (bits >> 16 & 1)) | is_nan) >> 16);
     };
     for (; done + 16 <= count; done += 16) {
       // Packing interleaves the halves of its operands.
       const auto mixed = Quads(__builtin_ia32_packusdw256(rounded_at(done), rounded_at(done + 8)));
-      const Quads packed = __builtin_ia32_permdi256(mixed, 0b11'01'10'00);
-      __builtin_memcpy(to + done, &packed, sizeof packed);
+      put(__builtin_ia32_permdi256(mixed, 0b11'01'10'00));
     }
   }
 #endif

@@ -104,6 +104,29 @@ CK_DEVICE void store_vec(T* address, const Vec<T, N>& x) {
   detail::store(address, x);
 }
 
+#if defined(CK_AMD) || defined(CK_EMULATED)
+
+// What only NVIDIA has, as nvidia.h describes it. Here a copy is done when it returns, and no
+// launch has a dynamic segment or a cluster.
+template <class T>
+CK_DEVICE T& dynamic_shared() {
+  return shared<T>();
+}
+
+CK_DEVICE void copy_async(void* destination, const void* source, bool exists) {
+  using Words = Vec<u32, 4>;
+  store(static_cast<Words*>(destination),
+        exists ? load(static_cast<const Words*>(source)) : Words{});
+}
+CK_DEVICE void close_copy_group() {}
+template <int pending>
+CK_DEVICE void await_copy_groups() {}
+
+CK_DEVICE void arrive_in_cluster() {}
+CK_DEVICE void await_cluster() {}
+
+#endif
+
 // The `x` of another lane of this wave. Every lane must make the call.
 template <class T>
 CK_DEVICE T shuffle(const T& x, int lane) {

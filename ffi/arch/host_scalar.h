@@ -33,11 +33,17 @@ CK_DEVICE f32 divide(f32 a, f32 b) { return a / b; }
 CK_DEVICE f32 maximum(f32 a, f32 b) { return a > b || a != a ? a : b; }
 CK_DEVICE f32 minimum(f32 a, f32 b) { return a < b || a != a ? a : b; }
 CK_DEVICE f32 at_least(f32 x, f32 floor) { return x > floor ? x : floor; }
-CK_DEVICE f32 clamp_to_unit(f32 x) { return min(at_least(x, 0.0f), 1.0f); }
+
+// These clamp the bits, which are ordered as the values are: GCC makes a comparison and a blend of
+// a float's `min`.
+CK_DEVICE f32 clamp_to_unit(f32 x) {
+  return bit_cast<f32>(min(max(bit_cast<i32>(x), 0), bit_cast<i32>(1.0f)));
+}
 
 CK_DEVICE f32 exp2(f32 x) {
+  const u32 from_below = min(bit_cast<u32>(x), bit_cast<u32>(-127.0f));
+  const f32 bounded = bit_cast<f32>(min(static_cast<i32>(from_below), bit_cast<i32>(128.0f)));
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits.
-  const f32 bounded = min(max(x, -126.0f), 128.0f);
   const f32 shifted = bounded + 0x1.8p23f;
   const f32 f = bounded - (shifted - 0x1.8p23f);
   f32 p = 0.0001532931f;
@@ -47,9 +53,8 @@ CK_DEVICE f32 exp2(f32 x) {
   p = fma(p, f, 0.24022648f);
   p = fma(p, f, 0.6931472f);
   p = fma(p, f, 1.0f);
-  const f32 scaled = bit_cast<f32>(bit_cast<u32>(p) + (bit_cast<u32>(shifted) << 23));
-  const f32 tiny_or_nan = x < 0 ? 0.0f : x;
-  return x >= -126.0f ? scaled : tiny_or_nan;
+  const u32 scaled = bit_cast<u32>(p) + (bit_cast<u32>(shifted) << 23);  // 0 and inf at the bounds
+  return bit_cast<f32>(scaled | (x != x ? ~0u : 0));
 }
 
 CK_DEVICE f32 log2(f32 x) {

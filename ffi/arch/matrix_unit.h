@@ -90,13 +90,9 @@ struct MmaSync : UnitShape<A, B, wide ? 8 : 16, 8, 4, 8 / sizeof(A), wide ? 1 : 
 
 #else
 
-// Only NVIDIA has these; the declarations let a kernel name them in a discarded branch.
+// Only NVIDIA has this; the declaration lets a kernel name it in a discarded branch.
 template <bool transposed>
 CK_DEVICE Vec<u32, 4> load_matrices(const void* row);
-CK_DEVICE void copy_async(void* destination, const void* source, bool exists);
-CK_DEVICE void close_copy_group();
-template <int pending>
-CK_DEVICE void await_copy_groups();
 
 // AMD's instructions leave a lane's sums down a column. Passing B first transposes the product, so
 // that they run along a row and can be stored together.

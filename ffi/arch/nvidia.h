@@ -24,12 +24,18 @@ CK_DEVICE int block_count() { return gridDim.x; }
 CK_DEVICE void sync_block() { __syncthreads(); }
 CK_DEVICE void sync_wave() { __syncwarp(); }
 
+// The launch's one dynamic segment, whose size the plan gives.
+template <class T>
+CK_DEVICE T& dynamic_shared() {
+  extern __shared__ __align__(1024) u8 dynamic_segment[];
+  return *reinterpret_cast<T*>(dynamic_segment);
+}
+
 // A T above the limit of static shared memory is the launch's dynamic segment.
 template <class T>
 CK_DEVICE T& shared() {
   if constexpr (sizeof(T) > 48 * 1024) {
-    extern __shared__ __align__(1024) u8 dynamic_segment[];
-    return *reinterpret_cast<T*>(dynamic_segment);
+    return dynamic_shared<T>();
   } else {
     __shared__ __align__(alignof(T) > 16 ? alignof(T) : 16) u8 bytes[sizeof(T)];
     return *reinterpret_cast<T*>(bytes);
@@ -56,6 +62,27 @@ CK_DEVICE void release_next_kernel() {
 CK_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
+
+// Starts a copy of 16 aligned bytes from global to shared memory, or of zeros unless `exists`.
+CK_DEVICE void copy_async(void* destination, const void* source, bool exists) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(u32(__cvta_generic_to_shared(destination))), "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+// Makes one group of the copies that this thread has started since the last group.
+CK_DEVICE void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until all but the `pending` latest of this thread's groups have arrived.
+template <int pending>
+CK_DEVICE void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(pending) : "memory");
+}
+
+// The halves of a barrier for all threads of a cluster, on sm_90 and later. It orders no accesses.
+CK_DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+CK_DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 namespace native {
 

@@ -9,7 +9,7 @@
 //   sqrt, rsqrt, divide       to 2 ulp
 //   fma                       rounded once
 //   maximum, minimum          NaN if either argument is
-//   at_least, clamp_to_unit   NaN becomes the lower bound
+//   at_least, clamp_to_unit   NaN becomes a bound
 //   CK_BUILTIN(name)          one of C's exactly rounded functions, such as fabsf or rint
 //   CK_LIBM(name)             that function of the target's math library
 

@@ -32,8 +32,10 @@ CK_DEVICE void for_each_but_last(i64 length, Body body) {
   }
 }
 
+// This and `add` stay out of line, since inlining them at each call doubles the time of a compile.
 template <class Element>
-CK_DEVICE void copy(Block block, Element* __restrict columns, const Element* __restrict pixels) {
+[[gnu::noinline]] void copy(Block block, Element* __restrict columns,
+                            const Element* __restrict pixels) {
   if (block.joins(2)) {
     return block.joined().for_each_run([&](i64 column, i64 place) {
       for (i64 i = 0; i < block.inner.count; ++i) columns[column + i] = pixels[place + 2 * i];
@@ -53,7 +55,7 @@ CK_DEVICE void copy(Block block, Element* __restrict columns, const Element* __r
 
 // May add a zero to the sum that follows the block's last.
 template <class Sum, class Element>
-CK_DEVICE void add(Block block, const Element* __restrict columns, Sum* __restrict sums) {
+[[gnu::noinline]] void add(Block block, const Element* __restrict columns, Sum* __restrict sums) {
   if (block.joins(2)) {
     return block.joined().for_each_run([&](i64 column, i64 place) {
       for (i64 i = 0; i < block.inner.count; ++i) {
@@ -225,7 +227,7 @@ void cpu_column_to_image(const Problem& problem, i64 task) {
 
     Element* result = problem.image + image * geometry.image_size +
                       geometry.image_offset(0, z, tile.y.first, tile.x.first) + elements.first;
-    for (int i = native::narrow_run(sums, result, size); i < size; ++i) {
+    for (int i = native::convert_run(sums, result, size); i < size; ++i) {
       result[i] = rounded<Problem>(sums[i]);
     }
   };

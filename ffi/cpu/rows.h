@@ -9,9 +9,9 @@
 #pragma once
 
 #include "arch/cpu_runs.h"
+#include "arch/cpu_streams.h"
+#include "cpu/column_reducers.h"
 #include "cpu/kernel.h"
-#include "cpu/long_mean.h"
-#include "cpu/reducer_array.h"
 #include "kernels/rows/operands.h"
 #include "kernels/rows/reducers.h"
 
@@ -26,26 +26,42 @@ class Rows {
 
   static constexpr int vector = Problem::vector;
   static constexpr int capacity = Problem::slots * vector;  // of what is kept for every column
-  static constexpr int pieces_per_sum = 64;  // a longer running sum would lose accuracy
+  // A long running sum loses accuracy. So a lane adds up few pieces, and then few of those sums.
+  static constexpr int terms = 8;
+  static constexpr int lookahead = 512;  // elements
 
   template <class In>
   struct Source {
     static constexpr bool is_gathered = In::access == Access::scattered;
     static constexpr bool is_held = is_gathered && In::load == rows::Load::held;
-    alignas(64) typename In::Type gathered[is_held ? capacity : is_gathered ? vector : 1];
+    static constexpr bool is_whole = is_held || (is_gathered && Problem::keeps_gathered_rows);
+    alignas(64) typename In::Type gathered[is_whole ? capacity : is_gathered ? vector : 1];
   };
   template <class Out>
   struct Sink {
-    alignas(64) typename Out::Value piece[vector];
-    ReducerArray<typename DownColumn<typename Out::Reducer>::Type, capacity> sums;
+    Columns<typename Out::Reducer, capacity> sums;
   };
   template <class R>
   struct Reduced {
-    alignas(64) typename R::Reducer lanes[vector];
+    alignas(64) typename R::Reducer lanes[vector], lane_totals[vector];
     typename R::Reducer merged[R::block ? ceil_div(capacity, max(R::block, 1)) : 1];
   };
   template <class In>
   using Cursor = const typename In::Type*;
+
+  // One piece's values. They are local, so that the compiler can keep them in registers.
+  template <class In>
+  struct Widened {
+    alignas(64) f32 at[is_one_of<typename In::Type, f16, bf16> ? vector : 1];
+  };
+  template <class Out>
+  struct Computed {
+    alignas(64) typename Out::Value at[vector];
+  };
+  struct Piece {
+    typename Inputs::template Each<Widened> widened;
+    typename Outputs::template Each<Computed> computed;
+  };
 
  public:
   // The task's arrays. Apart from them, the rest of its state can stay in registers: the compiler
@@ -71,18 +87,23 @@ class Rows {
     });
     Outputs::for_each([&](auto k, auto out) {
       if constexpr (decltype(out)::accumulates) {
-        for (int i = 0; i < columns_; ++i) sink(k).sums.set(i, {});
+        for (int i = 0; i < columns_; ++i) sink(k).sums.clear(i);
       }
     });
     const i64 each = ceil_div(problem_.row_count, problem_.chunks);
     const i64 end = min((site_.chunk + 1) * each, problem_.row_count);
     for (site_.row = site_.chunk * each; site_.row < end; ++site_.row) {
       ++rows_seen_;
+      Inputs::for_each([&](auto k, auto in) {
+        using Kept = Source<decltype(in)>;
+        if constexpr (Kept::is_whole && !Kept::is_held) gather(k, 0, columns_);
+      });
       problem_.compute(*this);
     }
     Outputs::for_each([&](auto k, auto out) {
       if constexpr (decltype(out)::accumulates) store_sums<decltype(out)>(k);
     });
+    if (problem_.streams) native::finish_streaming();
   }
 
   // What `Problem::compute` calls.
@@ -95,14 +116,20 @@ class Rows {
     // Whole pieces have a loop of their own, in which their length is a constant.
     const int whole = columns_ / vector, rest = columns_ % vector;
     int slot = 0;
-    do {
-      const int end = min(slot + pieces_per_sum, whole);
+    for (int sums = 1;; ++sums) {
+      const int end = min(slot + terms, whole);
       for (; slot < end; ++slot) run_piece<S>(body, slot, vector);
       if (slot == whole && rest > 0) run_piece<S>(body, whole, rest);
-      for_each_ending<S>([](auto& reduced, int block) {
-        if (!block) merge_lanes(reduced.lanes, reduced.merged[0]);
+      for_each_ending<S>([&](auto& reduced, int block) {
+        if (block) return;
+        for (int i = 0; i < vector; ++i) {
+          reduced.lane_totals[i].merge(reduced.lanes[i]);
+          reduced.lanes[i] = {};
+        }
+        if (slot == whole || sums % terms == 0) merge_lanes(reduced.lane_totals, reduced.merged[0]);
       });
-    } while (slot < whole);
+      if (slot == whole) return;
+    }
   }
 
   template <class Body>
@@ -122,15 +149,19 @@ class Rows {
     return get<K>(cursors_)[i];
   }
 
+  // The same for 16-bit floats, as an f32.
+  template <int K>
+  CK_DEVICE f32 widened(Index<K>, int i) const {
+    return get<K>(piece_->widened).at[i];
+  }
+
   template <int K, class T>
   CK_DEVICE void output(Index<K> k, int slot, int i, T value) {
     using Out = typename Outputs::template At<K>;
     if constexpr (Out::accumulates) {
-      auto sum = sink(k).sums[slot * vector + i];
-      sum.add(value, rows_seen_);
-      sink(k).sums.set(slot * vector + i, sum);
+      sink(k).sums.add(slot * vector + i, value, rows_seen_);
     } else {
-      sink(k).piece[i] = value;
+      get<K>(piece_->computed).at[i] = value;
     }
   }
 
@@ -156,12 +187,17 @@ class Rows {
   template <int stage, class Body>
   CK_DEVICE void run_piece(Body& body, int slot, int length) {
     const int first = slot * vector;
+    Piece piece;
+    piece_ = &piece;
     length_ = length;
     locate<stage>(first);
+    prefetch<stage>(first);
     body(slot);
     Outputs::for_each([&](auto k, auto out) {
       using Out = decltype(out);
-      if constexpr (Out::stage == stage && !Out::accumulates) store_piece<Out>(k, first, length);
+      if constexpr (Out::stage == stage && !Out::accumulates) {
+        store_piece<Out>(k, get<decltype(k)::value>(piece.computed).at, first, length);
+      }
     });
     for_each_ending<stage>([&](auto& reduced, int block) {
       if (block) merge_lanes(reduced.lanes, reduced.merged[first / block]);
@@ -208,17 +244,62 @@ class Rows {
       using In = decltype(in);
       constexpr int K = decltype(k)::value;
       if constexpr (In::is_read_in(stage) && Source<In>::is_gathered) {
-        if constexpr (!Source<In>::is_held) gather(k, first, length_);
-        get<K>(cursors_) = get<K>(memory_.sources).gathered + (Source<In>::is_held ? first : 0);
+        if constexpr (!Source<In>::is_whole) gather(k, first, length_);
+        get<K>(cursors_) = get<K>(memory_.sources).gathered + (Source<In>::is_whole ? first : 0);
       } else if constexpr (In::is_read_in(stage)) {
         get<K>(cursors_) = problem_.input(k, site_ + first);
+      }
+      constexpr bool is_half = is_one_of<typename In::Type, f16, bf16>;
+      if constexpr (In::is_read_in(stage) && is_half && In::access != Access::same_element) {
+        cast_run<false>(get<K>(cursors_), get<K>(piece_->widened).at, length_);
       }
     });
   }
 
+  // Stages after the first read from the cache and would leave memory idle, so each asks for its
+  // share of the next row. A single stage, if it is long, keeps too few loads in flight by itself.
+  template <int stage>
+  CK_DEVICE void prefetch(int first) const {
+    constexpr int stages = Problem::stages;
+    rows::Site ahead = site_ + (stages > 1 ? (stage * columns_ + first) / stages : first);
+    ahead.row += stages > 1;
+    Inputs::for_each([&](auto k, auto in) {
+      using In = decltype(in);
+      if constexpr (In::access == Access::contiguous && In::load != rows::Load::held) {
+        constexpr int bytes = ceil_div(vector * sizeof(typename In::Type), stages);
+        native::prefetch_run<bytes>(problem_.input(k, ahead) + (stages > 1 ? 0 : lookahead));
+      }
+    });
+  }
+
+  template <bool saturates, class From, class To>
+  static CK_DEVICE void cast_run(const From* from, To* to, int length) {
+    const int done = saturates ? 0 : native::convert_run(from, to, length);
+    CK_INDEPENDENT
+    for (int i = done; i < length; ++i) {
+      if constexpr (saturates) {
+        to[i] = saturate<To>(from[i]);
+      } else {
+        to[i] = convert<To>(from[i]);
+      }
+    }
+  }
+
+  template <class Out, class T>
+  CK_DEVICE void store_run(const typename Out::Value* values, T* to, int length) const {
+    if constexpr (!Out::accumulates && vector * sizeof(T) % native::cache_line == 0) {
+      if (length == vector && problem_.streams && native::starts_line(to)) {
+        alignas(64) T cast[vector];
+        cast_run<Out::saturates>(values, cast, vector);
+        return native::stream_run<sizeof cast>(to, cast);
+      }
+    }
+    cast_run<Out::saturates>(values, to, length);
+  }
+
   template <class Out, int K>
-  CK_DEVICE void store_piece(Index<K> k, int first, int length) const {
-    const auto& values = sink(k).piece;
+  CK_DEVICE void store_piece(Index<K> k, const typename Out::Value* values, int first,
+                             int length) const {
     const rows::Site site = site_ + first;
     auto* to = problem_.output(k, site);
     if constexpr (Out::access != Access::contiguous) {
@@ -234,10 +315,7 @@ class Rows {
           to[i].bits = (low & 15) | (rows::cast_for<Out>(to, values[2 * i + 1]) & 15) << 4;
         }
       } else {
-        int done = 0;
-        if constexpr (!Out::saturates) done = native::narrow_run(values, to, length);
-        CK_INDEPENDENT
-        for (int i = done; i < length; ++i) to[i] = rows::cast_for<Out>(to, values[i]);
+        store_run<Out>(values, to, length);
       }
     }
   }
@@ -246,8 +324,9 @@ class Rows {
   CK_DEVICE void store_sums(Index<K> k) {
     for (int first = 0; first < columns_; first += vector) {
       const int length = min(columns_ - first, vector);
-      for (int i = 0; i < length; ++i) sink(k).piece[i] = sink(k).sums[first + i].result();
-      store_piece<Out>(k, first, length);
+      Computed<Out> sums;
+      for (int i = 0; i < length; ++i) sums.at[i] = sink(k).sums.result(first + i, rows_seen_);
+      store_piece<Out>(k, sums.at, first, length);
     }
   }
 
@@ -256,6 +335,7 @@ class Rows {
   rows::Site site_ = {};
   int columns_;  // how many the segment has
   int length_;   // of the current piece
+  Piece* piece_;
   int rows_seen_ = 0;
   typename Inputs::template Each<Cursor> cursors_;
 };

@@ -1,6 +1,7 @@
 """Group norm in both layouts, with any number of batch axes."""
 
 import math
+import re
 from functools import partial
 
 import jax
@@ -56,6 +57,44 @@ def test_values_statistics_and_gradients(shape, groups, channels_first, batch_nd
     norm = _with_silu(groups, return_stats=True, **layout)
     (_, stats), _ = check_step(norm, *arrays_of(shape, channels, channels, dtype=dtype))
     assert stats.mean.shape == (*shape[:batch_ndim], groups)
+
+
+def _kernel_headers(fn, *arrays, arch):
+    with ck.backend("kernel"):
+        report = ck.explain(fn, *arrays, arch=arch)
+    return [re.search(r'#include "(.*)"', kernel.source)[1] for kernel in report.kernels]
+
+
+@pytest.mark.parametrize(
+    ("shape", "groups", "dtype"),
+    [
+        ((2, 23, 19, 16), 4, "bfloat16"),  # some turns of the loop, and a ragged end
+        ((2, 150, 80), 8, "float16"),  # two blocks side by side
+        gpu((3, 64, 64, 320), 32, "bfloat16"),
+        gpu((3, 57, 55, 256), 32, "bfloat16"),
+        gpu((2, 33, 31, 960), 32, "float16"),
+        gpu((5, 29, 31, 640), 32, "float32"),
+        gpu((2, 1025, 96), 32, "float32"),
+        gpu((70, 7, 7, 512), 32, "bfloat16"),
+        gpu((3, 9, 1001, 16), 2, "float32"),
+    ],
+    ids=str,
+)
+def test_groups_that_fit_on_chip(shape, groups, dtype):
+    norm = _with_silu(groups, return_stats=True, return_input=True)
+    check_step(norm, *arrays_of(shape, shape[-1:], shape[-1:], dtype=dtype))
+
+
+@pytest.mark.compilers("nvrtc")
+def test_a_unet_s_group_norm_reads_its_input_once():
+    x, gamma = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 64, 64, 320), (320,)))
+
+    def step(x, gamma, beta, cotangent):
+        y, pull_back = jax.vjp(partial(_with_silu(32), ck), x, gamma, beta)
+        return y, pull_back(cotangent)
+
+    headers = _kernel_headers(step, x, gamma, gamma, x, arch="sm_90")
+    assert headers == ["kernels/rows/interleaved.h"] * 2 + ["kernels/rows/sweep.h"]
 
 
 def test_a_unet_s_time_embedding_before_and_after():

@@ -1,19 +1,23 @@
 """How a sweep is cut into tasks for the CPU. Nothing here depends on the number of threads."""
 
 import math
+from collections.abc import Sequence
 
 from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import Target, Tiling
-from ck_jax._plan.sizes import ceil_div, maximum, typical
+from ck_jax._plan.sizes import ceil_div, maximum, product, typical
 
 _PIECE = 64  # columns: enough to pay for starting a vectorised loop
 _SEGMENT = 4096  # columns, where rows need not be whole
 _LONGEST_WHOLE_ROW = 2**18  # beyond it, a row outgrows the L2 and is worth several threads
 _STACK_BYTES = 2**18  # for what a task keeps for every column
 _TASK_ELEMENTS = 2**16
+_FINISHING_ELEMENTS = 2**12  # partial results are often gathered, one by one
 _ROWS_PER_SUM = 64  # at least, so that partial sums are a small share of the traffic
+_STREAMED_BYTES = 2**23  # at twice this, streaming saves a third of a norm's time on Zen 3
 _SMALL = 2**18  # elements, which would not win back the time of a compile
 
 
@@ -23,6 +27,11 @@ def why_slower(task: Task) -> str | None:
     if not (task.reductions or task.blocks or any(r.summed for r in task.program.results)):
         return "on the CPU, XLA already runs a function with no reduction in one vectorised pass"
     return None
+
+
+def streams(results: Sequence[Buffer]) -> bool:
+    """Whether to store past the caches, since the next op would not find the results there."""
+    return sum(typical(product(b.shape)) * bits(b.dtype) // 8 for b in results) >= _STREAMED_BYTES
 
 
 def _piece(sweep: Sweep) -> int:
@@ -36,9 +45,10 @@ def _piece(sweep: Sweep) -> int:
 def _kept_bytes(sweep: Sweep, piece: int) -> int:
     """What a task keeps for each column: sums, block maxima, and operands that it gathers once."""
     gathered = [b for b in sweep.operands if sweep.straddles(b.shape, piece)]
-    held = sum(bits(b.dtype) // 8 for b in gathered if not sweep.varies_by_row(b))
+    kept = [b for b in gathered if sweep.task.finishing or not sweep.varies_by_row(b)]
+    held = sum(ceil_div(bits(buffer.dtype), 8) for buffer in kept)
     nodes = sweep.task.program.nodes
-    words = {"mean": 3, "variance": 3}
+    words = {"mean": 2, "variance": 2, "count": 0}
     sums = sum(words.get(g.op, 1) * bits(nodes[g.node].dtype) // 8 for g in sweep.accumulated)
     return held + sums + ceil_div(8 * len(sweep.task.blocks), piece)
 
@@ -46,7 +56,8 @@ def _kept_bytes(sweep: Sweep, piece: int) -> int:
 def _tiling(sweep: Sweep, segment_width: int, single_chunk: bool = False) -> Tiling:
     piece = _piece(sweep)
     capacity = max(1 << (segment_width - 1).bit_length(), _SEGMENT // 4)
-    rows = ceil_div(_TASK_ELEMENTS, min(typical(sweep.width), segment_width))
+    elements = _FINISHING_ELEMENTS if sweep.task.finishing else _TASK_ELEMENTS
+    rows = ceil_div(elements, min(typical(sweep.width), segment_width))
     if sweep.accumulated:  # and not so many that a running sum loses accuracy
         rows = min(max(rows, _ROWS_PER_SUM), 16 * _ROWS_PER_SUM)
     count = sweep.task.size(sweep.rows)

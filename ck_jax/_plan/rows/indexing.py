@@ -21,13 +21,14 @@ class Indexing:
         self.arguments[name] = value
         return name
 
-    def _runs(self, axes: Axes, buffer: Buffer, alone: int | None) -> Iterator[tuple[Axes, bool]]:
+    def _runs(self, axes: Axes, buffer: Buffer, way: Way, step: int) -> Iterator[tuple[Axes, bool]]:
         """`axes` in runs that are one axis to the buffer, each with whether the buffer spans it."""
         own = spanned(buffer.shape)
 
         def key(axis: int) -> object:
             # Constant while both `axes` and `own` advance together.
-            return axis in own and (own.index(axis) - axes.index(axis), axis == alone)
+            spans = axis in own and axis not in self.sweep.reduced(way)
+            return spans and (own.index(axis) - axes.index(axis), step > 1 and axis == -1)
 
         for run_key, run in itertools.groupby(axes, key):
             yield tuple(run), run_key is not False
@@ -60,7 +61,7 @@ class Indexing:
         """The indices that locate an element; one that a launch reduces over does not."""
         sweep = self.sweep
         parts = {"group": sweep.groups, "row": sweep.rows, "column": sweep.columns}
-        parts.pop({"down": "row", "across": "column", "each": ""}[way], None)
+        parts.pop({"down": "row", "across": "column"}.get(way, ""), None)
         return parts
 
     def _scaled(self, coordinate: str, buffer: Buffer, axis: int, name: str) -> str:
@@ -72,9 +73,7 @@ class Indexing:
     def offset(self, name: str, buffer: Buffer, way: Way = "each", step: int = 1) -> str:
         terms = []
         for index, axes in self._parts(way).items():
-            runs = [
-                run for run, spans in self._runs(axes, buffer, -1 if step > 1 else None) if spans
-            ]
+            runs = [run for run, spans in self._runs(axes, buffer, way, step) if spans]
             if self.generic and index == "row" and runs in ([], [axes]):
                 stride = product(buffer.shape[len(buffer.shape) + axes[-1] + 1 :]) if runs else 0
                 terms.append(f"at.row * {self._argument(f'{name}_row_stride', stride)}")
@@ -85,7 +84,7 @@ class Indexing:
                 if run[-1] == -1 and step > 1:
                     coordinate = f"{coordinate} / {step}"
                 terms.append(self._scaled(coordinate, buffer, run[-1], label))
-        reduced = {"down": self.sweep.rows, "across": self.sweep.columns, "each": ()}[way]
+        reduced = self.sweep.reduced(way)
         if reduced and buffer.shape[reduced[-1]] != 1:
             part = "chunk" if way == "down" else "segment"
             terms.append(self._scaled(f"at.{part}", buffer, reduced[-1], f"{name}_{part}"))
@@ -95,7 +94,7 @@ class Indexing:
         """True at one of the sites that share an element of `buffer`."""
         conditions = ["at.offset + at.shift == 0"] if way == "across" else []
         for index, axes in self._parts(way).items():
-            for k, (run, spans) in enumerate(self._runs(axes, buffer, -1 if step > 1 else None)):
+            for k, (run, spans) in enumerate(self._runs(axes, buffer, way, step)):
                 if not spans or (run[-1] == -1 and step > 1):
                     coordinate = self._coordinate(index, axes, run, f"{name}_owner_{index}{k}")
                     conditions.append(f"{coordinate}{f' % {step}' if spans else ''} == 0")

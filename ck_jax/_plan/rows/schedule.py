@@ -13,9 +13,9 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.program import Result
 from ck_jax._plan.launch import Buffer, Launch, Plan
-from ck_jax._plan.rows import cpu, gpu
+from ck_jax._plan.rows import cpu, gpu, interleaved
 from ck_jax._plan.rows.source import launch_of
-from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep
+from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep, interleaved_sweep
 from ck_jax._plan.rows.task import Axes, Task, TaskBuilder, reshaped, spanned
 from ck_jax._plan.rows.tiling import Target, Tiling
 from ck_jax._plan.sizes import Size
@@ -62,6 +62,10 @@ class Schedule:
         if not task.row:
             self._launch_segmented(best_sweep(task, goals))
             return
+        sweep = interleaved_sweep(task, goals)
+        if sweep and (tiling := interleaved.tiling_of(sweep, self._target)):
+            self._launch(sweep, tiling)
+            return
         sweep = best_sweep(task, goals, task.row)
         if _suits_whole_rows(sweep) and (tiling := self._tiler.whole_rows(sweep, self._target)):
             self._launch(sweep, tiling)
@@ -96,8 +100,9 @@ class Schedule:
         sizes = {axis: sweep.task.shape[axis] for axis in goal.axes}
         way = sweep.way(goal)
         if way != "each":
-            axes = sweep.rows if way == "down" else sweep.columns
-            parts = tiling.chunks if way == "down" else 1 if tiling.clustered else tiling.segments
+            axes = sweep.reduced(way)
+            is_whole = way == "across" and tiling.clustered
+            parts = tiling.chunks if way == "down" else 1 if is_whole else tiling.segments
             sizes |= dict.fromkeys(axes, 1) | dict.fromkeys(axes[-1:], parts)
         shape = reshaped(goal.shape, sizes)
         if goal.buffer is not None and shape == goal.buffer.shape:

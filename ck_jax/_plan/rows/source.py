@@ -1,4 +1,4 @@
-"""Writes the `Problem` of one launch of ffi/kernels/rows/sweep.h or ffi/cpu/rows.h."""
+"""Writes the `Problem` of one launch of a kernel in ffi/kernels/rows, or of ffi/cpu/rows.h."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from ck_jax._fusion import emit
 from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Argument, Buffer, Launch, Pointer, instantiate
+from ck_jax._plan.rows import cpu, interleaved
 from ck_jax._plan.rows.indexing import Indexing
 from ck_jax._plan.rows.stages import Scope, Stages, stages_of
 from ck_jax._plan.rows.sweep import Sweep
@@ -31,6 +32,10 @@ def _access(sweep: Sweep, vector: int, buffer: Buffer) -> str:
 
 
 def _load(sweep: Sweep, tiling: Tiling, buffer: Buffer, generic: bool) -> str:
+    if sweep.places and buffer in interleaved.stashed(sweep):
+        return "streamed"
+    if sweep.places:
+        return "per_row" if sweep.varies_by_place(buffer) else "held"
     if generic and not sweep.straddles(buffer.shape, tiling.vector):
         return "per_row"
     if not sweep.varies_by_row(buffer):
@@ -74,7 +79,7 @@ def _descriptors(
             str(stages.stage[node]),
         ]
         fields.append(str(goal.saturate).lower())
-        fields += [_reducer(goal.op, nodes[node].dtype)] * (way == "down")
+        fields += [_reducer(goal.op, nodes[node].dtype)] * (goal in sweep.accumulated)
         outputs.append(f"rows::Output<{', '.join(fields)}>")
     reductions = [
         f"rows::Reduction<{_reducer(nodes[i].op, nodes[i].dtype)}, {stages.stage[i] - 1}, "
@@ -120,7 +125,8 @@ def launch_of(
     """The launch that stores the sweep's goals, or their partial results, in `buffers`."""
     task, indexing = sweep.task, Indexing(sweep, tiling.row_threads * tiling.vector, generic)
     accesses = [_access(sweep, tiling.vector, buffer) for buffer in sweep.operands]
-    stages = stages_of(sweep, [_SCOPES.get(access, Scope.ELEMENT) for access in accesses])
+    scopes = [_SCOPES.get(access, Scope.ELEMENT) for access in accesses]
+    stages = stages_of(sweep, scopes, on_cpu=arch.vendor == "cpu")
     if stages.count > _MAX_STAGES:
         raise UnsupportedError(f"more than {_MAX_STAGES - 1} reductions follow one another")
     members = [*_addresses(sweep, indexing, buffers), *stages.function()]
@@ -144,6 +150,8 @@ def launch_of(
         grid=[task.size(sweep.groups) * tiling.chunks * tiling.segments],
     )
     if arch.vendor == "cpu":
+        constants.update(stages=stages.count, keeps_gathered_rows=task.finishing)
+        arguments["streams"] = int(cpu.streams(buffers))
         arguments.update(segments=tiling.segments, segment_width=tiling.segment_width)
         return make("cpu/rows.h", "cpu::sweep_rows", block=1)
 
@@ -152,33 +160,45 @@ def launch_of(
     shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
     # A small launch is all latency, and hides some by starting while the previous one ends.
     overlaps = arch.family == "hopper" and not generic and typical(task.size(task.axes)) <= _SMALL
-    constants.update(
-        full_slots=0 if generic else _full_slots(sweep, tiling),
-        depth=tiling.depth,
-        threads=threads,
-        cluster=cluster,
-        skips_missing_rows=not (stages.reductions and (generic or shares_with_others)),
-        grouped=bool(sweep.groups),
-        loops=tiling.loops,
-        double_buffers=tiling.double_buffers,
-        prefetch=tiling.prefetch,
-        keeps_narrow=tiling.keeps_narrow,
-        overlaps=overlaps,
-        backwards=task.repeats and cluster == 1,  # what was read last is still in the cache
-    )
-    (arguments if generic else constants).update(
-        row_threads=tiling.row_threads, block_rows=tiling.block_rows
-    )
-    if tiling.segments == cluster:
-        constants["segments"] = cluster
-    else:
-        arguments["segments"] = tiling.segments
-    launch = make(
-        "kernels/rows/sweep.h",
-        "rows::sweep",
+    make = partial(
+        make,
         block=threads,
         blocks_per_core=tiling.blocks_per_core,
         cluster=cluster,
         overlaps=overlaps,
     )
-    return replace(launch, block=tiling.threads(arch))
+    constants.update(
+        full_slots=0 if generic else _full_slots(sweep, tiling),
+        threads=threads,
+        cluster=cluster,
+        prefetch=tiling.prefetch,
+        depth=tiling.depth,
+        overlaps=overlaps,
+    )
+    (arguments if generic else constants).update(
+        row_threads=tiling.row_threads, block_rows=tiling.block_rows
+    )
+    if sweep.places:
+        # With the strides compiled in, all of a thread's slots share one address register.
+        for key in ("width", "chunks", *indexing.arguments):
+            if isinstance(value := arguments[key], int) and "_group" not in key:
+                constants[key] = value
+                del arguments[key]
+        stash = interleaved.stash_bytes(sweep, tiling)
+        constants.update(run=sweep.run, stash_bytes=stash)
+        dynamic = stash if arch.vendor == "nvidia" else 0
+        return make("kernels/rows/interleaved.h", "rows::interleaved", shared_bytes=dynamic)
+
+    constants.update(
+        skips_missing_rows=not (stages.reductions and (generic or shares_with_others)),
+        grouped=bool(sweep.groups),
+        loops=tiling.loops,
+        keeps_narrow=tiling.keeps_narrow,
+        double_buffers=tiling.double_buffers,
+        backwards=task.repeats and cluster == 1,  # what was read last is still in the cache
+    )
+    if tiling.segments == cluster:
+        constants["segments"] = cluster
+    else:
+        arguments["segments"] = tiling.segments
+    return replace(make("kernels/rows/sweep.h", "rows::sweep"), block=tiling.threads(arch))

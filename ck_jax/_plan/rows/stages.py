@@ -13,6 +13,7 @@ from ck_jax._fusion.program import Builder, Node, Program
 from ck_jax._plan.rows.sweep import Sweep
 
 _MERGED = ("sum", "max", "min", "block_max")
+_LONG = ("exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc")
 
 
 class Scope(IntEnum):
@@ -31,6 +32,7 @@ class Stages:
     outputs: list[int]  # the node of each goal
     stage: list[int]  # the first in which each node is known
     scope: list[Scope]
+    on_cpu: bool
 
     @cached_property
     def reductions(self) -> list[int]:
@@ -40,14 +42,19 @@ class Stages:
     def count(self) -> int:
         return max(self.stage) + 1
 
+    def _roots(self, stage: int) -> list[int]:
+        stored = [node for node in self.outputs if self.stage[node] == stage]
+        ending = (i for i in self.reductions if self.stage[i] == stage + 1)
+        return stored + [self.program.nodes[i].args[0] for i in ending]
+
+    def _needed(self, roots: Sequence[int], known: Sequence[int] = ()) -> list[int]:
+        inner = self.program.ancestors(roots, [*self.reductions, *known])
+        needed = {*roots, *inner, *(arg for i in inner for arg in self.program.nodes[i].args)}
+        return sorted(i for i in needed if self.scope[i] != Scope.ROW)
+
     def nodes_of(self, stage: int) -> list[int]:
         """What `stage` computes for its columns: all of it anew, to save registers."""
-        nodes = self.program.nodes
-        roots = [node for node in self.outputs if self.stage[node] == stage]
-        roots += [nodes[i].args[0] for i in self.reductions if self.stage[i] == stage + 1]
-        inner = self.program.ancestors(roots, self.reductions)
-        needed = {*roots, *inner, *(arg for i in inner for arg in nodes[i].args)}
-        return sorted(i for i in needed if self.scope[i] != Scope.ROW)
+        return self._needed(self._roots(stage))
 
     @cached_property
     def row_constants(self) -> dict[int, int]:
@@ -64,6 +71,14 @@ class Stages:
             if node.dtype in ("float32", "float64") and i not in inner
         }
 
+    def _widened_operand(self, node: Node) -> object:
+        """The position of the 16-bit operand that `node` widens, which a CPU does as it loads."""
+        if not self.on_cpu or (node.op, node.dtype) != ("convert", "float32"):
+            return None
+        source = self.program.nodes[node.args[0]]
+        is_half = source.op == "input" and source.dtype in ("float16", "bfloat16")
+        return source.param if is_half and self.scope[node.args[0]] == Scope.ELEMENT else None
+
     def _definitions(self, indices: Iterable[int], scope: Scope) -> Iterator[str]:
         nodes = self.program.nodes
         place = ("", ", slot", ", slot, i")[scope]
@@ -71,6 +86,8 @@ class Stages:
             node, kind = nodes[i], emit.value_type(nodes[i].dtype)
             if node.op == "input":
                 value = f"row.input(Index<{node.param!r}>{{}}{place})"
+            elif (operand := self._widened_operand(node)) is not None:
+                value = f"row.widened(Index<{operand!r}>{{}}, i)"
             elif i in self.reductions:
                 value = f"row.reduced(Index<{self.reductions.index(i)}>{{}}{place})"
             elif node.op == "count":
@@ -82,23 +99,47 @@ class Stages:
                 value = emit.expression(node, names, [nodes[arg].dtype for arg in node.args])
             yield f"{'  ' * (scope + 1)}const {kind} v{i} = {value};"
 
-    def function(self) -> list[str]:
+    def _loop(self, roots: Sequence[int], known: Sequence[int], ending: list[str]) -> list[str]:
+        """A loop over a vector's elements that computes `roots`, given `known` nodes' arrays."""
+        needed = self._needed(roots, known)
+        return [
+            "    row.each([&](int i) {",
+            *(f"      const auto v{i} = all{i}[i];" for i in needed if i in known),
+            *self._definitions((i for i in needed if i not in known), Scope.ELEMENT),
+            *(f"      {line}" for line in ending),
+            "    });",
+        ]
+
+    def _loops(self, stage: int) -> Iterator[str]:
         nodes = self.program.nodes
+        # A CPU overlaps a loop's turns only if they are short, so a long function gets its own:
+        # 13% faster in the backward of a SiLU.
+        apart: list[int] = []
+        for i in self.nodes_of(stage):
+            if self.on_cpu and nodes[i].op in _LONG and self.scope[i] == Scope.ELEMENT:
+                yield f"    {emit.value_type(nodes[i].dtype)} all{i}[vector];"
+                yield from self._loop([i], apart, [f"all{i}[i] = v{i};"])
+                apart.append(i)
+        ending = [
+            f"row.reduce(Index<{k}>{{}}, slot, i, v{nodes[i].args[0]});"
+            for k, i in enumerate(self.reductions)
+            if self.stage[i] == stage + 1
+        ]
+        ending += [
+            f"row.output(Index<{k}>{{}}, slot, i, v{i});"
+            for k, i in enumerate(self.outputs)
+            if self.stage[i] == stage
+        ]
+        yield from self._loop(self._roots(stage), apart, ending)
+
+    def function(self) -> list[str]:
         lines = ["template <class Row>", "CK_DEVICE void compute(Row& row) const {"]
         for stage in range(self.count):
             known = (i for i, first in enumerate(self.stage) if first == stage)
             lines += self._definitions(known, Scope.ROW)
             lines.append(f"  row.stage(Index<{stage}>{{}}, [&](int slot) {{")
             lines += self._definitions(self.nodes_of(stage), Scope.VECTOR)
-            lines.append("    row.each([&](int i) {")
-            lines += self._definitions(self.nodes_of(stage), Scope.ELEMENT)
-            for k, i in enumerate(self.reductions):
-                if self.stage[i] == stage + 1:
-                    lines.append(f"      row.reduce(Index<{k}>{{}}, slot, i, v{nodes[i].args[0]});")
-            for k, i in enumerate(self.outputs):
-                if self.stage[i] == stage:
-                    lines.append(f"      row.output(Index<{k}>{{}}, slot, i, v{i});")
-            lines += ["    });", "  });"]
+            lines += [*self._loops(stage), "  });"]
         return [*lines, "}"]
 
 
@@ -118,7 +159,7 @@ def _reduce_across(builder: Builder, op: str, dtype: str, x: int) -> int:
     return builder.add(Node(divide, dtype, (total, builder.add(Node("count", dtype)))))
 
 
-def stages_of(sweep: Sweep, operand_scopes: Sequence[Scope]) -> Stages:
+def stages_of(sweep: Sweep, operand_scopes: Sequence[Scope], on_cpu: bool) -> Stages:
     task, builder = sweep.task, Builder()
     known: dict[int, int] = {}
     for index in task.program.ancestors(goal.node for goal in sweep.goals):
@@ -145,4 +186,4 @@ def stages_of(sweep: Sweep, operand_scopes: Sequence[Scope]) -> Stages:
             scope.append(Scope.VECTOR if node.op == "block_max" else Scope.ROW)
         else:
             scope.append(max((scope[arg] for arg in node.args), default=Scope.ROW))
-    return Stages(builder.finish(()), outputs, stage, scope)
+    return Stages(builder.finish(()), outputs, stage, scope, on_cpu)

@@ -1,5 +1,6 @@
 """One launch, before it is tiled: the roles of the space's axes, and what is stored."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.task import Axes, Task, spanned
 from ck_jax._plan.sizes import Size, typical
 
-# How a launch serves a goal. It reduces "down" the rows that a block visits, or "across" the
-# columns of a block's segment; or it stores "each" value and leaves any reduction to the next.
-Way = Literal["down", "across", "each"]
+# How a launch serves a goal. It reduces "down" the rows that a block visits, "across" the columns
+# of a block's segment, or "along" its places; or it stores "each" value and leaves any reduction to
+# the next.
+Way = Literal["down", "across", "along", "each"]
 
 _FEW_ROWS = 64  # too few to keep a block busy
 
@@ -39,6 +41,7 @@ class Sweep:
     goals: tuple[Goal, ...]
     columns: Axes
     rows: Axes
+    places: Axes = ()  # the first columns, if the rows come between them and the others in memory
 
     @property
     def groups(self) -> Axes:
@@ -48,7 +51,17 @@ class Sweep:
     def width(self) -> Size:
         return self.task.size(self.columns)
 
+    @property
+    def run(self) -> int:
+        """How many columns a row has at each of its places."""
+        return typical(self.task.size(self.columns[len(self.places) :]))
+
+    def reduced(self, way: Way) -> Axes:
+        return {"down": self.rows, "across": self.columns, "along": self.places, "each": ()}[way]
+
     def way(self, goal: Goal) -> Way:
+        if self.places:
+            return "along" if set(goal.axes) >= set(self.places) else "each"
         ways: list[Way] = ["each"]
         if goal.axes and set(goal.axes) >= set(self.columns):
             ways.append("across")
@@ -64,7 +77,7 @@ class Sweep:
             return math.inf  # it would leave the same sum to finish, for ever
         collapsed = [a for a in self.task.axes if goal.shape[a] == 1 and a not in goal.axes]
         # Merging across threads has its price even when the columns are many.
-        reduced = {"down": self.task.size(self.rows), "across": self.width, "each": 1}[way]
+        reduced = self.task.size(self.reduced(way))
         shrink = min(typical(reduced), 256) if way == "across" else typical(reduced)
         return 1 / (shrink * typical(self.task.size(collapsed)))
 
@@ -89,13 +102,16 @@ class Sweep:
 
     @property
     def accumulated(self) -> list[Goal]:
-        return [goal for goal in self.goals if self.way(goal) == "down"]
+        return [goal for goal in self.goals if self.way(goal) in ("down", "along")]
 
     def varies_by_row(self, buffer: Buffer) -> bool:
         if self.rows:
             return not set(self.rows).isdisjoint(spanned(buffer.shape))
         # A single row is treated as one of many, whose gamma and beta would stay.
         return not self.reductions or buffer in self.task.operands_of(self.reductions)
+
+    def varies_by_place(self, buffer: Buffer) -> bool:
+        return not set(self.places).isdisjoint(spanned(buffer.shape))
 
     def varies_by_column(self, shape: tuple[Size, ...]) -> bool:
         return not set(self.columns).isdisjoint(spanned(shape))
@@ -177,3 +193,11 @@ def best_sweep(task: Task, goals: Sequence[Goal], columns: Axes | None = None) -
         for rows in _row_choices(task, goals, choice)
     ]
     return min(sweeps, key=Sweep.cost)
+
+
+def interleaved_sweep(task: Task, goals: Sequence[Goal]) -> Sweep | None:
+    """The sweep over whole rows that lie in runs, with the neighbouring rows' runs between them."""
+    runs = [tuple(run) for _, run in itertools.groupby(task.axes, task.row.__contains__)]
+    if len(runs) < 3 or runs[-1][-1] not in task.row or task.blocks or task.finishing:
+        return None
+    return Sweep(task, tuple(goals), task.row, runs[-2], task.row[: -len(runs[-1])])

@@ -76,20 +76,28 @@ def _registers(sweep: Sweep, tiling: Tiling) -> int:
     return loaded + held + addresses + words * (sums + working)
 
 
+def _granule(arch: Architecture) -> int:
+    return 4 * arch.wave_size  # a wave on each of a core's four schedulers
+
+
+def resident_blocks(threads: int, registers: int, arch: Architecture) -> int:
+    """How many blocks fit a core if each thread takes so many registers; at least one."""
+    granule = _granule(arch)
+    room = _REGISTERS_PER_CORE // (ceil_div(registers, 8) * 8 * granule) * granule  # in threads
+    return max(min(min(room, 2048) // threads, 16), 1)
+
+
 def fitted(sweep: Sweep, tiling: Tiling, target: Target) -> Tiling | None:
     """`tiling`, less what the registers do not allow, with the occupancy that they do.
 
     Spare registers never decide whether it fits, so they do not change the order of any row's sums.
     """
-    threads = tiling.threads(target.arch)
-    granule = 4 * target.arch.wave_size  # a wave on each of a core's four schedulers
+    threads, granule = tiling.threads(target.arch), _granule(target.arch)
     limit = min(_REGISTERS_PER_CORE // (ceil_div(threads, granule) * granule), 248)
     lean = replace(tiling, depth=1, double_buffers=False)
     for option in (tiling, replace(tiling, depth=1), lean):
         needed = ceil_div(_registers(sweep, option) + target.spare_registers, 8) * 8
         if needed <= limit:
-            room = min(_REGISTERS_PER_CORE // (needed * granule) * granule, 2048)  # in threads
-            resident = min(room // threads, 16)
-            return replace(option, blocks_per_core=max(resident, 1))
+            return replace(option, blocks_per_core=resident_blocks(threads, needed, target.arch))
     leanest = replace(lean, holds=False)
     return leanest if _registers(sweep, leanest) <= limit else None

@@ -17,6 +17,8 @@ from ck_jax._runtime.sources import Unit, unit
 
 # For native CPU kernels. These passes copy code into the arms of a select, and a vector runs both.
 _GCC_TUNING = ["-fno-tree-pre", "-fno-thread-jumps", "-fno-split-paths", "-fno-tree-sink"]
+# And this one clears short arrays with a string instruction that is slow to start.
+_GCC_TUNING += ["-fno-tree-loop-distribute-patterns"]
 # Clang's `flatten` goes one call deep. A stage that stays a call is vectorised at half the width.
 _CLANG_TUNING = ["-mllvm", "-inline-threshold=10000"]
 

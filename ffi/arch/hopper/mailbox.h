@@ -12,14 +12,13 @@ namespace ck::hopper {
 template <class T, int senders, int id>
 class Mailbox {
  public:
-  // Every thread of the cluster calls this first.
+  // Every thread of the cluster calls this first, and passes a cluster barrier before it sends.
   static CK_DEVICE void open() {
     if (thread_index() == 0) {
       barrier(0).initialize(1);
       barrier(1).initialize(1);
       publish_barriers();
     }
-    sync_cluster();
   }
 
   static CK_DEVICE void send(const T& value, int block, int sender, int turn) {

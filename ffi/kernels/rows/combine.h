@@ -84,6 +84,76 @@ struct ClusterMerge {
 };
 #endif
 
+// Hands one total for each of a block's `rows` to all threads of a cluster of `blocks`.
+template <class Reducer, int rows, int blocks, int id>
+struct Totals;
+
+template <class Reducer, int rows, int id>
+struct Totals<Reducer, rows, 1, id> {
+  struct Board {
+    Reducer of_row[rows];
+  };
+
+  static CK_DEVICE void open() {}
+  static CK_DEVICE void send(const Reducer& total, int row) {
+    if (lane_index() == 0) store(&shared<Board>().of_row[row], total);
+  }
+  static CK_DEVICE const Reducer* receive() { return shared<Board>().of_row; }
+};
+
+#if defined(CK_FAMILY_HOPPER)
+template <class Reducer, int rows, int blocks, int id>
+struct Totals {
+  using Mailbox = hopper::Mailbox<Reducer, rows * blocks, id>;
+
+  static CK_DEVICE void open() { Mailbox::open(); }
+  static CK_DEVICE void send(const Reducer& total, int row) {
+    const int sender = row * blocks + block_index() % blocks;
+    if (lane_index() < blocks) Mailbox::send(total, lane_index(), sender, 0);
+  }
+  static CK_DEVICE const Reducer* receive() { return Mailbox::receive(0); }
+};
+#endif
+
+// Merges, once, a reducer over each row's threads where these are not neighbours. A block barrier
+// must follow `post`, and with no cluster also `publish`.
+template <class Reducer, int rows, int row_threads, int blocks, int id>
+struct InterleavedMerge {
+  using Shared = Totals<Reducer, rows, blocks, id>;
+  struct Board {
+    Reducer of_thread[rows][row_threads];
+  };
+
+  static CK_DEVICE void open() { Shared::open(); }
+
+  static CK_DEVICE void post(const Reducer& reducer, int row, int row_thread) {
+    store(&shared<Board>().of_thread[row][row_thread], reducer);
+  }
+
+  // Each row is merged by one wave.
+  static CK_DEVICE void publish() {
+    constexpr int waves = rows * row_threads / wave_size;
+    for (int row = thread_index() / wave_size; row < rows; row += waves) {
+      Reducer total;
+      CK_UNROLL
+      for (int first = 0; first < row_threads; first += wave_size) {
+        const int i = first + lane_index();
+        if (i < row_threads) total.merge(load(&shared<Board>().of_thread[row][i]));
+      }
+      merge_lanes(total, wave_size);
+      Shared::send(total, row);
+    }
+  }
+
+  static CK_DEVICE Reducer collect(int row) {
+    const Reducer* totals = Shared::receive() + row * blocks;
+    Reducer merged = load(totals);
+    CK_UNROLL
+    for (int block = 1; block < blocks; ++block) merged.merge(load(totals + block));
+    return merged;
+  }
+};
+
 // Merges, by halving, the `reducers` of a block's `rows` rows of threads into the first row's.
 template <int block_threads, class Reducer, int N>
 CK_DEVICE void merge_rows(Reducer (&reducers)[N], int row_threads, int rows) {

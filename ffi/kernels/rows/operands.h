@@ -30,7 +30,7 @@ enum class Access {
   uniform,  // all of a block's columns are one element
 };
 
-// When an input is loaded.
+// When an input is loaded. To interleaved.h, "row" here means place.
 enum class Load {
   per_row,
   streamed,  // likewise, but asked for ahead, and past the nearest cache

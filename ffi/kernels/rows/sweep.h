@@ -141,6 +141,8 @@ class Sweep {
       Reductions::for_each([](auto k, auto r) {
         if constexpr (!decltype(r)::block) Merge<decltype(r), decltype(k)::value>::open();
       });
+      arrive_in_cluster();
+      await_cluster();
     }
     const i64 stride = i64{problem_.chunks} * problem_.block_rows;
     i64 top = i64{first_.chunk} * problem_.block_rows;  // the first of the block's current rows

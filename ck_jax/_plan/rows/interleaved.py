@@ -1,0 +1,111 @@
+"""The tiling of ffi/kernels/rows/interleaved.h. The figures in the comments are an H100's."""
+
+import math
+from dataclasses import replace
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.launch import Buffer
+from ck_jax._plan.rows.sweep import Sweep
+from ck_jax._plan.rows.tiling import Target, Tiling, resident_blocks
+from ck_jax._plan.sizes import ceil_div, typical
+
+_KIB = 1024
+_WANTED_STASH = 42 * _KIB  # five blocks on a core, whose waits then overlap
+_SMALL_STASH = 8 * _KIB  # below it, a block spends its time on what it does once
+_MOST_FOR_MERGES = 32 * _KIB
+_MAX_THREADS = 1024
+_STASH_ALIGNMENT = 128
+_SECTOR = 32  # a block that stores part of one is slow: 98 us, and 64 with twice the rows
+
+
+def stashed(sweep: Sweep) -> list[Buffer]:
+    """The operands that wait in shared memory for the later stages."""
+    reduced = sweep.task.operands_of(sweep.reductions)
+    return [buffer for buffer in reduced if buffer.shape == sweep.task.shape]
+
+
+def stash_bytes(sweep: Sweep, tiling: Tiling) -> int:
+    kept, vectors = stashed(sweep), tiling.slots * tiling.row_threads * tiling.block_rows
+    sizes = (
+        (vectors if buffer in kept else 1) * tiling.vector * max(bits(buffer.dtype) // 8, 1)
+        for buffer in sweep.operands
+    )
+    return sum(ceil_div(size, _STASH_ALIGNMENT) * _STASH_ALIGNMENT for size in sizes)
+
+
+def tiling_of(sweep: Sweep, target: Target) -> Tiling | None:
+    """A tiling that holds neighbouring rows on chip, if they fit."""
+    rows, widths = sweep.task.size(sweep.rows), [bits(b.dtype) for b in stashed(sweep)]
+    if target.generic or not isinstance(rows, int) or not isinstance(sweep.width, int):
+        return None
+    if not widths or min(widths) < 8 or min(widths) * sweep.vector < 32:
+        return None
+    run_bytes = sweep.run * min(widths) // 8
+    row_bytes = sweep.width * sum(widths) // 8
+
+    def badness(count: int) -> tuple[bool, int, int]:
+        too_small = count * row_bytes < _SMALL_STASH
+        # With 128, 64 and 32 bytes at a place, a forward and backward take 151, 162 and 183 us.
+        return too_small, -min(count * run_bytes, 128), -count if too_small else count
+
+    counts = [
+        count
+        for count in range(1, min(rows, _MAX_THREADS) + 1)
+        if rows % count == 0 and count * run_bytes % (16 if count == rows else _SECTOR) == 0
+    ]
+    for count in sorted(counts, key=badness):
+        if tiling := _holding(sweep, count, count * row_bytes, target):
+            return replace(tiling, chunks=rows // count)
+    return None
+
+
+def _largest_cluster(arch: Architecture) -> int:
+    if arch.family != "hopper":
+        return 1
+    return 16 if arch.cores > 8 * 15 else 8  # a cluster's cores share one of the chip's eight parts
+
+
+def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> Tiling | None:
+    """The tiling in which a cluster holds `rows` rows, of `size` bytes together."""
+    arch, vector = target.arch, sweep.vector
+    assert isinstance(sweep.width, int)
+    clusters = typical(sweep.task.size(sweep.groups + sweep.rows)) // rows
+    to_fill_chip = min(ceil_div(arch.cores, max(clusters, 1)), size // _SMALL_STASH)
+    blocks = max(ceil_div(size, _WANTED_STASH), to_fill_chip)
+    cluster = min(1 << (blocks - 1).bit_length(), _largest_cluster(arch))
+    run_threads, all_places = sweep.run // vector, sweep.width // sweep.run
+    places = arch.wave_size // math.gcd(arch.wave_size, rows * run_threads)
+    wanted_threads = 128 if size <= cluster * _WANTED_STASH else 256
+    while places * rows * run_threads < wanted_threads and 2 * places <= all_places:
+        places *= 2
+    threads = places * rows * run_threads
+    if threads > _MAX_THREADS or places > all_places:
+        return None
+    depth, slots = min(16 // vector, 8), ceil_div(all_places, places * cluster)
+    tiling = Tiling(
+        vector,
+        slots=slots,
+        row_threads=places * run_threads,
+        block_rows=rows,
+        depth=depth,
+        segments=cluster,
+        clustered=cluster > 1,
+        # A forward's first stage is only a sum, and gains nothing by starting on the first turns.
+        prefetch=2 if len(stashed(sweep)) > 1 else ceil_div(slots, depth),
+    )
+    nodes = sweep.task.program.nodes
+    words = 2 if any(node.dtype == "float64" for node in nodes) else 1
+    sums = vector * len(sweep.accumulated)
+    merges = 4 * words * (threads + 2 * rows * cluster) * len(sweep.reductions)
+    merges += 4 * words * threads * sums
+    # A core has 1 KB more than a block may take. Each loses that, and up to 1 KB to alignment.
+    fitting = (arch.shared_bytes + _KIB) // (stash_bytes(sweep, tiling) + merges + 2 * _KIB)
+    if merges > _MOST_FOR_MERGES or fitting < (2 if arch.vendor == "nvidia" else 1):
+        return None
+    loaded = sum(
+        depth * ceil_div(vector * bits(b.dtype), 32) if sweep.varies_by_place(b) else vector
+        for b in sweep.operands
+    )
+    registers = words * (32 + sums) + loaded + target.spare_registers
+    return replace(tiling, blocks_per_core=min(fitting, resident_blocks(threads, registers, arch)))
