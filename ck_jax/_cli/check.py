@@ -26,11 +26,8 @@ from ck_jax._plan.architectures import CPU
 from ck_jax._runtime.extension import targets
 
 _EMULATOR = "emulate:gfx942"
-_ABOUT_EMULATION = (
-    "Checked but not timed: an AMD GPU's kernels, run lane by lane in an emulator on a small "
-    "problem."
-)
-_ABOUT_THE_REST = "On a CPU, ck_jax leaves the calls below to XLA: a kernel would not gain."
+_ABOUT_THE_REST = "On a CPU the rest run wholly or partly in XLA, where a kernel would not gain."
+_ABOUT_EMULATION = "The GPU kernels below are checked in an emulator, and so are not timed."
 _LEGEND = (
     "calls: how many of ck_jax's custom calls the compiled program holds.\n"
     "error: of the worst element, against float64 and relative to its size."

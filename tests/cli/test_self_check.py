@@ -54,7 +54,7 @@ def test_an_emulated_row_is_set_apart_and_has_no_time(monkeypatch, capsys):
     assert main(["--only", "GEMM, int8"]) == 0
     output = capsys.readouterr().out
     assert re.search(
-        r"(?s)to XLA.*not timed.*GEMM, int8 +jit +emulate:gfx942 +1 +0e\+00 *\n", output
+        r"(?s)in XLA.*not timed.*GEMM, int8 +jit +emulate:gfx942 +1 +0e\+00 *\n", output
     )
     assert "µs" not in output
 
