@@ -4,6 +4,7 @@
 // of pieces, so no result depends on the number of threads.
 #pragma once
 
+#include "arch/cpu_streams.h"
 #include "cpu/kernel.h"
 #include "cpu/rearrange_blocks.h"
 #include "cpu/simd.h"
@@ -102,77 +103,103 @@ CK_DEVICE void for_each_piece(const Problem& problem, i64 task, Int depth, Int h
   }
 }
 
-// A piece is a tile of windows. Any that reach the padding are cleared first.
+// Fills a tile of windows, for which `columns` holds the columns of one depth from `origin` on.
+// Windows that reach the padding are cleared first.
+template <class Problem, class Element, class Int>
+CK_DEVICE void unfold_piece(const Geometry<Int>& geometry, const Element* image, Int window_z,
+                            Tile<Int> windows, Element* columns, Int origin) {
+  const auto &depth = geometry.depth, &height = geometry.height, &width = geometry.width;
+  const Pixels<Int> slice = {{{0, height.size}, {0, width.size}},
+                             {0, geometry.groups * geometry.channels}};
+  const auto clear = [&](Int offset, Int rows, Range<Int> x) {
+    if (x.size() == 0) return;
+    __builtin_memset(columns + (offset + x.first * width.window_pitch - origin), 0,
+                     sizeof(Element) * rows * x.size() * width.window_pitch);
+  };
+  const auto copy_block = [&](Int tap_z, Block block) {
+    const Int z = depth.pixel(window_z, tap_z);
+    const Element* pixels = image + geometry.image_offset(0, z, 0, 0);
+    block.column += tap_z * depth.tap_pitch - origin;
+    if constexpr (Problem::mean) {
+      block.for_each_run([&](i64 column, i64 place) {
+        for (i64 i = 0; i < block.length; ++i) {
+          Int y = (place + i) / slice.elements.end;
+          const Int x = take_digit(y, width.size);
+          columns[column + i] = share<Problem>(pixels[place + i], geometry, z, y, x);
+        }
+      });
+    } else {
+      copy(block, columns, pixels);
+    }
+  };
+
+  const Range<Int> through = taps_on(depth, window_z, {0, depth.size});
+  if (geometry.taps_first) {
+    for (Int tap_z = 0, tap = 0; tap_z < depth.taps; ++tap_z) {
+      const bool exists = tap_z >= through.first && tap_z < through.end;
+      for (Int tap_y = 0; tap_y < height.taps; ++tap_y) {
+        for (Int tap_x = 0; tap_x < width.taps; ++tap_x, ++tap) {
+          const Block block = block_of_tap(geometry, windows, tap_y, tap_x, slice);
+          const bool is_whole = exists && block.outer.count == windows.y.size() &&
+                                block.inner.count == windows.x.size();
+          const Int offset = tap * width.tap_pitch + windows.y.first * height.window_pitch;
+          if (!is_whole) clear(offset, windows.y.size(), windows.x);
+          if (exists) copy_block(tap_z, block);
+        }
+      }
+    }
+    return;
+  }
+  const Range<Int> inside =
+      windows.x & windows_on(width, Int(0), slice.x) & windows_on(width, width.taps - 1, slice.x);
+  for (Int row = windows.y.first; row < windows.y.end; ++row) {
+    if (through.size() < depth.taps || taps_on(height, row, slice.y).size() < height.taps) {
+      clear(row * height.window_pitch, 1, windows.x);
+    } else {
+      clear(row * height.window_pitch, 1, {windows.x.first, inside.first});
+      clear(row * height.window_pitch, 1, {inside.end, windows.x.end});
+    }
+    for (Int tap_z = through.first; tap_z < through.end; ++tap_z) {
+      for_each_block(geometry, row, windows.x, slice,
+                     [&](const Block& block) { copy_block(tap_z, block); });
+    }
+  }
+}
+
+// Copies `count` bytes, and the whole cache lines among them past the caches.
+CK_DEVICE void stream(u8* to, const u8* from, i64 count) {
+  constexpr int line = native::cache_line;
+  const i64 head = min(i64(-reinterpret_cast<u64>(to) % line), count);
+  const i64 tail = count - (count - head) % line;
+  __builtin_memcpy(to, from, head);
+  for (i64 i = head; i < tail; i += line) native::stream_run<line>(to + i, from + i);
+  __builtin_memcpy(to + tail, from + tail, count - tail);
+}
+
+// A piece is a tile of windows. If the problem `streams`, each is contiguous, and at most
+// `Problem::piece_bytes` long.
 template <class Problem>
 void cpu_image_to_column(const Problem& problem, i64 task) {
   using Element = typename Problem::Element;
   using Int = typename Problem::Int;
   const Geometry<Int> geometry = problem.geometry();
   const auto &depth = geometry.depth, &height = geometry.height, &width = geometry.width;
-  const Pixels<Int> slice = {{{0, height.size}, {0, width.size}},
-                             {0, geometry.groups * geometry.channels}};
 
-  const auto copy_piece = [&](i64 image, Int window_z, Tile<Int> windows, Range<Int>) {
-    Element* columns =
-        problem.columns + image * geometry.columns_size + window_z * depth.window_pitch;
-    const auto clear = [&](i64 offset, Int rows, Range<Int> x) {
-      if (x.size() == 0) return;
-      __builtin_memset(columns + offset + x.first * width.window_pitch, 0,
-                       sizeof(Element) * rows * x.size() * width.window_pitch);
-    };
-    const auto copy_block = [&](Int tap_z, const Block& block) {
-      const Int z = depth.pixel(window_z, tap_z);
-      Element* taps = columns + tap_z * depth.tap_pitch;
-      const Element* pixels =
-          problem.image + image * geometry.image_size + geometry.image_offset(0, z, 0, 0);
-      if constexpr (Problem::mean) {
-        block.for_each_run([&](i64 column, i64 place) {
-          for (i64 i = 0; i < block.length; ++i) {
-            Int y = (place + i) / slice.elements.end;
-            const Int x = take_digit(y, width.size);
-            taps[column + i] = share<Problem>(pixels[place + i], geometry, z, y, x);
-          }
-        });
-      } else {
-        copy(block, taps, pixels);
-      }
-    };
-
-    const Range<Int> through = taps_on(depth, window_z, {0, depth.size});
-    if (geometry.taps_first) {
-      for (Int tap_z = 0, tap = 0; tap_z < depth.taps; ++tap_z) {
-        const bool exists = tap_z >= through.first && tap_z < through.end;
-        for (Int tap_y = 0; tap_y < height.taps; ++tap_y) {
-          for (Int tap_x = 0; tap_x < width.taps; ++tap_x, ++tap) {
-            const Block block = block_of_tap(geometry, windows, tap_y, tap_x, slice);
-            if (!exists || block.outer.count < windows.y.size() ||
-                block.inner.count < windows.x.size()) {
-              clear(tap * width.tap_pitch + windows.y.first * height.window_pitch, windows.y.size(),
-                    windows.x);
-            }
-            if (exists) copy_block(tap_z, block);
-          }
-        }
-      }
-      return;
-    }
-    const Range<Int> inside =
-        windows.x & windows_on(width, Int(0), slice.x) & windows_on(width, width.taps - 1, slice.x);
-    for (Int row = windows.y.first; row < windows.y.end; ++row) {
-      if (through.size() < depth.taps || taps_on(height, row, slice.y).size() < height.taps) {
-        clear(row * height.window_pitch, 1, windows.x);
-      } else {
-        clear(row * height.window_pitch, 1, {windows.x.first, inside.first});
-        clear(row * height.window_pitch, 1, {inside.end, windows.x.end});
-      }
-      for (Int tap_z = through.first; tap_z < through.end; ++tap_z) {
-        for_each_block(geometry, row, windows.x, slice,
-                       [&](const Block& block) { copy_block(tap_z, block); });
-      }
+  const auto make_piece = [&](i64 image, Int window_z, Tile<Int> windows, Range<Int>) {
+    const Int origin = windows.y.first * height.window_pitch + windows.x.first * width.window_pitch;
+    Element* result =
+        problem.columns + image * geometry.columns_size + window_z * depth.window_pitch + origin;
+    alignas(64) Element staged[Problem::piece_bytes / sizeof(Element)];
+    unfold_piece<Problem>(geometry, problem.image + image * geometry.image_size, window_z, windows,
+                          problem.streams ? staged : result, origin);
+    if (problem.streams) {
+      stream(reinterpret_cast<u8*>(result), reinterpret_cast<u8*>(staged),
+             sizeof(Element) * windows.y.size() * windows.x.size() * width.window_pitch);
     }
   };
   for_each_piece<Problem, Int>(problem, task, depth.windows, height.windows, width.windows, 1,
-                               copy_piece);
+                               make_piece);
+  if (problem.streams) native::finish_streaming();
 }
 
 // Divides the sums of `pixels` by the number of windows over each, of which `deep` lie along z.

@@ -25,12 +25,14 @@ def _natively():
     widening=st.sampled_from([1, 1, 5]),
     limit=st.sampled_from([1, 5, 23, 200, 8192]),
     reduce=st.sampled_from(["sum", "mean"]),
+    streams=st.booleans(),
 )
-def test_any_geometry_in_pieces_of_any_size(case, widening, limit, reduce):
+def test_any_geometry_in_pieces_of_any_size(case, widening, limit, reduce, streams):
     piece = cpu._piece
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu, "_piece", lambda sizes, most: piece(sizes, min(most, limit)))
         patch.setattr(cpu, "_TASK_BYTES", 1000)
+        patch.setattr(cpu, "_STREAMED_BYTES", range(2**30 if streams else 0))
         replace(case, channels=case.channels * widening).check("bfloat16", reduce)
 
 
@@ -44,7 +46,8 @@ def test_any_geometry_in_pieces_of_any_size(case, widening, limit, reduce):
     ],
     ids=["stem", "strided planes", "long rows", "wide pixels"],
 )
-def test_results_of_many_pieces(case):
+def test_results_of_many_pieces(case, monkeypatch):
+    monkeypatch.setattr(cpu, "_STREAMED_BYTES", range(2**30))
     case.check("bfloat16")
 
 

@@ -3,7 +3,6 @@
 Percentages in this package are of a copy's bandwidth, on an H100 in bfloat16.
 """
 
-import math
 from collections.abc import Iterator
 
 from ck_jax._plan.architectures import Architecture
@@ -54,7 +53,7 @@ def _is_dense_sum(problem: Problem) -> bool:
     3x3 windows of 33 channels then run at 93%, and through shared memory at 71%.
     """
     geometry = problem.geometry
-    overlap = math.prod(axis.overlap for axis in geometry.axes)
+    overlap = geometry.overlap
     if problem.direction != "column_to_image" or geometry.width.stride > 1 or overlap < 3:
         return False
     return overlap <= 9 or geometry.groups * geometry.channels * problem.element_bytes >= 12

@@ -11,6 +11,9 @@ from ck_jax._plan.sizes import ceil_div
 _PIECE_BYTES = 16 * 1024  # of columns: half of a first-level cache
 _MOST_SUMS = 8192  # on a task's stack
 _TASK_BYTES = 512 * 1024  # of traffic. Neighbouring tasks read some of the same cache lines
+# At 15 MB, streaming saves a fifth to a third of the time. A smaller result stays in the cache, and
+# glibc maps a larger one afresh, after which streaming costs a tenth.
+_STREAMED_BYTES = range(2**23, 2**25)
 
 # Elements. A call saves nothing at 2**11 of them, 10 to 50 us at 2**15, and 50 to 570 us near this.
 _SMALL = 2**17
@@ -39,13 +42,25 @@ def plan(problem: Problem) -> Plan:
         block=1,
         sizes={
             "pieces": pieces,
+            "streams": int(_streams(problem)),
             "task_pieces": task_pieces,
             **dict(zip(("piece_height", "piece_width", "piece_elements"), piece, strict=True)),
         },
-        constants={"most_sums": _MOST_SUMS},
+        constants={"most_sums": _MOST_SUMS, "piece_bytes": _PIECE_BYTES},
         generic=True,
     )
     return Plan((launch,), slower_than_xla=_why_slower(problem))
+
+
+def _streams(problem: Problem) -> bool:
+    """Whether the columns are put together piece by piece, and written past the caches."""
+    geometry = problem.geometry
+    return (
+        problem.direction == "image_to_column"
+        and not geometry.taps_first
+        and geometry.patch_size * problem.element_bytes <= _PIECE_BYTES
+        and problem.typical_size * problem.element_bytes in _STREAMED_BYTES
+    )
 
 
 def _piece(sizes: Sequence[int], limit: int) -> list[int]:
@@ -63,7 +78,7 @@ def _why_slower(problem: Problem) -> str | None:
         return "the problem is too small to gain from a CPU kernel"
     if geometry.groups > 1 and geometry.channels < 8:  # 0.6 to 1.1x; with 16 channels, 1.3 to 4x
         return "on the CPU, XLA is faster for groups of a few channels"
-    if all(axis.overlap == 1 for axis in geometry.axes) and not _gathers_long_runs(problem):
+    if geometry.overlap == 1 and not _gathers_long_runs(problem):
         return "windows that do not overlap are a reshape or transposition, where XLA is as fast"
     if problem.direction == "column_to_image":
         return _why_sums_are_slower(problem)

@@ -17,10 +17,8 @@ def vector_bytes(problem: Problem) -> int:
 
 def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
     """Enough results that a thread has several loads in flight."""
-    if problem.direction == "column_to_image":
-        overlap = math.prod(axis.overlap for axis in problem.geometry.axes)
-        if generic or overlap > 2:
-            return 1
+    if problem.direction == "column_to_image" and (generic or problem.geometry.overlap > 2):
+        return 1
     return 2 if access_bytes == VECTOR_BYTES else 4
 
 

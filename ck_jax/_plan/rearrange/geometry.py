@@ -75,8 +75,17 @@ class Geometry:
         return math.prod(axis.taps for axis in self.axes) * self.groups * self.channels
 
     @property
+    def windows(self) -> int:
+        return math.prod(axis.windows for axis in self.axes)
+
+    @property
     def columns_size(self) -> int:
-        return math.prod(axis.windows for axis in self.axes) * self.patch_size
+        return self.windows * self.patch_size
+
+    @property
+    def overlap(self) -> int:
+        """The most windows over one pixel."""
+        return math.prod(axis.overlap for axis in self.axes)
 
     @property
     def padded_size(self) -> int:
@@ -121,7 +130,7 @@ class Geometry:
         window_pitch = self.channels if self.taps_first else self.patch_size
         tap_pitch = self.channels
         if self.taps_first:
-            tap_pitch *= self.columns_size // self.patch_size
+            tap_pitch *= self.windows
         axes = {}
         for name, axis in (("width", self.width), ("height", self.height), ("depth", self.depth)):
             axes[name] = {
