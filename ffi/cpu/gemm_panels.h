@@ -1,110 +1,133 @@
-// The inner loops of the CPU's GEMM. They work on panels: a few pieces of stored rows of `b`,
-// widened to the accumulate type in the first-level cache.
+// How the CPU's GEMM reads its matrices in the accumulate type. `b` goes straight into registers, a
+// panel at a time.
 
 #pragma once
 
-#include "arch/cpu_runs.h"
+#include "arch/cpu_streams.h"
+#include "cpu/simd.h"
 #include "kernels/gemm/matrix.h"
 
 namespace ck::cpu_gemm {
 
-constexpr int panel_lines = 8;
-constexpr int panel_length = 256;
-
-#if defined(__AVX512F__)
-constexpr int register_bytes = 64;
-#elif defined(__AVX2__)
-constexpr int register_bytes = 32;
-#else
-constexpr int register_bytes = 16;
-#endif
-
-// Lines are filled with zeros up to a multiple of this.
-constexpr int granule = 16;
-
-template <class T>
-struct Line {
-  alignas(64) T values[panel_length];
-};
-
-template <class T>
-struct Simd {
-  typedef T Vector __attribute__((vector_size(register_bytes), may_alias));
-  static constexpr int lanes = register_bytes / sizeof(T);
-
-  static CK_DEVICE Vector& at(T* values) { return *reinterpret_cast<Vector*>(values); }
-  static CK_DEVICE Vector at(const T* values) { return *reinterpret_cast<const Vector*>(values); }
-};
-
-// Fills `line` with `count` values that lie `stride` apart from `index` on, each cast to `Factor`.
-template <class Factor, class T, class Source>
-CK_DEVICE void widen(Line<T>& line, const Source& matrix, i64 index, int count, i64 stride = 1) {
-  T* __restrict to = line.values;
-  const auto* __restrict from = matrix.address(index);
-  const auto cast = [](auto x) { return convert<T>(convert<Factor>(x)); };
+// One value of `matrix`, cast to `Factor` and then to T.
+template <class T, class Factor = T, class Source>
+CK_DEVICE T value_at(const Source& matrix, i64 index) {
+  const auto stored = *matrix.address(index);
   if constexpr (is_same<typename Source::Element, i4>) {
-    const auto half = [&](i32 byte, int upper) {
-      return cast(i32(u32(byte) << (28 - 4 * upper)) >> 28);
-    };
-    int done = 0;
-    if (stride == 1 && index % 2 == 0) {
-      for (i64 i = 0; i < count / 2; ++i) {
-        to[2 * i] = half(from[i].bits, 0);
-        to[2 * i + 1] = half(from[i].bits, 1);
-      }
-      done = count / 2 * 2;
-    }
-    for (int i = done; i < count; ++i) {
-      const i64 at = index + i * stride;
-      to[i] = half(matrix.address(at)->bits, at % 2);
-    }
-  } else if (stride == 1) {
-    int done = 0;
-    if constexpr (is_same<typename Source::Element, f16> && is_same<Factor, f32>) {
-      done = native::widen_halves(from, to, count);
-    }
-    for (int i = done; i < count; ++i) to[i] = cast(from[i]);
-  } else if (stride == 0) {
-    const T value = cast(*from);
-    for (int i = 0; i < count; ++i) to[i] = value;
+    return T(i32(u32(stored.bits) << (28 - 4 * (index & 1))) >> 28);
   } else {
-    for (int i = 0; i < count; ++i) to[i] = cast(from[i * stride]);
-  }
-  for (int i = count; i % granule != 0; ++i) to[i] = 0;
-}
-
-// For a panel whose lines run along N: adds `a[i]` times line i to `sums`.
-template <class T>
-CK_DEVICE void add_lines(const Line<T>* panel, int count, const T* a, T* sums) {
-  using S = Simd<T>;
-  typename S::Vector factors[panel_lines];
-  CK_UNROLL
-  for (int i = 0; i < panel_lines; ++i) factors[i] = a[i] - typename S::Vector{};
-  for (int j = 0; j < count; j += S::lanes) {
-    auto sum = factors[0] * S::at(panel[0].values + j);
-    CK_UNROLL
-    for (int i = 1; i < panel_lines; ++i) sum += factors[i] * S::at(panel[i].values + j);
-    S::at(sums + j) += sum;
+    return convert<T>(convert<Factor>(stored));
   }
 }
 
-// For a panel whose lines run along K: adds the dot product of `a` and line i to `sums[i]`.
-template <class T>
-CK_DEVICE void add_dots(const Line<T>* panel, int count, const T* a, T* sums) {
-  using S = Simd<T>;
-  typename S::Vector dots[panel_lines] = {};
-  for (int k = 0; k < count; k += S::lanes) {
+// Likewise a vector of values.
+template <class T, class Factor, class Element>
+CK_DEVICE simd::Vector<T> vector_at(const Element* from) {
+  constexpr int lanes = simd::lanes<T>;
+  if constexpr (is_same<Element, i4>) {
+    // Every lane takes the word that holds its value, and shifts that value to the top.
+    using Words = simd::Vector<u32, lanes>;
+    Words lane = {};
     CK_UNROLL
-    for (int i = 0; i < panel_lines; ++i) dots[i] += S::at(a + k) * S::at(panel[i].values + k);
-  }
-  CK_UNROLL
-  for (int i = 0; i < panel_lines; ++i) {
-    const auto lanes = bit_cast<Vec<T, S::lanes>>(dots[i]);
-    T total = lanes[0];
-    CK_UNROLL
-    for (int lane = 1; lane < S::lanes; ++lane) total += lanes[lane];
-    sums[i] += total;
+    for (int i = 0; i < lanes; ++i) lane[i] = i;
+    Conditional<(lanes > 8), u64, u32> packed = 0;
+    __builtin_memcpy(&packed, from, lanes / 2);
+    Words words = u32(packed) + Words{};
+    if constexpr (lanes > 8) words = lane < 8 ? words : u32(packed >> 32) + Words{};
+    const auto top = simd::Vector<i32, lanes>(words << (28 - lane % 8 * 4));
+    return __builtin_convertvector(top >> 28, simd::Vector<T>);
+  } else if constexpr (is_same<Factor, T>) {
+    return simd::load<T>(from);
+  } else {
+    Factor rounded[lanes];
+    for (int i = 0; i < lanes; ++i) rounded[i] = convert<Factor>(from[i]);
+    return simd::load<T>(rounded);
   }
 }
+
+template <class Source>
+CK_DEVICE bool starts_byte(const Source&, i64 index) {
+  return bits_of<typename Source::Element> >= 8 || index % 2 == 0;
+}
+
+// Fills `to` with the `count` values that lie `stride` apart from `index` on.
+template <class Factor, class T, class Source>
+CK_DEVICE void widen(T* __restrict to, const Source& matrix, i64 index, int count, i64 stride) {
+  constexpr int lanes = simd::lanes<T>;
+  const int whole = stride == 1 && starts_byte(matrix, index) ? count / lanes * lanes : 0;
+  for (int i = 0; i < whole; i += lanes) {
+    simd::store(to + i, vector_at<T, Factor>(matrix.address(index + i)));
+  }
+  for (int i = whole; i < count; ++i) to[i] = value_at<T, Factor>(matrix, index + i * stride);
+}
+
+constexpr int panel_rows = 4;
+
+// A few vectors from each row of a strip.
+template <class T, int vectors>
+struct Panel {
+  simd::Vector<T> at[panel_rows][vectors];
+
+  // `vector(row, column)` gives each.
+  template <class Make>
+  CK_DEVICE explicit Panel(Make vector) {
+    CK_UNROLL
+    for (int row = 0; row < panel_rows; ++row) {
+      CK_UNROLL
+      for (int i = 0; i < vectors; ++i) at[row][i] = vector(row, i * simd::lanes<T>);
+    }
+  }
+};
+
+// Pieces of up to `panel_rows` stored rows of a matrix.
+template <class Source>
+struct Strip {
+  Source matrix;
+  i64 start;
+  int height, width;
+
+  CK_DEVICE Strip(const Source& source, i64 row, i64 column, int rows_left, int columns)
+      : matrix(source),
+        start(source.index(row, column)),
+        height(min(rows_left, panel_rows)),
+        width(columns) {}
+
+  // Calls `body(panel, column)` from left to right, with zeros beyond the strip's edges. A value or
+  // a vector of them first goes through `scaled(values, row, column)`.
+  template <class T, class Factor, int vectors, bool prefetches, class Scaled, class Body>
+  CK_DEVICE void for_each_panel(Scaled scaled, Body body) const {
+    constexpr int step = vectors * simd::lanes<T>, bits = bits_of<typename Source::Element>;
+    constexpr int per_element = bits == 4 ? 2 : 1, per_line = 8 * native::cache_line / bits;
+    const bool is_regular = height == panel_rows && starts_byte(matrix, start | matrix.row_stride);
+    const i64 whole = is_regular ? width / step * step : 0;
+    const i64 pitch = matrix.row_stride / per_element;
+
+    const auto* from = matrix.address(start);
+    for (i64 column = 0; column < whole; column += step, from += step / per_element) {
+      if (prefetches && column % per_line == 0) {  // the strip below
+        CK_UNROLL
+        for (int row = panel_rows; row < 2 * panel_rows; ++row) {
+          native::prefetch_run<step * bits / 8>(from + row * pitch);
+        }
+      }
+      const Panel<T, vectors> panel([&](int row, int i) {
+        return scaled(vector_at<T, Factor>(from + row * pitch + i / per_element), row, column + i);
+      });
+      body(panel, column);
+    }
+    for (i64 column = whole; column < width; column += step) {
+      T values[panel_rows][step] = {};
+      CK_NO_UNROLL
+      for (int row = 0; row < height; ++row) {
+        const i64 first = start + row * matrix.row_stride + column;
+        for (int i = 0; i < min(width - column, step); ++i) {
+          values[row][i] = scaled(value_at<T, Factor>(matrix, first + i), row, column + i);
+        }
+      }
+      body(Panel<T, vectors>([&](int row, int i) { return simd::load<T>(values[row] + i); }),
+           column);
+    }
+  }
+};
 
 }  // namespace ck::cpu_gemm

@@ -39,7 +39,7 @@ CK_DEVICE Vector<T, n> load(const From* from) {
   } else if constexpr (is_one_of<From, f16> || is_fp8<From>) {
     T wide[n];
     int done = 0;
-    if constexpr (is_same<From, f16> && is_same<T, f32>) done = native::widen_halves(from, wide, n);
+    if constexpr (is_same<From, f16> && is_same<T, f32>) done = native::convert_run(from, wide, n);
     for (int i = done; i < n; ++i) wide[i] = convert<T>(from[i]);
     values = load<T, n>(wide);
   } else {
@@ -52,6 +52,18 @@ CK_DEVICE Vector<T, n> load(const From* from) {
 template <class T, class Values>
 CK_DEVICE void store(T* to, Values values) {
   __builtin_memcpy(to, &values, sizeof values);
+}
+
+// The sum of the lanes, by halves.
+template <class T, int n = lanes<T>>
+CK_DEVICE T total(Vector<T, n> values) {
+  if constexpr (n == 1) {
+    return values;
+  } else {
+    Vector<T, n / 2> halves[2];
+    __builtin_memcpy(halves, &values, sizeof values);
+    return total<T, n / 2>(halves[0] + halves[1]);
+  }
 }
 
 }  // namespace ck::simd

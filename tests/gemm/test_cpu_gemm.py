@@ -32,6 +32,8 @@ def _natively():
         Native(3, 301, 1100, a="float16", out="float16", terms=((1, 1100), (3, 1))),
         Native(19, 300, 161, b="int4", scales=(64, 96), gating="halves"),
         Native(5, 1025, 37, b="int4", scales=(0, 512), layout="NT", gating="pair"),
+        Native(3, 2310, 70, b="int4", scales=(0, 96), layout="NT"),
+        Native(3, 2310, 70, b="int4", scales=(0, 96)),
         Native(17, 260, 40, a="int8", layout="TN", a_batch=(2, 3), b_batch=(1, 3)),
         Native(4, 90, 33, a="float8_e4m3fn", b="float8_e5m2", scales=(32, 0), layout="TT"),
         Native(2, 70, 21, a="float64", layout="NT", terms=((2, 21),), in_place=True),
@@ -44,7 +46,7 @@ def test_features(case):
 
 
 @pytest.mark.parametrize("layout", ["NN", "NT"])
-@given(m=st.integers(1, 40), k=st.integers(1, 600), n=st.integers(1, 1200))
+@given(m=st.integers(1, 40), k=st.integers(1, 2500), n=st.integers(1, 1200))
 def test_any_shape(layout, m, k, n):
     Native(m, k, n, layout=layout).check()
 
@@ -57,10 +59,20 @@ def test_a_column_does_not_depend_on_how_tasks_divide_the_columns():
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n", "reason"),
-    [(8, 4096, 4096, None), (512, 4096, 4096, "rows"), (8, 64, 64, "compiling")],
+    ("dtype", "mkn", "reason"),
+    [
+        ("float32", (8, 4096, 4096), None),
+        ("bfloat16", (1, 768, 768), None),
+        ("float32", (512, 4096, 4096), "32 rows"),
+        ("int8", (8, 4096, 4096), "2 rows"),
+        ("float32", (8, 64, 64), "compiling"),
+        ("float32", (32, 1024, 1024), "compiling"),
+        ("float32", (8, 2**18, 10), "K or N"),
+        ("float32", (1, 4096, 4096), "one row"),
+    ],
 )
-def test_auto_leaves_large_and_tiny_problems_to_xla(m, k, n, reason):
-    a, b, result = (Buffer(i, shape, "float32") for i, shape in enumerate([(m, k), (k, n), (m, n)]))
-    (plan,) = Native(a="float32").operation().plans([a, b], [result], CPU)
+def test_auto_takes_the_kernel_where_it_wins(dtype, mkn, reason):
+    m, k, n = mkn
+    a, b, result = (Buffer(i, shape, dtype) for i, shape in enumerate([(m, k), (k, n), (m, n)]))
+    (plan,) = Native(a=dtype).operation().plans([a, b], [result], CPU)
     assert plan.slower_than_xla is None if reason is None else reason in plan.slower_than_xla

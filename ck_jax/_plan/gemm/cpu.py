@@ -1,4 +1,7 @@
-"""Plans the CPU's GEMM, `cpu/gemm.h`. It covers every problem, and is fast for a few rows."""
+"""Plans the CPU's GEMM, `cpu/gemm.h`. It covers every problem, and is fast for a few rows.
+
+Speedups here are over XLA, on two Zen 3 cores.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,15 +12,23 @@ from ck_jax._plan.gemm.assemble import assemble
 from ck_jax._plan.gemm.members import Members, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Launch, Plan
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, product, typical
 
 _TILE_ROWS = 16
-_MOST_COLUMNS = 512  # of a task. Four times as many gained a tenth at most, and leave few tasks
 _GRANULE = 16  # a tile's width is a multiple of it
-_TRANSPOSED_COLUMNS = 32
+_TRANSPOSED_COLUMNS = 64
+# Memory delivers long pieces of rows faster: at half this width, 8 rows or fewer take 1.3 to 1.4
+# times as long. More rows lose only a seventh, and have more use for tasks.
+_MOST_COLUMNS = 1024
+_MOST_STREAMED_ROWS = 8
 
-_MOST_FAST_ROWS = 32
-_FEWEST_WEIGHTS = 2**20
+# Against 2048 x 2048 weights, 32 rows run at 1.3 to 3.2x, 64 at 1 to 1.5x and 128 at 0.85 to 1.4x.
+_MOST_ROWS = 32
+_MOST_INT8_ROWS = 2  # where `a` is int8 too. With `b` transposed, 4 rows run at 0.95x
+# Half as many save about 0.1 ms a call, which would not repay a compile.
+_FEWEST_WEIGHTS = 2**19
+_FEWEST_WEIGHTS_PER_ROW = 2**17  # XLA keeps up while they stay in the cache: 1x at 32 x 2**20
+_SHORTEST_SIDE = 256  # of the weights: 1 to 4.9x, but down to 0.75x at 64 and 0.2x at 10
 
 
 def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -34,7 +45,7 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     )
     tasks = problem.batch_count * ceil_div(problem.m, _TILE_ROWS) * ceil_div(problem.n, tile_n)
 
-    def main_loop(epilogue: Members) -> Launch:
+    def main_loop(epilogue: Members, *_: object) -> Launch:
         return (epilogue | members).launch(
             "gemm_cpu", "cpu/gemm.h", "gemm_task", grid=(tasks,), block=1
         )
@@ -46,9 +57,11 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
 def _tile_columns(problem: GemmProblem) -> int:
     if problem.spec.transpose_b:
         return _TRANSPOSED_COLUMNS
-    # An even number of equal tiles, so that two threads finish together.
     n = typical(problem.n)
-    tiles = 2 * ceil_div(n, 2 * _MOST_COLUMNS)
+    streams = typical(problem.m) <= _MOST_STREAMED_ROWS and n > 2 * _MOST_COLUMNS
+    widest = _MOST_COLUMNS if streams else _MOST_COLUMNS // 2
+    # An even number of equal tiles, so that two threads finish together.
+    tiles = 2 * ceil_div(n, 2 * widest)
     return int(_GRANULE * ceil_div(n, tiles * _GRANULE))
 
 
@@ -60,8 +73,16 @@ def _factor_type(problem: GemmProblem, matrix: Matrix) -> str:
 
 
 def _why_slower(problem: GemmProblem) -> str | None:
-    if typical(problem.m) > _MOST_FAST_ROWS:
-        return f"on the CPU, XLA's GEMM is faster for more than {_MOST_FAST_ROWS} rows"
-    if typical(problem.k * problem.n) < _FEWEST_WEIGHTS:
+    b, k, n = problem.b[0], typical(problem.k), typical(problem.n)
+    sharing = (size for size, step in zip(problem.batch, b.batch_strides, strict=True) if step == 0)
+    rows = typical(problem.m * product(sharing))
+    most_rows = _MOST_INT8_ROWS if problem.spec.accumulate == "int32" else _MOST_ROWS
+    if rows > most_rows:
+        return f"on the CPU, XLA's GEMM is as fast or faster for more than {most_rows} rows"
+    if k * n < max(_FEWEST_WEIGHTS, rows * _FEWEST_WEIGHTS_PER_ROW):
         return "on the CPU, so small a GEMM would not repay compiling a kernel"
+    if min(k, n) < _SHORTEST_SIDE:
+        return f"on the CPU, XLA's GEMM is faster where K or N is below {_SHORTEST_SIDE}"
+    if rows == 1 and b.dtype == problem.spec.accumulate and not problem.is_scaled:  # 0.8 to 1.2x
+        return f"on the CPU, XLA multiplies one row by {b.dtype} as fast as memory delivers it"
     return None

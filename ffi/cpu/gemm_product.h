@@ -1,0 +1,173 @@
+// The main loops of the CPU's GEMM, one for each layout of `b`.
+
+#pragma once
+
+#include "cpu/gemm_panels.h"
+
+namespace ck::cpu_gemm {
+
+constexpr int granule = 16;  // columns whose sums lie side by side
+
+// A task's part of the results.
+struct Tile {
+  i64 batch, first_row, first_column;
+  int rows, columns;
+
+  // Where a sum is kept. The rows of a granule adjoin, in the order in which they are visited.
+  CK_DEVICE i64 place(i64 row, u64 column) const {
+    return (column / granule * rows + row) * granule + column % granule;
+  }
+};
+
+// The products of one tile with one matrix `b`.
+template <class Problem>
+class Product {
+  using T = typename Problem::Accumulator;
+  using B = typename Problem::B;
+  using BFactor = typename Problem::BFactor;
+  static constexpr int lanes = simd::lanes<T>;
+  static constexpr int line_length = 8192 / sizeof(T);  // how much of K is taken at a time
+  static constexpr int b_block = Problem::b_scale_block;
+
+ public:
+  CK_DEVICE Product(const Problem& problem, const Tile& tile, int which)
+      : problem_(problem), tile_(tile), which_(which), b_(problem.b(tile.batch, which)) {}
+
+  CK_DEVICE void add_to(T* sums) {
+    for (i64 k = 0; k < problem_.k; k += line_length) {
+      const int depth = count_before<line_length>(k, problem_.k);
+      for (int row = 0; row < tile_.rows; ++row) read_a(row, k, depth);
+      if constexpr (Problem::transpose_b) {
+        add_columns(k, depth, sums);
+      } else {
+        add_rows(k, depth, sums);
+      }
+    }
+  }
+
+ private:
+  // The longest steps along K that cross neither a line nor a block of scales.
+  static constexpr int span(int block) {
+    return block ? min(block & -block, line_length) : line_length;
+  }
+
+  // Ends the line with zeros, up to a whole granule.
+  CK_DEVICE void read_a(int row, i64 k, int depth) {
+    constexpr bool transposed = Problem::transpose_a;
+    const auto index = [&](const auto& matrix, i64 column) {
+      const i64 own = tile_.first_row + row;
+      return transposed ? matrix.index(column, own) : matrix.index(own, column);
+    };
+    T* line = a_[row];
+    const auto a = problem_.a(tile_.batch);
+    widen<typename Problem::AFactor>(line, a, index(a, k), depth, transposed ? a.row_stride : 1);
+    for (int i = depth; i % granule != 0; ++i) line[i] = 0;
+    if constexpr (constexpr int block = Problem::a_scale_block; block != 0) {
+      const auto scales = problem_.a_scale(tile_.batch);
+      for (int first = 0; first < depth; first += span(block)) {
+        const T scale = value_at<T>(scales, index(scales, (k + first) / block));
+        for (int i = first; i < min(first + span(block), depth); ++i) line[i] *= scale;
+      }
+    }
+  }
+
+  // `b` is stored (K, N).
+  CK_DEVICE void add_rows(i64 first_k, int depth, T* sums) const {
+    alignas(64) T scales[b_block ? Problem::most_columns : 1];
+    for (int k = 0; k < depth; k += panel_rows) {
+      if constexpr (b_block != 0) {
+        if (k % span(b_block) == 0) {
+          const auto matrix = problem_.b_scale(tile_.batch, which_);
+          widen<T>(scales, matrix, matrix.index((first_k + k) / b_block, tile_.first_column),
+                   tile_.columns, matrix.per_column);
+        }
+      }
+      const Strip<B> strip(b_, first_k + k, tile_.first_column, depth - k, tile_.columns);
+      add_strip(strip, k, scales, sums);
+    }
+  }
+
+  // Each panel stays in registers while every line of `a`, from `k` on, is multiplied by it.
+  CK_DEVICE void add_strip(const Strip<B> strip, int k, const T* scales, T* sums) const {
+    constexpr int vectors = granule / lanes;
+    const int rows = tile_.rows;
+    const auto multiply = [&](const Panel<T, vectors>& panel, i64) {
+      CK_NO_UNROLL
+      for (int row = 0; row < rows; ++row, sums += granule) {
+        const T* a = a_[row] + k;
+        simd::Vector<T> pending[vectors];  // an earlier store would reload `a`
+        CK_UNROLL
+        for (int i = 0; i < vectors; ++i) {
+          auto products = a[0] * panel.at[0][i];
+          CK_UNROLL
+          for (int j = 1; j < panel_rows; ++j) products += a[j] * panel.at[j][i];
+          pending[i] = simd::load<T>(sums + i * lanes) + products;
+        }
+        CK_UNROLL
+        for (int i = 0; i < vectors; ++i) simd::store(sums + i * lanes, pending[i]);
+      }
+    };
+    const auto scaled = [&](auto values, int, i64 column) {
+      if constexpr (b_block != 0)
+        values *= simd::load<T, sizeof values / sizeof(T)>(scales + column);
+      return values;
+    };
+    strip.template for_each_panel<T, BFactor, vectors, true>(scaled, multiply);
+  }
+
+  // `b` is stored (N, K).
+  CK_DEVICE void add_columns(i64 k, int depth, T* sums) const {
+    for (int column = 0; column < tile_.columns; column += panel_rows) {
+      int row = 0;
+      for (; row + 2 <= tile_.rows; row += 2) add_dots<2>(row, column, k, depth, sums);
+      if (row < tile_.rows) add_dots<1>(row, column, k, depth, sums);
+    }
+  }
+
+  // Adds the dot products of `rows` lines of `a` with one strip of `b`.
+  template <int rows>
+  CK_DEVICE void add_dots(int row, int column, i64 first_k, int depth, T* sums) const {
+    const i64 stored_row = tile_.first_column + column;
+    simd::Vector<T> dots[rows][panel_rows] = {};
+    for (int k = 0; k < depth; k += span(b_block)) {
+      const Strip<B> strip(b_, stored_row, first_k + k, tile_.columns - column,
+                           min(depth - k, span(b_block)));
+      T scales[panel_rows] = {};
+      if constexpr (b_block != 0) {
+        const auto matrix = problem_.b_scale(tile_.batch, which_);
+        for (int j = 0; j < strip.height; ++j) {
+          scales[j] = value_at<T>(matrix, matrix.index(stored_row + j, (first_k + k) / b_block));
+        }
+      }
+      const auto scaled = [&](auto values, int j, i64) {
+        return b_block ? values * scales[j] : values;
+      };
+      const auto multiply = [&](const Panel<T, 1>& panel, i64 offset) {
+        CK_UNROLL
+        for (int i = 0; i < rows; ++i) {
+          const auto a = simd::load<T>(a_[row + i] + k + offset);
+          CK_UNROLL
+          for (int j = 0; j < panel_rows; ++j) dots[i][j] += a * panel.at[j][0];
+        }
+      };
+      // Pairs of rows keep the core so busy that prefetching slows them.
+      strip.template for_each_panel<T, BFactor, 1, rows == 1>(scaled, multiply);
+    }
+    CK_UNROLL
+    for (int i = 0; i < rows; ++i) {
+      CK_UNROLL
+      for (int j = 0; j < panel_rows; ++j) {
+        sums[tile_.place(row + i, column + j)] += simd::total<T>(dots[i][j]);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const Tile tile_;
+  const int which_;
+  const B b_;
+  // Lines of `a`. The gap keeps the same place in each from falling into one set of the cache.
+  alignas(64) T a_[Problem::tile_m][line_length + granule];
+};
+
+}  // namespace ck::cpu_gemm
