@@ -1,9 +1,9 @@
 """Checks the arguments that describe the windows, and turns them into axes."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
+from ck_jax._ops.arguments import integer
 from ck_jax._plan.rearrange.geometry import Axis
 from ck_jax._plan.sizes import ceil_div
 
@@ -15,17 +15,8 @@ def _is_sequence(value: Any) -> bool:
     return hasattr(value, "__len__") and not is_scalar
 
 
-def _integer(name: str, value: Any, whole: Any) -> int:
-    try:
-        if not isinstance(value, bool):
-            return operator.index(value)
-    except TypeError:
-        pass
-    raise TypeError(f"{name} must be made of static ints, but got {whole!r}.")
-
-
 def positive(name: str, value: Any) -> int:
-    number = _integer(name, value, value)
+    number = integer(value, name)
     if number < 1:
         raise ValueError(f"{name} must be at least 1, but got {number}.")
     return number
@@ -40,8 +31,12 @@ def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     return values
 
 
+def _integers(name: str, values: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(integer(value, f"each entry of {name}") for value in values)
+
+
 def _sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    sizes = tuple(_integer(name, size, value) for size in _per_axis(name, value, rank))
+    sizes = _integers(name, _per_axis(name, value, rank))
     if min(sizes) < 1:
         raise ValueError(f"{name} must be at least 1 along every axis, but got {value!r}.")
     return sizes
@@ -63,8 +58,7 @@ def spatial_sizes(spatial_shape: Any, rank: int) -> tuple[int, ...]:
         raise TypeError(
             f"spatial_shape must be a tuple of {rank} sizes, but got {spatial_shape!r}."
         )
-    entries = _per_axis("spatial_shape", spatial_shape, rank)
-    sizes = tuple(_integer("spatial_shape", size, spatial_shape) for size in entries)
+    sizes = _integers("spatial_shape", _per_axis("spatial_shape", spatial_shape, rank))
     if min(sizes) < 0:
         raise ValueError(f"spatial_shape must not be negative, but got {spatial_shape!r}.")
     return sizes
@@ -78,8 +72,8 @@ def _low_and_high(entry: Any, padding: Padding, axis: Axis) -> tuple[int, int]:
             total = max(axis.span(ceil_div(axis.size, axis.stride)) - axis.size, 0)
             return (total // 2, total - total // 2) if axis.size else (0, 0)
     elif not _is_sequence(entry) or len(entry) == 2:
-        low, high = entry if _is_sequence(entry) else (entry, entry)
-        return _integer("padding", low, padding), _integer("padding", high, padding)
+        low, high = _integers("padding", entry if _is_sequence(entry) else (entry, entry))
+        return low, high
     raise ValueError(
         "padding must be 'VALID', 'SAME', an int, or one int or (low, high) pair for each axis, "
         f"but got {padding!r}."
