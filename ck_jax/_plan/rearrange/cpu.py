@@ -96,9 +96,9 @@ def _run_length(problem: Problem) -> int:
 
 def _gathers_long_runs(problem: Problem) -> bool:
     """As for channels-last patches: 1.1 to 17x. Others that do not overlap reach down to 0.2x."""
-    depth, height, _ = problem.geometry.axes
-    has_rows = depth.taps * height.taps > 1
-    return has_rows and not problem.geometry.taps_first and _run_length(problem) >= 8
+    depth, height, width = problem.geometry.axes
+    transposes = depth.taps * height.taps > 1 and width.windows > 1
+    return transposes and not problem.geometry.taps_first and _run_length(problem) >= 8
 
 
 def _why_sums_are_slower(problem: Problem) -> str | None:
