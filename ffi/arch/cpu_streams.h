@@ -14,7 +14,7 @@ CK_DEVICE void prefetch_run(const void* address) {
   CK_UNROLL
   for (int i = 0; i < bytes; i += cache_line) {
     __builtin_prefetch(static_cast<const u8*>(address) + i, 0, 2);
-    asm volatile("");  // or GCC finds that the loop does nothing, and drops it
+    asm volatile("" ::);  // or GCC finds that the loop does nothing, and drops it
   }
 }
 

@@ -13,7 +13,13 @@
 #define CK_UNROLL _Pragma("unroll")
 #define CK_NO_UNROLL _Pragma("unroll 1")
 #elif defined(CK_CPU)
+// The entry point is flattened. GCC simplifies a function before that only if it is not forced
+// inline, and nested closures otherwise stay in memory and stop their loops from being vectorised.
+#if defined(__clang__)
 #define CK_DEVICE inline __attribute__((always_inline))
+#else
+#define CK_DEVICE inline
+#endif
 #define CK_UNROLL _Pragma("GCC unroll 16")
 #define CK_NO_UNROLL _Pragma("GCC unroll 1")
 #elif defined(CK_EMULATED)

@@ -49,7 +49,6 @@ class Rows {
   template <class In>
   using Cursor = const typename In::Type*;
 
-  // One piece's values. They are local, so that the compiler can keep them in registers.
   template <class In>
   struct Widened {
     alignas(64) f32 at[is_one_of<typename In::Type, f16, bf16> ? vector : 1];
@@ -58,18 +57,27 @@ class Rows {
   struct Computed {
     alignas(64) typename Out::Value at[vector];
   };
-  struct Piece {
+  // One piece's values. They are local, so that the compiler can keep them in registers.
+  struct Values {
     typename Inputs::template Each<Widened> widened;
     typename Outputs::template Each<Computed> computed;
   };
 
  public:
-  // The task's arrays. Apart from them, the rest of its state can stay in registers: the compiler
-  // could not tell otherwise that a store leaves the cursors alone, and would not vectorise.
+  // The task's arrays.
   struct Memory {
     typename Inputs::template Each<Source> sources;
     typename Outputs::template Each<Sink> sinks;
     typename Reductions::template Each<Reduced> reduced;
+  };
+
+  // All that the loop over a piece may touch. It is passed by value: a compiler that cannot tell
+  // that the loop's stores leave these pointers alone does not vectorise it.
+  struct Piece {
+    int first, rows_seen;
+    typename Inputs::template Each<Cursor> cursors;
+    Values* values;
+    Memory* memory;
   };
 
   CK_DEVICE Rows(const Problem& problem, Memory& memory, i64 task)
@@ -145,35 +153,38 @@ class Rows {
   }
 
   template <int K>
-  CK_DEVICE auto input(Index<K>, int, int i = 0) const {
-    return get<K>(cursors_)[i];
+  static CK_DEVICE auto input(Index<K>, Piece piece, int i = 0) {
+    return get<K>(piece.cursors)[i];
   }
 
   // The same for 16-bit floats, as an f32.
   template <int K>
-  CK_DEVICE f32 widened(Index<K>, int i) const {
-    return get<K>(piece_->widened).at[i];
+  static CK_DEVICE f32 widened(Index<K>, Piece piece, int i) {
+    return get<K>(piece.values->widened).at[i];
   }
 
   template <int K, class T>
-  CK_DEVICE void output(Index<K> k, int slot, int i, T value) {
-    using Out = typename Outputs::template At<K>;
-    if constexpr (Out::accumulates) {
-      sink(k).sums.add(slot * vector + i, value, rows_seen_);
+  static CK_DEVICE void output(Index<K>, Piece piece, int i, T value) {
+    if constexpr (Outputs::template At<K>::accumulates) {
+      get<K>(piece.memory->sinks).sums.add(piece.first + i, value, piece.rows_seen);
     } else {
-      get<K>(piece_->computed).at[i] = value;
+      get<K>(piece.values->computed).at[i] = value;
     }
   }
 
   template <int K, class T>
-  CK_DEVICE void reduce(Index<K>, int, int i, T value) {
-    get<K>(memory_.reduced).lanes[i].add(value);
+  static CK_DEVICE void reduce(Index<K>, Piece piece, int i, T value) {
+    get<K>(piece.memory->reduced).lanes[i].add(value);
   }
 
   template <int K>
-  CK_DEVICE auto reduced(Index<K>, int slot = 0) const {
-    constexpr int block = Reductions::template At<K>::block;
-    return get<K>(memory_.reduced).merged[block ? slot * vector / max(block, 1) : 0].result();
+  CK_DEVICE auto reduced(Index<K>) const {
+    return get<K>(memory_.reduced).merged[0].result();
+  }
+
+  template <int K>
+  CK_DEVICE auto reduced(Index<K>, Piece piece) const {
+    return get<K>(memory_.reduced).merged[piece.first / Reductions::template At<K>::block].result();
   }
 
   CK_DEVICE int count() const { return columns_; }
@@ -187,16 +198,16 @@ class Rows {
   template <int stage, class Body>
   CK_DEVICE void run_piece(Body& body, int slot, int length) {
     const int first = slot * vector;
-    Piece piece;
-    piece_ = &piece;
+    Values values;
+    Piece piece = {first, rows_seen_, {}, &values, &memory_};
     length_ = length;
-    locate<stage>(first);
+    locate<stage>(piece);
     prefetch<stage>(first);
-    body(slot);
+    body(piece);
     Outputs::for_each([&](auto k, auto out) {
       using Out = decltype(out);
       if constexpr (Out::stage == stage && !Out::accumulates) {
-        store_piece<Out>(k, get<decltype(k)::value>(piece.computed).at, first, length);
+        store_piece<Out>(k, get<decltype(k)::value>(values.computed).at, first, length);
       }
     });
     for_each_ending<stage>([&](auto& reduced, int block) {
@@ -237,21 +248,23 @@ class Rows {
     for (int i = 0; i < length; ++i) gathered[i] = *problem_.input(k, site_ + (first + i));
   }
 
-  // Points the cursors of the inputs that `stage` reads at the piece from column `first` on.
+  // Points the cursors of the inputs that `stage` reads at their parts of `piece`.
   template <int stage>
-  CK_DEVICE void locate(int first) {
+  CK_DEVICE void locate(Piece& piece) {
+    const int first = piece.first;
     Inputs::for_each([&](auto k, auto in) {
       using In = decltype(in);
       constexpr int K = decltype(k)::value;
       if constexpr (In::is_read_in(stage) && Source<In>::is_gathered) {
         if constexpr (!Source<In>::is_whole) gather(k, first, length_);
-        get<K>(cursors_) = get<K>(memory_.sources).gathered + (Source<In>::is_whole ? first : 0);
+        get<K>(piece.cursors) =
+            get<K>(memory_.sources).gathered + (Source<In>::is_whole ? first : 0);
       } else if constexpr (In::is_read_in(stage)) {
-        get<K>(cursors_) = problem_.input(k, site_ + first);
+        get<K>(piece.cursors) = problem_.input(k, site_ + first);
       }
       constexpr bool is_half = is_one_of<typename In::Type, f16, bf16>;
       if constexpr (In::is_read_in(stage) && is_half && In::access != Access::same_element) {
-        cast_run<false>(get<K>(cursors_), get<K>(piece_->widened).at, length_);
+        cast_run<false>(get<K>(piece.cursors), get<K>(piece.values->widened).at, length_);
       }
     });
   }
@@ -335,9 +348,7 @@ class Rows {
   rows::Site site_ = {};
   int columns_;  // how many the segment has
   int length_;   // of the current piece
-  Piece* piece_;
   int rows_seen_ = 0;
-  typename Inputs::template Each<Cursor> cursors_;
 };
 
 template <class Problem>

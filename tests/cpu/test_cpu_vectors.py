@@ -22,6 +22,28 @@ X86 = ("clang-22", "--target=x86_64-linux-gnu")
 ARM = ("clang-22", "--target=aarch64-linux-gnu")
 
 
+def _assembly(kernel, command, level, folder):
+    (folder / "kernel.cc").write_text(kernel.source)
+    options = HostCompiler(shutil.which(command[0])).options(CPU, level)
+    to_assembly = ["-w", "-nostdinc", f"-I{INCLUDE_ROOT}", "-S", "-o", "-"]
+    return subprocess.check_output([*command, *options, *to_assembly], cwd=folder, text=True)
+
+
+@needs_gcc
+def test_every_stage_of_a_norm_with_many_operands_is_vectorised(tmp_path):
+    x, gamma = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 512), (512,)))
+
+    def norm(x, residual, gamma, beta):
+        return ck.layer_norm((x, residual), gamma, beta, return_input=True)
+
+    (kernel,) = ck.explain(norm, x, x, gamma, gamma, arch="cpu").kernels
+    _assembly(kernel, ["g++", "-fopt-info-vec-optimized=report"], "x86-64-v3", tmp_path)
+    lines = (INCLUDE_ROOT / "cpu/rows.h").read_text().splitlines()
+    loop = next(number for number, line in enumerate(lines, 1) if "body(i)" in line)
+    vectorised = re.findall(rf"rows.h:{loop}:.* 32 byte vectors", (tmp_path / "report").read_text())
+    assert len(vectorised) >= 2 * kernel.source.count("row.each")  # whole pieces, and the last
+
+
 @pytest.mark.parametrize(
     ("command", "level", "division"),
     [
@@ -33,15 +55,12 @@ ARM = ("clang-22", "--target=aarch64-linux-gnu")
     ],
 )
 def test_exp_tanh_and_erf_are_vectorised(command, level, division, tmp_path):
-    """The three share one loop, and only tanh divides for each element."""
+    """Only tanh divides for each element, and none calls the C library."""
 
     def norm(x):
         return ck.layer_norm(x, epilogue=lambda y: jnp.exp(y) + jnp.tanh(y) + jax.lax.erf(y))
 
     (kernel,) = ck.explain(norm, jax.ShapeDtypeStruct((8, 512), "bfloat16"), arch="cpu").kernels
-    (tmp_path / "kernel.cc").write_text(kernel.source)
-    options = HostCompiler(shutil.which(command[0])).options(CPU, level)
-    to_assembly = ["-w", "-nostdinc", f"-I{INCLUDE_ROOT}", "-S", "-o", "-"]
-    assembly = subprocess.check_output([*command, *options, *to_assembly], cwd=tmp_path, text=True)
+    assembly = _assembly(kernel, command, level, tmp_path)
     assert re.search(division, assembly)
     assert not re.search(r"\b(expf|exp2f|tanhf|erff|fmaf)\b", assembly)

@@ -76,7 +76,9 @@ def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> Tiling | Non
     cluster = min(1 << (blocks - 1).bit_length(), _largest_cluster(arch))
     run_threads, all_places = sweep.run // vector, sweep.width // sweep.run
     places = arch.wave_size // math.gcd(arch.wave_size, rows * run_threads)
-    wanted_threads = 128 if size <= cluster * _WANTED_STASH else 256
+    # More threads where few blocks fit a core, or where each would have over 32 slots.
+    is_large = size > cluster * _WANTED_STASH or rows * sweep.width > cluster * 192 * 32 * vector
+    wanted_threads = 256 if is_large else 128
     while places * rows * run_threads < wanted_threads and 2 * places <= all_places:
         places *= 2
     threads = places * rows * run_threads
@@ -107,5 +109,5 @@ def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> Tiling | Non
         depth * ceil_div(vector * bits(b.dtype), 32) if sweep.varies_by_place(b) else vector
         for b in sweep.operands
     )
-    registers = words * (32 + sums) + loaded + target.spare_registers
+    registers = words * (12 + min(len(nodes) // 2, 20) + sums) + loaded + target.spare_registers
     return replace(tiling, blocks_per_core=min(fitting, resident_blocks(threads, registers, arch)))

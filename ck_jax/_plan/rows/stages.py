@@ -87,7 +87,7 @@ class Stages:
             if node.op == "input":
                 value = f"row.input(Index<{node.param!r}>{{}}{place})"
             elif (operand := self._widened_operand(node)) is not None:
-                value = f"row.widened(Index<{operand!r}>{{}}, i)"
+                value = f"row.widened(Index<{operand!r}>{{}}, slot, i)"
             elif i in self.reductions:
                 value = f"row.reduced(Index<{self.reductions.index(i)}>{{}}{place})"
             elif node.op == "count":
@@ -137,7 +137,7 @@ class Stages:
         for stage in range(self.count):
             known = (i for i, first in enumerate(self.stage) if first == stage)
             lines += self._definitions(known, Scope.ROW)
-            lines.append(f"  row.stage(Index<{stage}>{{}}, [&](int slot) {{")
+            lines.append(f"  row.stage(Index<{stage}>{{}}, [&](auto slot) {{")
             lines += self._definitions(self.nodes_of(stage), Scope.VECTOR)
             lines += [*self._loops(stage), "  });"]
         return [*lines, "}"]
