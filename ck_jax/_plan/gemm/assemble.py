@@ -22,7 +22,7 @@ _FINISH_ROWS = 8
 def assemble(
     problem: GemmProblem,
     arch: Architecture,
-    main_loop: Callable[[Members], Launch],
+    main_loop: Callable[[Members, Sequence[Matrix]], Launch],
     *,
     splits: Size = 1,
     rows_per_sum: int = 0,
@@ -30,7 +30,8 @@ def assemble(
     scratch: Sequence[Buffer] = (),
     any_shape: bool = False,
 ) -> Plan:
-    """The plan around `main_loop`, which is given the members that `Epilogue<Problem>` needs.
+    """The plan around `main_loop`, which is given the members that `Epilogue<Problem>` needs, and
+    the matrices that it stores. A split's follow those of the split before.
 
     With `splits` over 1 that epilogue only stores the accumulators, and a further launch adds them
     up and runs the real one. For a summed result the main loop stores one row of partial sums for
@@ -56,19 +57,19 @@ def assemble(
     epilogue |= epilogue_members(program, problem.operands, stored, any_shape=any_shape)
 
     if splits == 1:
-        launches = [main_loop(epilogue)]
+        launches = [main_loop(epilogue, stored)]
     else:
         atomic = not problem.spec.deterministic
         copies = 1 if atomic else splits
         extent = (*problem.batch, problem.m, problem.n)
         count = problem.spec.accumulators
-        buffer = allocate((copies, count, *extent), problem.spec.accumulate)
+        buffer = allocate((count, copies, *extent), problem.spec.accumulate)
         first = dense_matrix(replace(buffer, shape=extent))
-        parts = [replace(first, offset=product(extent) * i) for i in range(count)]
-        split_stride = 0 if atomic else product(extent) * count
+        parts = [replace(first, offset=product(extent) * copies * i) for i in range(count)]
+        split_stride = 0 if atomic else product(extent)
         launches = [
             *([_clear(buffer, arch)] if atomic else []),
-            main_loop(shape | _store_parts(problem, parts, split_stride, atomic)),
+            main_loop(shape | _store_parts(problem, parts, split_stride, atomic), parts),
             _finish(problem, epilogue, parts, copies, split_stride),
         ]
     return Plan((*before, *launches, *sums), tuple(scratch), problem.aliases)

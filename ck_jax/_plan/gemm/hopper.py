@@ -107,12 +107,12 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         schedule
         | _factor_members("a", a, tiling.tile_m, sharers=config.cluster_n)
         | _factor_members("b", b, config.tile_n, sharers=config.cluster_m)
-        | _staged_members("operand", problem.operands, staging.operand_sizes, staging.columns)
-        | _staged_members("result", problem.results, staging.result_sizes, staging.columns)
+        | _staged_members("operand", problem.operands, staging.operand_sizes, config)
     )
 
-    def main_loop(epilogue: Members) -> Launch:
-        return (epilogue | members).launch(
+    def main_loop(epilogue: Members, stored: Sequence[Matrix]) -> Launch:
+        results = _staged_members("result", stored, staging.result_sizes, config)
+        return (epilogue | members | results).launch(
             f"gemm_hopper_{tiling.tile_m}x{tiling.width}{'_ping_pong' * tiling.ping_pong}",
             "kernels/gemm/hopper/kernel.h",
             "hopper::gemm",
@@ -153,21 +153,23 @@ def _factor_members(name: str, factor: Factor, extent: int, *, sharers: int) -> 
 
 
 def _staged_members(
-    role: str, matrices: Sequence[Matrix], sizes: Sequence[int], columns: int
+    role: str, matrices: Sequence[Matrix], sizes: Sequence[int], config: Configuration
 ) -> Members:
     """The maps of those of the epilogue's operands, or results, that the copy engine moves."""
     staged = [i for i, size in enumerate(sizes) if size]
     copied = [i for i in staged if matrices[i].is_aligned]
+    columns, splits = config.staging.columns, config.splits
     maps = {
-        f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i]) for i in copied
+        f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i], copies=splits)
+        for i in copied
     }
     names = {i: f"{role}{i}_map" for i in copied}
-    numbers = {i: f"int({matrix_number(matrices[i])})" for i in copied}
+    numbers = {i: f"int({matrix_number(matrices[i], is_split=splits > 1)})" for i in copied}
     return Members(
         arguments=maps,
         constants={f"staged_{role}s": _mask(staged), f"copied_{role}s": _mask(copied)},
         code=_by_position(f"auto& {role}_map(Index<I>)", names)
-        + _by_position(f"auto {role}_matrix(Index<I>, u32 batch)", numbers),
+        + _by_position(f"auto {role}_matrix(Index<I>, u32 batch, u32 split)", numbers),
     )
 
 

@@ -102,15 +102,15 @@ class Repacker:
         return replace(dense_matrix(self.scratch[-1]), columns=new_columns)
 
 
-def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int) -> TensorMap:
-    """Swizzled boxes of `box_rows` rows of `row_bytes`, from any matrix of the batch."""
+def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int, *, copies: int = 1) -> TensorMap:
+    """Swizzled boxes of `box_rows` rows of `row_bytes`, from any matrix of `copies` batches."""
     size = bits(matrix.dtype) // 8
     *batch, stored_rows, _ = matrix.buffer.shape
     pitch = matrix.row_stride * size
     return TensorMap(
         matrix.buffer,
         element_bytes=size,
-        sizes=(matrix.columns, matrix.rows, product(batch)),
+        sizes=(matrix.columns, matrix.rows, copies * product(batch)),
         byte_strides=(pitch, stored_rows * pitch),
         box=(row_bytes // size, box_rows, 1),
         swizzle_bytes=row_bytes,
@@ -118,9 +118,14 @@ def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int) -> TensorMap:
     )
 
 
-def matrix_number(matrix: Matrix) -> str:
-    """An expression for which of its buffer's matrices belongs to the problem's index `batch`."""
+def matrix_number(matrix: Matrix, *, is_split: bool = False) -> str:
+    """An expression for which of its buffer's matrices belongs to the problem's index `batch`.
+
+    If it `is_split`, the buffer holds the whole batch for each index `split`.
+    """
     sizes = matrix.buffer.shape[:-2]
+    if is_split:
+        return "batch + split" + "".join(f" * u32(batch_size{axis})" for axis in range(len(sizes)))
     number = "0"
     for axis in (axis for axis, size in enumerate(sizes) if size != 1):
         inner = "".join(f" / u32(batch_size{later})" for later in range(axis + 1, len(sizes)))

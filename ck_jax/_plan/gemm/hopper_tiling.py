@@ -174,14 +174,19 @@ def _stagings(problem: GemmProblem, splits: int) -> Iterator[Staging]:
     results = problem.spec.epilogue.results
 
     def size(matrix: Matrix, is_whole: bool) -> int:
-        # A lane's two values of 4 bytes fill sectors with its neighbours', so the lanes store a
-        # split's sums, and any such result that the copy engine cannot address, as they are.
+        # A lane's two values of 4 bytes fill sectors with its neighbours', so the lanes store any
+        # such result that the copy engine cannot address as it is.
         width, widest = bits(matrix.dtype) // 8, 4 if matrix.is_aligned else 2
-        return width if is_whole and splits == 1 and width <= widest else 0
+        return width if is_whole and width <= widest else 0
 
     operands = tuple(size(m, m.is_aligned and m.rows != 1) for m in problem.operands)
     stored = tuple(size(m, not r.summed) for m, r in zip(problem.results, results, strict=True))
-    sums = sum(bool(result.summed) for result in results) if splits == 1 else 0
+    sums = sum(bool(result.summed) for result in results)
+    if splits > 1:
+        # Only the accumulators are stored, and the lanes add them if that is done atomically.
+        is_aligned = isinstance(problem.n, int) and problem.n % 4 == 0
+        width = 4 if is_aligned and problem.spec.deterministic else 0
+        operands, stored, sums = (), (width,) * problem.spec.accumulators, 0
     for columns in (64, 32):
         if columns * max(operands + stored) <= 128:  # the longest row of a box
             yield from (Staging(operands, stored, sums, columns, slots) for slots in (2, 1))

@@ -64,7 +64,7 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
         },
     )
 
-    def main_loop(epilogue: Members) -> Launch:
+    def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
             f"gemm_streaming_{step.tile_m}x{columns}",
             "kernels/gemm/streaming/kernel.h",

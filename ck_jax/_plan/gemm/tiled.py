@@ -90,7 +90,7 @@ def tiled_plan(
     if typical(tiles) >= (2**32 // threads if arch.vendor == "amd" else 2**31):
         return None
 
-    def main_loop(epilogue: Members) -> Launch:
+    def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
             f"gemm_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
             "kernels/gemm/tiled/kernel.h",

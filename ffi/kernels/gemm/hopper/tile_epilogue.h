@@ -201,7 +201,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     static_for<operand_count>([&](auto i) {
       if constexpr (copies_operand(i.value)) {
         load_box(shared_address(operand_slot<i.value>(turn)), problem.operand_map(i),
-                 origin(chunk, problem.operand_matrix(i, tile.batch)), arrived);
+                 origin(chunk, problem.operand_matrix(i, tile.batch, tile.split)), arrived);
       }
     });
   }
@@ -355,7 +355,8 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       if (Problem::copied_operands != 0 && later < chunks) load_chunk(later, finished);
       static_for<result_count>([&](auto i) {
         if constexpr (copies_result(i.value)) {
-          store_box(problem.result_map(i), origin(chunk, problem.result_matrix(i, tile.batch)),
+          store_box(problem.result_map(i),
+                    origin(chunk, problem.result_matrix(i, tile.batch, tile.split)),
                     shared_address(result_slot<i.value>()));
         }
       });
