@@ -53,6 +53,11 @@ KERNELS = {
         "bfloat16",
         "planar",
     ),
+    "large odd planes": (
+        Case((35, 35), (3, 3), padding=1, channels=1, channels_first=True),
+        "bfloat16",
+        "planar",
+    ),
     "long frames": (Case((400,), (130,), strides=16, channels_first=True), "float32", "direct"),
 }
 
@@ -105,7 +110,7 @@ def test_32_lane_waves(specialised):
         STEM.check("bfloat16")
 
 
-@pytest.mark.parametrize("name", ["wide", "stem", "planes", "small planes"])
+@pytest.mark.parametrize("name", ["wide", "stem", "planes", "small planes", "large odd planes"])
 def test_a_batch_beyond_32_bit_offsets_is_cut_into_chunks(name, specialised, monkeypatch):
     case, dtype, _ = KERNELS[name]
     case = replace(case, batch=(7,))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.sizes import Size, ceil_div
 
 _THREADS = 128
 _MAX_PIXELS = 96  # that a thread reads into registers
@@ -14,6 +14,12 @@ _MAX_TAPS = 48  # that a kernel unrolls
 _MAX_STAGED_RUN_BYTES = 8  # staging took 16x16 patches, in runs of 4 bytes, from 73% to 99%
 _MAX_STAGED_RUNS = 256
 _MAX_STAGED_BYTES = 26 * 1024
+
+# Larger planes are staged in parts. With runs of 2 or 4 bytes that took 50-70% to 71-95%.
+_MAX_PART_RUN_BYTES = 4
+_MIN_PART_RUNS = 512
+_MAX_PART_RUNS = 1024
+_PART_THREADS = 256
 
 
 def plan(problem: Problem) -> Plan | None:
@@ -40,14 +46,16 @@ def _longest_run(problem: Problem, fits: Callable[[int], bool]) -> int:
     return run
 
 
-def _launch(problem: Problem, runs: int, block_runs: int, run: int, **constants: int) -> Plan:
-    """A thread takes one of each plane's `runs` runs."""
+def _launch(
+    problem: Problem, blocks: Callable[[Size], Size], threads: int, run: int, **constants: int
+) -> Plan:
+    """`blocks(n)` blocks take n planes, and a thread takes `run` windows at a time."""
     width = problem.geometry.width
     vector = math.gcd(width.size, run * width.stride, VECTOR_BYTES // problem.element_bytes)
     return problem.gpu_plan(
         "planar",
-        blocks=lambda planes: ceil_div(planes * runs, block_runs),
-        threads=ceil_div(block_runs, 64) * 64,
+        blocks=blocks,
+        threads=ceil_div(threads, 64) * 64,
         constants={"run": run, "image_vector": vector, **constants},
     )
 
@@ -64,9 +72,43 @@ def _unfold(problem: Problem) -> Plan | None:
     staged = 0
     if run * problem.element_bytes <= _MAX_STAGED_RUN_BYTES:
         most = min(_MAX_STAGED_RUNS, _MAX_STAGED_BYTES // (run_size * problem.element_bytes))
-        staged = most - most % (math.prod(axis.windows for axis in geometry.axes) // run)
-    runs = geometry.columns_size // run_size
-    return _launch(problem, runs, staged or _THREADS, run, rows=rows, staged_runs=staged)
+        staged = most - most % (geometry.windows // run)
+    if not staged and (in_parts := _unfold_in_parts(problem, run, rows)):
+        return in_parts
+    runs, threads = geometry.columns_size // run_size, staged or _THREADS
+    return _launch(
+        problem,
+        lambda planes: ceil_div(planes * runs, threads),
+        threads,
+        run,
+        rows=rows,
+        staged_runs=staged,
+        splits_planes=False,
+    )
+
+
+def _unfold_in_parts(problem: Problem, run: int, most_rows: int) -> Plan | None:
+    """None if the runs are long, or if too few fit shared memory or make up a plane."""
+    geometry = problem.geometry
+    _, height, width = geometry.axes
+    fitting = _MAX_STAGED_BYTES // (run * width.taps * problem.element_bytes)  # for one row of taps
+    plane_runs = geometry.windows // run
+    is_long = run * problem.element_bytes > _MAX_PART_RUN_BYTES
+    if is_long or min(fitting, plane_runs) < _MIN_PART_RUNS:
+        return None
+    rows = _largest_divisor(height.taps, min(most_rows, fitting // _MIN_PART_RUNS))
+    parts = ceil_div(plane_runs, min(_MAX_PART_RUNS, fitting // rows))
+    staged = ceil_div(plane_runs, parts)
+    blocks = parts * geometry.patch_size // (rows * width.taps)
+    return _launch(
+        problem,
+        lambda planes: planes * blocks,
+        ceil_div(staged, ceil_div(staged, _PART_THREADS)),
+        run,
+        rows=rows,
+        staged_runs=staged,
+        splits_planes=True,
+    )
 
 
 def _fold(problem: Problem) -> Plan | None:
@@ -77,4 +119,6 @@ def _fold(problem: Problem) -> Plan | None:
     rows = _largest_divisor(height.overlap, _MAX_TAPS // width.taps)
     image_rows = depth.size * ceil_div(height.size, height.stride) * height.stride
     runs = image_rows * ceil_div(width.size, run * width.stride)
-    return _launch(problem, runs, _THREADS, run, rows=rows)
+    return _launch(
+        problem, lambda planes: ceil_div(planes * runs, _THREADS), _THREADS, run, rows=rows
+    )

@@ -30,6 +30,25 @@ CK_DEVICE constexpr int strands_per_window(const Geometry<int>& geometry) {
   return geometry.groups * geometry.width.taps * geometry.channels;
 }
 
+// Calls `body` on this thread's strands of `windows` windows. With `keeps_tap` they differ only in
+// the window, which leaves a few threads idle and saves working out each strand anew.
+template <class Problem, int windows, class Body>
+CK_DEVICE void for_each_strand(Body body) {
+  constexpr Geometry<int> geometry = Problem::geometry();
+  if constexpr (Problem::keeps_tap) {
+    constexpr int at_once = Problem::threads / strands_per_window(geometry);
+    Strand strand(geometry, thread_index());
+    if (strand.window >= at_once) return;
+    CK_UNROLL
+    for (int first = 0; first < windows; first += at_once, strand.window += at_once) {
+      if (first + at_once <= windows || strand.window < windows) body(strand);
+    }
+  } else {
+    share_out<Problem::threads, windows * strands_per_window(geometry)>(
+        [&](int number) { body(Strand(geometry, number)); });
+  }
+}
+
 // A block makes the columns of `tile_height` by `tile_width` windows, each row of them a segment.
 template <class Problem>
 CK_DEVICE void narrow_image_to_column(const Problem& problem) {
@@ -38,7 +57,6 @@ CK_DEVICE void narrow_image_to_column(const Problem& problem) {
   constexpr Axis<int> depth = geometry.depth, height = geometry.height, width = geometry.width;
   constexpr int tile_height = Problem::tile_height, tile_width = Problem::tile_width;
   constexpr int span = height.pixel(tile_height - 1, height.taps - 1) - height.pixel(0, 0) + 1;
-  constexpr int strands = tile_width * strands_per_window(geometry);
   constexpr int capacity = tile_width * width.window_pitch;
   using Row = Segment<Element, capacity, capacity, height.window_pitch>;
 
@@ -55,8 +73,7 @@ CK_DEVICE void narrow_image_to_column(const Problem& problem) {
   const auto offset = [&](int row) { return corner + row * height.window_pitch; };
   auto& rows = shared<Row[tile_height]>();
 
-  share_out<Problem::threads, strands>([&](int number) {
-    const Strand strand(geometry, number);
+  for_each_strand<Problem, tile_width>([&](Strand strand) {
     const int x = width.pixel(left + strand.window, strand.tap);
     for (int tap_z = 0; tap_z < depth.taps; ++tap_z) {
       const int z = depth.pixel(window_z, tap_z), first_y = height.pixel(top, 0);

@@ -29,7 +29,8 @@ CK_DEVICE void read_span(Element (&span)[count], const Element* row, int origin,
 }
 
 // Makes the taps of `Problem::rows` rows of a run of windows, and passes each vector to
-// `write(offset, values)`. The runs are numbered, and the offsets counted, through the chunk.
+// `write(offset, values, tap)`. The runs are numbered, and the offsets counted, through the chunk;
+// the taps count from the run's first.
 template <class Problem, class Write>
 CK_DEVICE void unfold_run(const Problem& problem, Chunk chunk, int index, Write write) {
   using Element = typename Problem::Element;
@@ -70,9 +71,42 @@ CK_DEVICE void unfold_run(const Problem& problem, Chunk chunk, int index, Write 
       CK_UNROLL
       for (int i = 0; i < run; ++i)
         values[i] = pixels[row][i * width.stride + tap * width.dilation];
-      write(first + row * height.tap_pitch + tap * width.tap_pitch, values);
+      write(first + row * height.tap_pitch + tap * width.tap_pitch, values, row * width.taps + tap);
     }
   }
+}
+
+// For short runs in planes of many windows. A block takes `Problem::staged_runs` neighbouring runs,
+// each of whose taps makes a segment of the result.
+template <class Problem>
+CK_DEVICE void unfold_part_of_plane(const Problem& problem, Chunk chunk) {
+  constexpr Geometry<int> geometry = Problem::geometry();
+  constexpr int run = Problem::run, block_runs = Problem::staged_runs;
+  constexpr int windows = geometry.width.tap_pitch, taps = Problem::rows * geometry.width.taps;
+  using Staged = Segment<typename Problem::Element, block_runs * run, block_runs * run, windows>;
+
+  int tap_rows = block_index();
+  const int first_run = take_digit(tap_rows, ceil_div(windows / run, block_runs)) * block_runs;
+  const int first = tap_rows * taps * windows + first_run * run;
+  if (first >= int(chunk.images) * geometry.columns_size) return;
+  const int runs = min(block_runs, windows / run - first_run);
+  const auto offset = [&](int tap) {
+    return chunk.first * geometry.columns_size + (first + tap * windows);
+  };
+  auto& segments = shared<Staged[taps]>();
+
+  share_out<Problem::threads, block_runs>([&](int number) {
+    if (number >= runs) return;
+    unfold_run(problem, chunk, tap_rows * (windows / run) + first_run + number,
+               [&](i64, auto values, int tap) {
+                 store_vec(segments[tap].begin(offset(tap)) + number * run, values);
+               });
+  });
+  sync_block();
+  share_out<Problem::threads, taps * Staged::vectors>([&](int tap) {
+    const int number = take_digit(tap, Staged::vectors);
+    segments[tap].write(number, problem.columns, offset(tap), runs * run);
+  });
 }
 
 template <class Problem>
@@ -83,9 +117,11 @@ CK_DEVICE void planar_image_to_column(const Problem& problem) {
 
   if constexpr (Problem::staged_runs == 0) {
     unfold_run(problem, chunk, block_index() * Problem::threads + thread_index(),
-               [&](i64 offset, auto values) {
+               [&](i64 offset, auto values, int) {
                  store_vec(problem.columns + chunk_offset + offset, values);
                });
+  } else if constexpr (Problem::splits_planes) {
+    unfold_part_of_plane(problem, chunk);
   } else {
     // The runs are short, but those of a block take in all the windows of their rows of taps, and
     // so make one segment of the result.
@@ -96,8 +132,9 @@ CK_DEVICE void planar_image_to_column(const Problem& problem) {
     const int first = block_index() * capacity;
     auto* staged = segment.begin(chunk_offset + first);
     if (thread_index() < Problem::staged_runs) {
-      unfold_run(problem, chunk, block_index() * Problem::staged_runs + thread_index(),
-                 [&](int offset, auto values) { store_vec(staged + (offset - first), values); });
+      unfold_run(
+          problem, chunk, block_index() * Problem::staged_runs + thread_index(),
+          [&](int offset, auto values, int) { store_vec(staged + (offset - first), values); });
     }
     sync_block();
     const int length = min(capacity, int(chunk.images) * geometry.columns_size - first);
