@@ -45,7 +45,7 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     )
     tasks = problem.batch_count * ceil_div(problem.m, _TILE_ROWS) * ceil_div(problem.n, tile_n)
 
-    def main_loop(epilogue: Members, *_: object) -> Launch:
+    def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
             "gemm_cpu", "cpu/gemm.h", "gemm_task", grid=(tasks,), block=1
         )
