@@ -35,8 +35,8 @@ CK_DEVICE void for_each_but_last(i64 length, Body body) {
 
 // This and `add` stay out of line, since inlining them at each call doubles the time of a compile.
 template <class Element>
-[[gnu::noinline]] void copy(Block block, Element* __restrict columns,
-                            const Element* __restrict pixels) {
+[[gnu::noinline, gnu::flatten]] void copy(Block block, Element* __restrict columns,
+                                          const Element* __restrict pixels) {
   if (block.joins(2)) {
     return block.joined().for_each_run([&](i64 column, i64 place) {
       for (i64 i = 0; i < block.inner.count; ++i) columns[column + i] = pixels[place + 2 * i];
@@ -56,7 +56,8 @@ template <class Element>
 
 // May add a zero to the sum that follows the block's last.
 template <class Sum, class Element>
-[[gnu::noinline]] void add(Block block, const Element* __restrict columns, Sum* __restrict sums) {
+[[gnu::noinline, gnu::flatten]] void add(Block block, const Element* __restrict columns,
+                                         Sum* __restrict sums) {
   if (block.joins(2)) {
     return block.joined().for_each_run([&](i64 column, i64 place) {
       for (i64 i = 0; i < block.inner.count; ++i) {
