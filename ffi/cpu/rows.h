@@ -130,6 +130,7 @@ class Rows {
       if (slot == whole && rest > 0) run_piece<S>(body, whole, rest);
       for_each_ending<S>([&](auto& reduced, int block) {
         if (block) return;
+        if (whole <= terms) return merge_lanes(reduced.lanes, reduced.merged[0]);
         for (int i = 0; i < vector; ++i) {
           reduced.lane_totals[i].merge(reduced.lanes[i]);
           reduced.lanes[i] = {};

@@ -39,6 +39,7 @@ def fused_norm(x):
     ("fn", "x", "reason"),
     [
         (fused_norm, array(32, 256), "too small"),
+        (fused_norm, array(8192, 128), "rows of fewer"),
         (lambda x: ck.elementwise(jax.nn.gelu, x), array(1024, 1024), "no reduction"),
         (lambda x: ck.gemm(x, x), array(1024, 1024), "faster"),
     ],

@@ -38,6 +38,15 @@ def test_layer_norm_and_its_gradients(shape):
     assert_close(dgamma, (dy * unit).sum(0), magnitude=(abs(dy) * (1 + abs(unit))).sum(0))
 
 
+@pytest.mark.parametrize("width", [1024, 1001])
+def test_results_that_are_streamed_past_the_caches(width):
+    """At an odd width, only some rows start on a cache line."""
+    x, residual = (random_array((2100, width), "bfloat16", seed) for seed in (1, 2))
+    y, total = run(lambda x, r: ck.layer_norm((x, r), return_input=True), x, residual)
+    assert_close(total, f64(x) + f64(residual))
+    assert_close(y, standardized(f64(x) + f64(residual), -1)[0], magnitude=1)
+
+
 def test_group_norm_over_several_tasks():
     x = random_array((2, 1500, 100), "float32", mean=3)
     y = run(lambda x: ck.group_norm(x, 10, epilogue=jax.nn.silu), x)
@@ -73,7 +82,9 @@ def test_results_do_not_depend_on_the_number_of_threads():
     assert alone == together
 
 
-@pytest.mark.parametrize("shape, axis, ulps", [((4096, 128), 0, 2), ((2, 200_001), 1, 32)])
+@pytest.mark.parametrize(
+    "shape, axis, ulps", [((4096, 128), 0, 2), ((2, 200_001), 1, 32), ((2, 4096), 1, 2)]
+)
 def test_the_mean_of_many_equal_values_does_not_drift(shape, axis, ulps):
     x = np.full(shape, 1000.1, np.float32)
     x[0, 0] = np.inf

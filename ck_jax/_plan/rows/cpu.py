@@ -11,6 +11,7 @@ from ck_jax._plan.rows.tiling import Target, Tiling
 from ck_jax._plan.sizes import ceil_div, maximum, product, typical
 
 _PIECE = 64  # columns: enough to pay for starting a vectorised loop
+_SHORT_ROW = 256  # a layer norm's forward is 0.7x XLA at 200 wide, and 1.1x at 300
 _SEGMENT = 4096  # columns, where rows need not be whole
 _LONGEST_WHOLE_ROW = 2**18  # beyond it, a row outgrows the L2 and is worth several threads
 _STACK_BYTES = 2**18  # for what a task keeps for every column
@@ -18,15 +19,26 @@ _TASK_ELEMENTS = 2**16
 _FINISHING_ELEMENTS = 2**12  # partial results are often gathered, one by one
 _ROWS_PER_SUM = 64  # at least, so that partial sums are a small share of the traffic
 _STREAMED_BYTES = 2**23  # at twice this, streaming saves a third of a norm's time on Zen 3
-_SMALL = 2**18  # elements, which would not win back the time of a compile
+# In elements. Here a kernel saves 0.06 to 2.8 ms a call, and repays its compile within some
+# thousands of calls. At a sixteenth of it, a layer norm saves 0.07 ms at most.
+_SMALL = 2**18
 
 
 def why_slower(task: Task) -> str | None:
     if typical(task.size(task.axes)) < _SMALL:
         return "the problem is too small to repay compiling a CPU kernel"
-    if not (task.reductions or task.blocks or any(r.summed for r in task.program.results)):
+    if any(result.summed for result in task.program.results):
+        return None
+    if not (task.reductions or task.blocks):
         return "on the CPU, XLA already runs a function with no reduction in one vectorised pass"
+    if _has_short_rows(task):
+        return f"on the CPU, XLA is faster on rows of fewer than {_SHORT_ROW} elements"
     return None
+
+
+def _has_short_rows(task: Task) -> bool:
+    is_last = bool(task.row) and task.row == task.axes[-len(task.row) :]
+    return is_last and typical(task.size(task.row)) < _SHORT_ROW
 
 
 def streams(results: Sequence[Buffer]) -> bool:
@@ -39,7 +51,9 @@ def _piece(sweep: Sweep) -> int:
     shapes = [sweep.task.shape, *(buffer.shape for buffer in sweep.operands)]
     runs = [sweep.run_length(shape) for shape in shapes if sweep.straddles(shape, _PIECE)]
     fitting = math.gcd(_PIECE, *runs)
-    return math.gcd(fitting if fitting >= _PIECE // 4 else _PIECE, *sweep.task.blocks)
+    # Fewer lanes are merged sooner. A forward keeps the standard instances' piece at any width.
+    longest = _PIECE // 4 if sweep.accumulated and _has_short_rows(sweep.task) else _PIECE
+    return math.gcd(fitting if fitting >= _PIECE // 4 else _PIECE, longest, *sweep.task.blocks)
 
 
 def _kept_bytes(sweep: Sweep, piece: int) -> int:
