@@ -30,7 +30,8 @@ ON_CPU = {
 @contextlib.contextmanager
 def started(*arguments, **environment):
     command = [sys.executable, deployed.__file__, *map(str, arguments)]
-    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | environment, **pipes) as process:
         try:
             yield process
         finally:
@@ -39,8 +40,8 @@ def started(*arguments, **environment):
 
 def report_of(process):
     # Only against a hang. Under the sanitizers, a child needs up to 20 s of a core to itself.
-    output, _ = process.communicate(timeout=600)
-    assert process.returncode == 0
+    output, errors = process.communicate(timeout=600)
+    assert process.returncode == 0, errors
     return json.loads(output.splitlines()[-1])
 
 
