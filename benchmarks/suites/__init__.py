@@ -16,4 +16,5 @@ SUITES: dict[str, Suite] = {
     "models": models.SUITE,
     "costs": costs.SUITE,
     "cpu": cpu.SUITE,
+    "cpu-large": cpu.LARGE,
 }

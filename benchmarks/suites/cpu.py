@@ -19,22 +19,28 @@ def _backward(op: norm.Norm, ratio: float) -> Case:
     )
 
 
-def _cases(dtype: str) -> Iterator[Case]:
+def _cases(dtype: str, scale: int = 1) -> Iterator[Case]:
     for op, forward in (
-        (norm.simple("rms", (1024, 4096), dtype), 1.0),
-        (norm.simple("layer", (4096, 768), dtype), 1.0),
-        (norm.with_residual("layer", (1024, 4096), dtype), 2.0),
-        (norm.group_with_silu((2, 64, 64, 320), dtype), 3.0),
+        (norm.simple("rms", (1024 * scale, 4096), dtype), 1.0),
+        (norm.simple("layer", (4096 * scale, 768), dtype), 1.0),
+        (norm.with_residual("layer", (1024 * scale, 4096), dtype), 2.0),
+        (norm.group_with_silu((2 * scale, 64, 64, 320), dtype), 3.0),
     ):
         yield op.forward(speedup(forward))
         yield _backward(op, 4.0)
-    yield from replace(rearrange.STEM, image=(2, 224, 224, 3)).cases(speedup(3.0), dtype)
-    yield gemm.product(8, 4096, 4096, 2.0, dtype)
-    yield gemm.int8_weights(1, 4096, 4096, 8.0, dtype)
+    yield from replace(rearrange.STEM, image=(2 * scale, 224, 224, 3)).cases(speedup(3.0), dtype)
+    yield gemm.product(8, 4096, 4096 * scale, 2.0, dtype)
+    yield gemm.int8_weights(1, 4096, 4096 * scale, 8.0, dtype)
 
 
 SUITE = Suite(
     "CPU, by wall time",
     (*_cases("float32"), *_cases("bfloat16"), gemm.product(1, 4096, 4096, 8.0)),
+    platform="cpu",
+)
+
+LARGE = Suite(
+    "CPU at ten times the size, by wall time",
+    tuple(replace(case, target=speedup(1.0)) for case in _cases("float32", scale=10)),
     platform="cpu",
 )
