@@ -17,6 +17,7 @@ MOST_SPLITS = 65535  # the longest second axis of a grid
 _THREADS = 256
 _FINISH_COLUMNS = 128  # of a block that adds up the splits
 _FINISH_ROWS = 8
+_MOST_UNROLLED = 16  # splits whose sums it requests all at once
 
 
 def assemble(
@@ -103,8 +104,12 @@ def _finish(
     problem: GemmProblem, epilogue: Members, parts: Sequence[Matrix], copies: Size, stride: Size
 ) -> Launch:
     members = epilogue | matrix_members("part", "Part", parts)
+    if isinstance(copies, int) and copies <= _MOST_UNROLLED:
+        members |= Members(constants={"copies": copies})
+    else:
+        members |= Members(arguments={"copies": copies})
     members |= Members(
-        arguments={"copies": copies, "copy_stride": stride},
+        arguments={"copy_stride": stride},
         constants={
             "threads": _THREADS,
             "tile_m": _FINISH_ROWS,

@@ -36,6 +36,10 @@ _INSTRUCTIONS = {
 _RESIDENT_BYTES = 16 << 20
 _BAND_HEIGHT = 2048
 
+# With so many splits of K, tiles so large ran 2 to 5% faster alone than in clusters of two.
+_LONE_SPLITS = 4
+_LONE_TILE = 128 * 192
+
 
 @dataclass(frozen=True)
 class Tiling:
@@ -130,7 +134,7 @@ def configure(
     accumulators = problem.spec.accumulators
     tile_n = tiling.width // accumulators
     length = _length(problem.spec.epilogue) if splits == 1 else 0
-    order = _tile_order(problem, tiling.tile_m, tile_n)
+    order = _tile_order(problem, tiling.tile_m, tile_n, splits)
     fitting = []
     for staging in _stagings(problem, splits):
         config = Configuration(tiling, staging, accumulators, length, _MOST_STAGES, splits, *order)
@@ -147,14 +151,18 @@ def depth_bytes(problem: GemmProblem) -> int:
     return typical(problem.k) * (1 if multiply == "float8" else bits(multiply) // 8)
 
 
-def _tile_order(problem: GemmProblem, tile_m: int, tile_n: int) -> tuple[int, int, int]:
+def _tile_order(
+    problem: GemmProblem, tile_m: int, tile_n: int, splits: int
+) -> tuple[int, int, int]:
     """The blocks of a cluster along M and N, and the rows of a band."""
     m, n, accumulators = typical(problem.m), typical(problem.n), problem.spec.accumulators
     down, across = ceil_div(m, tile_m), ceil_div(n, tile_n)
     # Two blocks load the operand that they share only once, so it should be the larger one, or the
     # one that comes from memory and has few other readers. Neither may be left without a tile.
     prefers_a = tile_m > tile_n * accumulators or across <= 4 < down
-    if across % 2 == 0 and (prefers_a or down % 2):
+    if splits >= _LONE_SPLITS and tile_m * tile_n * accumulators >= _LONE_TILE:
+        cluster_m, cluster_n = 1, 1
+    elif across % 2 == 0 and (prefers_a or down % 2):
         cluster_m, cluster_n = 1, 2
     else:
         cluster_m, cluster_n = 2 - down % 2, 1
