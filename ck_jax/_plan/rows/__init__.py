@@ -3,7 +3,7 @@
 task.py      a program with its buffers, and how to derive one from another
 schedule.py  which launches it takes: one if a row fits on chip, else partial results and more
 sweep.py     one launch: which axes are columns, rows and groups, and what it stores
-tiling.py    how that is spread over threads and blocks; gpu.py and cpu.py choose it
+tiling.py    its spread over threads and blocks, as gpu.py, interleaved.py or cpu.py chooses
 indexing.py  the buffers' addresses, as C++
 stages.py    its program as the kernel runs it, in stages
 source.py    the launch's `Problem`

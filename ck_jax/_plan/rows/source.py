@@ -1,8 +1,9 @@
 """Writes the `Problem` of one launch of a kernel in ffi/kernels/rows, or of ffi/cpu/rows.h."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion import emit
@@ -15,7 +16,7 @@ from ck_jax._plan.rows.stages import Scope, Stages, stages_of
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import spanned
 from ck_jax._plan.rows.tiling import GENERIC_THREADS, Tiling
-from ck_jax._plan.sizes import typical
+from ck_jax._plan.sizes import Size, typical
 
 _SMALL = 2**20  # elements
 _MAX_STAGES = 32  # an input's stages are the bits of a word
@@ -114,6 +115,21 @@ def _full_slots(sweep: Sweep, tiling: Tiling) -> int:
     return max(sweep.width // slot_width - (tiling.segments - 1) * tiling.slots, 0)
 
 
+@dataclass
+class _Problem:
+    """The struct as it is put together: first what all kernels share, then what one needs."""
+
+    name: str
+    arguments: dict[str, Argument]
+    constants: dict[str, int]
+    types: dict[str, str]
+    members: str
+    grid: list[Size]
+
+    def launch(self, header: str, template: str, **options: Any) -> Launch:
+        return instantiate(header=header, template=template, **vars(self), **options)
+
+
 def launch_of(
     name: str,
     sweep: Sweep,
@@ -130,75 +146,106 @@ def launch_of(
     if stages.count > _MAX_STAGES:
         raise UnsupportedError(f"more than {_MAX_STAGES - 1} reductions follow one another")
     members = [*_addresses(sweep, indexing, buffers), *stages.function()]
-    arguments: dict[str, Argument] = {
-        **{f"in{k}": Pointer(buffer) for k, buffer in enumerate(sweep.operands)},
-        **{f"out{k}": Pointer(buffer, writable=True) for k, buffer in enumerate(buffers)},
-        **{f"constant{i}": value for i, value in stages.row_constants.items()},
-        **indexing.arguments,
-        "width": sweep.width,
-        "row_count": task.size(sweep.rows),
-        "chunks": tiling.chunks,
-    }
-    constants = {"vector": tiling.vector, "slots": tiling.slots}
-    make = partial(
-        instantiate,
+    problem = _Problem(
         f"ck_{name}",
-        arguments=arguments,
-        constants=constants,
+        arguments={
+            **{f"in{k}": Pointer(buffer) for k, buffer in enumerate(sweep.operands)},
+            **{f"out{k}": Pointer(buffer, writable=True) for k, buffer in enumerate(buffers)},
+            **{f"constant{i}": value for i, value in stages.row_constants.items()},
+            **indexing.arguments,
+            "width": sweep.width,
+            "row_count": task.size(sweep.rows),
+            "chunks": tiling.chunks,
+        },
+        constants={"vector": tiling.vector, "slots": tiling.slots},
         types=_descriptors(sweep, tiling, stages, buffers, generic),
         members="\n".join(members),
         grid=[task.size(sweep.groups) * tiling.chunks * tiling.segments],
     )
     if arch.vendor == "cpu":
-        constants.update(stages=stages.count, keeps_gathered_rows=task.finishing)
-        arguments["streams"] = int(cpu.streams(buffers))
-        arguments.update(segments=tiling.segments, segment_width=tiling.segment_width)
-        return make("cpu/rows.h", "cpu::sweep_rows", block=1)
+        return _cpu_launch(problem, sweep, tiling, stages, buffers)
+    if sweep.places:
+        return _interleaved_launch(problem, sweep, tiling, indexing, arch)
+    return _sweep_launch(problem, sweep, tiling, stages, arch, generic)
 
-    cluster = tiling.segments if tiling.clustered and isinstance(tiling.segments, int) else 1
-    threads = GENERIC_THREADS if generic else tiling.threads(arch)
-    shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
-    # A small launch is all latency, and hides some by starting while the previous one ends.
-    overlaps = arch.family == "hopper" and not generic and typical(task.size(task.axes)) <= _SMALL
-    make = partial(
-        make,
-        block=threads,
-        blocks_per_core=tiling.blocks_per_core,
-        cluster=cluster,
-        overlaps=overlaps,
+
+def _cpu_launch(
+    problem: _Problem, sweep: Sweep, tiling: Tiling, stages: Stages, buffers: Sequence[Buffer]
+) -> Launch:
+    problem.constants.update(stages=stages.count, keeps_gathered_rows=sweep.task.finishing)
+    problem.arguments.update(
+        streams=int(cpu.streams(buffers)),
+        segments=tiling.segments,
+        segment_width=tiling.segment_width,
     )
-    constants.update(
+    return problem.launch("cpu/rows.h", "cpu::sweep_rows", block=1)
+
+
+def _describe_blocks(
+    problem: _Problem, sweep: Sweep, tiling: Tiling, arch: Architecture, generic: bool
+) -> Callable[..., Launch]:
+    """Adds what both GPU kernels know of their blocks. Returns `problem.launch` for such blocks."""
+    threads = GENERIC_THREADS if generic else tiling.threads(arch)
+    # A small launch is all latency, and hides some by starting while the previous one ends.
+    is_small = typical(sweep.task.size(sweep.task.axes)) <= _SMALL
+    overlaps = arch.family == "hopper" and not generic and is_small
+    problem.constants.update(
         full_slots=0 if generic else _full_slots(sweep, tiling),
         threads=threads,
-        cluster=cluster,
+        cluster=tiling.cluster,
         prefetch=tiling.prefetch,
         depth=tiling.depth,
         overlaps=overlaps,
     )
-    (arguments if generic else constants).update(
+    (problem.arguments if generic else problem.constants).update(
         row_threads=tiling.row_threads, block_rows=tiling.block_rows
     )
-    if sweep.places:
-        # With the strides compiled in, all of a thread's slots share one address register.
-        for key in ("width", "chunks", *indexing.arguments):
-            if isinstance(value := arguments[key], int) and "_group" not in key:
-                constants[key] = value
-                del arguments[key]
-        stash = interleaved.stash_bytes(sweep, tiling)
-        constants.update(run=sweep.run, stash_bytes=stash)
-        dynamic = stash if arch.vendor == "nvidia" else 0
-        return make("kernels/rows/interleaved.h", "rows::interleaved", shared_bytes=dynamic)
+    return partial(
+        problem.launch,
+        block=threads,
+        blocks_per_core=tiling.blocks_per_core,
+        cluster=tiling.cluster,
+        overlaps=overlaps,
+    )
 
-    constants.update(
+
+def _interleaved_launch(
+    problem: _Problem, sweep: Sweep, tiling: Tiling, indexing: Indexing, arch: Architecture
+) -> Launch:
+    launch = _describe_blocks(problem, sweep, tiling, arch, generic=False)
+    # With the strides compiled in, all of a thread's slots share one address register.
+    for key in ("width", "chunks", *indexing.arguments):
+        if isinstance(value := problem.arguments[key], int) and "_group" not in key:
+            problem.constants[key] = value
+            del problem.arguments[key]
+    stash = interleaved.stash_bytes(sweep, tiling)
+    problem.constants.update(run=sweep.run, stash_bytes=stash)
+    dynamic = stash if arch.vendor == "nvidia" else 0
+    return launch("kernels/rows/interleaved.h", "rows::interleaved", shared_bytes=dynamic)
+
+
+def _sweep_launch(
+    problem: _Problem,
+    sweep: Sweep,
+    tiling: Tiling,
+    stages: Stages,
+    arch: Architecture,
+    generic: bool,
+) -> Launch:
+    launch = _describe_blocks(problem, sweep, tiling, arch, generic)
+    shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
+    problem.constants.update(
         skips_missing_rows=not (stages.reductions and (generic or shares_with_others)),
         grouped=bool(sweep.groups),
         loops=tiling.loops,
         keeps_narrow=tiling.keeps_narrow,
         double_buffers=tiling.double_buffers,
-        backwards=task.repeats and cluster == 1,  # what was read last is still in the cache
+        # What was read last is still in the cache.
+        backwards=sweep.task.repeats and tiling.cluster == 1,
     )
-    if tiling.segments == cluster:
-        constants["segments"] = cluster
+    if tiling.segments == tiling.cluster:
+        problem.constants["segments"] = tiling.cluster
     else:
-        arguments["segments"] = tiling.segments
-    return replace(make("kernels/rows/sweep.h", "rows::sweep"), block=tiling.threads(arch))
+        problem.arguments["segments"] = tiling.segments
+    # A standard instance is compiled for the most threads, and launched with those that it needs.
+    return replace(launch("kernels/rows/sweep.h", "rows::sweep"), block=tiling.threads(arch))

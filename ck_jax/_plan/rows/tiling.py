@@ -22,6 +22,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Tiling:
+    """In interleaved.h a turn takes `depth` slots, not rows, and `prefetch` fills the stash."""
+
     vector: int
     slots: int  # vectors for each thread and row
     row_threads: int
@@ -40,6 +42,10 @@ class Tiling:
 
     def threads(self, arch: Architecture) -> int:
         return ceil_div(self.row_threads * self.block_rows, arch.wave_size) * arch.wave_size
+
+    @property
+    def cluster(self) -> int:
+        return self.segments if self.clustered and isinstance(self.segments, int) else 1
 
     @property
     def looks_ahead(self) -> bool:
