@@ -4,11 +4,16 @@
 
 #include "arch/types.h"
 
-namespace ck {
+namespace ck::native {
 
-CK_DEVICE void prefetch_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
-
-namespace native {
+constexpr int cache_line = 64;
+#if defined(__AVX512F__)
+constexpr int register_bytes = 64;
+#elif defined(__AVX2__)
+constexpr int register_bytes = 32;
+#else
+constexpr int register_bytes = 16;
+#endif
 
 template <int bytes>
 using Piece = Conditional<bytes == 16, Vec<u64, 2>, Unsigned<bytes>>;
@@ -29,5 +34,4 @@ CK_DEVICE u32 shuffle(u32 word, int) { return word; }
 CK_DEVICE u32 shuffle_xor(u32 word, int) { return word; }
 CK_DEVICE u32 opaque(u32 word) { return word; }
 
-}  // namespace native
-}  // namespace ck
+}  // namespace ck::native

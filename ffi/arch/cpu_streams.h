@@ -2,11 +2,9 @@
 
 #pragma once
 
-#include "arch/types.h"
+#include "arch/cpu.h"
 
 namespace ck::native {
-
-constexpr int cache_line = 64;
 
 // Asks for `bytes` from `address` on, which need not exist.
 template <int bytes>
@@ -24,13 +22,7 @@ template <int bytes>
 CK_DEVICE void stream_run(void* to, const void* from) {
   static_assert(bytes % cache_line == 0);
 #if defined(__x86_64__)
-#if defined(__AVX512F__)
-  using Words = long long __attribute__((vector_size(64)));
-#elif defined(__AVX__)
-  using Words = long long __attribute__((vector_size(32)));
-#else
-  using Words = long long __attribute__((vector_size(16)));
-#endif
+  using Words = long long __attribute__((vector_size(register_bytes)));
   CK_UNROLL
   for (int i = 0; i < bytes / int(sizeof(Words)); ++i) {
     Words words;

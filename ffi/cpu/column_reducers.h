@@ -1,10 +1,9 @@
 // Reducers down every column of a task. Each field is an array of its own, so that a vector
-// instruction updates neighbours with no shuffling; and the count of rows, which all share, is
-// none.
+// instruction updates neighbours with no shuffling. All columns share one count of rows.
 
 #pragma once
 
-#include "arch/cpu_streams.h"
+#include "arch/cpu.h"
 #include "kernels/rows/reducers.h"
 
 namespace ck::cpu {

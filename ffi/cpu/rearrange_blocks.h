@@ -101,7 +101,7 @@ CK_DEVICE Range<Int> taps_on(const Axis<Int>& axis, Int window, Range<Int> pixel
 template <class Int>
 CK_DEVICE Block block_of_tap(const Geometry<Int>& geometry, Tile<Int> windows, Int tap_y, Int tap_x,
                              const Pixels<Int>& pixels) {
-  const Axis<Int>&height = geometry.height, &width = geometry.width;
+  const auto &height = geometry.height, &width = geometry.width;
   const Range<Int> down = windows.y & windows_on(height, tap_y, pixels.y);
   const Range<Int> across = windows.x & windows_on(width, tap_x, pixels.x);
   return {i64(tap_y) * height.tap_pitch + i64(tap_x) * width.tap_pitch +
@@ -116,7 +116,7 @@ CK_DEVICE Block block_of_tap(const Geometry<Int>& geometry, Tile<Int> windows, I
 template <class Int, class Body>
 CK_DEVICE void for_each_block(const Geometry<Int>& geometry, Int row, Range<Int> windows,
                               const Pixels<Int>& pixels, Body body) {
-  const Axis<Int>&height = geometry.height, &width = geometry.width;
+  const auto &height = geometry.height, &width = geometry.width;
   const Int channels = geometry.channels, pixel_size = pixels.elements.size();
   const Range<Int> down = taps_on(height, row, pixels.y);
 

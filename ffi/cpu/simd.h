@@ -3,20 +3,13 @@
 #pragma once
 
 #include "arch/convert.h"
+#include "arch/cpu.h"
 #include "arch/cpu_runs.h"
 
 namespace ck::simd {
 
-#if defined(__AVX512F__)
-constexpr int register_bytes = 64;
-#elif defined(__AVX2__)
-constexpr int register_bytes = 32;
-#else
-constexpr int register_bytes = 16;
-#endif
-
 template <class T>
-constexpr int lanes = register_bytes / sizeof(T);
+constexpr int lanes = native::register_bytes / sizeof(T);
 
 template <class T, int n>
 struct VectorOf {
