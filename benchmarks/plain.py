@@ -7,9 +7,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+INT4_BLOCK = 128  # weights that share a scale
+
 
 def wide(x: jax.Array) -> jax.Array:
     return x.astype(jnp.float32)
+
+
+def exact_gelu(x: jax.Array) -> jax.Array:
+    return jax.nn.gelu(x, approximate=False)
+
+
+def dequantize(values: jax.Array, scale: jax.Array) -> jax.Array:
+    """Int4 weights of K x N, in bfloat16."""
+    blocks = values.astype(jnp.bfloat16).reshape(-1, INT4_BLOCK, values.shape[1])
+    return (blocks * scale[:, None].astype(jnp.bfloat16)).reshape(values.shape)
 
 
 def rms(x: jax.Array) -> jax.Array:

@@ -1,20 +1,16 @@
 """Whole residual blocks, where a custom call also costs XLA its fusions around it."""
 
-import functools
-
 import jax
 
 import ck_jax as ck
 from benchmarks import plain
 from benchmarks.case import Backward, Case, Function, Suite, speedup
-from benchmarks.plain import wide
+from benchmarks.plain import exact_gelu, wide
 from benchmarks.suites.gemm import swiglu, weights
 from benchmarks.suites.norm import group_with_silu, modulate
 from ck_jax._cli.data import Input
 
 Array = jax.Array
-
-_exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
 
 
 def _gamma(width: int) -> Input:
@@ -33,14 +29,14 @@ def _vit(x: Array, gamma: Array, beta: Array, *mlp: Array) -> Array:
     w1, b1, w2, b2 = mlp
     h, x = ck.layer_norm(x, gamma, beta, return_input=True)  # the backward adds both gradients
     return ck.mlp(
-        h, w1, w2, activation=lambda acc: _exact_gelu(acc + b1), epilogue=lambda acc: acc + b2 + x
+        h, w1, w2, activation=lambda acc: exact_gelu(acc + b1), epilogue=lambda acc: acc + b2 + x
     )
 
 
 def _plain_vit(x: Array, gamma: Array, beta: Array, *mlp: Array) -> Array:
     w1, b1, w2, b2 = mlp
     h = (plain.layer_in_one_pass(wide(x)) * gamma + beta).astype(x.dtype)
-    return x + (_exact_gelu(h @ w1 + b1) @ w2 + b2)
+    return x + (exact_gelu(h @ w1 + b1) @ w2 + b2)
 
 
 def _dit(x: Array, scale: Array, shift: Array, gate: Array, *mlp: Array) -> Array:

@@ -9,10 +9,8 @@ import jax.numpy as jnp
 
 import ck_jax as ck
 from benchmarks.case import Case, Function, Suite, label, speedup
-from benchmarks.plain import wide
+from benchmarks.plain import INT4_BLOCK, dequantize, wide
 from ck_jax._cli.data import Input
-
-_BLOCK = 128  # int4 weights that share a scale
 
 
 def weights(k: int, n: int, dtype: str = "bfloat16") -> Input:
@@ -119,13 +117,12 @@ def int8_weights(m: int, k: int, n: int, ratio: float, dtype: str = "bfloat16") 
 
 def _int4_weights(m: int, k: int, n: int, ratio: float) -> Case:
     def ours(a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
-        return ck.gemm(a, ck.Quantized(b, scale, block=(_BLOCK, 1)), out_dtype=a.dtype)
+        return ck.gemm(a, ck.Quantized(b, scale, block=(INT4_BLOCK, 1)), out_dtype=a.dtype)
 
     def in_jax(a: jax.Array, b: jax.Array, scale: jax.Array) -> jax.Array:
-        blocks = b.astype(a.dtype).reshape(-1, _BLOCK, n) * scale[:, None].astype(a.dtype)
-        return a @ blocks.reshape(k, n)
+        return a @ dequantize(b, scale)
 
-    inputs = (Input((m, k)), Input((k, n), "int4"), _scales(k // _BLOCK, n))
+    inputs = (Input((m, k)), Input((k, n), "int4"), _scales(k // INT4_BLOCK, n))
     return Case(f"int4 weights {label((m, k, n))}", inputs, ours, (in_jax,), speedup(ratio))
 
 

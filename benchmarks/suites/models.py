@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import ck_jax as ck
 from benchmarks import plain
 from benchmarks.case import Case, Function, Suite, speedup
-from benchmarks.plain import wide
+from benchmarks.plain import INT4_BLOCK, dequantize, exact_gelu, wide
 from benchmarks.suites.gemm import swiglu, weights
 from ck_jax._cli.data import Input
 
@@ -18,7 +18,6 @@ Array = jax.Array
 Parameters = dict[str, Any]
 
 _BF16 = jnp.bfloat16
-_exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
 
 
 def _case(name: str, inputs: Sequence[Any], ours: Function, in_jax: Function, ratio: float) -> Case:
@@ -83,7 +82,7 @@ def _vit_layer(x: Array, p: Parameters) -> Array:
         w1,
         w2,
         dtype=_BF16,
-        activation=lambda acc: _exact_gelu(acc + b1),
+        activation=lambda acc: exact_gelu(acc + b1),
         epilogue=lambda acc: acc + b2 + skip,
     )
 
@@ -103,7 +102,7 @@ def _plain_norm(x: Array, gamma: Array, beta: Array) -> Array:
 def _plain_vit_layer(x: Array, p: Parameters) -> Array:
     qkv = _plain_linear(_plain_norm(x, *p["norm1"]), *p["qkv"])
     x += _plain_linear(_self_attention(qkv), *p["out"])
-    hidden = _exact_gelu(_plain_linear(_plain_norm(x, *p["norm2"]), *p["up"]))
+    hidden = exact_gelu(_plain_linear(_plain_norm(x, *p["norm2"]), *p["up"]))
     return x + _plain_linear(hidden, *p["down"])
 
 
@@ -144,12 +143,11 @@ def _vit_training(batch: int) -> Case:
 # copy each layer's weights out of the stack before a custom call or cuBLAS could read them.
 
 _MODEL, _HIDDEN, _HEAD, _QUERIES, _KEYS, _CONTEXT, _LAYERS = 4096, 14336, 128, 32, 8, 1024, 4
-_BLOCK = 128  # int4 weights that share a scale
 
 
 def _int4(k: int, n: int) -> tuple[Input, Input]:
     scale = k**-0.5 / 2  # the values' own deviation is 2
-    return Input((k, n), "int4"), Input((k // _BLOCK, n), "float32", scale / 10, mean=scale)
+    return Input((k, n), "int4"), Input((k // INT4_BLOCK, n), "float32", scale / 10, mean=scale)
 
 
 def _rotate(x: Array) -> Array:
@@ -168,22 +166,15 @@ def _cached_attention(qkv: Array, keys: Array, values: Array) -> Array:
 
 def _llama_layer(x: Array, p: Parameters) -> Array:
     qkv, out, gate, up, down = (
-        ck.Quantized(*w, block=(_BLOCK, 1)) if isinstance(w, tuple) else w for w in p["weights"]
+        ck.Quantized(*w, block=(INT4_BLOCK, 1)) if isinstance(w, tuple) else w for w in p["weights"]
     )
     attended = _cached_attention(ck.gemm(ck.rms_norm(x, p["norm1"]), qkv), *p["cache"])
     x = ck.gemm(attended, out, add_to=x)
     return ck.mlp(ck.rms_norm(x, p["norm2"]), (gate, up), down, activation=swiglu, add_to=x)
 
 
-def _dequantize(values: Array, scale: Array) -> Array:
-    blocks = values.astype(_BF16).reshape(-1, _BLOCK, values.shape[1])
-    return (blocks * scale[:, None].astype(_BF16)).reshape(values.shape)
-
-
 def _plain_llama_layer(x: Array, p: Parameters) -> Array:
-    qkv, out, gate, up, down = (
-        _dequantize(*w) if isinstance(w, tuple) else w for w in p["weights"]
-    )
+    qkv, out, gate, up, down = (dequantize(*w) if isinstance(w, tuple) else w for w in p["weights"])
     h = (plain.rms(wide(x)) * p["norm1"]).astype(x.dtype)
     x += _cached_attention(h @ qkv, *p["cache"]) @ out
     h = (plain.rms(wide(x)) * p["norm2"]).astype(x.dtype)
