@@ -5,6 +5,7 @@ import re
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from norm_oracle import arrays_of, check, check_step, on_grid
@@ -111,6 +112,22 @@ def test_a_unet_s_time_embedding_before_and_after():
     shape = (2, 4, 5, 24)
     arrays = arrays_of(shape, shape, (2, 24), (24,), (2, 24), dtype="bfloat16")
     check_step(block, *map(on_grid, arrays), condition=2)
+
+
+def test_operands_of_other_types_and_shapes_beside_groups_that_fit_on_chip():
+    def block(ops, x, skip, mask, by_place, by_group):
+        return ops.layer_norm(
+            (x, skip),
+            by_group,
+            axis=(1, 3),
+            prologue=lambda x, skip: jnp.where(mask, x + skip, by_place),
+            out_dtype="float32",
+        )
+
+    shape = (2, 70, 4, 4)
+    x, skip, by_place, by_group = arrays_of(shape, shape, (70, 1, 1), (1, 1, 4, 1))
+    arrays = x.astype(jnp.bfloat16), skip, random_array(shape, "bool"), by_place, by_group
+    check_step(block, *arrays)
 
 
 def test_waves_of_32_lanes():
