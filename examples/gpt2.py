@@ -12,11 +12,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
 
 import ck_jax as ck
+
+try:
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+    from tokenizers import Tokenizer
+except ModuleNotFoundError as error:
+    error.add_note("This example needs more packages: run `pip install '.[examples]'`.")
+    raise
 
 MODEL = "distilbert/distilgpt2"
 MATRICES = ("c_attn.weight", "c_proj.weight", "c_fc.weight")  # stored as (inputs, outputs)
@@ -102,13 +107,18 @@ def generate(config: Tree, params: Tree, prompt: list[int], count: int) -> list[
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Continues a text with GPT-2.")
-    parser.add_argument("prompt")
+    parser = argparse.ArgumentParser(
+        description="Continues a text with GPT-2, which the first run downloads.",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+    )
+    parser.add_argument("prompt", help="the text to continue")
     parser.add_argument("--tokens", type=int, default=20, help="how many to add")
-    parser.add_argument("--weights", choices=FORMATS, default="float32")
+    parser.add_argument("--weights", choices=FORMATS, default="float32", help="of the layers")
     parser.add_argument("--model", default=MODEL, help="a GPT-2 on the Hugging Face hub")
     options = parser.parse_args(argv)
     tokenizer = Tokenizer.from_file(hf_hub_download(options.model, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0, only a compiled one encodes
+        tokenizer = tokenizer.compile()
     config, params = load(options.model, options.weights)
     prompt = tokenizer.encode(options.prompt).ids
     print(tokenizer.decode(generate(config, params, prompt, options.tokens)))

@@ -2,6 +2,7 @@
 
 `python examples/train.py`; on a CPU, set JAX_NUM_CPU_DEVICES=4 to have several devices. The batch
 is sharded and the parameters are not, so each device runs the kernels on its own rows.
+The model is so small that a CPU runs it in XLA, unless CK_JAX_BACKEND=kernel is set.
 """
 
 import argparse
@@ -79,7 +80,7 @@ def train(block: Block, steps: int) -> list[float]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Trains with ck_jax and with plain JAX.")
+    parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
     steps = parser.parse_args(argv).steps
     fused, plain = train(fused_block, steps), train(plain_block, steps)

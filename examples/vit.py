@@ -12,11 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download
-from PIL import Image
-from safetensors.numpy import load_file
 
 import ck_jax as ck
+
+try:
+    from huggingface_hub import hf_hub_download
+    from PIL import Image
+    from safetensors.numpy import load_file
+except ModuleNotFoundError as error:
+    error.add_note("This example needs more packages: run `pip install '.[examples]'`.")
+    raise
 
 MODEL = "google/vit-base-patch16-224"
 
