@@ -12,7 +12,8 @@ import numpy as np
 def array(value: Any, name: str) -> jax.Array:
     """`value` as an array of real numbers or bools. Like JAX, this takes scalars but not lists."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
-        raise TypeError(f"{name} must be an array, but is a {type(value).__name__}.")
+        hint = " Pass jnp.asarray of it." * hasattr(value, "__jax_array__")  # as a Flax Param has
+        raise TypeError(f"{name} must be an array, but is a {type(value).__name__}.{hint}")
     x = jnp.asarray(value)
     if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} has dtype {x.dtype}; it must be a float, integer or bool array.")
@@ -45,7 +46,8 @@ def integer(value: Any, name: str) -> int:
             return operator.index(value)
     except TypeError:
         pass
-    raise TypeError(f"{name} must be a Python int, known while tracing, but is {value!r}.")
+    hint = " Close over it, or make it static in jax.jit." * isinstance(value, jax.core.Tracer)
+    raise TypeError(f"{name} must be a Python int, known while tracing, but is {value!r}.{hint}")
 
 
 def axes(value: Any, rank: int, name: str = "axis") -> tuple[int, ...]:

@@ -171,7 +171,12 @@ def _over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> _Arr
         p = arguments.array(value, name)
         pairs = zip(p.shape[::-1], shape[::-1], strict=False)
         if p.ndim > len(shape) or any(own not in (1, size) for own, size in pairs):
-            raise ValueError(f"{name} has shape {p.shape}, which does not broadcast to {shape}.")
+            span = range(axes[0] if trailing else -len(shape), 0)
+            fitting = tuple(shape[a] if a in axes else 1 for a in span)
+            raise ValueError(
+                f"{name} has shape {p.shape}, which does not broadcast to {shape}. For "
+                f"axis={axis!r}, give it the shape {fitting}."
+            )
         if not trailing and p.ndim not in (0, len(shape)):
             raise ValueError(
                 f"{name} has shape {p.shape}, but axis={axis!r} is not the last axes of {shape}, "
@@ -199,10 +204,11 @@ def _over_groups(
         )
     at = batch if channels_first else len(shape) - 1
     channels = shape[at]
+    where = f"on axis {at} of {shape}, as channels_first is {bool(channels_first)}"
     if groups < 1 or channels % groups:
         raise ValueError(
-            f"num_groups is {groups}; it must be a positive divisor of the {channels} channels on "
-            f"axis {at} of {shape}."
+            f"num_groups is {groups}; it must be a positive divisor of the {channels} channels "
+            f"{where}."
         )
 
     def parameter(value: Any, name: str) -> jax.Array | None:
@@ -211,7 +217,8 @@ def _over_groups(
         p = arguments.array(value, name)
         if p.shape != (channels,):
             raise ValueError(
-                f"{name} has shape {p.shape}; it must be ({channels},), one a channel."
+                f"{name} has shape {p.shape}; it must be ({channels},), one for each channel "
+                f"{where}."
             )
         return lax.expand_dims(p, range(1, len(shape) - at))
 

@@ -160,6 +160,7 @@ class Linear(_Fused, nnx.Linear):
         add_to: Any = None,
     ) -> Any:
         """`epilogue(inputs @ kernel + bias)`. The keywords are those of `ck.gemm`."""
+        self._check_width(inputs)
         dtype = self._dtype_for(inputs)
         return ck.gemm(
             _common.as_factor(inputs, dtype),
@@ -167,6 +168,14 @@ class Linear(_Fused, nnx.Linear):
             out_sharding=out_sharding,
             **self._options(dtype, epilogue, out_dtype, add_to),
         )
+
+    def _check_width(self, inputs: Any) -> None:
+        width, shape = self._parameter("kernel").shape[-2], getattr(inputs, "shape", ())
+        if shape and shape[-1] != width:
+            raise ValueError(
+                f"The layer takes {width} features, but its input has shape {shape}; they must be "
+                "along its last axis."
+            )
 
     def _dtype_for(self, inputs: Any) -> Any:
         self._check_options()
@@ -241,6 +250,7 @@ class MLP(nnx.Module):
             activated, *linear = map(_common.plus, accumulators, biases)
             return math.prod(linear, start=self.activation(activated))
 
+        self.up._check_width(inputs)
         dtype = self.up._dtype_for(inputs)
         return ck.mlp(
             _common.as_factor(inputs, dtype),

@@ -21,7 +21,8 @@ def backend(request):
     ("a", "b", "options", "error", "message"),
     [
         (A, A, {}, ValueError, r"\(4, 8\).*8 and 4 values"),
-        (A, B, {"transpose_b": True}, ValueError, "to be transposed"),
+        (A, B, {"transpose_b": True}, ValueError, "to be transposed.*transpose_b=False"),
+        (A, B.T, {}, ValueError, r"stored as \(N, K\), pass transpose_b=True"),
         (np.ones((2, 4, 8)), np.ones((3, 8, 6)), {}, ValueError, "batch axes"),
         (1.0, B, {}, ValueError, "a is a scalar"),
         (A, [B, B], {}, TypeError, "b must be an array, but is a list"),
@@ -54,7 +55,7 @@ def test_gemm(a, b, options, error, message):
     [
         (B.T, None, TypeError, "activation must be a function"),
         (B.T, lambda acc: (acc, acc), TypeError, "activation's result must be an array"),
-        (B, jax.nn.relu, ValueError, r"hidden layer has shape \(4, 6\) and w_out has shape"),
+        (B, jax.nn.relu, ValueError, r"hidden layer has shape \(4, 6\) and w_out.*transpose_w"),
     ],
 )
 def test_mlp(w_out, activation, error, message):

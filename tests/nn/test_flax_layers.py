@@ -152,3 +152,10 @@ def test_a_call_that_no_kernel_has_is_refused():
     norm.axis_name = "model"
     with pytest.raises(ValueError, match="got axis_name"):
         norm(x)
+
+
+@pytest.mark.parametrize("name", ["Linear", "MLP"])
+def test_an_input_of_another_width_is_named(name):
+    layer = getattr(fused, name)(4, 8, rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match=r"takes 4 features.*\(2, 8\)"):
+        layer(jnp.ones((2, 8)))

@@ -188,8 +188,12 @@ def _accumulator_shape(
         for name, shape, transposed in zip(names, (a, b), (transpose_a, transpose_b), strict=True)
     )
     if k != depth:
+        keyword = "transpose_b" if names[1] == "b" else "transpose_w"
+        layout = "(K, N)" if transpose_b else "(N, K)"
+        hint = f" If {names[1]} is stored as {layout}, pass {keyword}={not transpose_b}."
         raise ValueError(
             f"{given}: the contracted axes have {k} and {depth} values, and must match."
+            + (hint if len(b) > 1 and k == n else "")
         )
     try:
         return (*jnp.broadcast_shapes(tuple(a[:-2]), tuple(b[:-2])), m, n)
