@@ -52,6 +52,11 @@ def explain(fn: Callable[..., Any], *args: Any, arch: str | None = None) -> Repo
         A printable report. `kernels` has each launch's `name`, `source`, `code`, `grid` and
         `block`; a launch in a loop counts once. `fallbacks` says why any part went to XLA.
     """
+    if not callable(fn):
+        raise TypeError(
+            f"explain takes a function and its arguments, as in ck.explain(f, x), but was given "
+            f"a value of type {type(fn).__name__}."
+        )
     inquiry = _backend.Inquiry(arch)
     with _backend.inquiring(inquiry):
         traced = jax.jit(lambda *inputs: fn(*inputs)).trace(*args)

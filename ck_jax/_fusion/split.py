@@ -302,10 +302,11 @@ def _assemble(function: Function, sorter: _Sorter, produced: Sequence[Value]) ->
     )
     exits = [sorter.leaving.get(value) or Exit(value, sorter.placed[value]) for value in stored]
     early = [*leaves, *passed]
-    before = needed(sorter.before, early)
+    # The chain rule goes on after a gradient's sum. That is small work, and so are its factors.
+    reported = [v for v in early if not sorter.space.sums or v in (*leaves, *function.outputs)]
     return Split(
-        Function(function.inputs[len(produced) :], before, early),
+        Function(function.inputs[len(produced) :], needed(sorter.before, early), early),
         Region(Function([*produced, *leaves], fused, stored), sorter.space, sorter.placed, exits),
         Function([*stored, *passed], sorter.after, function.outputs),
-        [*sorter.stranded(before), *sorter.obstacles],
+        [*sorter.stranded(needed(sorter.before, reported)), *sorter.obstacles],
     )

@@ -26,6 +26,7 @@ def backend(request):
         (np.ones((2, 4, 8)), np.ones((3, 8, 6)), {}, ValueError, "batch axes"),
         (1.0, B, {}, ValueError, "a is a scalar"),
         (A, [B, B], {}, TypeError, "b must be an array, but is a list"),
+        (A, (B, B), {"epilogue": lambda acc: acc}, TypeError, "is given two products"),
         (A, (B, B, B), {}, ValueError, "tuple of 3"),
         (A, (B, B[:, :3]), {}, ValueError, "must be alike"),
         (A, (B, B.astype(np.float16)), {}, TypeError, "must be alike"),

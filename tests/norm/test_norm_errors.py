@@ -59,3 +59,8 @@ def test_a_mistake_is_named(mistake):
     call, words = MISTAKES[mistake]
     with pytest.raises((TypeError, ValueError), match=f"(?s){words}"):
         jax.eval_shape(call, ones(2, 6, 12))
+
+
+def test_explain_takes_a_function_and_not_its_result():
+    with pytest.raises(TypeError, match=r"ck.explain\(f, x\)"):
+        ck.explain(np.ones(3))

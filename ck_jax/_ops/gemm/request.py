@@ -84,7 +84,15 @@ class Request:
             if keeps and product.spec.multiply in ("float16", "bfloat16"):
                 acc = markers.keep(acc, product.spec.multiply)
             seen.append(lax.squeeze(acc, product.vector_axes))
-        y = self.epilogue(*seen) if self.epilogue else seen[0] if count == 1 else tuple(seen)
+        try:
+            y = self.epilogue(*seen) if self.epilogue else seen[0] if count == 1 else tuple(seen)
+        except (TypeError, ValueError) as error:
+            if count == 2:
+                error.add_note(
+                    "With a pair of weights, the function is given two products, as in "
+                    "`lambda gate, up: jax.nn.silu(gate) * up`."
+                )
+            raise
         if xs[count:]:
             results = _added(y, xs[count], self.out_dtype)
         else:

@@ -90,7 +90,7 @@ class Nvrtc(_Rtc):
         # mends that only if no other thread or package has loaded NVRTC first.
         builtins = Path(self.path).with_name(f"libnvrtc-builtins.so.{self.version}")
         if builtins.exists():
-            ctypes.CDLL(builtins)
+            ctypes.CDLL(str(builtins))
 
     def knows(self, arch: Architecture) -> bool:
         count = ctypes.c_int()
