@@ -1,5 +1,6 @@
 """Runs every test under the suite's backend: $CK_JAX_BACKEND, or else `emulate:gfx942`."""
 
+import gc
 import os
 
 # JAX and ck_jax read these once, and the tests' subprocesses inherit them.
@@ -7,6 +8,9 @@ os.environ.setdefault("CK_JAX_BACKEND", "emulate:gfx942")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # workers share one GPU
 if os.environ["CK_JAX_BACKEND"].startswith("emulate"):
     os.environ["JAX_PLATFORMS"] = "cpu"
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    # XLA's own code takes longer to optimise than to run. The kernels are compiled as always.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 import hypothesis
 import jax
@@ -24,6 +28,12 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and collecting them as often as usual is a tenth of the run."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):
