@@ -66,6 +66,7 @@ class Suite:
     memory_bound: bool = True  # whether a copy is a fair yardstick
     reports_memory: bool = False  # whether its table shows each program's peak
     tolerance: float = AGREEMENT
+    compile_threads: int | None = None  # 1 where XLA's autotuning must not be disturbed
 
 
 def label(shape: tuple[int, ...], dtype: str = "bfloat16") -> str:

@@ -42,7 +42,8 @@ def run(
     measuring: Callable[[], AbstractContextManager[Any]],
 ) -> Iterator[Result]:
     """The results, as they come. `requested` names the slow rivals to add."""
-    with ThreadPoolExecutor() as compiler, ThreadPoolExecutor(len(suite.cases)) as waiters:
+    compiler = ThreadPoolExecutor(suite.compile_threads)
+    with compiler, ThreadPoolExecutor(len(suite.cases)) as waiters:
         start = functools.partial(_compile_case, compiler, suite.backend, requested)
         compiled = [waiters.submit(start, case) for case in suite.cases]
     ready: list[tuple[Case, _Programs]] = []

@@ -112,5 +112,6 @@ SUITE = Suite(
     ),
     backend="auto",
     memory_bound=False,
+    compile_threads=1,  # so that both sides get the same convolutions
     tolerance=0.25,  # plain JAX rounds to bfloat16 at each step of an activation's derivative
 )
