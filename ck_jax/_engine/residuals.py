@@ -25,7 +25,7 @@ from ck_jax._engine import anchors
 from ck_jax._engine.linearize import LinearMap, trace_jvp
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import unmarked
-from ck_jax._fusion import dtypes, markers
+from ck_jax._fusion import dtypes, markers, steps
 from ck_jax._fusion.trace import Function, Step, Value, dependents, free_values, needed, splice
 from ck_jax._internals import zeros_like_aval
 from ck_jax._plan.gemm.spec import unmerged
@@ -120,6 +120,8 @@ class _Folding:
     # The results of each product's kernel.
     results: dict[Step, list[Value]] = field(default_factory=lambda: defaultdict(list))
     may_cancel: set[Step] = field(default_factory=set)
+    # The products with a coefficient that waits for a whole row's maximum, which no tile has.
+    waiting: set[Step] = field(default_factory=set)
 
 
 def _fold(jvp: Function, tangents: Sequence[Value], linear: set[Value]) -> _Folding:
@@ -130,6 +132,8 @@ def _fold(jvp: Function, tangents: Sequence[Value], linear: set[Value]) -> _Fold
         owner = next((owners[value] for value in step.inputs if value in owners), None)
         bases = {folding.bases[value] for value in given}
         is_sum = step.name in _SUMS and len(given) == 2
+        if owner and steps.REDUCTIONS.get(step.name) == "sum_exp":
+            folding.waiting.add(owner)
         if not given and step.name == markers.keep_p.name and owner:
             folding.results[owner] += step.outputs
         elif not given and (owner := step if is_product(step) else owner):
@@ -194,7 +198,8 @@ def _saved_of_product(
     stored = {value: residual(value) for value in coefficients}
     is_rounded = any(value.dtype != kept.dtype for value, kept in stored.items())
     excess = _bytes(stored.values()) - _bytes(product.outputs)
-    if excess > 0 or (is_rounded and (excess == 0 or product in folding.may_cancel)):
+    is_dearer = excess > 0 or (bool(stored) and product in folding.waiting)
+    if is_dearer or (is_rounded and (excess == 0 or product in folding.may_cancel)):
         return {value: value for value in product.outputs}
     return stored
 

@@ -220,7 +220,9 @@ def flatten(region: Region, produced: int = 0) -> Flat:
             flattener.nodes[step.outputs[0], view] = flattener.compute(step, view)
 
     stores = list(map(flattener.store, region.function.outputs, region.exits))
-    distinct = list(dict.fromkeys(results for results, _ in stores))
+    exponentials = (first for (first, *_), _ in stores if first.reducer == "sum_exp")
+    peaks = [(replace(result, reducer="max"),) for result in exponentials]
+    distinct = list(dict.fromkeys([*peaks, *(results for results, _ in stores)]))
     whole = flattener.builder.finish(itertools.chain(*distinct))
     if not whole.inputs:
         raise NoKernelError("no result depends on an array")

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec
 
-from ck_jax._fusion import casts
+from ck_jax._fusion import casts, reducers
 from ck_jax._fusion.dtypes import needs_x64
 from ck_jax._internals import (
     Zero,
@@ -223,6 +223,20 @@ def variance(
 ) -> jax.Array:
     """The biased variance of `x`, given its `rounded_mean` and `mean_residual`."""
     return _variance_p.bind(x, mean, residual, axes=axes)
+
+
+def _sum_exp_jvp(t: jax.Array, x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
+    peak = reducers.finite_or_zero(keep(lax.stop_gradient(x).max(axes, keepdims=True)))
+    return (jnp.exp(x - peak) * t).sum(axes, keepdims=True)
+
+
+_sum_exp_p = _marker("sum_exp", partial(reducers.sum_exp, keepdims=True), _reduced)
+defjvp(_sum_exp_p, _sum_exp_jvp)
+
+
+def sum_exp(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """`reducers.sum_exp` over the negative `axes`. Its derivative takes the peak as a constant."""
+    return _sum_exp_p.bind(x, axes=axes)
 
 
 # Block maxima

@@ -75,7 +75,7 @@ class Result:
     step: int = 1  # store only every `step`-th element of the last axis
     maps: Maps = ()  # where it goes; nothing is stored outside them
     shares: bool = False  # it fills another part of the buffer of the result before it
-    reducer: str = "sum"  # what is taken over the `summed` axes: that, "max" or "min"
+    reducer: str = "sum"  # what is taken over the `summed` axes, as in reducers.py
     permutation: Permutation | None = None  # of a GEMM's last two axes, after the maps
 
     def within(self, trailing: int | None) -> "Result":
@@ -165,6 +165,19 @@ class Program:
     def buffers(self) -> list[int]:
         """For each result, the position of its buffer among those that the program fills."""
         return [n - 1 for n in itertools.accumulate(int(not r.shares) for r in self.results)]
+
+    def peak_of(self, result: Result) -> int | None:
+        """For a "sum_exp", the position of the buffer of the maximum to which it refers."""
+        if result.reducer != "sum_exp":
+            return None
+        return self.buffers[self.results.index(replace(result, reducer="max"))]
+
+    def lacks_peaks(self, used: Sequence[bool]) -> bool:
+        """Whether one of the `used` buffers refers to a maximum that is not among them."""
+        peaks = (
+            self.peak_of(r) for r, k in zip(self.results, self.buffers, strict=True) if used[k]
+        )
+        return any(peak is not None and not used[peak] for peak in peaks)
 
     def __repr__(self) -> str:
         return f"Program({' '.join(n.op for n in self.nodes if n.args)})"

@@ -1,6 +1,6 @@
 """The ways in which partial results become one, within a device or across several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -37,8 +37,38 @@ class Reducer(NamedTuple):
         return self.keeping_nan(lambda y: self.over_axes(y, axes, keepdims=True), x)
 
 
+def finite_or_zero(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def sum_exp(x: jax.Array, axes: Any, keepdims: bool = False) -> jax.Array:
+    """Returns the sum of `exp(x - peak)`. The peak is the maximum, or 0 if that is not finite."""
+    peak = finite_or_zero(x.max(axes, keepdims=True, initial=-jnp.inf))
+    return jnp.exp(x - peak).sum(axes, keepdims=keepdims)
+
+
 REDUCERS = {
     "sum": Reducer(0, jnp.sum, lax.psum, stablehlo.add),
     "max": Reducer(-jnp.inf, jnp.max, lax.pmax, stablehlo.maximum),
     "min": Reducer(jnp.inf, jnp.min, lax.pmin, stablehlo.minimum),
+    # Its partial results can be added only once they refer to one peak; see `completed`.
+    "sum_exp": Reducer(-jnp.inf, sum_exp, lax.psum, stablehlo.add),
 }
+
+
+def completed(
+    partials: Sequence[jax.Array],
+    types: Sequence[Any],
+    reduce: Callable[[int, jax.Array, str], jax.Array],
+) -> list[jax.Array]:
+    """Returns `reduce(position, partial result, reducer)` for each result of a call.
+
+    Each of the `types` has a `reducer`, and for a "sum_exp" the position of its `peak`, which is an
+    earlier result. `reduce` keeps the axes that it reduces, and is never asked for a "sum_exp".
+    """
+    results: list[jax.Array] = []
+    for k, (y, kind) in enumerate(zip(partials, types, strict=True)):
+        if kind.peak is not None:
+            y = y * jnp.exp(partials[kind.peak] - finite_or_zero(results[kind.peak]))
+        results.append(reduce(k, y, kind.reducer if kind.peak is None else "sum"))
+    return results

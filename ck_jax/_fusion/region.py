@@ -25,7 +25,7 @@ class Exit:
     partly_summed: Parts = ()  # parts of other axes, over which XLA then sums that small result
     step: int = 1
     views: tuple[View, ...] = ()  # of a slice, or of the pieces of a join
-    reducer: str = "sum"  # or "max" or "min", which is then taken in place of the sum
+    reducer: str = "sum"  # or another of `REDUCERS`, which is then taken in place of the sum
 
     @property
     def is_sum(self) -> bool:

@@ -13,12 +13,13 @@ from ck_jax._fusion import dtypes, moves, steps
 from ck_jax._fusion.access import is_in_place
 from ck_jax._fusion.coordinates import View, axes_under
 from ck_jax._fusion.homes import Home, home_after
+from ck_jax._fusion.reducers import REDUCERS
 from ck_jax._fusion.region import Exit, Frame
 from ck_jax._fusion.shards import entries, is_on_current_mesh
 from ck_jax._fusion.space import Layout, Space, is_ordered, ordered, parts_of, regroup
 from ck_jax._fusion.trace import Function, Step, Value, dependents, expanded, makers_of, needed
 
-_REDUCERS = {"reduce_sum": "sum", "reduce_max": "max", "reduce_min": "min"}
+_REDUCERS = {name: op for name, op in steps.REDUCTIONS.items() if op in REDUCERS}
 
 
 class Transposition(str):
@@ -199,6 +200,8 @@ class Sorter:
         if layout is None:
             return None
         row = self.space.uncut(self.space.row)
+        if step.name == "ck_sum_exp":  # which only a store takes
+            return None
         if step.name in steps.REDUCTIONS and (
             loaded or steps.reduced_parts(step, layouts[0] or ()) not in (row, ())
         ):
@@ -241,7 +244,8 @@ class Sorter:
             return None
         summed = tuple(sorted(way.summed + whole))
         if not (self.space.sums and way.reducer == "sum"):
-            takes_lines = summed and (summed[-1] >= -2 or self.space.shape[-2] == 1)
+            is_one_row = self.space.shape[-2] == 1 and way.reducer != "sum_exp"
+            takes_lines = summed and (summed[-1] >= -2 or is_one_row)
             if rest or not (step in self.closing and takes_lines):
                 return None
         return replace(way, layout=layout, summed=summed, partly_summed=rest)
@@ -251,6 +255,8 @@ class Sorter:
         value = step.inputs[0]
         way = self.leaving.get(value)
         if way is None or not way.is_sum or len(step.inputs) != 1 or len(step.outputs) != 1:
+            return False
+        if way.reducer == "sum_exp" and not steps.only_arranges(step):  # it has its peak's type
             return False
         output = step.outputs[0]
         uncast = value.dtype == way.source.dtype

@@ -14,6 +14,7 @@ from ck_jax._fusion.access import is_in_place
 from ck_jax._fusion.attempts import Attempt, attempts
 from ck_jax._fusion.coordinates import View, axes_under, is_plain
 from ck_jax._fusion.demand import views_read
+from ck_jax._fusion.exponentials import with_running_peaks
 from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.narrowing import rounding_first
 from ck_jax._fusion.region import SHARDED, NoKernelError, Region
@@ -110,6 +111,7 @@ def split(function: Function, space: Space, arguments: int, *, produced: bool = 
     own = function.inputs[:arguments]
     function = reshaping_first(moves.without_empty_parts(function), _misfits(own, space))
     function = rounding_first(function, dependents(function, own))
+    function = with_running_peaks(function) if produced else function
     refusal = None
     for attempt in attempts(function, space, own, produced):
         try:

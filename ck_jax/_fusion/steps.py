@@ -22,6 +22,7 @@ REDUCTIONS = {
     "reduce_sum": "sum",
     "reduce_max": "max",
     "reduce_min": "min",
+    "ck_sum_exp": "sum_exp",
     "ck_mean": "mean",
     "ck_rounded_mean": "rounded_mean",
     "ck_mean_residual": "mean_residual",

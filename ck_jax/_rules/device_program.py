@@ -19,7 +19,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
 from ck_jax._fusion.casts import convert
-from ck_jax._fusion.reducers import REDUCERS
+from ck_jax._fusion.reducers import REDUCERS, completed
 from ck_jax._internals import register_lowering
 from ck_jax._plan.gemm.spec import cut
 from ck_jax._rules import splits
@@ -87,16 +87,20 @@ def _with_sums(
         wide = operation.across_devices(tiles, partial(_statistic, division), *operands)
     else:
         wide = run(operation, operands)
-    results = []
-    for y, array, summed in zip(wide, call.results, call.summed, strict=True):
-        tile = array.tile(array.splits(placement, call.devices))
-        if has_padding:
-            y = _reduced(division, y, array.reducer, summed) if summed else y
-            y = y[tuple(slice(1 if math.prod(n) == 1 else None) for n in array.grouped(tile))]
-        if not summed.isdisjoint(placement):
-            y = _all_reduce(y, _groups(placement, summed), array.reducer)
-        results.append(convert(y, array.dtype).reshape(tile))
-    return results
+    tiles_held = [array.tile(array.splits(placement, call.devices)) for array in call.results]
+
+    def on_device(y: jax.Array, array: Array, summed: Any, tile: Any) -> jax.Array:
+        y = _reduced(division, y, array.reducer, summed) if summed else y
+        return y[tuple(slice(1 if math.prod(n) == 1 else None) for n in array.grouped(tile))]
+
+    def over_devices(k: int, y: jax.Array, reducer: str) -> jax.Array:
+        is_shared = not call.summed[k].isdisjoint(placement)
+        return _all_reduce(y, _groups(placement, call.summed[k]), reducer) if is_shared else y
+
+    if has_padding:
+        wide = list(map(on_device, wide, call.results, call.summed, tiles_held))
+    totals = zip(completed(wide, call.results, over_devices), call.results, tiles_held, strict=True)
+    return [convert(y, array.dtype).reshape(tile) for y, array, tile in totals]
 
 
 def _statistic(division: Division, x: jax.Array, reducer: str, axes: Sequence[int]) -> jax.Array:

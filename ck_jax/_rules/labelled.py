@@ -25,6 +25,7 @@ class Array(NamedTuple):
     labels: Labels
     ranks: tuple[int, ...]  # for each axis that the operation has, how many of these it merges
     reducer: str = "sum"  # of a result's partial results
+    peak: int | None = None  # as in `ResultType`
 
     def splits(self, placement: Placement, devices: int) -> list[Split]:
         return [placement.get(label) or Split.whole(devices) for label in self.labels]
@@ -85,9 +86,9 @@ class LabelledCall:
             counts = ((x, len(merged.get(x, ()))) for x in labels)
             return [part for x, n in counts for part in (*((x, k) for k in range(n)), x)]
 
-        def array(shape: Shape, dtype: str, labels: Labels, reducer: str = "sum") -> Array:
+        def array(shape: Shape, dtype: str, labels: Labels, *reduction: Any) -> Array:
             axes = [cut(n, merged.get(x, ())) for n, x in zip(shape, labels, strict=True)]
-            return Array(sum(axes, ()), dtype, (*parts(labels),), (*map(len, axes),), reducer)
+            return Array(sum(axes, ()), dtype, (*parts(labels),), (*map(len, axes),), *reduction)
 
         contracted = frozenset(parts(totals[0].summed if totals else ()))
         return LabelledCall(
@@ -95,7 +96,7 @@ class LabelledCall:
             stages,
             [array(x.shape, x.dtype.name, own) for x, own in zip(avals, labels, strict=True)],
             [array(y.shape, y.dtype, y.labels) for y in totals],
-            [array(y.shape, y.dtype, y.labels, y.reducer) for y in whole.results],
+            [array(y.shape, y.dtype, y.labels, y.reducer, y.peak) for y in whole.results],
             [(*parts([x]),) for x in (totals[0].labels if totals else whole.space)],
             contracted,
             [frozenset(parts(y.summed)) - contracted for y in whole.results],

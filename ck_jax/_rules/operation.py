@@ -44,7 +44,8 @@ class ResultType:
     dtype: str
     labels: Labels
     summed: frozenset[Hashable] = frozenset()  # labels whose shards give partial sums
-    reducer: str = "sum"  # or "max" or "min", if they give those
+    reducer: str = "sum"  # or another of `REDUCERS`, if they give those
+    peak: int | None = None  # for a "sum_exp", the result that is its maximum
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.reducers import REDUCERS
+from ck_jax._fusion.reducers import REDUCERS, completed
 from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Shape, Signature, sizes_of
 from ck_jax._rules.sharding import signature_of
 
@@ -46,15 +46,20 @@ class Batch:
             y = jnp.expand_dims(x, len(self.outer))
         return jnp.broadcast_to(y, self.shape_of(x.shape, labels))
 
-    def collect(self, y: jax.Array, result: ResultType) -> jax.Array:
-        """The reverse of `spread`, which reduces the partial results of a reduced `result`."""
-        count, shape, labels = len(self.outer), result.shape, result.labels
-        parts = [axis for axis in range(count) if shape[axis] != self.outer[axis]]
-        if self.label not in labels:
-            parts.append(count)
-        y = REDUCERS[result.reducer].along(y, parts) if parts else y
-        at = labels.index(self.label) if self.label in labels else count
-        return jnp.moveaxis(y, count, at).reshape(shape)
+    def collect(self, parts: Sequence[jax.Array], types: Sequence[ResultType]) -> list[jax.Array]:
+        """The reverse of `spread` for a call's results, which completes the reduced ones."""
+        count = len(self.outer)
+
+        def reduce(k: int, y: jax.Array, reducer: str) -> jax.Array:
+            axes = [axis for axis in range(count) if types[k].shape[axis] != self.outer[axis]]
+            axes += [count] * (self.label not in types[k].labels)
+            return REDUCERS[reducer].along(y, axes) if axes else y
+
+        def joined(y: jax.Array, result: ResultType) -> jax.Array:
+            at = result.labels.index(self.label) if self.label in result.labels else count
+            return jnp.moveaxis(y, count, at).reshape(result.shape).astype(result.dtype)
+
+        return list(map(joined, completed(parts, types, reduce), types))
 
 
 def _buffers(signature: Signature, avals: Sequence[Any]) -> list[tuple[Shape, Labels, Any]]:
@@ -122,10 +127,7 @@ def over_batch(
     if count or any(batch.label in result.summed for result in signature.results):
         operation = operation.with_wide_sums(trailing=operands[0].ndim - count)
     parts = run(operation, [*map(batch.spread, operands, signature.operands)])
-    return [
-        batch.collect(y, result).astype(result.dtype)
-        for y, result in zip(parts, signature.results, strict=True)
-    ]
+    return batch.collect(parts, signature.results)
 
 
 def shardy_rule(operands: Sequence[Any], results: Sequence[Any], partitioned: int) -> str:

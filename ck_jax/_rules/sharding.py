@@ -17,10 +17,10 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax._fusion.casts import convert
 from ck_jax._fusion.dtypes import name_of
-from ck_jax._fusion.reducers import REDUCERS
+from ck_jax._fusion.reducers import REDUCERS, completed
 from ck_jax._fusion.shards import entries, mesh_axes, resharded, without
 from ck_jax._internals import defvectorized, register_lowering
-from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Signature, keeps_blocks
+from ck_jax._rules.operation import Labels, Operation, Run, Signature, keeps_blocks
 
 
 def signature_of(operation: Operation, avals: Sequence[Any]) -> Signature:
@@ -117,12 +117,12 @@ def per_shard(run: Run, operation: Operation, avals: Sequence[Any]) -> Callable[
 
     def on_shard(*operands: jax.Array) -> list[jax.Array]:
         results = run(operation.with_wide_sums() if any(sums) else operation, operands)
-        return list(map(completed, results, sums, signature.results))
+        results = completed(results, signature.results, over_devices)
+        return [y.astype(z.dtype) for y, z in zip(results, signature.results, strict=True)]
 
-    def completed(y: jax.Array, axes: tuple[Any, ...], result: ResultType) -> jax.Array:
-        reducer = REDUCERS[result.reducer]
-        y = reducer.keeping_nan(lambda x: reducer.over_devices(x, axes), y) if axes else y
-        return y.astype(result.dtype)
+    def over_devices(k: int, y: jax.Array, name: str) -> jax.Array:
+        reducer = REDUCERS[name]
+        return reducer.keeping_nan(lambda x: reducer.over_devices(x, sums[k]), y) if sums[k] else y
 
     mapped = jax.shard_map(
         on_shard,

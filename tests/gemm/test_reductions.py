@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_same_bits, f64, launches, random_array, run
-from support.float64 import assert_like_float64
+from support.float64 import assert_like_float64, in_float64
 
 import ck_jax as ck
 
@@ -16,6 +16,10 @@ EPILOGUES = {
     "beside the product": lambda c, bias: (jnp.tanh(c + bias), jnp.tanh(c + bias).mean((0, 1))),
     "small steps after": lambda c, bias: jnp.sqrt((c * c).sum(-1)) + c.max(-1) - c.min(-1),
     "one after another": lambda c, bias: (abs(c).max(-1).max(), (c * bias).max(-1).sum(0)),
+    "log-sum-exp": lambda c, bias: (
+        jax.nn.logsumexp(3 * c + bias, -1),
+        jax.nn.logsumexp(c, (0, 1)),
+    ),
 }
 
 
@@ -65,6 +69,34 @@ def test_nan_and_infinities_are_kept():
         np.testing.assert_allclose(f64(y), expected, rtol=2**-7)
 
 
+def by_hand(c):
+    peak = c.max(-1, keepdims=True)
+    return peak[..., 0] + jnp.log(jnp.exp(c - peak).sum(-1))
+
+
+@pytest.mark.parametrize("split_k", [None, 2])
+def test_log_sum_exp_takes_any_range(split_k):
+    """The rows are longer than a tile, and some tiles hold nothing but -inf."""
+    a, b = random_array((8, 64), "bfloat16"), random_array((64, 300), "bfloat16", seed=1)
+    offsets = np.float32([0, 1e4, -1e4, -np.inf, 0, 0, 0, 0])[:, None].repeat(300, 1)
+    offsets[4, :290], offsets[5, 7], offsets[6, 299], offsets[7, 280] = -np.inf, np.inf, np.nan, 200
+    ours, plain = both(
+        lambda c, t: (jax.nn.logsumexp(c + t, -1), jax.nn.logsumexp(c + t, 0), by_hand(c + t)),
+        out_dtype="float32",
+        split_k=split_k,
+    )
+    expected = in_float64(plain, a, b, offsets)
+    for y, z in zip(run(ours, a, b, offsets, calls=1), expected, strict=True):
+        np.testing.assert_allclose(y, z, rtol=1e-6, atol=1e-5)
+
+
+def test_equal_large_values_share_the_gradient_of_their_log_sum_exp():
+    def loss(b):
+        return ck.gemm(jnp.ones((1, 1)), b, epilogue=lambda c: jax.nn.logsumexp(c, -1)).sum()
+
+    np.testing.assert_array_equal(jax.grad(loss)(jnp.full((1, 4), 2.0**40)), [[0.25] * 4])
+
+
 def test_vmap_keeps_each_member_apart():
     ours, plain = both(lambda c, bias: ((c + bias).max(), c.min(0), c.sum(1)))
     a, b, bias = operands()
@@ -79,6 +111,7 @@ def test_vmap_keeps_each_member_apart():
     "epilogue",
     [
         lambda c: c - c.max(-1, keepdims=True),
+        lambda c: jax.nn.softmax(c),
         lambda c: c.sum(0),
         lambda c: c.reshape(2, 21, 9, 8).max(-1),
         lambda c: c.astype(jnp.int32).max(-1),
@@ -109,9 +142,12 @@ def test_shards_are_reduced_across_devices(cpu_devices, kind, layout):
     options = (
         {"out_sharding": P("x")} if (kind, layout) == (AxisType.Explicit, "batch and K") else {}
     )
-    ours, plain = both(
-        lambda c, _: ((c - 9).max((0, 1)), (c + 9).min(-1), c.max(-1), c.sum(1)), **options
-    )
+
+    def reductions(c, _):
+        sums = c.sum(1), jax.nn.logsumexp(9 * c, -1), jax.nn.logsumexp(c - 99, 1)
+        return (c - 9).max((0, 1)), (c + 9).min(-1), c.max(-1), *sums
+
+    ours, plain = both(reductions, **options)
     bare, _ = both(lambda c, _: c.max(-1), **options)
 
     def step(a, b, bias):

@@ -67,7 +67,8 @@ class Gemm(Operation):
             summed = {labels(space, "m", n_label)[axis] for axis in result.summed}
             summed |= {*inner, k_label}
             own = of_epilogue(shape, result.maps)
-            return ResultType(shape, result.dtype, own, frozenset(summed - {None}), result.reducer)
+            reduction = frozenset(summed - {None}), result.reducer, program.peak_of(result)
+            return ResultType(shape, result.dtype, own, *reduction)
 
         def left(shape: Shape) -> Labels:
             return labels(shape, "m", k_label, spec.transpose_a)
@@ -138,8 +139,10 @@ class Gemm(Operation):
         roles = self.spec.by_role(range(self.spec.factor_count))
         return [roles.b, roles.b_scales]
 
-    def keeping(self, used: Sequence[bool]) -> tuple["Gemm", Sequence[int]]:
+    def keeping(self, used: Sequence[bool]) -> tuple["Gemm", Sequence[int]] | None:
         spec = self.spec
+        if spec.epilogue.lacks_peaks(used):
+            return None
         results = [i for i, buffer in enumerate(spec.epilogue.buffers) if used[buffer]]
         program, inputs = spec.epilogue.pruned(
             [spec.epilogue.results[i] for i in results], fixed=spec.accumulators

@@ -14,7 +14,7 @@ from ck_jax._fusion import dtypes
 from ck_jax._fusion.index_map import Maps, mapped_shape
 from ck_jax._fusion.interpret import interpret, partner, positions, space_of
 from ck_jax._fusion.program import Node, Program, Result
-from ck_jax._fusion.reducers import REDUCERS
+from ck_jax._fusion.reducers import REDUCERS, sum_exp
 from ck_jax._plan import rows
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
@@ -50,7 +50,8 @@ class Elementwise(Operation):
             *lead, last = (1 if axis in result.collapsed else space[axis] for axis in axes)
             shape = mapped_shape((*lead, (last + result.step - 1) // result.step), result.maps)
             own, summed = labels(shape, result.maps), frozenset(result.summed)
-            results.append(ResultType(shape, result.dtype, own, summed, result.reducer))
+            reduction = summed, result.reducer, program.peak_of(result)
+            results.append(ResultType(shape, result.dtype, own, *reduction))
         gathered = program.gathered
         operands = (labels(x, program.maps_of(k), gathered.get(k)) for k, x in enumerate(shapes))
         return Signature((*operands,), (*results,), heads, dict(self.merged), row, (*axes,))
@@ -120,7 +121,12 @@ class Elementwise(Operation):
         return replace(self, program=program), [*operands, *vectors]
 
     def expansion(self) -> Callable[[Run, Sequence[jax.Array]], list[jax.Array]] | None:
-        """XLA rolls the product for an epilogue that runs apart from its GEMM, as on a mesh."""
+        """For an epilogue that runs apart from its GEMM, as on a mesh, XLA does what needs a tile.
+
+        It rolls the product, and it takes a sum of exponentials from the stored terms.
+        """
+        if any(r.summed and r.reducer == "sum_exp" for r in self.program.results):
+            return self._with_stored_exponents
         program, partners = self.program.reading_in_place_of("partner")
 
         def rolled(run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -131,6 +137,22 @@ class Elementwise(Operation):
             return run(replace(self, program=program), [*operands, *arrays])
 
         return rolled if partners else None
+
+    def _with_stored_exponents(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        program = self.program
+        axes = {
+            k: r.summed
+            for r, k in zip(program.results, program.buffers, strict=True)
+            if r.reducer == "sum_exp"
+        }
+        terms = (
+            replace(r.within(0), reducer="sum") if r.reducer == "sum_exp" else r
+            for r in program.results
+        )
+        stored = run(replace(self, program=replace(program, results=(*terms,))), operands)
+        return [
+            sum_exp(y, axes[k], keepdims=True) if k in axes else y for k, y in enumerate(stored)
+        ]
 
     def without_copies(
         self, results: Sequence[jax.Array], operands: Sequence[jax.Array]

@@ -12,7 +12,7 @@ from ck_jax._plan.gemm.members import Members, matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
-from ck_jax._plan.rows import reduce_partials
+from ck_jax._plan.rows import add_exponentials, reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 MOST_SPLITS = 65535  # the longest second axis of a grid
@@ -84,7 +84,11 @@ def assemble(
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate(sizes, wide)
             unused = problem.first_scratch + len(scratch)
-            rest = reduce_partials(partials, stored[i].buffer, result.reducer, arch, unused)
+            if (peak := program.peak_of(result)) is None:
+                rest = reduce_partials(partials, stored[i].buffer, result.reducer, arch, unused)
+            else:
+                peaks = stored[program.buffers.index(peak)].buffer
+                rest = add_exponentials(partials, peaks, stored[i].buffer, arch, unused)
             scratch += rest.scratch
             reductions += rest.launches
             stored[i] = dense_matrix(partials)

@@ -72,7 +72,8 @@ def _store_type(view: View, program: Program, reduced_axis: int | None) -> str:
     if reduced_axis is None:
         return f"Store<{types}, StoreKind::{'saturate' if result.saturate else 'convert'}>"
     over = f"Over::{_POSITION[reduced_axis]}s"
-    return f"ReducingStore<{types}, rows::{result.reducer.title()}, {over}>"
+    reducer = result.reducer.title().replace("_", "")
+    return f"ReducingStore<{types}, rows::{reducer}, {over}>"
 
 
 class _Writer:

@@ -24,7 +24,7 @@ _BOX_ROW_BYTES = 128  # at most
 class Staging:
     operand_sizes: tuple[int, ...]  # bytes for a column of each; 0 for one that the lanes read
     result_sizes: tuple[int, ...]
-    reductions: int  # results that are reduced over rows
+    reductions: int  # floats for each column, of the results that are reduced over rows
     columns: int  # of a chunk
     result_slots: int
     operand_slots: int = 2
@@ -63,7 +63,8 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
     operands, results = loaded_views(problem), result_views(program, problem.results)
     reduced = [i for i, result in enumerate(program.results) if result.summed]
     tables = [i for i, v in enumerate(operands) if v.is_mapped and v.is_two_dimensional]
-    over_rows = [i for i in reduced if problem.reduced_axis(i) == -2]
+    over_rows = [program.results[i] for i in reduced if problem.reduced_axis(i) == -2]
+    totals = sum(2 if result.reducer == "sum_exp" else 1 for result in over_rows)
 
     def sizes_for(columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         read = (_size(v, columns) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
@@ -84,7 +85,7 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
                 yield Staging(
                     sizes,
                     stored,
-                    len(over_rows),
+                    totals,
                     columns,
                     result_slots,
                     slots,

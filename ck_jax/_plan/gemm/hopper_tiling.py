@@ -230,4 +230,5 @@ def _length(epilogue: Program) -> int:
     operations = sum(
         _INSTRUCTIONS.get(node.op, 1) for node in nodes if node.args and node.op != "partner"
     )
-    return operations + sum(2 if result.summed else 1 for result in program.results)
+    stores = (4 if r.reducer == "sum_exp" else 2 if r.summed else 1 for r in program.results)
+    return operations + sum(stores)

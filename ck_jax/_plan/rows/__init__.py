@@ -16,16 +16,18 @@ source.py    the launch's `Problem`
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ck_jax._fusion.program import Result
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rows import cpu, gpu
 from ck_jax._plan.rows.joins import with_views
 from ck_jax._plan.rows.schedule import Schedule, reducing
-from ck_jax._plan.rows.task import Task
+from ck_jax._plan.rows.task import Task, TaskBuilder
 from ck_jax._plan.rows.tiling import Target
+from ck_jax._plan.rows.views import spanned
 from ck_jax._plan.sizes import typical
 
-__all__ = ["Task", "plans", "reduce_partials"]
+__all__ = ["Task", "add_exponentials", "plans", "reduce_partials"]
 
 _ALL_REGISTERS = 256
 _MOST_TERMS = 8192
@@ -60,3 +62,17 @@ def reduce_partials(
     terms = task.size(task.program.results[0].summed)
     is_single = not isinstance(task.size(task.axes), int) or typical(terms) <= _MOST_TERMS
     return Schedule(reducer, Target(arch, 24), None if is_single else first_scratch).plan(task)
+
+
+def add_exponentials(
+    partials: Buffer, peaks: Buffer, result: Buffer, arch: Architecture, first_scratch: int
+) -> Plan:
+    """As `reduce_partials`, for sums of exponentials, each about its own of the `peaks`."""
+    builder = TaskBuilder()
+    axes = tuple(axis for axis in spanned(partials.shape) if result.shape[axis] == 1)
+    node, peak = builder.arithmetic(partials.dtype, axes), builder.load(peaks)
+    factor = node("exp", node("sub", peak, node.finite(node.reduce("max", peak))))
+    total = node.reduce("sum", node("mul", builder.load(partials), factor))
+    builder.store(Result(total, result.dtype, collapsed=axes), result)
+    task = builder.finish(partials.shape, finishing=True)
+    return Schedule("sum_exp", Target(arch, 24), first_scratch).plan(task)

@@ -54,6 +54,11 @@ CK_DEVICE void add_all(Reducer& reducer, const Vec<T, N>& values, int count = N)
   }
 }
 
+template <class T, int N>
+CK_DEVICE void add_all(rows::SumExp<T>& reducer, const Vec<T, N>& values, int count = N) {
+  reducer.add(values, count);
+}
+
 template <class Reducer, int N>
 CK_DEVICE auto results_of(const Vec<Reducer, N>& reducers) {
   Vec<decltype(reducers[0].result()), N> results;

@@ -24,7 +24,8 @@ class TileStore {
 
   // Shared memory for `finish_reductions`.
   struct alignas(16) Scratch {
-    u8 bytes[Steps::template reduces<Over::rows> ? Problem::threads * run * sizeof(f64) : 16];
+    u8 bytes[Steps::template reduces<Over::rows> ? Problem::threads * run * Steps::reducer_bytes
+                                                 : 16];
   };
 
   CK_DEVICE TileStore(const Problem& problem, i64 batch, int split, i64 first_row, i64 first_column)

@@ -41,6 +41,40 @@ struct Min {
   CK_DEVICE T result() const { return smallest; }
 };
 
+// The sum of `exp(x - base())`, in one pass: it is scaled down whenever the maximum grows.
+template <class T>
+struct SumExp {
+  T largest = -infinity<T>();
+  T total = 1;  // so that `{x}` has taken `x`. Beside -inf it weighs nothing
+
+  CK_DEVICE void add(T x, int = 0) { merge({x}); }
+  // Takes the first `count` of `values`, with one scaling for all.
+  template <int N>
+  CK_DEVICE void add(const Vec<T, N>& values, int count) {
+    const T before = largest;
+    CK_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i < count) largest = math::maximum(largest, values[i]);
+    }
+    total *= weight(before);
+    CK_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i < count) total += weight(values[i]);
+    }
+  }
+  CK_DEVICE void merge(const SumExp& other) {
+    const T before = largest;
+    largest = math::maximum(largest, other.largest);
+    total = total * weight(before) + other.total * weight(other.largest);
+  }
+  CK_DEVICE T result() const { return total; }
+
+ private:
+  CK_DEVICE T base() const { return math::is_finite(largest) ? largest : T{0}; }
+  // Rounding the exponent costs accuracy only in terms that are too small to matter.
+  CK_DEVICE T weight(T x) const { return math::exp2((x - base()) * T(1.4426950408889634)); }
+};
+
 template <class T>
 struct Count {
   T count = 0;

@@ -120,14 +120,14 @@ CK_DEVICE void reduce_rows(const Chunk<f32, Columns>& chunk, int rows, Reducer* 
 template <int Columns, class Reducer>
 CK_DEVICE void reduce_columns(const Chunk<f32, Columns>& chunk, int h, int columns,
                               Reducer& reducer) {
-  const auto add_pairs = [&](auto count) {
-    CK_UNROLL
-    for (int j = 0; j < chunk.groups; ++j) add_all(reducer, chunk.pairs[2 * j + h], count(j));
-  };
+  Vec<f32, Columns / 4> values;
+  CK_UNROLL
+  for (int i = 0; i < Columns / 4; ++i) values[i] = chunk.pairs[i / 2 * 2 + h][i % 2];
   if (columns >= Columns) {
-    add_pairs([](int) { return 2; });
+    add_all(reducer, values);
   } else {
-    add_pairs([&](int j) { return columns - chunk.column(j); });
+    const int rest = max(columns - chunk.column(0), 0);
+    add_all(reducer, values, rest / 8 * 2 + min(rest % 8, 2));
   }
 }
 
