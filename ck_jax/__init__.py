@@ -8,6 +8,7 @@ from ck_jax._fuse.compare import compare
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
+from ck_jax._ops.loss.api import linear_cross_entropy
 from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
 from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
@@ -40,6 +41,7 @@ __all__ = [
     "group_norm",
     "image_to_column",
     "layer_norm",
+    "linear_cross_entropy",
     "mlp",
     "quantize",
     "rms_norm",

@@ -66,6 +66,15 @@ def run_rows(traced: Traced, args: Arrays, space: Space, backend: Backend) -> An
     )
 
 
+def run_backward(traced: Traced, backend: Backend) -> Any:
+    """As `run`, for a part of a derivative rule, whose products may take `unrounded` cotangents.
+
+    No checkpoint policy sees its products.
+    """
+    results = _with_derivative(traced.function, backend)(*map(jnp.asarray, traced.captured))
+    return jax.tree.unflatten(traced.tree, results)
+
+
 def shared(
     fn: Callable[..., Arrays],
     function: Function,

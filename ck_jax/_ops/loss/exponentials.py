@@ -1,0 +1,132 @@
+"""A chunk's statistics and gradients in bfloat16, with no pass between the three products.
+
+The logits' cotangent is `exp(logits - shift)` times a factor for each row, but for the label's own
+element. So the first product stores those exponentials, the label's element is put right, and the
+factors move to the other two products: to the result of one, and to `x` in the other.
+
+Any shift will do that keeps a row within bfloat16's range, which is float32's. It is guessed from
+the row's first logit. Should a row's maximum lie too far from that, the product runs once more.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ck_jax._fusion.reducers import finite_or_zero
+from ck_jax._ops.loss.pointwise import spread_like
+from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels
+from ck_jax._rules.autodiff import of_active
+
+# How far a row's maximum may lie below and above its shift. Below, terms of e^-57 times the largest
+# are still normal numbers. Above, `x` over the row's sum has 2^43 to spare.
+_BELOW, _ABOVE = 30.0, 45.0
+# A row's factor is at least this share of its label's cotangent, which is stored divided by it.
+_LEAST_SHARE = 2.0**-24
+
+
+def step(
+    chunk: Chunk,
+    cotangents_of: Callable[[Statistics], Cotangents],
+    sums: Sequence[jax.Array | None],
+    active: Sequence[bool],
+) -> tuple[Statistics, list[jax.Array | None]]:
+    """As `Chunk.statistics` and then `Chunk.gradients`, if active leaves vary by class alone."""
+    moving = [True, *active[3:]]
+    shift, (peak, sum_exp, chosen, at_label, matrices) = _in_range(chunk, moving)
+    log_sum = jnp.log(sum_exp / _exp(finite_or_zero(peak) - shift))
+    log_sum = jnp.where(jnp.isfinite(peak), jnp.maximum(log_sum, 0), log_sum)
+    rows = Statistics(peak, log_sum, chosen, jnp.zeros_like(peak))
+
+    of_sum, of_label, _ = (jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows))
+    least = _LEAST_SHARE * of_label
+    share = jnp.where(abs(of_sum) < abs(least), least, of_sum)
+    # Dividing by the largest keeps tiny weights from taking the room that the sums need.
+    unit = jnp.where(jnp.isfinite(share), abs(share), 0).max()
+    factors = jnp.where(share == 0, 0, share / unit / sum_exp)[:, None]
+    own = (of_sum * _exp(chosen - shift) / sum_exp + of_label) / share * sum_exp
+    own = jnp.where(share == 0, 0, own)
+    slopes = _slopes_at_labels(chunk, at_label, moving)
+    of_product, *of_leaves = (
+        _with_labels(matrix, chunk.labels, own * slope)
+        for matrix, slope in zip(matrices, slopes, strict=True)
+    )
+
+    x = (chunk.x * factors).astype(chunk.x.dtype)
+    dx = chunk.run(lambda: chunk.x_gradient(of_product) * factors * unit) if active[0] else None
+    dw = chunk.run(lambda: chunk.w_gradient(x, of_product, sums[1], unit)) if active[1] else None
+    shares = (unit * (matrix * factors).sum(0) for matrix in of_leaves)
+    return rows, [dx, dw, None, *(None if y is None else y + next(shares) for y in sums[3:])]
+
+
+def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
+    """Returns the shifts, and the results of the first product with those."""
+
+    def attempt(shift: jax.Array) -> Any:
+        def reduced() -> Any:
+            product = chunk.product()
+            operands = [product, *(spread_like(leaf, product) for leaf in chunk.leaves)]
+            epilogue = of_active(chunk.head.epilogue, operands, moving)
+            unmasked, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
+            logits = chunk.without_padding(unmasked, -jnp.inf)
+            terms = _exp(logits - shift[:, None])
+            picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
+            matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
+            return logits.max(-1), terms.sum(-1), *picked, matrices
+
+        return chunk.run(reduced)
+
+    def retried(state: Any) -> Any:
+        _, shift, *_ = state
+        peak, *_ = results = attempt(shift)
+        distance = finite_or_zero(peak) - shift
+        return (
+            ((distance < -_BELOW) | (distance > _ABOVE)).any(),
+            finite_or_zero(peak),
+            shift,
+            results,
+        )
+
+    guess = finite_or_zero(_first_logits(chunk) + _BELOW)
+    unwritten = jax.tree.map(lambda y: _unwritten(y, guess), jax.eval_shape(attempt, guess))
+    start = spread_like(True, guess[0]), guess, guess, unwritten
+    return lax.while_loop(lambda state: state[0], retried, start)[2:]
+
+
+def _unwritten(kind: Any, like: jax.Array) -> jax.Array:
+    varying = tuple(sorted(jax.typeof(like).manual_axis_type.varying))
+    array = lax.empty(kind.shape, kind.dtype)
+    return lax.pcast(array, varying, to="varying") if varying else array
+
+
+def _first_logits(chunk: Chunk) -> jax.Array:
+    """Returns a little less than each row's first logit, however that is rounded."""
+    column = chunk.w[0] if chunk.head.spec.transpose_b else chunk.w[:, 0]
+    product = (chunk.x.astype(jnp.float32) * column).sum(-1, keepdims=True)
+    return chunk.head.epilogue(product, *(leaf[:, :1] for leaf in chunk.leaves))[:, 0] - 1
+
+
+def _slopes_at_labels(chunk: Chunk, product: jax.Array, moving: Sequence[bool]) -> list[jax.Array]:
+    """Returns the derivatives of each label's logit, given its element of the `product`."""
+
+    def picked(leaf: jax.Array) -> jax.Array:
+        return jnp.take_along_axis(leaf, chunk.labels[:, None], -1, mode="clip")
+
+    operands = [product[:, None], *map(picked, chunk.leaves)]
+    epilogue = of_active(chunk.head.epilogue, operands, moving)
+    logits, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
+    return [slope[:, 0] for slope in pull(jnp.ones_like(logits))]
+
+
+def _with_labels(matrix: jax.Array, labels: jax.Array, values: jax.Array) -> jax.Array:
+    place = matrix.at[jnp.arange(len(labels)), labels]
+    return place.set(values.astype(matrix.dtype), unique_indices=True, mode="drop")
+
+
+def _exp(x: jax.Array) -> jax.Array:
+    """Takes half the instructions of `exp`, and is exact enough for bfloat16 operands."""
+    return jnp.exp2(x * math.log2(math.e))

@@ -1,0 +1,214 @@
+"""The loops over the chunks: for the statistics, for the gradients, and for both at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.sharding import PartitionSpec
+
+from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.shards import entries
+from ck_jax._internals import zeros_like_aval
+from ck_jax._ops.loss import exponentials
+from ck_jax._ops.loss.chunks import Chunks
+from ck_jax._ops.loss.pointwise import spread_like
+from ck_jax._ops.loss.products import Chunk, Cotangents, Head, Statistics
+from ck_jax._rules.autodiff import Arrays
+from ck_jax._rules.sharding import spans_devices
+
+_ALIGNMENT, _CACHE_LINE = 8, 64  # in elements of 16 bits
+
+Gradients = list[Any]  # one for each argument, in the accumulate type; None if it is not active
+
+
+class Coefficients(NamedTuple):
+    """What a scalar takes of each token's statistics. None stands for zeros."""
+
+    log_sum_exp: jax.Array | None
+    squared_log_sum_exp: jax.Array | None
+    chosen: jax.Array | None
+    total: jax.Array | None
+
+    def cotangents(self, rows: Statistics) -> Cotangents:
+        of_sum, squared = self.log_sum_exp, self.squared_log_sum_exp
+        if squared is not None:
+            slope = 2 * squared * jnp.where(rows.peak == -jnp.inf, 0, rows.log_sum_exp)
+            of_sum = slope if of_sum is None else of_sum + slope
+        return Cotangents(of_sum, self.chosen, self.total)
+
+
+def forward(head: Head, args: Arrays) -> Statistics:
+    """Takes one product."""
+
+    def step(chunk: Chunk, _rows: None, _factors: None, sums: Gradients) -> Any:
+        return chunk.statistics()[0], sums
+
+    return _loop(head, args, [False] * len(args), _bytes(head), step)[0]
+
+
+def backward(
+    head: Head, args: Arrays, active: Sequence[bool], rows: Statistics, cotangents: Cotangents
+) -> Gradients:
+    """Takes three products, since it computes the logits again."""
+
+    def step(chunk: Chunk, rows: Statistics, own: Cotangents, sums: Gradients) -> Any:
+        return None, chunk.gradients(rows, own, sums, active)
+
+    return _loop(head, args, active, _bytes(head), step, rows, cotangents)[1]
+
+
+def forward_and_backward(
+    head: Head, args: Arrays, active: Sequence[bool], coefficients: Coefficients
+) -> tuple[Statistics, Gradients]:
+    """Takes three products in all, since a chunk's cotangents are known with its statistics."""
+
+    def with_stored_logits(args: Arrays, coefficients: Coefficients) -> Any:
+        def step(chunk: Chunk, _: None, own: Coefficients, sums: Gradients) -> Any:
+            rows, stored = chunk.statistics(stores=True)
+            return rows, chunk.gradients(rows, own.cotangents(rows), sums, active, stored)
+
+        stored_bytes = jnp.dtype(head.spec.accumulate).itemsize + _bytes(head)
+        return _loop(head, args, active, stored_bytes, step, factors=coefficients)
+
+    def with_exponentials(args: Arrays, coefficients: Coefficients) -> Any:
+        def step(chunk: Chunk, _: None, own: Coefficients, sums: Gradients) -> Any:
+            return exponentials.step(chunk, own.cotangents, sums, active)
+
+        return _loop(head, args, active, _bytes(head), step, factors=coefficients)
+
+    if not needs_no_pass(head, args, active):
+        return with_stored_logits(args, coefficients)
+    return _unless_transformed(with_exponentials, with_stored_logits)(list(args), coefficients)
+
+
+def needs_no_pass(head: Head, args: Arrays, active: Sequence[bool]) -> bool:
+    """Whether exponentials.py serves this step."""
+    leaves = zip(args[3:], head.by_token[3:], active[3:], strict=True)
+    return (
+        head.spec.multiply == "bfloat16"
+        and not head.has_total
+        and not any(spans_devices(jax.typeof(x)) for x in args)
+        and not any(is_active and (by_token or x.size == 1) for x, by_token, is_active in leaves)
+    )
+
+
+def _unless_transformed(fast: Callable[..., Any], general: Callable[..., Any]) -> Any:
+    """Returns `fast`, for which `general` stands in when it is mapped or differentiated.
+
+    A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
+    """
+    mapped = custom_vmap(fast)
+
+    @mapped.def_vmap
+    def _(size: Any, is_mapped: Any, *args: Any) -> Any:
+        axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(is_mapped))
+        results = jax.vmap(general, axes)(*args)
+        return results, jax.tree.map(lambda _: True, results)
+
+    call = jax.custom_jvp(lambda *args: mapped(*args))
+    call.defjvp(lambda args, tangents: jax.jvp(general, args, tangents))
+    return call
+
+
+def _bytes(head: Head) -> int:
+    return jnp.dtype(head.spec.multiply).itemsize
+
+
+def _loop(
+    head: Head,
+    args: Arrays,
+    active: Sequence[bool],
+    element_bytes: int,
+    step: Callable[[Chunk, Any, Any, Gradients], tuple[Any, Gradients]],
+    rows: Statistics | None = None,
+    factors: Cotangents | Coefficients | None = None,
+) -> tuple[Any, Gradients]:
+    """Runs `step(chunk, its rows, its factors, sums)`, which returns statistics and gradients.
+
+    The gradients of what all tokens share are the next step's `sums`.
+    """
+    x, w, labels, *leaves = args
+    class_axes = [None, 0 if head.spec.transpose_b else 1, None]
+    classes = w.shape[class_axes[1] or 0]
+    class_axes += [None if leaf.shape[-1] == 1 else leaf.ndim - 1 for leaf in leaves]
+    width = _padded_width(head, args, classes)
+    chunks = Chunks.of(x, width, element_bytes)
+    rank = len(chunks.batch) + 2
+
+    labels = jnp.where((labels >= 0) & (labels < classes), labels, width)
+    narrow = [x.astype(head.spec.multiply), w.astype(head.spec.multiply), labels, *leaves]
+    padded = [
+        y if axis is None else _padded(y, axis, width)
+        for y, axis in zip(narrow, class_axes, strict=True)
+    ]
+    cut = [chunks.cut(y) if has else None for y, has in zip(padded, head.by_token, strict=True)]
+    shared = [
+        None if has else lax.expand_dims(y, range(rank - y.ndim))
+        for y, has in zip(padded, head.by_token, strict=True)
+    ]
+    sums = [
+        _zeros(y, cut[0], head.spec.accumulate) if y is not None and is_active else None
+        for y, is_active in zip(shared, active, strict=True)
+    ]
+
+    def body(sums: Gradients, parts: Any) -> Any:
+        x, w, labels, *leaves = _either(parts[0], shared)
+        # A leaf's gradient then has the axes of its sum.
+        leaves = [
+            leaf if total is None else spread_like(leaf, total)
+            for leaf, total in zip(leaves, sums[3:], strict=True)
+        ]
+        rows, gradients = step(Chunk(head, classes, x, w, labels, leaves), *parts[1], sums)
+        own = [g if has else None for g, has in zip(gradients, head.by_token, strict=True)]
+        return [None if has else g for g, has in zip(gradients, head.by_token, strict=True)], (
+            rows,
+            own,
+        )
+
+    # The padding counts for nothing, and has a real token's statistics.
+    given = jax.tree.map(chunks.cut, rows), jax.tree.map(lambda y: chunks.cut(y, 0), factors)
+    sums, stacked = lax.scan(body, sums, (cut, given))
+    rows, own = jax.tree.map(chunks.joined, stacked)
+    totals = [
+        None if g is None else g.sum(range(rank - y.ndim)) for g, y in zip(sums, args, strict=True)
+    ]
+    return rows, [
+        g
+        if g is None or axis is None or width == classes
+        else lax.slice_in_dim(g, 0, classes, axis=axis)
+        for g, axis in zip(_either(own, totals), class_axes, strict=True)
+    ]
+
+
+def _either(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
+    return [b if a is None else a for a, b in zip(first, second, strict=True)]
+
+
+def _padded_width(head: Head, args: Arrays, classes: Any) -> Any:
+    """Matrix units read only aligned rows, so an odd vocabulary would cost each product a copy."""
+    is_odd = isinstance(classes, int) and classes % _ALIGNMENT and head.spec.multiply in HALVES
+    is_large = (
+        has and y.shape[-1] != 1 for y, has in zip(args[3:], head.by_token[3:], strict=True)
+    )
+    if not is_odd or classes == 1 or any(is_large) or spans_devices(jax.typeof(args[1])):
+        return classes
+    return classes + -classes % _CACHE_LINE
+
+
+def _padded(x: jax.Array, axis: int, size: Any) -> jax.Array:
+    """Repeats the first class, on which the epilogue and its derivative are defined."""
+    if x.shape[axis] == size:
+        return x
+    first = lax.slice_in_dim(x, 0, 1, axis=axis)
+    return jnp.concatenate([x, jnp.repeat(first, size - x.shape[axis], axis)], axis)
+
+
+def _zeros(shared: jax.Array, x: jax.Array, dtype: str) -> jax.Array:
+    """Returns the start of each device's own sum for the gradient of `shared`, given all chunks."""
+    aval, batch = jax.typeof(shared), entries(jax.typeof(x))[1:-2]
+    sharding = aval.sharding.update(spec=PartitionSpec(*batch, *entries(aval)[-2:]))
+    shape = (*x.shape[1:-2], *shared.shape[-2:])
+    return zeros_like_aval(aval.update(shape=shape, dtype=jnp.dtype(dtype), sharding=sharding))

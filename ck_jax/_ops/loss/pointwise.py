@@ -1,0 +1,159 @@
+"""Turns an epilogue that was traced on all logits into a function of any chunk of them.
+
+That is possible if it works element by element. What it broadcasts against the logits becomes its
+*leaves*, which are computed once, and cut into chunks along with the tokens if they vary by token.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ck_jax._engine.linearize import with_tangents
+from ck_jax._fusion import steps
+from ck_jax._fusion.shards import entries, resharded
+from ck_jax._fusion.trace import (
+    Function,
+    Step,
+    Value,
+    closed_trace,
+    copies,
+    dependents,
+    free_values,
+    needed,
+    splice,
+)
+from ck_jax._rules.autodiff import is_differentiable
+
+_PLACEMENTS = ("broadcast_in_dim", "pvary", "reshard")  # which `spread_like` stands for
+
+
+@dataclass(frozen=True, eq=False)
+class Pointwise:
+    function: Function  # of the product, and then the leaves
+
+    def __call__(self, product: jax.Array, *leaves: jax.Array) -> jax.Array:
+        pairs = zip(leaves, self.function.inputs[1:], strict=True)
+        own = (spread_like(leaf, product).astype(value.aval.dtype) for leaf, value in pairs)
+        (logits,) = _evaluate(self.function, product, *own)
+        return logits.astype(product.dtype)
+
+
+def separated(function: Function, product: Value) -> tuple[Pointwise, Function] | None:
+    """Returns the one result as a function of `product` and leaves, and the function for those.
+
+    A leaf is a scalar, or has the product's rank. None means that the result is not pointwise.
+    """
+    derived = dependents(function, [product])
+    if function.outputs[0] not in derived or any(step.eqn.effects for step in function.steps):
+        return None
+    inner: list[Step] = []
+    outer: list[Step] = []
+    for step in needed(function.steps, function.outputs):
+        if product in step.outputs:
+            continue
+        if not derived.isdisjoint(step.inputs):
+            if step.outputs[0].shape != product.shape or not _is_resizable(step):
+                return None
+            inner.append(step)
+        elif not _is_large(step.outputs[0], product):
+            outer.append(step)
+        elif step.name == "iota" or (steps.is_broadcast(step) and not _is_resizable(step)):
+            thin, leaves = splice(partial(_unrepeated, step), step.inputs)
+            outer += [*thin, step]
+            inner += copies(step.eqn, leaves, step.outputs)
+        else:
+            inner += [step] * _is_resizable(step)
+            outer.append(step)
+    inner = needed(inner, function.outputs)
+    leaves = [value for value in free_values(inner, ()) if value is not product]
+    outer = needed(outer, leaves)
+    return (
+        Pointwise(Function([product, *leaves], inner, function.outputs)),
+        Function(free_values(outer, leaves), outer, leaves),
+    )
+
+
+def spread_like(x: Any, model: jax.Array) -> jax.Array:
+    """Returns `x` broadcast to the shape of `model`, and sharded and varying as that is."""
+    aval, x = jax.typeof(model), jnp.asarray(x)
+    if missing := aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
+        x = lax.pcast(x, tuple(sorted(missing)), to="varying")
+    if x.shape == aval.shape:
+        return resharded(x, entries(aval))
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return jnp.broadcast_to(x, aval.shape, out_sharding=sharding)
+
+
+def _is_large(value: Value, product: Value) -> bool:
+    """Whether `value` varies both by token and by class."""
+    spans = [size != 1 for size in value.shape]
+    return len(spans) == len(product.shape) and spans[-1] and any(spans[:-1])
+
+
+def _unrepeated(step: Step, *operand: jax.Array) -> list[jax.Array]:
+    """Returns the result of a broadcast or an iota, with size 1 where it only repeats."""
+    shape, params = step.outputs[0].shape, step.eqn.params
+    dims = params["broadcast_dimensions"] if operand else [params["dimension"]]
+    x = operand[0] if operand else lax.iota(params["dtype"], shape[dims[0]])
+    return [lax.expand_dims(x, [axis for axis in range(len(shape)) if axis not in dims])]
+
+
+def _is_resizable(step: Step) -> bool:
+    """Whether the step means the same on operands that are broadcast to any one shape."""
+    rank = len(step.outputs[0].shape)
+    if any(len(value.shape) not in (0, rank) for value in step.inputs):
+        return False
+    if step.name == "custom_jvp_call" and step.body is not None:
+        return all(map(_is_resizable, step.body)) and all(map(_is_resizable, _flat_rule(step)))
+    return steps.is_pointwise(step) or steps.is_broadcast(step)
+
+
+def _rule(call: Step) -> Function:
+    """Returns a custom call's results and their tangents, by its operands and their tangents."""
+    avals = [value.aval for value in call.inputs]
+    active = list(map(is_differentiable, avals))
+    return closed_trace(with_tangents(call, active), *avals, *itertools.compress(avals, active))
+
+
+def _flat_rule(call: Step) -> Sequence[Step]:
+    """A rule usually calls its own function, whose rule need not be checked again."""
+    return [inner for step in _rule(call).steps for inner in step.body or [step]]
+
+
+def _evaluate(function: Function, model: jax.Array, *others: jax.Array) -> list[jax.Array]:
+    def resized(step: Step, *operands: Any) -> Sequence[jax.Array]:
+        operands = tuple(spread_like(x, model) for x in operands)
+        if step.name in _PLACEMENTS:
+            return operands
+        if step.is_custom_call:
+            return _call(step, operands)
+        if step.eqn.params.get("sharding"):
+            step = replace(step, eqn=step.eqn.replace(params={**step.eqn.params, "sharding": None}))
+        return step(*operands)
+
+    resizing = {step: partial(resized, step) for step in function.steps}
+    return [spread_like(y, model) for y in function(model, *others, replacing=resizing)]
+
+
+def _call(step: Step, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Calls a function with a derivative rule, both of which were traced on another shape."""
+    variables = [value for value in step.inputs if value.constant is None]
+
+    @jax.custom_jvp
+    def call(*xs: jax.Array) -> list[jax.Array]:
+        given = (x for x, value in zip(xs, step.inputs, strict=True) if value.constant is None)
+        return _evaluate(Function(variables, step.body or (), step.outputs), *given)
+
+    @call.defjvp
+    def _(xs: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[Any, Any]:
+        moving = itertools.compress(tangents, map(is_differentiable, xs))
+        results = _evaluate(_rule(step), *xs, *moving)
+        return results[: len(step.outputs)], results[len(step.outputs) :]
+
+    return call(*operands)

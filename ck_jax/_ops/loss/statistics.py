@@ -1,0 +1,236 @@
+"""The statistics of each row of `epilogue(x @ w)`, and their derivative.
+
+A cotangent for each token arrives after the forward, so the backward computes the logits again. But
+if the statistics only feed a sum whose coefficients are known, the forward makes its gradients
+while it has each chunk at hand, and the backward only scales those.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ck_jax._backend import Backend
+from ck_jax._fusion.dtypes import is_float
+from ck_jax._fusion.shards import entries, reshape, resharded, without
+from ck_jax._internals import zeros_like_aval
+from ck_jax._ops.loss import passes
+from ck_jax._ops.loss.passes import Coefficients
+from ck_jax._ops.loss.pointwise import Pointwise
+from ck_jax._ops.loss.products import Cotangents, Head, Statistics
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._rules.autodiff import Arrays, Derivative, differentiable, of_active
+
+
+def prepared(
+    spec: GemmSpec,
+    backend: Backend,
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    epilogue: Pointwise,
+    leaves: Sequence[Any],
+    *,
+    has_total: bool,
+) -> tuple[Head, list[jax.Array]]:
+    """Returns a call, and its arguments. The leaves are scalars, or have the logits' rank."""
+    x, w = placed(x, w, spec.transpose_b)
+    of_classes = entries(jax.typeof(w))[0 if spec.transpose_b else 1]
+    by_token = [any(size != 1 for size in jnp.shape(leaf)[:-1]) for leaf in leaves]
+
+    def laid_out(leaf: jax.Array, has_tokens: bool) -> jax.Array:
+        width = leaf.shape[-1] if leaf.ndim else 1
+        along = [*entries(jax.typeof(x))[:-1] * has_tokens, of_classes if width != 1 else None]
+        if not has_tokens:
+            return resharded(reshape(leaf, (width,)), along)
+        leaf = resharded(
+            leaf, [None if n == 1 else e for n, e in zip(leaf.shape, along, strict=True)]
+        )
+        return resharded(jnp.broadcast_to(leaf, (*x.shape[:-1], width)), along)
+
+    # A leaf's gradient is added up in the accumulate type.
+    leaves = [jnp.asarray(leaf) for leaf in leaves]
+    leaves = [y.astype(spec.accumulate) if is_float(y.dtype) else y for y in leaves]
+    head = Head(spec, epilogue, (True, False, True, *by_token), has_total, backend)
+    return head, [x, w, labels, *map(laid_out, leaves, by_token)]
+
+
+def placed(x: jax.Array, w: jax.Array, is_transposed: bool) -> tuple[jax.Array, jax.Array]:
+    """Returns both with whole rows of the contracted axis, and no mesh axis in common."""
+    of_tokens = entries(jax.typeof(x))[:-1]
+    of_classes = entries(jax.typeof(w))[0 if is_transposed else 1]
+    for entry in of_tokens:
+        of_classes = without(of_classes, entry)
+    along = [None, of_classes][:: -1 if is_transposed else 1]
+    return resharded(x, [*of_tokens, None]), resharded(w, along)
+
+
+def per_token(head: Head, args: Arrays) -> Statistics:
+    """Returns the statistics, whose step takes four products."""
+
+    def linearize(args: Arrays, active: Sequence[bool]) -> tuple[Arrays, Arrays, Derivative]:
+        rows = passes.forward(head, args)
+        return rows, [*args, *rows], _Derivative(head, tuple(active))
+
+    op = differentiable(lambda *args: passes.forward(head, args), linearize)
+    return Statistics(*op(*_varying_alike(args)))
+
+
+def for_a_sum(head: Head, args: Arrays, coefficients: Coefficients) -> tuple[Statistics, jax.Array]:
+    """Returns the statistics as constants, and a zero to add to the sum that is made of them.
+
+    That zero has the derivative of the sum, given its `coefficients`. A step takes three products.
+    """
+    count = len(args)
+    given, tree = jax.tree.flatten(coefficients)
+
+    def results(rows: Statistics, given: Arrays) -> list[jax.Array]:
+        # It reads all that its tangent does, so that `vmap` maps both or neither.
+        return [*rows, jnp.where(False, sum([*rows, *given]), 0).sum()]
+
+    def linearize(arrays: Arrays, active: Sequence[bool]) -> tuple[Arrays, Arrays, Derivative]:
+        args, own = arrays[:count], jax.tree.unflatten(tree, arrays[count:])
+        if any(active[:count]):
+            rows, gradients = passes.forward_and_backward(head, args, active[:count], own)
+        else:
+            rows, gradients = passes.forward(head, args), []
+        cotangents, kinds = jax.tree.flatten(own.cotangents(rows))
+        residuals = [*args, *rows, *cotangents, *jax.tree.leaves(gradients)]
+        return results(rows, arrays[count:]), residuals, _Derivative(head, tuple(active), kinds)
+
+    def forward(*arrays: jax.Array) -> Arrays:
+        return results(passes.forward(head, arrays[:count]), arrays[count:])
+
+    given = [resharded(y, entries(jax.typeof(args[0]))[:-1]) for y in given]
+    *rows, zero = differentiable(forward, linearize)(*_varying_alike([*args, *given]))
+    return Statistics(*rows), zero
+
+
+def _varying_alike(arrays: Arrays) -> list[jax.Array]:
+    """Under `shard_map`, JAX then adds up the gradient of a shared array, and does so once."""
+    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    missing = (tuple(sorted(frozenset().union(*own) - names)) for names in own)
+    return [
+        lax.pcast(x, names, to="varying") if names else x
+        for x, names in zip(arrays, missing, strict=True)
+    ]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Derivative(Derivative):
+    """Its residuals are the arguments and the statistics.
+
+    For a sum, the statistics' cotangents and the arguments' gradients follow.
+    """
+
+    head: Head
+    active: tuple[bool, ...]  # for a sum, of the coefficients too, which contribute nothing
+    kinds: Any = None  # for a sum, the structure of its `Cotangents`
+    mapped: tuple[Sequence[bool], ...] = ()  # for each `vmap` from the outermost, which inputs
+
+    def reached_from(self, marked: Sequence[bool]) -> Sequence[bool]:
+        moves = any(marked) and any(self._active_arguments)
+        if self.kinds is None:
+            return [False, moves, moves, moves and self.head.has_total]
+        return [False] * len(Statistics._fields) + [moves]
+
+    def batched(self, axis: Any, has_axis: Sequence[bool]) -> Derivative:
+        return replace(self, mapped=(has_axis, *self.mapped))
+
+    def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
+        if self.mapped:
+            inner, has_axis = replace(self, mapped=self.mapped[1:]), self.mapped[0]
+            arrays, count = [*residuals, *tangents], len(residuals)
+            push = of_active(lambda *xs: inner.push(xs[:count], xs[count:]), arrays, has_axis)
+            axes = [0 if has else None for has in self.reached_from(has_axis)]
+            return jax.vmap(push, out_axes=axes)(*itertools.compress(arrays, has_axis))
+        args, rows, cotangents, _ = self._parts(residuals)
+        head, active = replace(self.head, backend=Backend("xla")), self._active_arguments
+        forward = of_active(lambda *xs: passes.forward(head, xs), args, active)
+        moving = [*itertools.compress(args, active)]
+        pushed = jax.jvp(forward, moving, list(tangents[: len(moving)]))[1]
+        zero = zeros_like_aval(jax.typeof(rows.peak))
+        if cotangents is None:
+            return [zero, pushed.log_sum, pushed.chosen, pushed.total if head.has_total else zero]
+        pairs = zip(cotangents, pushed[1:], strict=True)
+        terms = (jnp.where(c == 0, 0, c * t).sum() for c, t in pairs if c is not None)
+        return [*[zero] * len(rows), sum(terms)]
+
+    def pull(self, residuals: Arrays, cotangents: Sequence[Any]) -> Arrays:
+        args, _, own, early = self._parts(residuals)
+        if own is not None and not self.mapped:
+            gradients = [cotangents[-1] * g for g in early]
+        else:
+            gradients = self._computed_again(residuals, cotangents)
+        wanted = itertools.compress(args, self.active)
+        rounded = [g.astype(x.dtype) for g, x in zip(gradients, wanted, strict=True)]
+        return [*rounded, *[None] * (sum(self.active) - len(rounded))]  # type: ignore[list-item]
+
+    def _computed_again(self, residuals: Arrays, cotangents: Sequence[Any]) -> list[jax.Array]:
+        """Under `vmap`, gradients from the forward would be one for each member, and go unused."""
+        head, active, depth = self.head, self._active_arguments, len(self.mapped)
+        absent = [
+            [k for k, has in enumerate(own) if not has] for own in zip(*self.mapped, strict=True)
+        ]
+        absent = absent or [[]] * (len(residuals) + sum(self.active))
+        args, rows, own, _ = self._parts([*map(lax.expand_dims, residuals, absent)])
+        given = Cotangents(*cotangents[1:4])
+        if own is not None:
+            scale = lax.expand_dims(cotangents[-1], range(depth, rows.peak.ndim))
+            given = jax.tree.map(lambda c: c * scale, own)
+        of_tangents = absent[len(residuals) :]
+        # Where the members share the weights, they are only more tokens.
+        shared = [k for k, has in enumerate(head.by_token) if not has]
+        of_shared = (
+            axes
+            for k, axes in zip(
+                itertools.compress(itertools.count(), active), of_tangents, strict=False
+            )
+            if k in shared
+        )
+        joins = all(len(axes) == depth for axes in (*(absent[k] for k in shared), *of_shared))
+
+        def backward(args: Arrays, rows: Statistics, given: Cotangents) -> list[jax.Array]:
+            return jax.tree.leaves(passes.backward(head, args, active, rows, given))
+
+        model = jax.tree.leaves(given)[0]
+        members = model.shape[:depth]
+
+        def of_all(x: jax.Array) -> jax.Array:
+            along = [*entries(jax.typeof(model))[:depth], *entries(jax.typeof(x))[depth:]]
+            return resharded(jnp.broadcast_to(x, (*members, *x.shape[depth:])), along)
+
+        args = [
+            lax.squeeze(x, range(depth)) if joins and k in shared else of_all(x)
+            for k, x in enumerate(args)
+        ]
+        run: Callable[..., list[jax.Array]] = backward
+        for _ in range(0 if joins else depth):
+            run = jax.vmap(run)
+        gradients = run(args, *jax.tree.map(of_all, (rows, given)))
+        has_members = (not joins or has for has in itertools.compress(head.by_token, active))
+        return [
+            g.sum(axes) if has else g
+            for g, axes, has in zip(gradients, of_tangents, has_members, strict=False)
+        ]
+
+    @property
+    def _active_arguments(self) -> Sequence[bool]:
+        return self.active[: len(self.head.by_token)]
+
+    def _parts(self, residuals: Arrays) -> tuple[Arrays, Statistics, Cotangents | None, Arrays]:
+        rest = iter(residuals)
+        args = [next(rest) for _ in self.head.by_token]
+        rows = Statistics(*(next(rest) for _ in Statistics._fields))
+        if self.kinds is None:
+            return args, rows, None, []
+        return (
+            args,
+            rows,
+            self.kinds.unflatten(itertools.islice(rest, self.kinds.num_leaves)),
+            [*rest],
+        )
