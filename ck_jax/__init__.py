@@ -7,6 +7,8 @@ from ck_jax._fuse.api import fuse
 from ck_jax._fuse.compare import compare
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
+from ck_jax._ops.experts.grouped import grouped_gemm
+from ck_jax._ops.experts.moe import moe
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
 from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
 from ck_jax._ops.quantize import quantize
@@ -38,9 +40,11 @@ __all__ = [
     "gemm",
     "gemms_saveable",
     "group_norm",
+    "grouped_gemm",
     "image_to_column",
     "layer_norm",
     "mlp",
+    "moe",
     "quantize",
     "rms_norm",
     "saturate_cast",

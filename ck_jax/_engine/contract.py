@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.sharding import PartitionSpec
 
-from ck_jax._engine import placement, plain
+from ck_jax._engine import grouping, placement, plain
 from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.plain import Sides
 from ck_jax._fusion import markers
@@ -103,9 +103,12 @@ def _jvp(
         spec = replace(spec, multiply="float32", tf32=options["wide"] == "tf32")
 
     single = replace(spec, gating=None, epilogue=identity(spec.accumulate))
+    fixed, moving = spec.by_role(factors), spec.by_role(tangents)
 
-    def pushed(spec: GemmSpec, sides: Sides, *factors: Any) -> list[jax.Array]:
-        given = [x for x in factors if x is not None]
+    def pushed(spec: GemmSpec, side: str, *factors: Any) -> list[jax.Array]:
+        given = [x for x in (*factors, *(fixed.routing or ())) if x is not None]
+        spec, given = grouping.for_tangent(spec, side, given)
+        sides = unrounded._replace(**{side: True})
         if spec.gating != "halves" or spans_devices(aval):
             return contract_p.bind(*given, spec=spec, aval=aval, unrounded=sides)
         # The backward then joins the cotangents, and takes one GEMM for each gradient.
@@ -113,19 +116,18 @@ def _jvp(
         (packed,) = contract_p.bind(*given, spec=single, aval=whole, unrounded=sides)
         return jnp.split(packed, 2, -1)
 
-    fixed, moving = spec.by_role(factors), spec.by_role(tangents)
     terms: list[list[jax.Array]] = [[] for _ in results]
     for index, b in enumerate(moving.b):
         if not isinstance(b, Zero):
             own = single if spec.gating == "pair" else spec
-            by_b = pushed(own, unrounded._replace(b=True), fixed.a, b, fixed.a_scale)
+            by_b = pushed(own, "b", fixed.a, b, fixed.a_scale)
             for own_terms, term in zip(terms[index:], by_b, strict=False):
                 own_terms.append(term)
     if not isinstance(moving.a, Zero):
         # A gate's shares in the gradient of `a` may lie beyond float16 where their sum does not.
         widens = spec.gating and moving.a.dtype == jnp.float16
         a = moving.a.astype(spec.accumulate) if widens else moving.a
-        by_a = pushed(spec, unrounded._replace(a=True), a, *fixed.b, *fixed.b_scales)
+        by_a = pushed(spec, "a", a, *fixed.b, *fixed.b_scales)
         terms = [[term, *others] for term, others in zip(by_a, terms, strict=True)]
     return results, [sum(t[1:], t[0]) if t else Zero(aval.to_tangent_aval()) for t in terms]
 
@@ -143,8 +145,10 @@ def _transpose(cotangents: Any, *factors: Any, spec: GemmSpec, aval: Any, unroun
 
 def _a_gradient(spec: GemmSpec, factors: Any, cotangents: Any, b_is_unrounded: bool) -> jax.Array:
     """Adds up the accumulators' shares, each a GEMM that takes in the shares before it."""
-    target, matrices, (m, n, k) = factors[0].aval, list(spec.by_role(factors).b), spec.merged
+    target, roles, (m, n, k) = factors[0].aval, spec.by_role(factors), spec.merged
+    matrices = list(roles.b)
     backward = _backward_spec(spec, matrices[0], False, not spec.transpose_b, Merged(m, k, n))
+    backward, routing = grouping.gradient_routing(spec, backward, "a", roles.routing)
     if spec.b_scale_block:  # the scales vary along N, which is contracted now
         matrices = [
             plain.right(spec, factors, k).astype(backward.multiply) for k in range(len(matrices))
@@ -155,7 +159,7 @@ def _a_gradient(spec: GemmSpec, factors: Any, cotangents: Any, b_is_unrounded: b
 
     def share(c: jax.Array, b: jax.Array) -> jax.Array:
         sides = Sides(True, b_is_unrounded)
-        return _gradient(backward, c, b, sides, spec.transpose_a, target, jax.typeof(c))
+        return _gradient(backward, c, b, sides, spec.transpose_a, target, jax.typeof(c), routing)
 
     given = [(c, b) for c, b in zip(cotangents, matrices, strict=True) if type(c) is not Zero]
     total = share(*given[0])
@@ -170,12 +174,15 @@ def _a_gradient(spec: GemmSpec, factors: Any, cotangents: Any, b_is_unrounded: b
 def _b_gradient(spec: GemmSpec, factors: Any, cotangents: Any, a_is_unrounded: bool) -> jax.Array:
     a, target, (m, n, k) = factors[0], factors[1].aval, spec.merged
     backward = _backward_spec(spec, a, not spec.transpose_a, False, Merged(k, n, m))
+    backward, routing = grouping.gradient_routing(
+        spec, backward, "b", spec.by_role(factors).routing
+    )
     if spec.a_scale_block:
         a = plain.left(spec, factors).astype(backward.multiply)
 
     def gradient(c: jax.Array, aval: Any) -> jax.Array:
         sides = Sides(a_is_unrounded, True)
-        total = _gradient(backward, a, c, sides, spec.transpose_b, aval, jax.typeof(c))
+        total = _gradient(backward, a, c, sides, spec.transpose_b, aval, jax.typeof(c), routing)
         return total.astype(aval.dtype)
 
     if spec.gating != "halves":
@@ -217,14 +224,16 @@ def _gradient(
     transposed: bool,
     target: Any,
     cotangent: Any,
+    routing: Sequence[jax.Array] = (),
 ) -> jax.Array:
     """Returns `a @ b` or its transpose, summed over the batch axes that `target` lacks."""
     if transposed:
         a, b, unrounded = b, a, Sides(*unrounded[::-1])
         spec = replace(spec, transpose_a=not spec.transpose_b, transpose_b=not spec.transpose_a)
         spec = replace(spec, merged=spec.merged._replace(m=spec.merged.n, n=spec.merged.m))
-    batch, count = range(a.ndim - 2), 0
-    if spec.transpose_a and not spec.transpose_b:
+        spec = replace(spec, gathers=spec.gathers and ("a" if spec.gathers == "b" else "b"))
+    batch, count = range(a.ndim - 2 - bool(spec.ragged)), 0
+    if spec.transpose_a and not (spec.transpose_b or spec.ragged):
         # Both are stored with the contracted axis first, so the axes before it can join it.
         shared = (target.shape[d] == 1 and a.shape[d] == b.shape[d] for d in reversed(batch))
         count = len(list(itertools.takewhile(bool, shared)))
@@ -233,7 +242,11 @@ def _gradient(
         for d in batch[: len(batch) - count]
         if target.shape[d] == 1 and (a.shape[d], b.shape[d]) != (1, 1)
     ]
-    if spans_devices(cotangent) and any(a.shape[d] == b.shape[d] for d in summed):
+    if (
+        spans_devices(cotangent)
+        and not spec.ragged
+        and any(a.shape[d] == b.shape[d] for d in summed)
+    ):
         # Devices would send every term of that sum. Copying the matrices lets K take it in.
         order = sorted(batch, key=lambda d: target.shape[d] == 1 and a.shape[d] == b.shape[d])
         a, b = a if spec.transpose_a else a.mT, b.mT if spec.transpose_b else b
@@ -242,7 +255,8 @@ def _gradient(
         product = _gradient(spec, a.transpose(order), b.transpose(order), unrounded, False, *avals)
         return jnp.moveaxis(product, range(a.ndim), order)
     sharding = placement.before_sum(target, summed, cotangent)
-    (product,) = contract(replace(spec, contracted_batch=count), [a, b], sharding, unrounded)
+    spec = replace(spec, contracted_batch=count)
+    (product,) = contract(spec, [a, b, *routing], sharding, unrounded)
     return placement.summed_into(target, product, summed)
 
 

@@ -90,7 +90,8 @@ class _Rewriter:
         spec, unrounded = step.eqn.params["spec"], step.eqn.params["unrounded"]
         contracted = range(-2 - spec.contracted_batch, -2)
         matrices = [
-            self._cotangent(spec, value, (*contracted, k_axis))
+            # A grouped product's matrices and its result have different rows.
+            self._cotangent(spec, value, (-3, -2, -1) if spec.ragged else (*contracted, k_axis))
             if is_cotangent
             else self._rounded(spec, value)
             if value in self.computed

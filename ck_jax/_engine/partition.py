@@ -129,6 +129,8 @@ class _Partitioner:
         total = self._sole_reader(terms)
         if total is None or total.name != "add" or set(total.inputs) != set(terms):
             return False
+        if first.eqn.params["spec"].ragged:
+            return False
         cast = self._sole_reader(total.outputs)
         rounds = cast and cast.name == "convert_element_type" and cast.outputs[0].dtype != "float16"
         tail = [total, cast] if cast and rounds else [total]

@@ -11,6 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
+from ck_jax._engine import grouping
 from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered, reshape
@@ -51,7 +52,7 @@ def products(
     roles = spec.by_role(factors)
     a = roles.a if unrounded.a else left(spec, factors)
     bs = roles.b if unrounded.b else [right(spec, factors, k) for k in range(len(roles.b))]
-    return _unpacked(spec, [_matmul(spec, a, b, out_sharding) for b in bs])
+    return _unpacked(spec, [_product(spec, factors, a, b, out_sharding) for b in bs])
 
 
 def narrowed(spec: GemmSpec, factors: Factors) -> list[jax.Array]:
@@ -73,6 +74,15 @@ def narrowest(spec: GemmSpec, dtypes: Sequence[str]) -> list[str]:
     """The types that `narrowed` gives operands of `dtypes`."""
     matrices = 1 + len(spec.by_role(dtypes).b)
     return [spec.multiply if k < matrices and narrows(spec, t) else t for k, t in enumerate(dtypes)]
+
+
+def copies_type(spec: GemmSpec) -> str:
+    """The type in which a call that scatters stores its grouped rows.
+
+    They may lie beyond float16 where their sum does not.
+    """
+    types = {spec.multiply, *(result.dtype for result in spec.epilogue.results)}
+    return "bfloat16" if types == {"bfloat16"} else spec.accumulate
 
 
 def left(spec: GemmSpec, factors: Factors) -> jax.Array:
@@ -117,7 +127,7 @@ def _(spec: GemmSpec, out_sharding: Any, factors: Factors, moving: Factors) -> t
     for index, b in enumerate(moved.b):
         pairs = [] if a is None else [(a, right(spec, factors, index))]
         pairs += [] if b is None else [(left(spec, factors), b)]
-        terms = [_matmul(spec, *pair, out_sharding) for pair in pairs]
+        terms = [_product(spec, factors, *pair, out_sharding) for pair in pairs]
         pushed.append(sum(terms[1:], terms[0]) if terms else jnp.zeros_like(results[index]))
     return results, _unpacked(spec, pushed)
 
@@ -131,8 +141,17 @@ def _unpacked(spec: GemmSpec, products: list[Any]) -> list[Any]:
     return list(jnp.split(products[0], 2, axis=-1)) if spec.gating == "halves" else products
 
 
+def _product(
+    spec: GemmSpec, factors: Factors, a: jax.Array, b: jax.Array, out_sharding: Any
+) -> jax.Array:
+    """The product of `a` and `b`, which take the place of the matrices among `factors`."""
+    if routing := spec.by_role(factors).routing:
+        return grouping.product(spec, _matmul, a, b, routing, out_sharding)
+    return _matmul(spec, a, b, out_sharding)
+
+
 def _matmul(
-    spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: NamedSharding | None
+    spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: NamedSharding | None = None
 ) -> jax.Array:
     """The product of two matrices as they are stored.
 

@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from ck_jax._engine import plain
+from ck_jax._engine import grouping, plain
 from ck_jax._engine.operations.rows import Elementwise
 from ck_jax._fusion.commuting import on_rounded_product
 from ck_jax._fusion.dtypes import accumulate_type
@@ -19,7 +20,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.permuted import with_permutations
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
-from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.gemm.spec import GemmSpec, Routing
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Shape, Signature, Stages
 from ck_jax._rules.sharding import spans_devices
@@ -49,37 +50,48 @@ class Gemm(Operation):
             f"k{index}" if self._is_bare() and not is_ragged else None
             for index in range(spec.contracted_batch + 1)
         )
+        # Any grouped row may come from, or go to, any row of a token.
+        m_label = None if spec.scatters else "m"
+        grouped_label = k_label if spec.ragged == "k" else m_label
 
         def labels(shape: Shape, row: Hashable, column: Hashable, swap: bool = False) -> Labels:
             last = (column, row) if swap else (row, column)
-            names = (*(f"batch{axis}" for axis in outer), *inner, *last)
+            batch = [f"batch{axis}" for axis in outer]
+            names = (*batch[:-1], None, *last) if spec.ragged else (*batch, *inner, *last)
             return tuple(None if d == 1 else name for d, name in zip(shape, names, strict=True))
 
         def of_epilogue(shape: Shape, maps: Maps, gathered: int | None = None) -> Labels:
             whole = {gathered, *(m.axes[0] for m in maps if not m.is_divided)}
             spanned = (1 if axis in whole else d for axis, d in enumerate(shape, -len(shape)))
-            return labels(tuple(spanned), "m", n_label)
+            return labels(tuple(spanned), m_label, n_label)
 
         def result_type(result: Result) -> ResultType:
             rank = len(space)
             shape = tuple(1 if i - rank in result.collapsed else d for i, d in enumerate(space))
             shape = mapped_shape(shape, result.maps)
-            summed = {labels(space, "m", n_label)[axis] for axis in result.summed}
+            summed = {labels(space, m_label, n_label)[axis] for axis in result.summed}
             summed |= {*inner, k_label}
             own = of_epilogue(shape, result.maps)
             return ResultType(shape, result.dtype, own, frozenset(summed - {None}), result.reducer)
 
         def left(shape: Shape) -> Labels:
-            return labels(shape, "m", k_label, spec.transpose_a)
+            return whole_rows("a", labels(shape, m_label, k_label, spec.transpose_a))
 
         def right(shape: Shape) -> Labels:
-            return labels(shape, k_label, n_label, spec.transpose_b)
+            return whole_rows("b", labels(shape, k_label, n_label, spec.transpose_b))
+
+        def whole_rows(side: str, own: Labels) -> Labels:
+            return (*own[:-2], None, own[-1]) if spec.gathers == side else own
+
+        def routing(name: str, shape: Shape) -> Labels:
+            return labels(shape, None if name == "slots" else grouped_label, None)
 
         operands = (
             left(roles.a),
             *map(right, roles.b),
             *([left(roles.a_scale)] if roles.a_scale else []),
             *map(right, roles.b_scales),
+            *(routing(*x) for x in zip(Routing._fields, roles.routing or (), strict=False) if x[1]),
             *(
                 of_epilogue(shape, program.maps_of(k), program.gathered.get(k))
                 for k, shape in enumerate(roles.epilogue, spec.accumulators)
@@ -100,15 +112,24 @@ class Gemm(Operation):
         return {node.dtype for node in self.spec.epilogue.nodes}
 
     def counts_positions(self) -> bool:
-        return any(node.op == "index" for node in self.spec.epilogue.nodes)
+        return self._lacks_positions() or any(n.op == "index" for n in self.spec.epilogue.nodes)
 
     def reading_positions(self, operands: Sequence[jax.Array]) -> tuple["Gemm", list[jax.Array]]:
         program, nodes = self.spec.epilogue.reading_in_place_of("index")
         space = self.spec.accumulator_shape([x.shape for x in operands])
         vectors = [positions(node.param, space) for node in nodes]
-        return Gemm(replace(self.spec, epilogue=program)), [*operands, *vectors]
+        spec, operands = replace(self.spec, epilogue=program), [*operands, *vectors]
+        if self._lacks_positions():
+            a, routing = operands[0], spec.by_role(operands).routing
+            count = (a if routing is None or routing.rows is None else routing.rows).shape[-2]
+            rows = lax.broadcasted_iota(jnp.int32, (*[1] * (a.ndim - 2), count, 1), a.ndim - 2)
+            operands.insert(spec.factor_count, rows)
+            spec = replace(spec, has_positions=True)
+        return Gemm(spec), operands
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        if self.spec.has_positions:
+            return self._on_own_rows(lambda operation, xs: operation.reference(*xs), operands)
         spec, narrow = self.spec, self.spec.multiply
         is_on_mesh = any(spans_devices(jax.typeof(x)) for x in operands)
         may_round = narrow in ("float16", "bfloat16") and (
@@ -200,7 +221,35 @@ class Gemm(Operation):
             matrices = [x.reshape(self._merged(x.shape)) for x in operands[:2]]
             return run(Gemm(replace(self.spec, contracted_batch=0)), [*matrices, *operands[2:]])
 
+        if self.spec.ragged:
+            own = self._on_own_rows if self.spec.has_positions else None
+            return self._scattering if self.spec.scatters else own
         return merged if self.spec.contracted_batch else None
+
+    def _lacks_positions(self) -> bool:
+        """Whether a device with some of the grouped rows could not tell their groups."""
+        return bool(self.spec.ragged) and not (self.spec.has_positions or self.spec.scatters)
+
+    def _on_own_rows(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Runs the call with the groups cut down to the rows that this device has."""
+        roles, arrays = self.spec.by_role(range(len(operands))), list(operands)
+        assert roles.routing and roles.routing.positions
+        sizes, positions = roles.routing.group_sizes, arrays.pop(roles.routing.positions)
+        arrays[sizes] = grouping.sizes_within(arrays[sizes], positions)
+        return run(Gemm(replace(self.spec, has_positions=False)), arrays)
+
+    def _scattering(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """Stores the grouped rows. XLA then adds them up and runs the epilogue, in one pass."""
+        spec, count = self.spec, self.spec.factor_count
+        *factors, _, slots = operands[:count]
+        dtype = plain.copies_type(spec)
+        stores = tuple(Result(k, dtype) for k in range(spec.accumulators))
+        bare = replace(identity(spec.accumulate, spec.accumulators), results=stores)
+        product = replace(spec, epilogue=bare, scatters=False, has_slots=False, in_place=None)
+        totals = [
+            grouping.scattered(y, slots, spec.accumulate) for y in run(Gemm(product), factors)
+        ]
+        return interpret(spec.epilogue, *totals, *operands[count:])
 
     def _merged(self, shape: Shape) -> Shape:
         """A matrix's shape once the contracted batch axes are part of K, and have size 1."""

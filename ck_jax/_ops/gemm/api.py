@@ -2,19 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from ck_jax import _backend
 from ck_jax._fusion.dtypes import bits, is_float
-from ck_jax._ops import arguments, rounding
-from ck_jax._ops.gemm.layer import layer, run
+from ck_jax._ops import arguments
+from ck_jax._ops.gemm.layer import after_activation, check_activation, checked_function, layer, run
 from ck_jax._ops.gemm.operands import Product, product
-from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.staging import staged
 
 
@@ -76,7 +72,7 @@ def gemm(
             split_k=split_k,
             deterministic=arguments.flag(deterministic, "deterministic"),
         )
-        fn = _checked_function(epilogue, "epilogue", b)
+        fn = checked_function(epilogue, "epilogue", b)
         return layer(summed_in(sum_dtype, bare), backend, fn, out_dtype, add_to, out_sharding)
 
     return run(layers, backend)
@@ -112,9 +108,7 @@ def mlp(
     The other arguments are those of `gemm`, for the second product; `dtype`, `precision` and
     `sum_dtype` hold for both.
     """
-    if not callable(activation):
-        raise TypeError(f"activation must be a function, but is a {type(activation).__name__}.")
-    _checked_function(activation, "activation", w_in)
+    check_activation(activation, w_in)
     transpose_w = arguments.flag(transpose_w, "transpose_w")
     backend = _backend.current()
 
@@ -124,10 +118,10 @@ def mlp(
 
     def layers() -> Any:
         first = times(x, w_in, ("x", "w_in"))
-        wide = layer(first, backend, partial(_hidden, activation), _hidden_dtype(first))
-        hidden = rounding.round_results(wide, None, first.out_dtype)
-        second = _rounding_itself(times(hidden, w_out, ("the hidden layer", "w_out")), wide)
-        fn = _checked_function(epilogue, "epilogue", w_out)
+        second = after_activation(
+            first, activation, backend, lambda h: times(h, w_out, ("the hidden layer", "w_out"))
+        )
+        fn = checked_function(epilogue, "epilogue", w_out)
         return layer(second, backend, fn, out_dtype, add_to, out_sharding)
 
     return run(layers, backend)
@@ -145,34 +139,6 @@ def summed_in(sum_dtype: Any, bare: Product) -> Product:
     if overflows or not is_float(accumulate) or bits(name) >= bits(accumulate):
         return bare
     return replace(bare, spec=replace(bare.spec, sum_dtype=name))
-
-
-def _hidden_dtype(first: Product) -> Any:
-    """The `out_dtype` of the hidden layer. A float16 one is rounded by the second product."""
-    return jnp.float32 if first.out_dtype == jnp.float16 else None
-
-
-def _rounding_itself(second: Product, hidden: Any) -> Product:
-    """`second` on the unrounded `hidden` layer, whose gradient may lie beyond float16."""
-    rounded, *others = second.factors
-    if isinstance(hidden, Quantized) or not second.spec.multiply == rounded.dtype == "float16":
-        return second
-    factors = [lax.expand_dims(hidden, range(rounded.ndim - hidden.ndim)), *others]
-    return replace(second, factors=factors)
-
-
-def _checked_function(value: Any, name: str, weights: Any) -> Callable[..., Any] | None:
-    fn = arguments.function(value, name)
-    if fn is not None and isinstance(weights, tuple) and len(weights) == 2:
-        arguments.check_takes_pair(fn, name)
-    return fn
-
-
-def _hidden(activation: Callable[..., Any], *accumulators: jax.Array) -> Any:
-    hidden = activation(*accumulators)
-    if isinstance(hidden, Quantized):
-        return hidden
-    return arguments.array(hidden, "The activation's result")
 
 
 gemms_saveable = jax.checkpoint_policies.dots_saveable

@@ -1,6 +1,7 @@
 """A product with its epilogue and its rounding: the specification of `ck.gemm`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from ck_jax._fusion.shards import following
 from ck_jax._fusion.trace import trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.gemm.operands import Product
+from ck_jax._ops.quantized import Quantized
 from ck_jax._rules.sharding import defers_sums
 
 
@@ -46,9 +48,46 @@ def layer(
     seen = list(map(_scaled, accumulators, product.scales))
     y = _apply(epilogue, [lax.squeeze(x, product.vector_axes) for x in seen])
     if addend is not None:
-        return _added(y, addend, out_dtype)
+        return added(y, addend, out_dtype)
     integer_op = not is_float(seen[0].dtype)
     return rounding.round_results(y, out_dtype, product.out_dtype, integer_op=integer_op)
+
+
+def after_activation(
+    first: Product,
+    activation: Callable[..., Any],
+    backend: Backend,
+    times_weights: Callable[[Any], Product],
+) -> Product:
+    """Returns the second product of an MLP, which `times_weights` makes of the hidden layer."""
+
+    def checked(*accumulators: jax.Array) -> Any:
+        hidden = activation(*accumulators)
+        is_quantized = isinstance(hidden, Quantized)
+        return hidden if is_quantized else arguments.array(hidden, "The activation's result")
+
+    # The second product rounds a float16 layer itself, whose gradient may lie beyond float16.
+    wide = layer(first, backend, checked, jnp.float32 if first.out_dtype == jnp.float16 else None)
+    second = times_weights(rounding.round_results(wide, None, first.out_dtype))
+    rounded, *others = second.factors
+    if isinstance(wide, Quantized) or not second.spec.multiply == rounded.dtype == "float16":
+        return second
+    return replace(
+        second, factors=[lax.expand_dims(wide, range(rounded.ndim - wide.ndim)), *others]
+    )
+
+
+def check_activation(activation: Any, weights: Any) -> None:
+    if not callable(activation):
+        raise TypeError(f"activation must be a function, but is a {type(activation).__name__}.")
+    checked_function(activation, "activation", weights)
+
+
+def checked_function(value: Any, name: str, weights: Any) -> Callable[..., Any] | None:
+    fn = arguments.function(value, name)
+    if fn is not None and isinstance(weights, tuple) and len(weights) == 2:
+        arguments.check_takes_pair(fn, name)
+    return fn
 
 
 def _has_kernel(product: Product, sharding: NamedSharding | None, backend: Backend) -> bool:
@@ -93,7 +132,7 @@ def _apply(epilogue: Callable[..., Any] | None, products: Sequence[jax.Array]) -
         raise
 
 
-def _added(y: Any, c: jax.Array, out_dtype: Any) -> jax.Array:
+def added(y: Any, c: jax.Array, out_dtype: Any) -> jax.Array:
     """`c + y`, rounded once to the dtype of `c`."""
     y = arguments.array(y, "With add_to, the result")
     if y.shape != c.shape:

@@ -8,6 +8,7 @@ from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._fusion.program import identity
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.epilogue import epilogue_members
+from ck_jax._plan.gemm.groups import row_tiles
 from ck_jax._plan.gemm.members import Members, matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
@@ -32,6 +33,7 @@ class StoreTile(NamedTuple):
     rows: int  # that one partial result of a reduction covers
     columns: int  # likewise
     holds_partners: bool = True
+    parts: int = 1  # of these that lie above one another in a tile of the scheduler
 
 
 def block_tile(
@@ -79,8 +81,13 @@ def assemble(
     for i, result in enumerate(program.results):
         if result.summed:
             reduced_axes[i] = problem.reduced_axis(i)
-            rows, columns = (tile.rows, 1) if reduced_axes[i] == -2 else (1, tile.columns)
-            sizes = (*problem.batch, ceil_div(problem.m, rows), ceil_div(problem.n, columns))
+            if reduced_axes[i] == -1:
+                sizes = (*problem.batch, problem.m, ceil_div(problem.n, tile.columns))
+            elif is_fused and problem.spec.ragged == "m":
+                rows = row_tiles(problem, tile.rows * tile.parts) * tile.parts
+                sizes = (*problem.batch, rows, problem.n)
+            else:
+                sizes = (*problem.batch, ceil_div(problem.m, tile.rows), problem.n)
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate(sizes, wide)
             unused = problem.first_scratch + len(scratch)

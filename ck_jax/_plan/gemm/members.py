@@ -89,7 +89,7 @@ def factor_members(problem: GemmProblem, *, any_shape: bool = False) -> Members:
     return (
         Members(arguments={"k": problem.k}, constants=layout)
         | matrix_members("a", "A", [problem.a], any_shape=any_shape)
-        | matrix_members("b", "B", problem.b, any_shape=any_shape)
+        | matrix_members("b", "B", problem.b, any_shape=any_shape, grouped=_has_group_axis(problem))
     )
 
 
@@ -102,8 +102,13 @@ def scale_members(problem: GemmProblem) -> Members:
     if problem.a_scale:
         members |= matrix_members("a_scale", "AScale", [problem.a_scale], broadcasts=True)
     if problem.b_scales:
-        members |= matrix_members("b_scale", "BScale", problem.b_scales, broadcasts=True)
+        options = {"broadcasts": True, "grouped": _has_group_axis(problem)}
+        members |= matrix_members("b_scale", "BScale", problem.b_scales, **options)
     return members
+
+
+def _has_group_axis(problem: GemmProblem) -> bool:
+    return problem.spec.ragged == "m"
 
 
 def matrix_members(
@@ -114,8 +119,12 @@ def matrix_members(
     writable: bool = False,
     broadcasts: bool = False,
     any_shape: bool = False,
+    grouped: bool = False,
 ) -> Members:
-    """The type `alias`, and the method `name(batch, which = 0)` that gives one of `matrices`."""
+    """The type `alias`, and the method `name(batch, which = 0)` that gives one of `matrices`.
+
+    If they are `grouped`, it also takes the group: the position along their last batch axis.
+    """
     first, last = matrices[0], matrices[-1]
     arguments: dict[str, Argument] = {
         f"{name}_data": Pointer(first.buffer, writable),
@@ -127,6 +136,7 @@ def matrix_members(
     offset = " + ".join(
         f"{batch_coordinate(axis, rank)} * {name}_stride{axis}" for axis in range(rank)
     )
+    offset += f" + group * {name}_stride{rank - 1}" * grouped
     if len(matrices) == 2:
         arguments |= {f"{name}_second": Pointer(last.buffer), f"{name}_offset": last.offset}
         data = f"which ? {name}_second : {data}"
@@ -146,7 +156,8 @@ def matrix_members(
         arguments=arguments,
         types={alias: f"Matrix<{element}, {alignment}, {', '.join(map(str, varies)).lower()}>"},
         code=(
-            f"CK_DEVICE {alias} {name}(i64 batch, int which = 0) const {{\n"
+            f"CK_DEVICE {alias} {name}(i64 batch, int which = 0{', int group = 0' * grouped}) "
+            "const {\n"
             f"  return {{{data}, {offset}, {name}_row_stride}};\n}}\n"
         ),
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -87,6 +87,15 @@ class GemmProblem:
     aliases: tuple[tuple[int, int], ...]  # for `Plan.aliases`
     first_scratch: int  # the index of the first scratch buffer
 
+    # `batch` is the results'. So with groups along M, its last size is 1, and the last batch stride
+    # of `b` and its scales leads from group to group.
+    group_sizes: Matrix | None = field(default=None, repr=False)
+    gathered_rows: Matrix | None = field(default=None, repr=False)  # (M, 1) or (K, 1)
+
+    @property
+    def groups(self) -> Size:
+        return self.group_sizes.buffer.shape[-3] if self.group_sizes else 1
+
     @cached_property
     def batch_count(self) -> Size:
         return product(self.batch)
@@ -140,7 +149,7 @@ class GemmProblem:
         program, multiply = self.spec.epilogue, self.spec.multiply
         return (
             len(program.nodes) == len(program.results) == 1
-            and not (self.has_sums or self.is_scaled or program.whole_axes)
+            and not (self.has_sums or self.is_scaled or program.whole_axes or self.spec.ragged)
             and multiply in ("bfloat16", "float16")
             and all(matrix.dtype == multiply for matrix in (self.a, *self.b))
             and all(matrix.is_aligned for matrix in (self.a, *self.b, *self.results))
@@ -160,6 +169,12 @@ def gemm_problem(
         b = _halves(b[0], spec.transpose_b)
         b_scales = _halves(b_scales[0], spec.transpose_b) if b_scales else ()
     m, k = (a.columns, a.rows) if spec.transpose_a else (a.rows, a.columns)
+    batch = [_extent(buffers, axis) for axis in range(len(buffers[0].shape) - 2)]
+    sizes, rows, *_ = roles.routing or (None, None)
+    if spec.ragged == "m":
+        batch[-1], m = 1, rows.rows if rows else m
+    elif rows:
+        k = rows.rows
     aliases: tuple[tuple[int, int], ...] = ()
     if spec.in_place:
         operand, result = spec.in_place
@@ -169,7 +184,7 @@ def gemm_problem(
             aliases = ((index, spec.epilogue.buffers[result]),)
     return GemmProblem(
         spec=spec,
-        batch=tuple(_extent(buffers, axis) for axis in range(len(buffers[0].shape) - 2)),
+        batch=tuple(batch),
         m=m,
         n=b[0].rows if spec.transpose_b else b[0].columns,
         k=k,
@@ -181,6 +196,8 @@ def gemm_problem(
         results=tuple(dense_matrix(buffer) for buffer in buffers[len(operands) :]),
         aliases=aliases,
         first_scratch=results[-1].index + 1,
+        group_sizes=sizes,
+        gathered_rows=rows,
     )
 
 
@@ -224,7 +241,7 @@ def _merge_axes(spec: GemmSpec, buffers: list[Buffer]) -> list[Buffer]:
 
     # The epilogue counts its positions along these axes, so they stay as they are.
     counted = min(spec.epilogue.whole_axes, default=-1)
-    if counted < -2:
+    if counted < -2 or spec.ragged:
         return buffers
     for axis in reversed(range(len(buffers[0].shape) - 3)):
         if agree(buffers, axis):

@@ -20,6 +20,19 @@ def unmerged(shape: Sequence[Any], merged: Sequence[Sequence[Any]]) -> tuple[Any
     return (*shape[:-2], *cut(shape[-2], merged[0]), *cut(shape[-1], merged[1]))
 
 
+class Routing(NamedTuple, Generic[T]):
+    """Holds the int32 arrays that say which rows of a grouped GEMM belong to which group."""
+
+    group_sizes: T  # (..., E, 1, 1)
+    rows: T | None = None  # (..., 1, R, 1): for each grouped row, the stored row that it copies
+    slots: T | None = None  # (..., 1, T, copies): for each stored row, where its copies are
+    positions: T | None = None  # (..., 1, R, 1): of a device's rows among all
+
+    @property
+    def given(self) -> list[T]:
+        return [x for x in self if x is not None]  # type: ignore[misc]
+
+
 @dataclass(frozen=True)
 class Operands(Generic[T]):
     """Holds a call's operands by role, in the order in which they are passed."""
@@ -28,6 +41,7 @@ class Operands(Generic[T]):
     b: tuple[T, ...]  # two for a pair
     a_scale: T | None
     b_scales: tuple[T, ...]  # none, or one for each `b`
+    routing: Routing[T] | None
     epilogue: tuple[T, ...]
 
 
@@ -74,6 +88,18 @@ class GemmSpec:
     split_k: int | None = None  # None leaves it to the planner
     deterministic: bool = True
 
+    # The last batch axis counts groups, each of which takes a run of the "m" or the "k" axis.
+    # Along M, only `b` has that batch axis, and rows after the last group have accumulators of 0.
+    # Along K, only the results have it, and both matrices are stored with K first.
+    ragged: Literal["m", "k"] | None = None
+    gathers: Literal["a", "b"] | None = None  # whose rows the routing picks, clamped
+    has_slots: bool = False
+
+    # Such calls become others before they are planned. If one `scatters`, each row of its
+    # accumulator is the sum of the grouped rows that a row of the slots lists.
+    scatters: bool = False
+    has_positions: bool = False
+
     # The planners see neither of these. The first is the type in which devices add their partial
     # products, if it is narrower than the accumulator's. The second counts the last batch axes
     # that are contracted along with K; both matrices are then stored with K first.
@@ -106,9 +132,15 @@ class GemmSpec:
 
     @property
     def factor_count(self) -> int:
-        """Counts the matrices and their scales, which come before the epilogue's operands."""
+        """Counts the matrices, scales and routing, which come before the epilogue's operands."""
         matrices = 2 if self.gating == "pair" else 1
-        return 1 + bool(self.a_scale_block) + matrices * (1 + bool(self.b_scale_block))
+        scales = bool(self.a_scale_block) + matrices * bool(self.b_scale_block)
+        return 1 + matrices + scales + sum(self._routing)
+
+    @property
+    def _routing(self) -> Routing[bool]:
+        has_rows = bool(self.gathers or self.scatters)
+        return Routing(bool(self.ragged), has_rows, self.has_slots, self.has_positions)
 
     @property
     def on_left(self) -> tuple[bool, ...]:
@@ -122,13 +154,17 @@ class GemmSpec:
         outer = range(len(a) - 2 - self.contracted_batch)
         batch = [next((shape[axis] for shape in shapes if shape[axis] != 1), 1) for axis in outer]
         m, n = a[-1 if self.transpose_a else -2], b[-2 if self.transpose_b else -1]
+        if self.ragged == "m" and (routing := self.by_role(shapes).routing):
+            batch[-1], picks = 1, routing.slots if self.scatters else routing.rows
+            m = picks[-2] if picks else m
         return (*batch, *[1] * self.contracted_batch, m, n // 2 if self.gating == "halves" else n)
 
     def by_role(self, operands: Sequence[T]) -> Operands[T]:
-        """Sorts a call's operands: a, b, [second b], [a's scale], [b's scales], the epilogue's."""
+        """Sorts a call's operands: a, b, [second b], [scales], [routing], the epilogue's."""
         rest = iter(operands)
         a = next(rest)
         b = tuple(next(rest) for _ in range(2 if self.gating == "pair" else 1))
         a_scale = next(rest) if self.a_scale_block else None
         b_scales = tuple(next(rest) for _ in b if self.b_scale_block)
-        return Operands(a, b, a_scale, b_scales, tuple(rest))
+        routing: Any = self.ragged and Routing(*(next(rest) if x else None for x in self._routing))
+        return Operands(a, b, a_scale, b_scales, routing, tuple(rest))

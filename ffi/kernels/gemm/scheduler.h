@@ -21,7 +21,25 @@ template <class Int>
 struct WorkTile {
   Int batch, row, row_end, column;
   KRange<Int> k;
-  int split;  // numbers the parts of K whose sums are stored apart
+  int split;     // numbers the parts of K whose sums are stored apart
+  int row_tile;  // numbers the rows of tiles
+  int group;     // whose B it multiplies by, if M is ragged
+};
+
+// The axis that the groups of a grouped GEMM divide among them. Along K, they are the last axis of
+// the batch. A tile of theirs may have no steps, and along M also no rows.
+enum class Ragged { none, m, k };
+
+template <class Problem, class = void>
+constexpr Ragged ragged_axis = Ragged::none;
+template <class Problem>
+constexpr Ragged ragged_axis<Problem, decltype(void(Problem::ragged))> = Problem::ragged;
+
+// An entry of the table that `groups.h` writes: one row of tiles of a ragged M, or else a group's
+// range of K. The entries that M does not need come last, and are all 0.
+struct alignas(16) GroupSpan {
+  int group, begin, end;
+  int has_product;  // the rows after the last group have none
 };
 
 enum class TileOrder {
@@ -53,6 +71,7 @@ struct WorkGrid {
   Int part_steps = 0;
   u32 band_rows = 1;  // at most `rows`
   u32 units = 0;      // in the whole launch, if it is persistent
+  const i32* group_table = nullptr;  // a scheduler reads it, so it must await the previous kernel
 };
 
 // What a schedule has unless it says otherwise. It adds `tile_m`, `tile_n`, `order`, and
@@ -64,6 +83,7 @@ struct DefaultSchedule {
   static constexpr KDivision k_division = KDivision::ranges;
   static constexpr int cluster_m = 1, cluster_n = 1, cluster_k = 1;
   static constexpr int chiplets = 1;
+  static constexpr Ragged ragged = Ragged::none;
 
   // Persistent clusters take units in turn. Others have one each, and start sooner.
   static constexpr bool persistent = false;
@@ -97,7 +117,10 @@ class TileScheduler {
 
   // This block's tile number `turn`. Ping-pong also asks for the steps of the one after the last.
   CK_DEVICE WorkTile<Int> operator[](int turn) const {
-    const Unit unit = unit_at(first_unit() + turn * clusters());
+    constexpr bool reads_table = Schedule::ragged != Ragged::none;
+    const u32 index = first_unit() + turn * clusters();
+    const Unit unit =
+        unit_at(reads_table && Schedule::persistent ? min(index, grid_.units - 1) : index);
     const u32 member = rank() % cluster_tiles;
     const u32 down = unit.row * Schedule::cluster_m + member % Schedule::cluster_m;
     const u32 across = unit.column * Schedule::cluster_n + member / Schedule::cluster_m;
@@ -108,8 +131,12 @@ class TileScheduler {
     const u32 plane = second == SecondAxis::splits_and_products ? block_index_y() : unit.plane;
     const u32 batch = second == SecondAxis::splits ? plane : plane / grid_.splits;
     const u32 split = second == SecondAxis::splits ? block_index_y() : plane % grid_.splits;
-    const KRange<Int> k = part_of_k(split * Schedule::cluster_k + rank() / cluster_tiles);
-    return {Int(batch), row, grid_.m, Int(across) * Schedule::tile_n, k, int(split)};
+    const u32 part = split * Schedule::cluster_k + rank() / cluster_tiles;
+    const KRange<Int> k = part_of_k(part, 0, grid_.k, grid_.part_steps);
+    WorkTile<Int> tile{Int(batch), row, grid_.m, Int(across) * Schedule::tile_n, k, int(split),
+                       int(down), 0};
+    if constexpr (reads_table) confine_to_group(tile, part);
+    return tile;
   }
 
  private:
@@ -148,17 +175,33 @@ class TileScheduler {
     }
   }
 
-  CK_DEVICE KRange<Int> part_of_k(u32 part) const {
+  CK_DEVICE void confine_to_group(WorkTile<Int>& tile, u32 part) const {
+    const auto* spans = reinterpret_cast<const GroupSpan*>(grid_.group_table);
+    if constexpr (Schedule::ragged == Ragged::m) {
+      static_assert(Schedule::cluster_m == 1, "tiles above one another may differ in their B");
+      const GroupSpan span = load(spans + tile.batch * grid_.rows + tile.row_tile);
+      tile.group = span.group;
+      tile.row = span.begin;
+      tile.row_end = span.end;
+      if (!span.has_product) tile.k.end = tile.k.steps = 0;
+    } else {
+      const GroupSpan span = load(spans + tile.batch);
+      const Int all_parts = grid_.splits * Schedule::cluster_k * Schedule::step_depth;
+      tile.k = part_of_k(part, span.begin, span.end, ceil_div(span.end - span.begin, all_parts));
+      tile.k.steps = max(tile.k.steps, 0);
+    }
+  }
+
+  CK_DEVICE KRange<Int> part_of_k(u32 part, Int first, Int end, Int part_steps) const {
     constexpr Int depth = Schedule::step_depth;
     if constexpr (Schedule::k_division == KDivision::interleaved) {
-      const Int begin = part * depth, stride = grid_.splits * Schedule::cluster_k * depth;
-      return {begin, grid_.k, stride, int(ceil_div(grid_.k - begin, stride))};
+      const Int begin = first + part * depth, stride = grid_.splits * Schedule::cluster_k * depth;
+      return {begin, end, stride, int(ceil_div(end - begin, stride))};
     } else {
-      const Int begin = part * grid_.part_steps * depth;
+      const Int begin = first + part * part_steps * depth;
       const bool is_cut = Schedule::k_division == KDivision::ranges;
-      const Int steps =
-          is_cut ? min(ceil_div(grid_.k - begin, depth), grid_.part_steps) : grid_.part_steps;
-      return {begin, grid_.k, depth, int(steps)};
+      const Int steps = is_cut ? min(ceil_div(end - begin, depth), part_steps) : part_steps;
+      return {begin, end, depth, int(steps)};
     }
   }
 

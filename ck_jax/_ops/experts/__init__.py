@@ -1,0 +1,1 @@
+"""Mixtures of experts: the grouped GEMM, and the layer that is made of two."""
