@@ -7,14 +7,15 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
+from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
+from ck_jax._plan.gemm.hopper_groups import covers_groups, factor_members, sliding
 from ck_jax._plan.gemm.hopper_operands import (
     Repacker,
     factors,
     matrix_number,
     needs_copies,
     tensor_map,
-    tma_members,
 )
 from ck_jax._plan.gemm.hopper_search import ranked_configurations, resident_clusters
 from ck_jax._plan.gemm.hopper_staging import CHUNK_ROWS, loaded_views
@@ -64,7 +65,7 @@ def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
 
 def _why_xla_is_faster(costs: CostModel, estimate: float, is_cut: bool = False) -> str | None:
     problem = costs.problem
-    if problem.is_scaled:
+    if problem.is_scaled or problem.spec.ragged:
         return None
     if _copy_dominates(problem):
         return "XLA reads in place an operand that this kernel would spend most of its time copying"
@@ -116,6 +117,7 @@ def _is_covered(problem: GemmProblem) -> bool:
     m, n, k, batch = map(typical, (problem.m, problem.n, problem.k, problem.batch_count))
     return (
         has_instruction
+        and covers_groups(problem)
         and not (problem.a_scale or (problem.b_scales and not is_half))
         and "float64" not in sums
         and max(m, n, k, batch) <= _LONGEST_SIDE
@@ -131,7 +133,8 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     shared_bytes = config.shared_bytes_for(staging, config.stages)
     length = epilogue_length(problem) if config.runs_epilogue else 0
 
-    rows = ceil_div(problem.m, tiling.tile_m * config.cluster_m)
+    table = group_table(problem, arch, tiling.tile_m, problem.first_scratch + len(repacker.scratch))
+    rows = row_tiles(problem, tiling.tile_m * config.cluster_m)
     columns = ceil_div(problem.n, config.tile_n * config.cluster_n)
     units = rows * columns * problem.batch_count * config.splits
     depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
@@ -175,14 +178,16 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     members = (
         schedule
         | scale_members(problem)
-        | tma_members("a", a, tiling.tile_m, sharers=config.cluster_n)
-        | tma_members("b", b, config.tile_n, sharers=config.cluster_m)
+        | table.members
+        | factor_members(problem, "a", a, tiling.tile_m, sharers=config.cluster_n)
+        | factor_members(problem, "b", b, config.tile_n, sharers=config.cluster_m)
         | _staged_members("operand", loaded_views(problem), staging.operand_sizes, config)
     )
 
     def main_loop(epilogue: Members, stored: Sequence[Matrix]) -> Launch:
         views = [View(i, f"result{i}", matrix) for i, matrix in enumerate(stored)]
-        results = _staged_members("result", views, staging.result_sizes, config)
+        slides = problem.spec.ragged == "m"
+        results = _staged_members("result", views, staging.result_sizes, config, slides)
         return (epilogue | members | results).launch(
             f"gemm_hopper_{tiling.tile_m}x{tiling.width}{'_ping_pong' * tiling.ping_pong}",
             "kernels/gemm/hopper/kernel.h",
@@ -198,15 +203,19 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         problem,
         arch,
         main_loop,
-        StoreTile(tiling.rows, config.tile_n, config.runs_epilogue),
+        StoreTile(tiling.rows, config.tile_n, config.runs_epilogue, tiling.tile_m // tiling.rows),
         splits=config.splits,
-        before=repacker.launches,
-        scratch=repacker.scratch,
+        before=(*repacker.launches, *table.launches),
+        scratch=(*repacker.scratch, *table.scratch),
     )
 
 
 def _staged_members(
-    role: str, views: Sequence[View], sizes: Sequence[int], config: Configuration
+    role: str,
+    views: Sequence[View],
+    sizes: Sequence[int],
+    config: Configuration,
+    slides: bool = False,
 ) -> Members:
     """The maps of those of the epilogue's operands, or results, that TMA moves."""
     matrices = [view.matrix for view in views]
@@ -222,6 +231,9 @@ def _staged_members(
         i: f"int({matrix_number(matrices[i], f'{views[i].name}_layer()', is_split=splits > 1)})"
         for i in copied
     }
+    if slides:
+        maps = {name: sliding(tensor) for name, tensor in maps.items()}
+        numbers = {i: f"{number} * int(m)" for i, number in numbers.items()}
     return Members(
         arguments=maps,
         constants={f"staged_{role}s": _mask(staged), f"copied_{role}s": _mask(copied)},

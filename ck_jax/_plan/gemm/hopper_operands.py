@@ -108,10 +108,13 @@ class Repacker:
         return replace(dense_matrix(self.scratch[-1]), columns=new_columns)
 
 
-def tma_members(name: str, factor: Factor, extent: int, *, sharers: int) -> Members:
+def tma_members(
+    name: str, factor: Factor, extent: int, *, sharers: int, has_pitch: bool = False
+) -> Members:
     """Returns the index maps `name_map(which, batch)`, for tiles of `extent` values of M or N.
 
-    Each of the `sharers` blocks that need the same tile loads a part of it for all.
+    Each of the `sharers` blocks that need the same tile loads a part of it for all. With a
+    pitch, each matrix of the batch takes `name_pitch` places along the tensor's third axis.
     """
     size = bits(factor.dtype) // 8
     # A box's rows have 128 bytes at most. Small boxes also let the kernel skip a tile's overhang.
@@ -122,10 +125,12 @@ def tma_members(name: str, factor: Factor, extent: int, *, sharers: int) -> Memb
     maps = [tensor_map(matrix, rows // sharers, row_bytes) for matrix in factor.matrices]
     tensors = {f"{name}_tensor{which}": tensor for which, tensor in enumerate(maps)}
     alias = f"{name.upper()}Map"
+    scale = f" * int({name}_pitch)" * has_pitch
+    numbers = [matrix_number(x, f"{name}_layer({i})") for i, x in enumerate(factor.matrices)]
     methods = (
         f"CK_DEVICE {alias} {name}_map(Index<{which}>, u32 batch) const "
-        f"{{ return {{{tensor}, int({matrix_number(matrix, f'{name}_layer({which})')})}}; }}\n"
-        for which, (tensor, matrix) in enumerate(zip(tensors, factor.matrices, strict=True))
+        f"{{ return {{{tensor}, int({number}){scale}}}; }}\n"
+        for which, (tensor, number) in enumerate(zip(tensors, numbers, strict=True))
     )
     return layer_members(name, factor.matrices) | Members(
         arguments=tensors,

@@ -83,10 +83,17 @@ def fastest_first(
 
 def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
     """fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply."""
+    usable = _gathering(problem) if problem.spec.gathers else TILINGS
     if problem.spec.multiply != "float8" and not problem.is_scaled:
-        return [_for_partners(problem, tiling) for tiling in TILINGS]
+        return [_for_partners(problem, tiling) for tiling in usable]
     needs = 1 if problem.is_scaled else 1 / 2  # for each column: a slab's sums, and the scales
-    return [t for t in TILINGS if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
+    return [t for t in usable if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
+
+
+def _gathering(problem: GemmProblem) -> list[WarpgroupTiling]:
+    """A gathering producer takes registers from the consumers, and copies whole cache lines."""
+    fitting = (replace(t, gathers=True) for t in TILINGS if t.consumers == 2 and t.sums <= 160)
+    return [t for t in fitting if problem.spec.gathers == "a" or t.width % 64 == 0]
 
 
 def _for_partners(problem: GemmProblem, tiling: WarpgroupTiling) -> WarpgroupTiling:
@@ -107,6 +114,8 @@ def _splits(
 ) -> list[tuple[int, int]]:
     """Splits of K across launches, and within a cluster, that come close to filling waves."""
     steps = ceil_div(depth_bytes(problem), STAGE_DEPTH_BYTES)
+    if problem.spec.ragged:
+        return [(1, 1)]
     if problem.spec.split_k:
         return [(min(problem.spec.split_k, steps), 1)]
     tiles = tiling.tiles(problem)
@@ -123,7 +132,7 @@ def _sharings(
 ) -> list[tuple[int, int]]:
     """Within one wave a cluster may not repay its start, and more than two blocks may share."""
     blocks = config.tiling.tiles(problem) * config.splits
-    if config.cluster_k * config.splits > 1 or blocks > arch.cores:
+    if config.cluster_k * config.splits > 1 or blocks > arch.cores or problem.spec.ragged:
         return [(config.cluster_m, config.cluster_n)]
     rows, columns = config.tiling.grid(problem)
     return [

@@ -52,6 +52,7 @@ class WarpgroupTiling:
     width: int  # its columns, over all accumulators
     consumers: int = 2  # warpgroups
     ping_pong: bool = False  # each has its own tile; otherwise they lie above one another
+    gathers: bool = False  # the whole producer warpgroup copies rows
 
     @functools.cached_property
     def tile_m(self) -> int:
@@ -69,7 +70,7 @@ class WarpgroupTiling:
 
     @property
     def spare_registers(self) -> int:
-        return (240 if self.consumers == 2 else 160) - self.sums
+        return (160 if self.consumers == 3 else 224 if self.gathers else 240) - self.sums
 
     @functools.cached_property
     def stage_bytes(self) -> int:
@@ -78,7 +79,10 @@ class WarpgroupTiling:
     def grid(self, problem: GemmProblem) -> tuple[int, int]:
         """How many tiles cover one product, down and across."""
         columns = typical(problem.n) * problem.spec.accumulators
-        return ceil_div(typical(problem.m), self.tile_m), ceil_div(columns, self.width)
+        down, across = ceil_div(typical(problem.m), self.tile_m), ceil_div(columns, self.width)
+        if problem.spec.ragged == "m":  # a group wastes half a tile on average
+            down = min(down + typical(problem.groups) // 2, typical(problem.m))
+        return down, across
 
     def tiles(self, problem: GemmProblem) -> int:
         down, across = self.grid(problem)
@@ -127,7 +131,11 @@ class Configuration(Division):
         is_ragged = isinstance(problem.m, int) and problem.m > rows and problem.m % 64 != 0
         repeats = spec.deterministic and self.cluster_k == 1
         stays = spec.transpose_a or -2 in spec.epilogue.mapped_axes  # a map's boxes are aligned
-        return is_ragged and repeats and not (stays or problem.aliases or problem.has_sums)
+        return (
+            is_ragged
+            and repeats
+            and not (stays or spec.ragged or problem.aliases or problem.has_sums)
+        )
 
     def unrolled_chunks(self, epilogue_length: int) -> int:
         """All, or as many as must give up their registers before a loop takes the rest."""
@@ -191,9 +199,11 @@ def _holds_partial_sums(division: Division, stages: int) -> bool:
 
 
 def depth_bytes(problem: GemmProblem) -> int:
-    """The bytes of one row of A, as it is multiplied."""
-    multiply = problem.spec.multiply
-    return typical(problem.k) * (1 if multiply == "float8" else bits(multiply) // 8)
+    """The bytes of one row of A, as it is multiplied. Groups along K share them."""
+    multiply, depth = problem.spec.multiply, typical(problem.k)
+    if problem.spec.ragged == "k":
+        depth = ceil_div(depth, typical(problem.groups))
+    return depth * (1 if multiply == "float8" else bits(multiply) // 8)
 
 
 def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int]:
@@ -212,6 +222,11 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
         cluster_m, cluster_n = 1, 2
     else:
         cluster_m, cluster_n = 2 - down % 2, 1
+    # Tiles above one another may differ in their group, and gathered rows are not multicast.
+    if problem.spec.ragged == "m" or problem.spec.gathers == "b":
+        cluster_m, cluster_n = 1, 2 - across % 2
+    if problem.spec.gathers == "a":
+        cluster_m, cluster_n = 1 if problem.spec.ragged == "m" else 2 - down % 2, 1
     is_resident = n * accumulators * depth_bytes(problem) <= _RESIDENT_BYTES and m > n
     return cluster_m, cluster_n, 1 if is_resident else _BAND_HEIGHT // (tile_m * cluster_m)
 

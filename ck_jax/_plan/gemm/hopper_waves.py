@@ -84,7 +84,7 @@ def cut_into_waves(problem: GemmProblem, arch: Architecture, uncut_time: float) 
 
 def _can_cut(problem: GemmProblem) -> bool:
     is_static = all(isinstance(size, int) for size in (*problem.batch, problem.m, problem.n))
-    is_whole = problem.spec.split_k or problem.has_sums or problem.is_scaled
+    is_whole = problem.spec.split_k or problem.has_sums or problem.is_scaled or problem.spec.ragged
     # A window's rows and columns count from its own corner.
     is_positional = problem.spec.epilogue.whole_axes or problem.spec.epilogue.gathered
     return is_static and not (is_whole or is_positional or needs_copies(problem))

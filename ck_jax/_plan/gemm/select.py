@@ -23,6 +23,7 @@ _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
 def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """Ways to run `problem`, best first."""
     if problem.spec.ragged:
+        yield from hopper_plans(problem, arch)
         return
     if arch.vendor == "cpu":
         yield from cpu_plans(problem, arch)

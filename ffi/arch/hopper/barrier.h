@@ -35,6 +35,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // Arrives once the copies that this thread has started with `copy_to_stage` are done.
+  CK_DEVICE void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Arrives at this barrier's counterpart in block `rank` of the cluster.
   CK_DEVICE void arrive_in(int rank) const {
     asm volatile(
@@ -55,6 +60,15 @@ struct Barrier {
         : "memory");
   }
 };
+
+// Starts a copy of 16 aligned bytes from global memory, or of zeros unless it `exists`.
+CK_DEVICE void copy_to_stage(SharedAddress to, const void* from, bool exists) {
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
+      "l"(from), "r"(u32(exists))
+      : "memory");
+}
 
 // Makes initialized barriers visible to TMA and, after `sync_cluster`, to other blocks.
 CK_DEVICE void publish_barriers() {

@@ -69,8 +69,8 @@ struct WorkGrid {
   Int m, k = 0;
   u32 splits = 1;
   Int part_steps = 0;
-  u32 band_rows = 1;  // at most `rows`
-  u32 units = 0;      // in the whole launch, if it is persistent
+  u32 band_rows = 1;                 // at most `rows`
+  u32 units = 0;                     // in the whole launch, if it is persistent
   const i32* group_table = nullptr;  // a scheduler reads it, so it must await the previous kernel
 };
 
@@ -133,8 +133,8 @@ class TileScheduler {
     const u32 split = second == SecondAxis::splits ? block_index_y() : plane % grid_.splits;
     const u32 part = split * Schedule::cluster_k + rank() / cluster_tiles;
     const KRange<Int> k = part_of_k(part, 0, grid_.k, grid_.part_steps);
-    WorkTile<Int> tile{Int(batch), row, grid_.m, Int(across) * Schedule::tile_n, k, int(split),
-                       int(down), 0};
+    WorkTile<Int> tile{Int(batch), row,        grid_.m,   Int(across) * Schedule::tile_n,
+                       k,          int(split), int(down), 0};
     if constexpr (reads_table) confine_to_group(tile, part);
     return tile;
   }

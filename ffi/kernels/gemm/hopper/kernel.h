@@ -26,11 +26,11 @@ struct SharedLayout {
 };
 
 template <class Problem>
-CK_DEVICE void produce(const Problem& problem, MainLoop<Problem>& loop) {
+CK_DEVICE void produce(const Problem& problem, MainLoop<Problem>& loop, bool leads) {
   const Scheduler<Problem> scheduler(problem);
   await_previous_kernel();
   const int count = scheduler.count();
-  for (int turn = 0; turn < count; ++turn) loop.load(scheduler[turn]);
+  for (int turn = 0; turn < count; ++turn) loop.load(scheduler[turn], leads);
   loop.drain();
 }
 
@@ -56,14 +56,25 @@ CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
     typename Loop::Sums sums;
     // The first product overwrites the sums, but the assembler cannot tell: left undefined, they
     // would all keep their registers throughout the previous tile's epilogue.
-    if constexpr (Problem::ping_pong || Problem::is_long_epilogue) Loop::clear(sums);
-    const bool finishes = ClusterSum<Problem>::owns(warp);
+    // A group's tile may also have no product at all.
+    if constexpr (Problem::ping_pong || Problem::is_long_epilogue || Loop::is_ragged) {
+      Loop::clear(sums);
+    }
     const Tile tile = scheduler[turn];
+    const bool has_rows = ragged_axis<Problem> != Ragged::m || tile.row + row < tile.row_end;
+    const bool finishes = ClusterSum<Problem>::owns(warp) &&
+                          (has_rows || Epilogue<Problem>::template reduces<Over::rows>);
     if (finishes) epilogue.begin(tile, row);
     if constexpr (teams > 1) turns[team].wait(parity);
-    loop.multiply(sums, tile, row, [&] {
+    const auto end_turn = [&] {
       if (teams > 1 && lane_index() == 0) turns[(team + 1) % teams].arrive();
-    });
+    };
+    if (has_rows) {
+      loop.multiply(sums, tile, row, end_turn);
+    } else {
+      loop.pass(tile);
+      end_turn();
+    }
     for (int later = 1; later < teams; ++later) loop.skip(scheduler[turn + later].k.steps);
     if constexpr (Problem::cluster_k > 1) {
       ClusterSum<Problem>(memory.mailbox, memory.tiles).add(sums, warp);
@@ -84,8 +95,8 @@ CK_DEVICE void gemm(const Problem& problem) {
 
   const int warp = uniform_warp_index();
   if (warp == 0 && elect_lane()) {
-    prefetch_map(problem.a_tensor0);
-    prefetch_map(problem.b_tensor0);
+    if constexpr (!MainLoop<Problem>::gathers_a) prefetch_map(problem.a_tensor0);
+    if constexpr (!MainLoop<Problem>::gathers_b) prefetch_map(problem.b_tensor0);
     loop.initialize();
     TileEpilogue<Problem>::initialize({shared_address(memory.epilogue_barriers)});
     const Barrier turns{shared_address(memory.turns)};
@@ -97,11 +108,16 @@ CK_DEVICE void gemm(const Problem& problem) {
   if constexpr (MainLoop<Problem>::sharers > 1) sync_cluster();
 
   // The producer needs few registers, and the consumers share all the rest.
-  constexpr int producer_registers = Problem::consumers == 2 ? 24 : 32;
-  constexpr int consumer_registers = Problem::consumers == 2 ? 240 : 160;
+  constexpr bool gathers = MainLoop<Problem>::gathers;
+  constexpr int producer_registers = Problem::consumers == 3 ? 32 : gathers ? 56 : 24;
+  constexpr int consumer_registers = Problem::consumers == 3 ? 160 : gathers ? 224 : 240;
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
-    if (warp == 0 && elect_lane()) produce(problem, loop);
+    if constexpr (gathers) {
+      produce(problem, loop, thread_index() == 0);
+    } else if (warp == 0 && elect_lane()) {
+      produce(problem, loop, true);
+    }
     if constexpr (Problem::cluster_k > 1) {
       if (warp == 0) ClusterSum<Problem>(memory.mailbox, memory.tiles).open();
     }

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "kernels/gemm/hopper/group_maps.h"
 #include "kernels/gemm/hopper/loader.h"
 #include "kernels/gemm/index_map.h"
 
@@ -46,6 +47,13 @@ struct MainLoop {
   static constexpr int bytes = Problem::stages * stage_bytes;
   static constexpr int barriers = 2 * Problem::stages;
 
+  static constexpr bool gathers_a = is_gathered<typename Problem::AMap>;
+  static constexpr bool gathers_b = is_gathered<typename Problem::BMap>;
+  static constexpr bool gathers = gathers_a || gathers_b;
+  static constexpr int box_bytes =
+      stage_bytes - gathers_a * LoaderA::bytes - gathers_b * LoaderB::bytes;
+  static constexpr bool is_ragged = ragged_axis<Problem> != Ragged::none;
+
   // The fp8 instruction keeps about 14 bits of a sum, so each stage's sum is added up outside it.
   // So is that of each block of K that has its own scales.
   static constexpr bool is_scaled = Problem::b_scale_block != 0;
@@ -64,34 +72,45 @@ struct MainLoop {
 
   CK_DEVICE void initialize() const {
     for (int stage = 0; stage < Problem::stages; ++stage) {
-      filled[stage].initialize(1);
+      filled[stage].initialize(1 + gathers * warpgroup_threads);
       emptied[stage].initialize(team * warpgroup_warps * sharers);
     }
   }
 
-  // The producer's side, for one thread. Steps past the end of K load zeros.
-  CK_DEVICE void load(const Tile& tile) {
+  // The producer's side: for the one thread that `leads`, or in a gather for its whole warpgroup.
+  // Steps past the end of K load zeros.
+  CK_DEVICE void load(const Tile& tile, bool leads) {
     const int rank = Scheduler<Problem>::rank();
-    const auto a_map = problem.a_map(Index<0>{}, tile.batch);
-    const auto b_map = problem.b_map(Index<0>{}, tile.batch);
-    const auto second_b_map = problem.b_map(Index<Problem::accumulators - 1>{}, tile.batch);
+    auto a_map = confined(problem.a_map(Index<0>{}, tile.batch), tile);
+    auto b_map = confined(problem.b_map(Index<0>{}, tile.batch), tile);
+    const auto second_b_map =
+        confined(problem.b_map(Index<Problem::accumulators - 1>{}, tile.batch), tile);
     const u32 end = tile.k.begin + u32(tile.k.steps) * tile.k.stride;
     CK_NO_UNROLL
     for (u32 k = tile.k.begin; k < end; k += tile.k.stride, position.advance()) {
       const SharedAddress a = ring + position.stage * stage_bytes, b = a + LoaderA::bytes;
       const Barrier arrived = filled[position.stage];
       emptied[position.stage].wait(position.lap ^ 1);
-      arrived.arrive_expecting(stage_bytes);
-      LoaderA::load(a, a_map, tile.row, tile.row_end, k, arrived, rank);
-      LoaderB::load(b, b_map, tile.column, problem.n, k, arrived, rank);
-      if constexpr (Problem::accumulators == 2) {
-        LoaderB::load(b + LoaderB::bytes, second_b_map, tile.column, problem.n, k, arrived, rank);
+      if (leads) {
+        arrived.arrive_expecting(box_bytes);
+        if constexpr (!gathers_a) LoaderA::load(a, a_map, tile.row, tile.row_end, k, arrived, rank);
+        if constexpr (!gathers_b) LoaderB::load(b, b_map, tile.column, problem.n, k, arrived, rank);
+        if constexpr (Problem::accumulators == 2) {
+          LoaderB::load(b + LoaderB::bytes, second_b_map, tile.column, problem.n, k, arrived, rank);
+        }
       }
+      if constexpr (gathers_a) a_map.copy_step(a, k);
+      if constexpr (gathers_b) b_map.copy_step(b, k);
+      if constexpr (gathers) arrived.arrive_after_copies();
     }
   }
 
-  // A block must outlive the arrivals that the others of its cluster send to it.
+  // A thread must outlive its copies, and a block the arrivals that its cluster sends to it.
   CK_DEVICE void drain() {
+    if constexpr (gathers) {
+      close_copy_group();
+      await_copy_groups<0>();
+    }
     if constexpr (sharers > 1) {
       for (int stage = 0; stage < Problem::stages; ++stage, position.advance()) {
         emptied[position.stage].wait(position.lap ^ 1);
@@ -106,6 +125,15 @@ struct MainLoop {
 
   CK_DEVICE void skip(u32 steps) { position.skip(steps); }
 
+  // For a warpgroup that has no rows in a tile, and leaves the tensor cores to the others.
+  CK_DEVICE void pass(const Tile& tile) {
+    CK_NO_UNROLL
+    for (int step = 0; step < tile.k.steps; ++step, position.advance()) {
+      filled[position.stage].wait(position.lap);
+      release(position.stage);
+    }
+  }
+
   // The consumers' side: the sums of the rows from `row` of `tile`. Calls `issued` as soon
   // as the last product is under way.
   template <class Issued>
@@ -118,7 +146,7 @@ struct MainLoop {
       int previous = 0;
       CK_NO_UNROLL
       for (int step = 0; step < tile.k.steps; ++step, position.advance()) {
-        filled[position.stage].wait(position.lap);
+        await_stage();
         begin_products();
         CK_UNROLL
         for (int slab = 0; slab < slabs; ++slab)
@@ -130,13 +158,18 @@ struct MainLoop {
       }
       issued();
       await_products<0>();
-      release(previous);
+      if (!is_ragged || tile.k.steps > 0) release(previous);
       CK_UNROLL
       for (int slab = 0; slab < slabs; ++slab) pin_sums(sums[slab]);
     }
   }
 
  private:
+  CK_DEVICE void await_stage() const {
+    filled[position.stage].wait(position.lap);
+    if constexpr (gathers) publish_to_tma();  // `wgmma` reads as TMA does
+  }
+
   // While one warpgroup adds, the products of another keep the tensor cores busy.
   CK_DEVICE void multiply_promoting(Sums& sums, const Tile& tile, int row) {
     // A promotion covers `span` whole stages, or else one of a stage's `parts`.
@@ -157,7 +190,7 @@ struct MainLoop {
           position = start;
           CK_UNROLL
           for (int i = 0; i < span; ++i, position.advance()) {
-            if (part == 0 && slab == 0) filled[position.stage].wait(position.lap);
+            if (part == 0 && slab == 0) await_stage();
             begin_products();
             issue<count>(partial, row, slab, part * count, i > 0);
             commit_products();
@@ -173,6 +206,14 @@ struct MainLoop {
     }
   }
 
+  CK_DEVICE auto scales_of(const Tile& tile, int which) const {
+    if constexpr (is_ragged) {
+      return problem.b_scale(tile.batch, which, tile.group);
+    } else {
+      return problem.b_scale(tile.batch, which);
+    }
+  }
+
   // The scales of this lane's pairs of columns at position `k`; ones if B has none.
   CK_DEVICE auto read_scales(const Tile& tile, u32 k) const {
     constexpr int groups = Problem::tile_n / 8;
@@ -183,8 +224,7 @@ struct MainLoop {
       const int first = tile.column + lane_index() % 4 * 2, count = int(problem.n) - first;
       CK_UNROLL
       for (int which = 0; which < Problem::accumulators; ++which) {
-        const auto own =
-            strided_map<LoaderB::k_major>(problem.b_scale(tile.batch, which)).moved(first, block);
+        const auto own = strided_map<LoaderB::k_major>(scales_of(tile, which)).moved(first, block);
         CK_UNROLL
         for (int j = 0; j < groups; ++j) {
           Vec<f32, 2>& pair = scales[which * groups + j];

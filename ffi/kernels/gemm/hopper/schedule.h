@@ -18,6 +18,7 @@ struct Schedule : DefaultSchedule {
   static constexpr int cluster_k = Problem::cluster_k;
   static constexpr KDivision k_division = KDivision::equal_ranges;
   static constexpr bool overlaps_last_rows = Problem::overlaps_last_rows;
+  static constexpr Ragged ragged = ragged_axis<Problem>;
 
   // A launch of one wave needs no order, and finds its tiles with fewer divisions.
   static constexpr bool persistent = Problem::persistent;
@@ -34,6 +35,7 @@ struct Schedule : DefaultSchedule {
     grid.part_steps = problem.steps;
     grid.band_rows = problem.band_rows;
     grid.units = problem.units;
+    if constexpr (ragged != Ragged::none) grid.group_table = problem.group_table;
     return grid;
   }
 };

@@ -311,7 +311,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       const auto& values = get<i.value>(outputs);
       using Store = typename Common::template StoreAt<i.value>;
       if constexpr (Store::reduces == Over::rows) {
-        reduce_rows(values, int(problem.m) - tile.first_row(chunk),
+        reduce_rows(values, tile.row_end - tile.first_row(chunk),
                     slots.template totals<i.value>(warp) + Part::column_in_tile(chunk),
                     Part::slab_of(chunk) > 0);
       } else if constexpr (Slots::stages_result(i.value)) {
@@ -330,7 +330,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     CK_UNROLL
     for (int h = 0; h < 2; ++h) {
       const int row = tile.first_row(chunk) + values.row(h);
-      const int count = row < int(problem.m) ? int(problem.n) - column : 0;
+      const int count = row < tile.row_end ? int(problem.n) - column : 0;
       CK_UNROLL
       for (int j = 0; j < values.groups; ++j) {
         common.template write_result<I>(row, i64{column} + 8 * j, values.pairs[2 * j + h],
@@ -351,7 +351,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     for (int part = 0; part < chunk_rows / 8 * columns / (wave_size * run); ++part) {
       const int down = part % 2 * 8, across = (part / 2 * wave_size + lane_index()) * run;
       const int row = tile.first_row(chunk) + down, column = tile.first_column(chunk) + across;
-      const int rows = column < int(problem.n) ? int(problem.m) - row : 0;
+      const int rows = column < int(problem.n) ? tile.row_end - row : 0;
       const u8* from = slots.template result_slot<I>(finished) + down * ChunkOf<T>::row_bytes;
       Vec<T, run> runs[8];
       CK_UNROLL
@@ -381,10 +381,9 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         using Matrix = typename Common::template StoreAt<i.value>::Matrix;
         if constexpr (Slots::copies_result(i.value)) {
           if (!tile.template is_inside<Matrix>(chunk)) return;
-          store_box(
-              problem.result_map(i),
-              tile.template origin<Matrix>(chunk, problem.result_matrix(i, tile.batch, tile.split)),
-              shared_address(slots.template result_slot<i.value>(finished)));
+          const int matrix = problem.result_matrix(i, tile.batch, tile.split);
+          store_box(problem.result_map(i), tile.template result_origin<Matrix>(chunk, matrix),
+                    shared_address(slots.template result_slot<i.value>(finished)));
         }
       });
       commit_stores();
@@ -395,7 +394,12 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   CK_DEVICE void write_column_totals(const Common& common) const {
     const int group = warp / warpgroup_warps, first = group * warpgroup_warps;
     const int row = tile.row - (warp - first) * chunk_rows;
-    const int count = row < int(problem.m) ? min(Problem::tile_n, int(problem.n) - tile.column) : 0;
+    // With groups, every tile of the schedule has its partial results, even if it has no rows.
+    constexpr bool is_ragged = ragged_axis<Problem> == Ragged::m;
+    const int part = is_ragged ? tile.row_tile * Loop::team + group % Loop::team
+                               : row / (Loop::slabs * wgmma_rows);
+    const int count =
+        is_ragged || row < tile.row_end ? min(Problem::tile_n, int(problem.n) - tile.column) : 0;
     sync_warpgroup(1 + group);
     for (int column = thread_index() % warpgroup_threads; column < count;
          column += warpgroup_threads) {
@@ -405,8 +409,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         for (int w = 0; w < warpgroup_warps; ++w) {
           total.merge(load(slots.template totals<i.value>(first + w) + column));
         }
-        common.template write_partial<i.value>(row / (Loop::slabs * wgmma_rows),
-                                               tile.column + column, total);
+        common.template write_partial<i.value>(part, tile.column + column, total);
       });
     }
     sync_warpgroup(1 + group);
@@ -421,7 +424,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         total.merge(shuffle_xor(total, 1));
         total.merge(shuffle_xor(total, 2));
         const int row = tile.row + own / 2 * wgmma_rows + ChunkOf<f32>::row(own % 2);
-        if (lane_index() % 4 == 0 && row < int(problem.m) && tile.column < int(problem.n)) {
+        if (lane_index() % 4 == 0 && row < tile.row_end && tile.column < int(problem.n)) {
           common.template write_partial<i.value>(row, tile.column / Problem::tile_n, total);
         }
       }

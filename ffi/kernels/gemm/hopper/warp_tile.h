@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/hopper/chunk.h"
 #include "kernels/gemm/hopper/main_loop.h"
 
 namespace ck::hopper {
@@ -29,6 +30,14 @@ struct WarpTile : Tile {
   CK_DEVICE bool is_inside(int chunk) const {
     using Maps = MapsOf<Matrix>;
     return Maps::Rows::inside(first_row(chunk)) && Maps::Columns::inside(first_column(chunk));
+  }
+
+  // Where M is ragged a result's tensor slides, and `matrix` is its first row.
+  template <class Matrix>
+  CK_DEVICE BoxOrigin result_origin(int chunk, int matrix) const {
+    const BoxOrigin at = origin<Matrix>(chunk, matrix);
+    if constexpr (ragged_axis<Problem> != Ragged::m) return at;
+    return sliding_origin<chunk_rows>(at.column, matrix + at.row, matrix + row_end);
   }
 
   template <class Matrix>

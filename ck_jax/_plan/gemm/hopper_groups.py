@@ -1,0 +1,96 @@
+"""Describes a grouped GEMM's matrices to Hopper's kernel.
+
+`kernels/gemm/hopper/group_maps.h` is the other side of this interface.
+"""
+
+from dataclasses import replace
+
+from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._plan.gemm.hopper_operands import Factor, tma_members
+from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.launch import TensorMap
+from ck_jax._plan.sizes import product, typical
+
+
+def covers_groups(problem: GemmProblem) -> bool:
+    """Returns whether the kernel can take the problem's groups, if it has any."""
+    spec = problem.spec
+    if not spec.ragged:
+        return True
+    matrices = (problem.a, *problem.b, *problem.results)
+    # A sliding tensor counts all its rows in 32 bits, and a gather the 16-byte runs of a matrix.
+    is_small = all(
+        typical(_layers(x) * product(x.buffer.shape[:-1])) < 2**31 - 1024
+        and typical(product(x.buffer.shape[-2:])) < 2**34
+        for x in matrices
+    )
+    if spec.ragged == "k":
+        return is_small and spec.multiply in ("bfloat16", "float16")
+    # A group's tiles begin at any row, and an index map has boxes only at aligned ones.
+    keeps_rows = all(x.buffer.shape[-2] in (1, problem.m) for x in problem.results)
+    return is_small and keeps_rows and -2 not in spec.epilogue.mapped_axes
+
+
+def factor_members(
+    problem: GemmProblem, name: str, factor: Factor, extent: int, *, sharers: int
+) -> Members:
+    """Returns what `tma_members` does, for a problem that may have groups."""
+    spec, dense = problem.spec, tma_members(name, factor, extent, sharers=sharers)
+    alias, k_major = f"{name.upper()}Map", str(factor.k_major).lower()
+    tensors = {key: x for key, x in dense.arguments.items() if isinstance(x, TensorMap)}
+    if spec.gathers == name:
+        return replace(dense, arguments={}, code="") | _gather_members(
+            problem, name, factor, extent
+        )
+    if spec.ragged == "k":
+        ((key, tensor),) = tensors.items()
+        arguments = {key: sliding(tensor), f"{name}_pitch": factor.matrices[0].buffer.shape[-2]}
+        map_type = f"hopper::SlidingBoxMap<{tensor.box[1]}>"
+    elif spec.ragged and name == "b":
+        arguments = {"b_pitch": problem.groups}
+        map_type = f"hopper::GroupedBoxMap<{k_major}>"
+    else:
+        return dense
+    return tma_members(name, factor, extent, sharers=sharers, has_pitch=True) | Members(
+        arguments, types={alias: map_type}
+    )
+
+
+def sliding(tensor: TensorMap) -> TensorMap:
+    """Returns the sliding tensor for the same matrices and boxes."""
+    (columns, _, matrices), (pitch, matrix_bytes) = tensor.sizes, tensor.byte_strides
+    height = tensor.box[1]
+    return replace(
+        tensor,
+        sizes=(columns, height, matrices * (matrix_bytes // pitch) + 1),
+        byte_strides=(pitch, pitch),
+        byte_offset=tensor.byte_offset - height * pitch,
+    )
+
+
+def _gather_members(problem: GemmProblem, name: str, factor: Factor, extent: int) -> Members:
+    assert problem.gathered_rows
+    (matrix,), alias = factor.matrices, f"{name.upper()}Map"
+    options = f"{str(factor.k_major).lower()}, {extent}, {str(name == 'a').lower()}"
+    own = Members(
+        arguments={
+            "gather_runs": matrix.row_stride * bits(matrix.dtype) // 128,
+            "gather_rows": matrix.rows,
+            "gather_columns": matrix.columns,
+        },
+        types={alias: f"hopper::GatherMap<{CPP_TYPES[matrix.dtype]}, {options}>"},
+        code=(
+            f"CK_DEVICE {alias} {name}_map(Index<0>, u32 batch) const {{\n"
+            "  const auto from = source(batch);\n"
+            "  const auto rows = picks(batch);\n"
+            "  return {from.address(from.offset), rows.address(rows.offset), u32(gather_runs),\n"
+            "          int(gather_rows), int(gather_columns)};\n}\n"
+        ),
+    )
+    picks = matrix_members("picks", "Picks", [problem.gathered_rows])
+    return matrix_members("source", "Source", [matrix]) | picks | own
+
+
+def _layers(matrix: Matrix) -> int:
+    return matrix.buffer.stack.layers if matrix.buffer.stack else 1
