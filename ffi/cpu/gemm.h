@@ -12,14 +12,34 @@ namespace cpu_gemm {
 
 template <class Problem>
 CK_DEVICE Tile tile_of(const Problem& problem, i64 task) {
-  const i64 tiles_m = ceil_div(problem.m, Problem::tile_m);
+  const i64 tiles_m = row_tiles(problem);
   const i64 tiles_n = ceil_div(problem.n, problem.tile_n);
   Tile tile;
   tile.batch = task / tiles_m / tiles_n;
-  tile.first_row = task % tiles_m * Problem::tile_m;
+  tile.row_tile = task % tiles_m;
+  tile.first_row = tile.row_tile * Problem::tile_m;
   tile.first_column = task / tiles_m % tiles_n * problem.tile_n;
   tile.rows = count_before<Problem::tile_m>(tile.first_row, problem.m);
   tile.columns = min(problem.tile_n, problem.n - tile.first_column);
+  return tile;
+}
+
+// The same with its range of K. Where there are groups, their table cuts the tile down.
+template <class Problem>
+CK_DEVICE Tile product_tile_of(const Problem& problem, i64 task) {
+  Tile tile = tile_of(problem, task);
+  tile.k_end = problem.k;
+  if constexpr (ragged_axis<Problem> == Ragged::m) {
+    const auto span = span_at(problem.group_table, tile.batch * row_tiles(problem) + tile.row_tile);
+    tile.group = span.group;
+    tile.first_row = span.begin;
+    tile.rows = span.end - span.begin;
+    if (!span.has_product) tile.k_end = 0;
+  } else if constexpr (ragged_axis<Problem> == Ragged::k) {
+    const auto span = span_at(problem.group_table, tile.batch);
+    tile.k_begin = span.begin;
+    tile.k_end = span.end;
+  }
   return tile;
 }
 
@@ -45,7 +65,7 @@ CK_DEVICE void finish(const Problem& problem, const Tile& tile, const Source& pr
           [&](auto j) { add_all(get<j.value>(of_rows)[i], get<j.value>(outputs), count); });
     }
     Steps::template for_each_result<Over::rows>([&](auto j) {
-      steps.template write_result<j.value>(tile.first_row / Problem::tile_m, column,
+      steps.template write_result<j.value>(tile.row_tile, column,
                                            results_of(get<j.value>(of_columns)), count);
     });
   }
@@ -63,7 +83,7 @@ CK_DEVICE void finish(const Problem& problem, const Tile& tile, const Source& pr
 template <class Problem>
 CK_DEVICE void gemm_task(const Problem& problem, i64 task) {
   using namespace cpu_gemm;
-  const Tile tile = tile_of(problem, task);
+  const Tile tile = product_tile_of(problem, task);
   alignas(64) typename Problem::Accumulator sums[Problem::accumulators]
                                                 [Problem::tile_m * Problem::most_columns];
   CK_NO_UNROLL

@@ -79,39 +79,48 @@ struct Panel {
   }
 };
 
-// Pieces of up to `panel_rows` stored rows of a matrix.
-template <class Source>
+// Pieces of up to `panel_rows` rows of a matrix, as its index map gives them.
+template <class Map>
 struct Strip {
-  Source matrix;
-  i64 start;
+  Map map;
   int height, width;
+  i64 starts[panel_rows] = {};
 
-  CK_DEVICE Strip(const Source& source, i64 row, i64 column, int rows_left, int columns)
-      : matrix(source),
-        start(source.index(row, column)),
-        height(min(rows_left, panel_rows)),
-        width(columns) {}
+  CK_DEVICE Strip(const Map& source, i64 row, i64 column, int rows_left, int columns)
+      : map(source), height(min(rows_left, panel_rows)), width(columns) {
+    for (int i = 0; i < (Map::gathers_k ? height : 1); ++i) {
+      starts[i] = Map::k_major ? map.index(row + i, column) : map.index(column, row + i);
+    }
+  }
+
+  // How far a row starts from the first, in units of `per_element` values.
+  CK_DEVICE i64 distance(int row, int per_element = 1) const {
+    if constexpr (Map::gathers_k) return (starts[row] - starts[0]) / per_element;
+    return row * (map.matrix().row_stride / per_element);
+  }
 
   // Calls `body(panel, column)` from left to right, with zeros beyond the strip's edges. A value or
   // a vector of them first goes through `scaled(values, row, column)`.
   template <class T, class Factor, int vectors, bool prefetches, class Scaled, class Body>
   CK_DEVICE void for_each_panel(Scaled scaled, Body body) const {
-    constexpr int step = vectors * simd::lanes<T>, bits = bits_of<typename Source::Element>;
+    constexpr int step = vectors * simd::lanes<T>, bits = bits_of<typename Map::Element>;
     constexpr int per_element = bits == 4 ? 2 : 1, per_line = 8 * native::cache_line / bits;
+    const auto& matrix = map.matrix();
+    const i64 start = starts[0];
     const bool is_regular = height == panel_rows && starts_byte(matrix, start | matrix.row_stride);
     const i64 whole = is_regular ? width / step * step : 0;
-    const i64 pitch = matrix.row_stride / per_element;
 
     const auto* from = matrix.address(start);
     for (i64 column = 0; column < whole; column += step, from += step / per_element) {
-      if (prefetches && column % per_line == 0) {  // the strip below
+      if (prefetches && !Map::gathers_k && column % per_line == 0) {  // the strip below
         CK_UNROLL
         for (int row = panel_rows; row < 2 * panel_rows; ++row) {
-          native::prefetch_run<step * bits / 8>(from + row * pitch);
+          native::prefetch_run<step * bits / 8>(from + distance(row, per_element));
         }
       }
       const Panel<T, vectors> panel([&](int row, int i) {
-        return scaled(vector_at<T, Factor>(from + row * pitch + i / per_element), row, column + i);
+        const auto* values = from + distance(row, per_element) + i / per_element;
+        return scaled(vector_at<T, Factor>(values), row, column + i);
       });
       body(panel, column);
     }
@@ -119,7 +128,7 @@ struct Strip {
       T values[panel_rows][step] = {};
       CK_NO_UNROLL
       for (int row = 0; row < height; ++row) {
-        const i64 first = start + row * matrix.row_stride + column;
+        const i64 first = start + distance(row) + column;
         for (int i = 0; i < min(width - column, step); ++i) {
           values[row][i] = scaled(value_at<T, Factor>(matrix, first + i), row, column + i);
         }

@@ -13,6 +13,9 @@ constexpr int granule = 16;  // columns whose sums lie side by side
 struct Tile {
   i64 batch, first_row, first_column;
   int rows, columns;
+  i64 row_tile;  // numbers the rows of tiles
+  i64 k_begin = 0, k_end = 0;
+  int group = 0;  // whose `b` it multiplies by, if M is ragged
 
   // Where a sum is kept. The rows of a granule adjoin, in the order in which they are visited.
   CK_DEVICE i64 place(i64 row, u64 column) const {
@@ -25,7 +28,8 @@ template <class Problem>
 class Product {
   using T = typename Problem::Accumulator;
   using Maps = Factors<Problem>;
-  using B = typename Problem::B;
+  using B = typename Maps::B;
+  using AFactor = typename Problem::AFactor;
   using BFactor = typename Problem::BFactor;
   static constexpr int lanes = simd::lanes<T>;
   static constexpr int line_length = 8192 / sizeof(T);  // how much of K is taken at a time
@@ -33,15 +37,11 @@ class Product {
 
  public:
   CK_DEVICE Product(const Problem& problem, const Tile& tile, int which)
-      : maps_{problem, tile.batch},
-        k_(problem.k),
-        tile_(tile),
-        which_(which),
-        b_(maps_.b(which).matrix()) {}
+      : maps_{problem, tile.batch, tile.group}, tile_(tile), which_(which), b_(maps_.b(which)) {}
 
   CK_DEVICE void add_to(T* sums) {
-    for (i64 k = 0; k < k_; k += line_length) {
-      const int depth = count_before<line_length>(k, k_);
+    for (i64 k = tile_.k_begin; k < tile_.k_end; k += line_length) {
+      const int depth = count_before<line_length>(k, tile_.k_end);
       for (int row = 0; row < tile_.rows; ++row) read_a(row, k, depth);
       if constexpr (Maps::B::k_major) {
         add_columns(k, depth, sums);
@@ -62,8 +62,13 @@ class Product {
     const i64 own = tile_.first_row + row;
     T* line = a_[row];
     const auto a = maps_.a();
-    const i64 stride = a.k_major ? 1 : a.matrix().row_stride;
-    widen<typename Problem::AFactor>(line, a.matrix(), a.index(own, k), depth, stride);
+    if constexpr (Maps::A::k_major) {
+      widen<AFactor>(line, a.matrix(), a.index(own, k), depth, 1);
+    } else {
+      for (int i = 0; i < depth; ++i) {
+        line[i] = value_at<T, AFactor>(a.matrix(), a.index(own, k + i));
+      }
+    }
     for (int i = depth; i % granule != 0; ++i) line[i] = 0;
     if constexpr (constexpr int block = Problem::a_scale_block; block != 0) {
       const auto scales = maps_.a_scales();
@@ -166,7 +171,6 @@ class Product {
   }
 
   const Maps maps_;
-  const i64 k_;
   const Tile tile_;
   const int which_;
   const B b_;

@@ -10,6 +10,7 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
+from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.members import Members, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, partners
 from ck_jax._plan.launch import Launch, Plan
@@ -36,7 +37,8 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """One plan, whose source holds no size of the matrices. It never splits K."""
     tile_n = _in_whole_periods(problem, _tile_columns(problem))
     members = factor_members(problem, any_shape=True) | scale_members(problem)
-    members |= Members(
+    table = group_table(problem, arch, _TILE_ROWS, problem.first_scratch)
+    members |= table.members | Members(
         arguments={"tile_n": tile_n},
         constants={"tile_m": _TILE_ROWS, "most_columns": _MOST_COLUMNS},
         types={
@@ -44,7 +46,7 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
             "BFactor": _factor_type(problem, problem.b[0]),
         },
     )
-    tasks = problem.batch_count * ceil_div(problem.m, _TILE_ROWS) * ceil_div(problem.n, tile_n)
+    tasks = problem.batch_count * row_tiles(problem, _TILE_ROWS) * ceil_div(problem.n, tile_n)
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
@@ -52,7 +54,9 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         )
 
     tile = StoreTile(_TILE_ROWS, tile_n, problem.holds_partners(tile_n))
-    plan = assemble(problem, arch, main_loop, tile, any_shape=True)
+    plan = assemble(
+        problem, arch, main_loop, tile, before=table.launches, scratch=table.scratch, any_shape=True
+    )
     yield replace(plan, slower_than_xla=_why_slower(problem))
 
 
@@ -60,7 +64,7 @@ def _tile_columns(problem: GemmProblem) -> int:
     if problem.spec.transpose_b:
         return _TRANSPOSED_COLUMNS
     n = typical(problem.n)
-    streams = typical(problem.m) <= _MOST_STREAMED_ROWS and n > 2 * _MOST_COLUMNS
+    streams = rows_per_matrix(problem) <= _MOST_STREAMED_ROWS and n > 2 * _MOST_COLUMNS
     widest = _MOST_COLUMNS if streams else _MOST_COLUMNS // 2
     # An even number of equal tiles, so that two threads finish together.
     tiles = 2 * ceil_div(n, 2 * widest)

@@ -7,7 +7,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.launch import Buffer, Launch, Pointer
+from ck_jax._plan.launch import Argument, Buffer, Launch, Pointer
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 _SPAN_WORDS = 4  # of a `GroupSpan`
@@ -19,7 +19,7 @@ class GroupTable(NamedTuple):
 
     launches: tuple[Launch, ...] = ()  # before the main loop
     scratch: tuple[Buffer, ...] = ()
-    members: Members = Members()  # of the main loop: `ragged` and `group_table`
+    members: Members = Members()  # of the main loop: `ragged`, `group_table` and `table_rows`
 
 
 def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
@@ -30,6 +30,31 @@ def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
     if problem.spec.ragged != "m":
         return ceil_div(problem.m, tile_m)
     return minimum((problem.m + (problem.groups + 1) * (tile_m - 1)) // tile_m, problem.m)
+
+
+def used_groups(problem: GemmProblem) -> int:
+    """Estimates how many matrices a ragged M reads, if its rows choose them at random. Else 1."""
+    if problem.spec.ragged != "m":
+        return 1
+    groups = typical(problem.groups)
+    return max(round(groups * (1 - (1 - 1 / groups) ** typical(problem.m))), 1)
+
+
+def rows_per_matrix(problem: GemmProblem) -> int:
+    """Estimates how many rows are multiplied by one matrix."""
+    return int(ceil_div(typical(problem.m), used_groups(problem)))
+
+
+def busy_row_tiles(problem: GemmProblem, tile_m: int) -> int:
+    """Estimates how many of the `row_tiles` have rows. A group's last is half full, on average."""
+    m, used = typical(problem.m), used_groups(problem)
+    return int(max(ceil_div(m + (used - 1) * (tile_m // 2), tile_m), used))
+
+
+def tile_depth(problem: GemmProblem) -> int:
+    """Estimates how much of K a tile sums."""
+    groups = problem.groups if problem.spec.ragged == "k" else 1
+    return typical(ceil_div(problem.k, groups))
 
 
 def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: int) -> GroupTable:
@@ -66,4 +91,5 @@ def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: in
     if is_cpu:
         launch = replace(launch, source=f'#include "cpu/kernel.h"\n{launch.source}')
     axis = f"static constexpr Ragged ragged = Ragged::{problem.spec.ragged};\n"
-    return GroupTable((launch,), (table,), Members({"group_table": Pointer(table)}, code=axis))
+    arguments: dict[str, Argument] = {"group_table": Pointer(table), "table_rows": slots}
+    return GroupTable((launch,), (table,), Members(arguments, code=axis))

@@ -10,7 +10,7 @@ from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
-from ck_jax._plan.sizes import Size, product
+from ck_jax._plan.sizes import Size, minimum, product
 
 _STATIC_SHARED_BYTES = 48 * 1024
 
@@ -90,7 +90,18 @@ def factor_members(problem: GemmProblem, *, any_shape: bool = False) -> Members:
         Members(arguments={"k": problem.k}, constants=layout)
         | matrix_members("a", "A", [problem.a], any_shape=any_shape)
         | matrix_members("b", "B", problem.b, any_shape=any_shape, grouped=_has_group_axis(problem))
+        | _gather_members(problem)
     )
+
+
+def _gather_members(problem: GemmProblem) -> Members:
+    """Which factor is gathered, and if one is, its `row_numbers(batch)` and its `last_row`."""
+    members = Members(constants={f"gathers_{side}": problem.spec.gathers == side for side in "ab"})
+    if problem.gathered_rows is None:
+        return members
+    stored = problem.a if problem.spec.gathers == "a" else problem.b[0]
+    members |= Members({"last_row": minimum(stored.rows, 2**31) - 1})
+    return members | matrix_members("row_numbers", "RowNumbers", [problem.gathered_rows])
 
 
 def scale_members(problem: GemmProblem) -> Members:

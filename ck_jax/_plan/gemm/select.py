@@ -22,12 +22,11 @@ _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
 
 def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """Ways to run `problem`, best first."""
-    if problem.spec.ragged:
-        return
     if arch.vendor == "cpu":
         yield from cpu_plans(problem, arch)
         return
-    plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    planners = [p for p in _PLANNERS if p is not hopper_plans or not problem.spec.ragged]
+    plans = (plan for planner in planners for plan in planner(problem, arch))
     if not is_timed(arch):
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)

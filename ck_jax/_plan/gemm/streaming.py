@@ -7,6 +7,7 @@ from functools import partial
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
+from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
@@ -23,7 +24,7 @@ _RIVALS = 4  # plans for the tuner to race
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The best few layouts, for a problem that this kernel serves best."""
     stream = Stream(problem, arch, matrix_unit(problem, arch))
-    if not _is_possible(stream) or typical(problem.m) > _most_rows(stream):
+    if not _is_possible(stream) or rows_per_matrix(problem) > _most_rows(stream):
         return
     reason = _why_xla_is_faster(stream)
     for layout in _rivals(stream):
@@ -34,10 +35,12 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
     """The plan for one layout."""
     problem, arch, step = stream.problem, stream.arch, layout.step
     columns, threads = stream.width(step, layout.strips), layout.waves * arch.wave_size
-    tiles_m, tiles_n = ceil_div(problem.m, step.tile_m), ceil_div(problem.n, columns)
+    tiles_m, tiles_n = row_tiles(problem, step.tile_m), ceil_div(problem.n, columns)
     shared_bytes = stream.shared_bytes(layout)
 
     members = _with_fixed_stride(factor_members(problem), problem) | scale_members(problem)
+    table = group_table(problem, arch, step.tile_m, problem.first_scratch)
+    members |= table.members
     # A division before the first load would be felt in a kernel of a few microseconds.
     members |= Members(constants={"tiles_m": 1}) if tiles_m == 1 else Members({"tiles_m": tiles_m})
     members |= Members(
@@ -74,10 +77,19 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
             blocks_per_core=layout.blocks_per_core,
             shared_bytes=dynamic_bytes(arch, shared_bytes),
             cluster=layout.cluster,
+            overlaps=bool(problem.spec.ragged),
         )
 
     tile = block_tile(problem, arch, step.tile_m, columns // layout.cluster, STORE_RUN)
-    return assemble(problem, arch, main_loop, tile, splits=layout.splits)
+    return assemble(
+        problem,
+        arch,
+        main_loop,
+        tile,
+        splits=layout.splits,
+        before=table.launches,
+        scratch=table.scratch,
+    )
 
 
 def _is_possible(stream: Stream) -> bool:
@@ -107,7 +119,7 @@ def _most_rows(stream: Stream) -> int:
 def _why_xla_is_faster(stream: Stream) -> str | None:
     problem = stream.problem
     b, is_bare = problem.b[0], len(problem.spec.epilogue.nodes) == 1
-    if problem.is_scaled or problem.spec.gating:
+    if problem.is_scaled or problem.spec.gating or problem.spec.ragged:
         return None
     widens_bytes = bits(b.dtype) == 8 and b.dtype != stream.unit.b
     # On the H100: 41 us to XLA's 38 at 64x4096x14336 in int8, but 27 to 33 at 32 rows.

@@ -4,6 +4,7 @@ The constants are fitted to measurements there. For other chips they only rank t
 """
 
 from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.gemm.groups import rows_per_matrix, used_groups
 from ck_jax._plan.gemm.streaming_layout import Layout, Stream
 from ck_jax._plan.sizes import ceil_div, typical
 
@@ -30,7 +31,7 @@ _CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than 
 
 def time(stream: Stream, layout: Layout) -> float:
     problem, step, cores = stream.problem, layout.step, stream.arch.cores
-    rows, k = min(typical(problem.m), step.tile_m), typical(problem.k)
+    rows, k = min(rows_per_matrix(problem), step.tile_m), typical(problem.k)
     strip_columns = stream.slots * step.lane_columns
     blocks = stream.tiles(step, layout.strips) * layout.cluster * layout.splits
     core_blocks = ceil_div(blocks, cores if layout.cluster <= 2 else round(_CLUSTER_CORES * cores))
@@ -42,7 +43,7 @@ def time(stream: Stream, layout: Layout) -> float:
     weight_bytes = strip_columns * step.depth * stream.weight_bits / 8
     activation_bytes = rows * step.depth * bits(problem.a.dtype) / 8
     piece = weight_bytes / (strip_columns if problem.spec.transpose_b else step.depth)
-    matrices = typical(problem.batch_count) * problem.spec.accumulators
+    matrices = typical(problem.batch_count) * used_groups(problem) * problem.spec.accumulators
     stored_bytes = matrices * k * typical(problem.n) * stream.weight_bits / 8
     issue = _ISSUE * _instructions(stream, layout)
     limits = (

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS
+from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
@@ -89,8 +90,8 @@ class Stream:
 
     def tiles(self, step: Step, strips: int) -> int:
         problem = self.problem
-        tiles = ceil_div(problem.m, step.tile_m) * ceil_div(problem.n, self.width(step, strips))
-        return typical(problem.batch_count * tiles)
+        across = ceil_div(problem.n, self.width(step, strips))
+        return typical(problem.batch_count * busy_row_tiles(problem, step.tile_m) * across)
 
     def layouts(self) -> Iterator[Layout]:
         """Those that fit the chip, with all blocks running at once if they are few."""
@@ -125,7 +126,8 @@ class Stream:
             widths = [lines * count for count in (1, 2, 4)]
         else:
             widths = [load // weight_bits for load in (128, 64, 32) if load >= lines * weight_bits]
-        m = typical(self.problem.m)
+        # Some groups have more rows than the mean.
+        m = min(rows_per_matrix(self.problem) * (2 if spec.ragged else 1), typical(self.problem.m))
         heights = {unit.columns * ceil_div(m, tiles * unit.columns) for tiles in (1, 2, 4)}
         for tile_m, columns, runs in itertools.product(sorted(heights), widths, (1, 2, 4, 8)):
             step = Step(tile_m, columns, k_run, runs * k_run * self.k_groups)

@@ -7,6 +7,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble, block_tile
+from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.tiling import (
@@ -67,6 +68,10 @@ def tiled_plan(
 
     tile_offset = "u32" if has_near_rows(problem, arch) and not any_shape else "i64"
     members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
+    table = group_table(problem, arch, tiling.m, problem.first_scratch)
+    members |= table.members | Members({"splits": used_splits} if spec.ragged == "k" else {})
+    # A chiplet that took a range of tiles could get only idle ones, or all of a large group.
+    chiplets = 8 if arch.family in ("cdna3", "cdna4") and not spec.ragged else 1
     members |= Members(
         arguments={"split_depth": split_depth},
         types={"Unit": unit.cpp_type, "TileOffset": tile_offset},
@@ -85,10 +90,10 @@ def tiled_plan(
             "slab_stride": slab_stride,
             "store_run": store_run,
             "shared_bytes": shared_bytes,
-            "chiplets": 8 if arch.family in ("cdna3", "cdna4") else 1,
+            "chiplets": chiplets,
         },
     )
-    tiles = problem.batch_count * ceil_div(problem.m, tiling.m) * ceil_div(problem.n, tiling.n)
+    tiles = problem.batch_count * row_tiles(problem, tiling.m) * ceil_div(problem.n, tiling.n)
     # HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31.
     if typical(tiles) >= (2**32 // threads if arch.vendor == "amd" else 2**31):
         return None
@@ -102,6 +107,7 @@ def tiled_plan(
             block=threads,
             blocks_per_core=tiling.blocks_per_core,
             shared_bytes=dynamic_bytes(arch, shared_bytes),
+            overlaps=bool(spec.ragged),
         )
 
     plan = assemble(
@@ -110,6 +116,8 @@ def tiled_plan(
         main_loop,
         block_tile(problem, arch, tiling.m, tiling.n, store_run),
         splits=used_splits if splits > 1 else 1,
+        before=table.launches,
+        scratch=table.scratch,
         any_shape=any_shape,
     )
     verdict = _why_xla_is_faster(problem)
@@ -118,7 +126,7 @@ def tiled_plan(
 
 def _why_xla_is_faster(problem: GemmProblem) -> str | None:
     """The kernel must win back, by saving a pass, what it loses to the vendor's library."""
-    if problem.gains_by_scaling or problem.is_bound_by_epilogue:
+    if problem.spec.ragged or problem.gains_by_scaling or problem.is_bound_by_epilogue:
         return None
     return "on these operands, the vendor's library gains more than fusion saves"
 

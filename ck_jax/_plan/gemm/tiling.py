@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.groups import busy_row_tiles, tile_depth
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
@@ -131,14 +132,15 @@ def _interleaved_tiling(
 def has_near_rows(problem: GemmProblem, arch: Architecture) -> bool:
     """Whether 32 bits hold the distances within a tile, which has at most 256 rows.
 
-    AMD's buffer loads count them in bytes, and in 31 bits.
+    AMD's buffer loads count them in bytes, and in 31 bits. A gathered tile may span all rows.
     """
-    return all(
-        isinstance(matrix.row_stride, int)
-        and matrix.row_stride * (ceil_div(bits(matrix.dtype), 8) if arch.vendor == "amd" else 1)
-        < 2**23
-        for matrix in (problem.a, problem.b[0])
-    )
+
+    def is_near(side: str, matrix: Matrix) -> bool:
+        reach = matrix.row_stride * (matrix.rows if problem.spec.gathers == side else 256)
+        unit = ceil_div(bits(matrix.dtype), 8) if arch.vendor == "amd" else 1
+        return isinstance(reach, int) and reach * unit < 2**31
+
+    return is_near("a", problem.a) and is_near("b", problem.b[0])
 
 
 def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: int) -> int:
@@ -195,7 +197,7 @@ def _wave_grids(rows: int, columns: int, waves: int, unit: Unit) -> Iterator[tup
 
 
 def _blocks(problem: GemmProblem, tiling: WaveTiling) -> int:
-    tiles = ceil_div(problem.m, tiling.m) * ceil_div(problem.n, tiling.n)
+    tiles = busy_row_tiles(problem, tiling.m) * ceil_div(problem.n, tiling.n)
     return typical(problem.batch_count * tiles)
 
 
@@ -203,7 +205,7 @@ def _splits(problem: GemmProblem, tiling: WaveTiling, arch: Architecture) -> set
     """The numbers of splits worth costing: none, and enough to give each core one block or two."""
     if problem.spec.split_k:
         return {problem.spec.split_k}
-    most = typical(problem.k) // (4 * tiling.k)
+    most = tile_depth(problem) // (4 * tiling.k)
     fills = (resident * arch.cores // _blocks(problem, tiling) for resident in (0, 1, 2))
     return {max(min(fill, most), 1) for fill in fills}
 
@@ -212,7 +214,7 @@ def _cost(problem: GemmProblem, arch: Architecture, tiling: WaveTiling, splits: 
     """The time of the busiest core."""
     count = problem.spec.accumulators
     rows, columns = tiling.m, tiling.n * count
-    depth = typical(problem.k) / splits
+    depth = tile_depth(problem) / splits
     # Where one block fills a core, no other's products hide its first loads and its epilogue.
     ends = _EPILOGUE_COST * (2 if tiling.is_interleaved and tiling.blocks_per_core == 1 else 1)
     block = rows * columns * (depth + ends) + _LOAD_COST * (rows + columns) * depth

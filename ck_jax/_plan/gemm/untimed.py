@@ -23,6 +23,7 @@ def why_xla_is_safer(problem: GemmProblem, arch: Architecture) -> str | None:
     has_narrow_weights = bits(problem.b[0].dtype) < min(bits(problem.a.dtype), 16)
     if (
         rows <= (_MOST_ROWS_ON_NARROW_WEIGHTS if has_narrow_weights else _FEW_ROWS)
+        or problem.spec.ragged  # XLA copies the weights, and multiplies up to twice the rows
         or problem.gains_by_scaling
         or problem.is_bound_by_epilogue
     ):

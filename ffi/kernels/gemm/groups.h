@@ -6,8 +6,8 @@
 
 #pragma once
 
+#include "kernels/gemm/group_table.h"
 #include "kernels/gemm/matrix.h"
-#include "kernels/gemm/scheduler.h"
 
 namespace ck {
 

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "arch/buffer.h"
+#include "kernels/gemm/group_table.h"
 #include "kernels/gemm/matrix.h"
 
 namespace ck {
@@ -19,6 +20,7 @@ class StridedMap {
   using Element = typename AnyMatrix::Element;
   static constexpr bool k_major = is_k_major;
   static constexpr int alignment = AnyMatrix::alignment;  // of all runs, in elements
+  static constexpr bool gathers_k = false;
 
   // What a thread keeps of one element, to find it again from each origin that the map is moved to.
   template <class Offset>
@@ -38,6 +40,9 @@ class StridedMap {
   CK_DEVICE StridedMap moved(i64 line, i64 k) const {
     return StridedMap(matrix_.moved(index(line, k)));
   }
+
+  // The same, for a thread that will keep to that one line.
+  CK_DEVICE StridedMap along_line(i64 line, i64 k) const { return moved(line, k); }
 
   // The same map, which a whole wave shares, with its origin in scalar registers. The LLVM of ROCm
   // 7 may compute that in vector ones, and would then put a loop over the lanes around each load.
@@ -123,22 +128,105 @@ CK_DEVICE auto strided_map(const AnyMatrix& matrix) {
   return StridedMap<AnyMatrix, k_major>(matrix);
 }
 
+// The map of a matrix whose stored rows are picked by a list of numbers, which are clamped to the
+// rows that exist. The origin stays in stored row 0, so a position must reach every row.
+template <class AnyMatrix, bool k_major>
+class GatheredMap : public StridedMap<AnyMatrix, k_major> {
+  using Stored = StridedMap<AnyMatrix, k_major>;
+
+ public:
+  // If so, a position lacks its row, which a loader adds anew for each tile of K by `in_row`.
+  static constexpr bool gathers_k = !k_major;
+
+  CK_DEVICE GatheredMap(const Stored& stored, const i32* numbers, i32 last_row)
+      : Stored(stored), numbers_(numbers), last_row_(last_row) {}
+
+  CK_DEVICE GatheredMap moved(i64 line, i64 k) const {
+    if constexpr (k_major) return {Stored::moved(0, k), numbers_ + line, last_row_};
+    return {Stored::moved(line, 0), numbers_ + k, last_row_};
+  }
+
+  CK_DEVICE Stored along_line(i64 line, i64 k) const {
+    static_assert(k_major);
+    return Stored::moved(clamped(number(line)), k);
+  }
+
+  CK_DEVICE GatheredMap uniform() const { return {Stored::uniform(), numbers_, last_row_}; }
+
+  template <class Offset>
+  CK_DEVICE Offset position(int line, int k) const {
+    if constexpr (k_major) return Stored::template position<Offset>(clamped(number(line)), k);
+    return line;
+  }
+
+  // An entry of the list. It is clamped only where it is used, so nothing waits for it here.
+  CK_DEVICE i32 number(i64 row) const { return load(numbers_ + row); }
+
+  template <class Offset>
+  CK_DEVICE Offset in_row(Offset position, i32 number) const {
+    return position + Offset(clamped(number)) * Offset(this->matrix().row_stride);
+  }
+
+  template <int N>
+  CK_DEVICE auto read(i64 line, i64 k, int count = N) const {
+    return this->matrix().template read<N>(index(line, k), count);
+  }
+
+  CK_DEVICE i64 index(i64 line, i64 k) const {
+    if constexpr (k_major) return Stored::index(clamped(number(line)), k);
+    return Stored::index(line, clamped(number(k)));
+  }
+
+ private:
+  CK_DEVICE i32 clamped(i32 number) const { return max(min(number, last_row_), 0); }
+
+  const i32* numbers_;
+  i32 last_row_;
+};
+
 // The maps of one product of the batch. `which` picks a matrix of a pair.
 // `_plan/gemm/members.py` generates the members of `Problem` that are used here.
 template <class Problem>
 struct Factors {
   static constexpr bool a_k_major = !Problem::transpose_a, b_k_major = Problem::transpose_b;
-  using A = StridedMap<typename Problem::A, a_k_major>;
-  using B = StridedMap<typename Problem::B, b_k_major>;
+  template <bool is_gathered, class AnyMatrix, bool k_major>
+  using Map =
+      Conditional<is_gathered, GatheredMap<AnyMatrix, k_major>, StridedMap<AnyMatrix, k_major>>;
+  using A = Map<Problem::gathers_a, typename Problem::A, a_k_major>;
+  using B = Map<Problem::gathers_b, typename Problem::B, b_k_major>;
 
   const Problem& problem;
   i64 batch;
+  int group = 0;  // whose B is meant, if M is ragged
 
-  CK_DEVICE A a() const { return A(problem.a(batch)); }
-  CK_DEVICE B b(int which) const { return B(problem.b(batch, which)); }
-  CK_DEVICE auto a_scales() const { return strided_map<a_k_major>(problem.a_scale(batch)); }
+  CK_DEVICE A a() const { return map<Problem::gathers_a, a_k_major>(problem.a(batch)); }
+  CK_DEVICE B b(int which) const {
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return B(problem.b(batch, which, group));
+    } else {
+      return map<Problem::gathers_b, b_k_major>(problem.b(batch, which));
+    }
+  }
+  CK_DEVICE auto a_scales() const {
+    return map<Problem::gathers_a, a_k_major>(problem.a_scale(batch));
+  }
   CK_DEVICE auto b_scales(int which) const {
-    return strided_map<b_k_major>(problem.b_scale(batch, which));
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return strided_map<b_k_major>(problem.b_scale(batch, which, group));
+    } else {
+      return strided_map<b_k_major>(problem.b_scale(batch, which));
+    }
+  }
+
+ private:
+  template <bool is_gathered, bool k_major, class AnyMatrix>
+  CK_DEVICE Map<is_gathered, AnyMatrix, k_major> map(const AnyMatrix& matrix) const {
+    if constexpr (is_gathered) {
+      const auto list = problem.row_numbers(batch);
+      return {strided_map<k_major>(matrix), list.address(list.offset), i32(problem.last_row)};
+    } else {
+      return strided_map<k_major>(matrix);
+    }
   }
 };
 

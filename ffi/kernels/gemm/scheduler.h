@@ -4,6 +4,7 @@
 #pragma once
 
 #include "arch/device.h"
+#include "kernels/gemm/group_table.h"
 
 namespace ck {
 
@@ -24,22 +25,6 @@ struct WorkTile {
   int split;     // numbers the parts of K whose sums are stored apart
   int row_tile;  // numbers the rows of tiles
   int group;     // whose B it multiplies by, if M is ragged
-};
-
-// The axis that the groups of a grouped GEMM divide among them. Along K, they are the last axis of
-// the batch. A tile of theirs may have no steps, and along M also no rows.
-enum class Ragged { none, m, k };
-
-template <class Problem, class = void>
-constexpr Ragged ragged_axis = Ragged::none;
-template <class Problem>
-constexpr Ragged ragged_axis<Problem, decltype(void(Problem::ragged))> = Problem::ragged;
-
-// An entry of the table that `groups.h` writes: one row of tiles of a ragged M, or else a group's
-// range of K. The entries that M does not need come last, and are all 0.
-struct alignas(16) GroupSpan {
-  int group, begin, end;
-  int has_product;  // the rows after the last group have none
 };
 
 enum class TileOrder {
@@ -69,8 +54,8 @@ struct WorkGrid {
   Int m, k = 0;
   u32 splits = 1;
   Int part_steps = 0;
-  u32 band_rows = 1;  // at most `rows`
-  u32 units = 0;      // in the whole launch, if it is persistent
+  u32 band_rows = 1;                 // at most `rows`
+  u32 units = 0;                     // in the whole launch, if it is persistent
   const i32* group_table = nullptr;  // a scheduler reads it, so it must await the previous kernel
 };
 
@@ -133,8 +118,8 @@ class TileScheduler {
     const u32 split = second == SecondAxis::splits ? block_index_y() : plane % grid_.splits;
     const u32 part = split * Schedule::cluster_k + rank() / cluster_tiles;
     const KRange<Int> k = part_of_k(part, 0, grid_.k, grid_.part_steps);
-    WorkTile<Int> tile{Int(batch), row, grid_.m, Int(across) * Schedule::tile_n, k, int(split),
-                       int(down), 0};
+    WorkTile<Int> tile{Int(batch), row,        grid_.m,   Int(across) * Schedule::tile_n,
+                       k,          int(split), int(down), 0};
     if constexpr (reads_table) confine_to_group(tile, part);
     return tile;
   }
@@ -176,16 +161,15 @@ class TileScheduler {
   }
 
   CK_DEVICE void confine_to_group(WorkTile<Int>& tile, u32 part) const {
-    const auto* spans = reinterpret_cast<const GroupSpan*>(grid_.group_table);
     if constexpr (Schedule::ragged == Ragged::m) {
       static_assert(Schedule::cluster_m == 1, "tiles above one another may differ in their B");
-      const GroupSpan span = load(spans + tile.batch * grid_.rows + tile.row_tile);
+      const GroupSpan span = span_at(grid_.group_table, tile.batch * grid_.rows + tile.row_tile);
       tile.group = span.group;
       tile.row = span.begin;
       tile.row_end = span.end;
       if (!span.has_product) tile.k.end = tile.k.steps = 0;
     } else {
-      const GroupSpan span = load(spans + tile.batch);
+      const GroupSpan span = span_at(grid_.group_table, tile.batch);
       const Int all_parts = grid_.splits * Schedule::cluster_k * Schedule::step_depth;
       tile.k = part_of_k(part, span.begin, span.end, ceil_div(span.end - span.begin, all_parts));
       tile.k.steps = max(tile.k.steps, 0);

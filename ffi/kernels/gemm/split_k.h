@@ -58,7 +58,7 @@ CK_DEVICE void finish_parts(const Problem& problem) {
   };
 
   await_previous_kernel();
-  Store tile(problem, batch, 0, first_row, first_column);
+  Store tile(problem, work, first_column);
   if constexpr (teams == 1) {
     tile.template store_rows<Problem::tile_m>(
         0, [&](int row, int column) { return share(0, row, column); });

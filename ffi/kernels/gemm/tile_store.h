@@ -7,6 +7,7 @@
 
 #include "arch/device.h"
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/scheduler.h"
 
 namespace ck {
 
@@ -27,13 +28,28 @@ class TileStore {
     u8 bytes[Steps::template reduces<Over::rows> ? Problem::threads * run * sizeof(f64) : 16];
   };
 
-  CK_DEVICE TileStore(const Problem& problem, i64 batch, int split, i64 first_row, i64 first_column)
-      : steps_(problem, batch, split),
-        first_row_(first_row),
+  // Of the columns of `tile`, this block has those from `first_column` on.
+  CK_DEVICE TileStore(const Problem& problem, const WorkTile<i64>& tile, i64 first_column)
+      : steps_(problem, tile.batch, tile.split),
+        first_row_(tile.row),
+        row_tile_(tile.row_tile),
         column_(first_column + local_column()),
-        rows_(count_before<Problem::tile_m>(first_row, problem.m)),
+        rows_(count_before<Problem::tile_m>(tile.row, tile.row_end)),
         count_(count_before<run>(column_, problem.n)),
         is_interior_(rows_ == Problem::tile_m && first_column + Problem::tile_n <= problem.n) {}
+
+  // Whether the groups of a ragged M have left `tile` without rows. If so, its partial results are
+  // stored, as reductions of nothing, and the block has no more to do.
+  static CK_DEVICE bool dismiss_if_idle(const Problem& problem, const WorkTile<i64>& tile,
+                                        i64 first_column) {
+    if (ragged_axis<Problem> != Ragged::m || tile.row < tile.row_end) return false;
+    if (local_row() == 0) {
+      const TileStore idle(problem, tile, first_column);
+      Steps::template for_each_result<Over::rows>(
+          [&](auto i) { idle.template write_total<i.value>(get<i.value>(idle.totals_)); });
+    }
+    return true;
+  }
 
   // One thread's products, from a `source` as `Epilogue::collect` takes it.
   template <class Column, class Source>
@@ -90,14 +106,19 @@ class TileStore {
         CK_UNROLL
         for (int j = 0; j < run; ++j) total[j].merge(others[j]);
       }
-      steps_.template write_result<i.value>(first_row_ / Problem::tile_m, column_,
-                                            results_of(total), count_);
+      write_total<i.value>(total);
     });
   }
 
  private:
   static CK_DEVICE int local_row() { return thread_index() / u32{threads_per_row}; }
   static CK_DEVICE int local_column() { return thread_index() % u32{threads_per_row} * run; }
+
+  template <int I, class Total>
+  CK_DEVICE void write_total(const Total& total) const {
+    const i64 row = ragged_axis<Problem> == Ragged::m ? row_tile_ : first_row_ / Problem::tile_m;
+    steps_.template write_result<I>(row, column_, results_of(total), count_);
+  }
 
   template <int turns, class Source>
   CK_DEVICE void finish(int row, int count, const Source& products_at) {
@@ -138,6 +159,7 @@ class TileStore {
 
   const Steps steps_;
   const i64 first_row_;
+  const int row_tile_;
   const i64 column_;
   const int rows_;   // of the tile that exist
   const int count_;  // of this thread's columns that exist

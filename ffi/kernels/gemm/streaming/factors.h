@@ -155,7 +155,7 @@ class Activations {
   CK_DEVICE Activations(const Map& a, int rows) {
     CK_UNROLL
     for (int tile = 0; tile < Lane::row_tiles; ++tile) {
-      rows_[tile] = a.moved(min(Lane::supplied_row(tile), rows - 1), Lane::first_k());
+      rows_[tile] = a.along_line(min(Lane::supplied_row(tile), rows - 1), Lane::first_k());
     }
   }
 
@@ -175,7 +175,7 @@ class Activations {
   }
 
  private:
-  Map rows_[Lane::row_tiles];
+  StridedMap<typename Problem::A, true> rows_[Lane::row_tiles];
 };
 
 }  // namespace ck::streaming

@@ -23,12 +23,18 @@ struct Schedule : DefaultSchedule {
   static constexpr SecondAxis second_axis =
       Problem::splits > 1 ? SecondAxis::splits : SecondAxis::nothing;
   static constexpr bool batched = Problem::batched;
+  static constexpr Ragged ragged = ragged_axis<Problem>;
 
-  // Tiles of rows are neighbours in the grid, so that they find the same weights in the L2.
-  static constexpr TileOrder order = TileOrder::down_columns;
+  // Tiles of rows are neighbours in the grid, so that they find the same weights in the L2. Those
+  // of groups seldom share any, and the idle ones should come last.
+  static constexpr TileOrder order =
+      ragged == Ragged::m ? TileOrder::along_rows : TileOrder::down_columns;
 
   static CK_DEVICE WorkGrid<i64> grid(const Problem& problem) {
-    return {u32(problem.tiles_m), u32(problem.tiles_n), problem.m, problem.k, Problem::splits};
+    WorkGrid<i64> grid{u32(problem.tiles_m), u32(problem.tiles_n), problem.m, problem.k,
+                       Problem::splits};
+    if constexpr (ragged == Ragged::m) grid.group_table = problem.group_table;
+    return grid;
   }
 };
 
@@ -56,14 +62,19 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
   using Store = TileStore<Problem>;
   constexpr u32 strips_each = Problem::strips / Problem::accumulators;
 
+  if constexpr (ragged_axis<Problem> == Ragged::m) await_previous_kernel();
   const TileScheduler<Schedule<Problem>> scheduler(problem);
   const auto tile = scheduler[0];
   const u32 rank = scheduler.rank();
   const i64 own_column = tile.column + rank * Problem::tile_n;
+  if (Store::dismiss_if_idle(problem, tile, own_column)) return;
 
   const u32 wave = thread_index() / u32{wave_size};
   const u32 strip_index = wave % Problem::strips, wave_k = wave / Problem::strips;
-  const Strip strip = {tile.batch, int(strip_index / strips_each), tile.row,
+  const Strip strip = {tile.batch,
+                       tile.group,
+                       int(strip_index / strips_each),
+                       tile.row,
                        count_before<Problem::tile_m>(tile.row, tile.row_end),
                        tile.column + strip_index % strips_each * Lanes<Problem>::strip_columns};
   const Turns turns = {u32(tile.k.begin) + wave_k * Problem::step_depth, u32(tile.k.end),
@@ -83,7 +94,7 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
   const auto sums = loop.finish();
   memory.reduction.add(sums, strip_index, wave_k, rank, strip.rows);
 
-  Store store(problem, tile.batch, tile.split, tile.row, own_column);
+  Store store(problem, tile, own_column);
   store.template store_rows<Problem::tile_m>(0, [&](int row, int column) {
     return Store::collect(column, [&](auto length, int which, int column) {
       return memory.reduction.template total<length.value>(which, row, column);

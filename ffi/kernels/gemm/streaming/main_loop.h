@@ -12,6 +12,7 @@ namespace ck::streaming {
 // Where a wave works.
 struct Strip {
   i64 batch;
+  int group;
   int which;  // of a pair of matrices
   i64 first_row;
   int rows;  // of the tile that exist
@@ -44,7 +45,8 @@ class MainLoop {
 
  public:
   CK_DEVICE MainLoop(const Problem& problem, const Strip& strip, Turns turns)
-      : MainLoop({problem, strip.batch}, strip, turns, {problem, strip.first_column}) {}
+      : MainLoop({problem, strip.batch, strip.group}, strip, turns, {problem, strip.first_column}) {
+  }
 
   // Requests the first step.
   CK_DEVICE void start() {

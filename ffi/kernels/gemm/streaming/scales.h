@@ -60,7 +60,8 @@ class ColumnScales {
 template <class Problem>
 class RowScales {
   using Lane = Lanes<Problem>;
-  using Scales = StridedMap<typename Problem::AScale, Factors<Problem>::A::k_major>;
+  using Scales =
+      typename Factors<Problem>::template Map<Problem::gathers_a, typename Problem::AScale, true>;
   static constexpr int rows = Lane::row_tiles * Lane::sum_rows;
 
  public:

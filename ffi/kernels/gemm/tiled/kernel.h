@@ -18,12 +18,15 @@ struct TiledSchedule : DefaultSchedule {
   static constexpr int step_depth = Problem::tile_k, chiplets = Problem::chiplets;
   static constexpr TileOrder order = TileOrder::bands;
   static constexpr SecondAxis second_axis = SecondAxis::splits;
+  static constexpr Ragged ragged = ragged_axis<Problem>;
 
   static CK_DEVICE WorkGrid<i64> grid(const Problem& problem) {
-    const u32 rows = ceil_div(problem.m, tile_m), columns = ceil_div(problem.n, tile_n);
+    const u32 rows = row_tiles(problem), columns = ceil_div(problem.n, tile_n);
     WorkGrid<i64> grid{rows, columns, problem.m, problem.k};
     grid.part_steps = u64(problem.split_depth) / step_depth;
     grid.band_rows = min(rows, 8u);
+    if constexpr (ragged != Ragged::none) grid.group_table = problem.group_table;
+    if constexpr (ragged == Ragged::k) grid.splits = problem.splits;
     return grid;
   }
 };
@@ -72,12 +75,16 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
   static_assert(sizeof(Memory) <= Problem::shared_bytes, "The plan has miscounted.");
   Memory& memory = shared<Memory>();
 
+  constexpr bool is_grouped = ragged_axis<Problem> != Ragged::none;
+  if constexpr (is_grouped) await_previous_kernel();
   const auto tile = TileScheduler<TiledSchedule<Problem>>(problem)[0];
+  if (Store::dismiss_if_idle(problem, tile, tile.column)) return;
   typename Loop::Totals totals = {};
-  Loop::template run<order>(problem, tile, memory.ring, totals);
+  if (!is_grouped || tile.k.steps > 0)
+    Loop::template run<order>(problem, tile, memory.ring, totals);
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
-  Store store(problem, tile.batch, tile.split, tile.row, tile.column);
+  Store store(problem, tile, tile.column);
   constexpr int passes = Problem::tile_m / Problem::slab_rows;
   CK_NO_UNROLL
   for (int pass = 0; pass < passes; ++pass) {

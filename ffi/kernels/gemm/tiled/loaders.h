@@ -15,9 +15,10 @@
 
 namespace ck {
 
-// The lines of a factor that one block multiplies, and where its lines and its values of K end.
+// The lines of a factor that one block multiplies, and where its lines and its values of K end. A
+// loader fetches the tile at `first_k`, and then each time the one before.
 struct Panel {
-  i64 first_line, line_end, k_end;
+  i64 first_line, line_end, first_k, k_end;
 };
 
 // The tile of K that a loader is to fetch. One that `is_void` lies outside the block's range: it
@@ -67,6 +68,8 @@ class TileWalk {
       }
       // Unless runs divide the rows, one may hang over the last line.
       widths_[task] = k_major || Map::alignment >= run ? run : present - line;
+      CK_UNROLL
+      for (int level = 0; level < stack; ++level) look_up(panel.first_k, task, level);
     }
   }
 
@@ -76,7 +79,16 @@ class TileWalk {
 
   // The origin for one level of the block's tile at `k`, and where a task's run lies from there.
   CK_DEVICE Map tile(i64 k, int level) const { return panel_.moved(0, k + level / levels); }
-  CK_DEVICE auto position(int task, int level) const { return positions_[task][level % levels]; }
+  CK_DEVICE auto position(int task, int level) const {
+    if constexpr (Map::gathers_k) {
+      return panel_.in_row(positions_[task][0], rows_[task][level]);
+    } else {
+      return positions_[task][level % levels];
+    }
+  }
+
+  // Follows the request of that run of the tile at `k`. Gathered rows are looked up a step ahead.
+  CK_DEVICE void advance(i64 k, int task, int level) { look_up(k - depth, task, level); }
 
   // How many values of that run exist. A swizzle moves k alike in all of a thread's tasks.
   template <bool masked>
@@ -95,6 +107,14 @@ class TileWalk {
     return map.moved(panel.first_line, 0);
   }
 
+  // A k that is negative, or past the end, is never read. The last stands in for it.
+  CK_DEVICE void look_up(i64 k, int task, int level) {
+    if constexpr (Map::gathers_k) {
+      const Place wanted = Order::swizzled({own().line + step(task).line, own().k + step(task).k});
+      rows_[task][level] = panel_.number(min(u32(k) + wanted.k + level, u32(end_ - 1)));
+    }
+  }
+
   static CK_DEVICE Place place(u32 position) {
     if constexpr (is_amd && !k_major && stack < run && runs_per_row > 8 && stack > 1) {
       // Short stacks are written by more than 8 lanes at once. Those fill 8 whole chunks.
@@ -111,6 +131,7 @@ class TileWalk {
   const i64 end_;
   typename Map::template Position<Offset> positions_[tasks][levels];
   int widths_[tasks];
+  i32 rows_[tasks][stack];
 };
 
 // Holds the next tile in registers while the present one is multiplied. On the way it converts to
@@ -190,6 +211,7 @@ class RegisterLoader {
     const int count = walk_.template count<masked>(source.k, level, task);
     held_[task][level] = bit_cast<Held>(
         map.template read_at<run>(walk_.position(task, level), count, source.is_void));
+    walk_.advance(source.k, task, level);
   }
 
   CK_DEVICE Vec<T, run> converted(int task, int level) const {
@@ -240,7 +262,7 @@ class RegisterLoader {
     }
   }
 
-  const Walk walk_;
+  Walk walk_;
   Held held_[Walk::tasks][stack];
   Runs converted_;
   Piece formed_;
@@ -264,7 +286,7 @@ class AsyncLoader {
   CK_DEVICE AsyncLoader(const Map& map, const Panel& panel) : walk_(map, panel) {}
 
   template <bool masked>
-  CK_DEVICE void fetch(Tile& tile, Source source) const {
+  CK_DEVICE void fetch(Tile& tile, Source source) {
     if (Walk::is_idle()) return;
     Map map = walk_.tile(source.k, 0);
     map.pin_origin();
@@ -272,13 +294,14 @@ class AsyncLoader {
     for (int task = 0; task < Walk::tasks; ++task) {
       const bool exists = walk_.template count<masked>(source.k, 0, task) > 0;
       map.copy_at(walk_.position(task, 0), exists, tile.at(Walk::own(), Walk::step(task)));
+      walk_.advance(source.k, task, 0);
     }
   }
 
   CK_DEVICE void commit(Tile&) const {}
 
  private:
-  const Walk walk_;
+  Walk walk_;
 };
 
 // CDNA 4's direct loads. They write the lanes' runs in order, so the swizzle picks what each reads.
@@ -301,7 +324,7 @@ class DirectLoader {
 
   // Only the first tile is masked.
   template <bool masked>
-  CK_DEVICE void fetch(Tile& tile, Source source) const {
+  CK_DEVICE void fetch(Tile& tile, Source source) {
     CK_UNROLL
     for (int task = 0; task < Walk::tasks; ++task) request<masked>(tile, source, task);
   }
@@ -309,20 +332,21 @@ class DirectLoader {
   CK_DEVICE void commit(Tile&) const {}
 
   template <int n>
-  CK_DEVICE void move(Tile&, Tile& freed, Source source) const {
+  CK_DEVICE void move(Tile&, Tile& freed, Source source) {
     request<false>(freed, source, n);
   }
 
  private:
   template <bool masked>
-  CK_DEVICE void request(Tile& tile, Source source, int task) const {
+  CK_DEVICE void request(Tile& tile, Source source, int task) {
     const Map map = walk_.tile(source.k, 0);
     const bool exists = walk_.template count<masked>(source.k, 0, task) > 0;
     u8* to = tile.bytes + task * task_bytes + wave_offset_;
     map.template load_direct_at<masked>(walk_.position(task, 0), exists, source.is_void, to);
+    walk_.advance(source.k, task, 0);
   }
 
-  const Walk walk_;
+  Walk walk_;
   const u32 wave_offset_;
 };
 
