@@ -62,6 +62,8 @@ def product(
 
 def scattered(y: jax.Array, slots: jax.Array, dtype: str) -> jax.Array:
     """Adds up, in `dtype`, the rows of `y` that each row of `slots` lists."""
+    if 0 in slots.shape:
+        return jnp.zeros((*slots.shape[:-1], y.shape[-1]), dtype)
     # XLA makes one pass of these, in this order.
     copies = (_take_rows(y, one).astype(dtype) for one in jnp.split(slots, slots.shape[-1], -1))
     return functools.reduce(operator.add, copies)

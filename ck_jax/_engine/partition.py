@@ -112,8 +112,10 @@ class _Partitioner:
         pending, at = list(self.pending), self.pending.index(anchor)
         pending[at : at + 1] = copies(anchor.eqn, anchor.inputs, anchor.outputs)
         products, offer, parts = self._epilogue(product, pending, anchor.eqn.params["space"].sums)
-        rows = set(parts.region.space.proper([-2]))
-        if parts.obstacles or any(w.summed and rows - set(w.summed) for w in parts.region.exits):
+        # Tiles reduce over all their rows, or else over their columns alone.
+        rows, columns = (set(parts.region.space.proper([axis])) for axis in (-2, -1))
+        sums = (set(w.summed) for w in parts.region.exits if w.summed)
+        if parts.obstacles or any(rows - summed and summed != columns for summed in sums):
             return False
         self.pending = pending
         self._take(product, products, offer, parts)
@@ -152,7 +154,7 @@ class _Partitioner:
         offer = self._offer(product.outputs, pending)
         spec, aval = product.eqn.params["spec"], product.outputs[0].aval
         # A device must hold a column and its partner, which are half of N apart.
-        if spec.gating is None and entries(aval)[-1] is None and not spec.merged.n:
+        if not (spec.gating or spec.merged.n or spec.ragged == "k") and entries(aval)[-1] is None:
             product, offer = _in_halves(product, offer)
         merged = spec.merged[:2] if any(spec.merged[:2]) else ()
         space = Space(product.outputs[0].shape, sums=sums, merged=merged)

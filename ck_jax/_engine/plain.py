@@ -146,6 +146,10 @@ def _product(
 ) -> jax.Array:
     """The product of `a` and `b`, which take the place of the matrices among `factors`."""
     if routing := spec.by_role(factors).routing:
+        if any(0 in x.shape for x in factors):
+            whole = replace(spec, gating=None) if spec.gating == "halves" else spec
+            shape = whole.accumulator_shape([x.shape for x in factors])
+            return jnp.zeros(shape, spec.accumulate, out_sharding=out_sharding)
         return grouping.product(spec, _matmul, a, b, routing, out_sharding)
     return _matmul(spec, a, b, out_sharding)
 

@@ -57,11 +57,16 @@ def _gemm(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work
     n = b.shape[-2 if spec.transpose_b else -1]
     left, right = _matrix(spec, a, spec.transpose_a), _matrix(spec, b, spec.transpose_b)
     features = [spec.gating, "scales" if roles.a_scale or roles.b_scales else None]
+    features += ["gather" if spec.gathers else None, "combine" if spec.scatters else None]
+    rows, columns = a.shape[-2:]
+    if roles.routing:  # a row meets the matrix of one group
+        batch = jnp.broadcast_shapes(batch[:-1], *(x.shape[:-3] for x in roles.routing.given))
+        rows = rows if roles.routing.rows is None else roles.routing.rows.shape[-2]
     return Work(
-        "gemm",
+        "grouped_gemm" if spec.ragged else "gemm",
         f"{left} @ {right}{_result_types(a, outputs)}",
         ", ".join(filter(None, (*features, _fused(spec.epilogue)))),
-        2 * len(roles.b) * elements((*batch, *a.shape[-2:], n)),
+        2 * len(roles.b) * elements((*batch, rows, columns, n)),
     )
 
 

@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._recognize import embeddings, pools
+from ck_jax._recognize import embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
@@ -157,7 +157,7 @@ def _why_not_entered(step: Step) -> str | None:
 def _leave_products(eqn: JaxprEqn, reason: str, backend: Backend) -> None:
     """Gives `explain` the reason for each product that is `eqn` or lies within it."""
     backend = replace(backend, line=_source.line_of(eqn.source_info.traceback) or backend.line)
-    if eqn.primitive.name == "dot_general":
+    if eqn.primitive.name in products.KINDS:
         backend.leave(reason, eqn)
     for inner in _inner_equations(eqn):
         _leave_products(inner, reason, backend)

@@ -31,7 +31,7 @@ from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 from ck_jax._rules.autodiff import Arrays
 
-ANCHORED = ("dot_general", "reduce_sum")
+ANCHORED = (*products.KINDS, "reduce_sum")
 
 
 def may_fuse(steps: Sequence[Step]) -> bool:

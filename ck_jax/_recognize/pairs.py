@@ -44,14 +44,15 @@ def _paired(
 
 
 def _gate(function: Function, first: Step, second: Step) -> Step | None:
-    (a, b), (other_a, other_b) = first.inputs, second.inputs
+    (a, b, *routing), (other_a, other_b, *other_routing) = first.inputs, second.inputs
     is_alike = a is other_a and b.aval == other_b.aval and first.eqn.params == second.eqn.params
+    is_alike = is_alike and routing == other_routing and first.eqn.params["spec"].ragged != "k"
     if not (is_alike and _meet(function, first, second, steps.can_sink)):
         return None
     spec = first.eqn.params["spec"]
     spec = replace(spec, gating="pair", epilogue=identity(spec.accumulate, 2))
     eqn = first.eqn.replace(params={**first.eqn.params, "spec": spec})
-    return Step(eqn, [*first.inputs, other_b], [*first.outputs, *second.outputs])
+    return Step(eqn, [a, b, other_b, *routing], [*first.outputs, *second.outputs])
 
 
 def _two_norms(function: Function, first: Step, second: Step) -> Step | None:

@@ -1,8 +1,9 @@
-"""Puts the anchor for products in the place of each `dot_general` that a GEMM computes."""
+"""Puts the anchor for products in the place of each plain product that a GEMM computes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -15,10 +16,19 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
+from ck_jax._recognize import ragged
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+
+class _Kind(NamedTuple):
+    """Says how one of JAX's primitives becomes an anchor."""
+
+    why_not: Callable[[Step], str | None]
+    as_stored: Callable[[Step, dict[Value, Step]], Step]  # takes in moves that a kernel can follow
+    multiply: Callable[..., list[Any]]  # takes that step, the backend and the step's inputs
 
 
 def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
@@ -27,15 +37,15 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
     makers = makers_of(function.steps)
     body: list[Step] = []
     for step in function.steps:
-        if step.name != "dot_general" or step in left:
+        if step.name not in KINDS or step in left:
             body.append(step)
             continue
-        probe = Inquiry(backend.arch)
-        stored = without_transposes(step, makers)
+        kind, probe = KINDS[step.name], Inquiry(backend.arch)
+        stored = kind.as_stored(step, makers)
         operands = [before_rounding(value, makers) for value in stored.inputs]
-        reason = _why_no_gemm(step)
+        reason = _why_no_gemm(step) or kind.why_not(step)
         if reason is None:
-            multiply = partial(_multiply, stored, replace(backend, inquiry=probe))
+            multiply = partial(kind.multiply, stored, replace(backend, inquiry=probe))
             new, _ = splice(multiply, operands, step.outputs)
             anchor = next(filter(is_product, new), None)
             if anchor is None or (probe.fallbacks and not backend.demands_kernel):
@@ -52,19 +62,19 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
 
 
 def _why_no_gemm(step: Step) -> str | None:
-    lhs, rhs, result = (value.dtype for value in (*step.inputs, *step.outputs))
+    lhs, rhs, result = (value.dtype for value in (*step.inputs[:2], *step.outputs))
     precision = step.eqn.params["precision"]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return f"dot_general: no kernel computes it by {precision}"
+        return f"{step.name}: no kernel computes it by {precision}"
     if step.outputs[0].aval.weak_type:
-        return "dot_general: its result is weakly typed"
+        return f"{step.name}: its result is weakly typed"
     if (
         lhs != rhs
         or lhs not in _FLOATS
         or result not in (lhs, "float32")
         or (lhs, result) == ("float64", "float32")
     ):
-        return f"dot_general: no kernel computes {result} from {lhs} and {rhs} under fuse"
+        return f"{step.name}: no kernel computes {result} from {lhs} and {rhs} under fuse"
     return None
 
 
@@ -127,3 +137,9 @@ def _multiply(step: Step, backend: Backend, a: jax.Array, b: jax.Array) -> list[
             run=lambda layers, *_, **__: layers(),
         )
         return [y]
+
+
+KINDS = {
+    "dot_general": _Kind(lambda _: None, without_transposes, _multiply),
+    ragged.NAME: _Kind(ragged.why_no_groups, ragged.on_stored_rows, ragged.multiply),
+}

@@ -6,22 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax import _backend
 from ck_jax._backend import Backend
 from ck_jax._fusion.dtypes import accumulate_type, is_float
 from ck_jax._ops.experts.grouped import grouped, per_row
+from ck_jax._ops.experts.routing import Routes
 from ck_jax._ops.gemm.layer import layer, run
 from ck_jax._plan.gemm.spec import GemmSpec
 
 
-def bias_of_rows(
-    spec: GemmSpec, bias: jax.Array, experts: jax.Array, group_sizes: jax.Array
-) -> jax.Array:
-    """Returns `bias[experts]`, widened to be added to the product that `spec` describes."""
+def bias_of_rows(bias: jax.Array, routes: Routes, spec: GemmSpec, backend: Backend) -> jax.Array:
+    """Returns `bias[routes.experts]`, widened to be added to the product that `spec` describes."""
     wide = accumulate_type(spec.accumulate if is_float(spec.accumulate) else "float32")
     # The gradient is summed from the cotangent that the weights' gradient reads.
     narrow = "bfloat16" if spec.multiply == "bfloat16" else wide
-    return _looked_up(wide, narrow, _backend.current(), bias, experts, group_sizes)
+    return _looked_up(wide, narrow, backend, bias, routes.experts, routes.group_sizes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))

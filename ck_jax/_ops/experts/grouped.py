@@ -48,7 +48,7 @@ def grouped_gemm(
     fn = checked_function(epilogue, "epilogue", b)
     if len(shape := shape_of(a, "a")) != 2:
         raise ValueError(f"a has shape {shape}; it must be (M, K). Use jax.vmap for a batch.")
-    sizes = _checked_sizes(group_sizes, group_count(b, "b", transpose_b), shape[0])
+    sizes = _checked_sizes(group_sizes, group_count(b, "b", transpose_b))
 
     def layers() -> Any:
         bare = grouped(
@@ -120,17 +120,22 @@ def integers(value: Any, name: str) -> jax.Array:
     return x
 
 
+def as_sizes(x: jax.Array) -> jax.Array:
+    """Returns integers as the kernels take sizes: in int32, and with all groups on each device."""
+    return gathered(x if x.dtype == jnp.int32 else clipped_to_int32(x, 0, 2**31 - 1), -1)
+
+
 def clipped_to_int32(x: jax.Array, low: int, high: int) -> jax.Array:
     """Clips before the cast, which would wrap a wider or an unsigned integer around."""
     limits = jnp.iinfo(x.dtype)
     return jnp.clip(x, max(low, limits.min), min(high, limits.max)).astype(jnp.int32)
 
 
-def _checked_sizes(group_sizes: Any, groups: int, rows: Any) -> jax.Array:
+def _checked_sizes(group_sizes: Any, groups: int) -> jax.Array:
     sizes = integers(group_sizes, "group_sizes")
     if sizes.shape != (groups,):
         raise ValueError(
             f"group_sizes has shape {sizes.shape}, but b has {groups} matrices. Give one size for "
             f"each, in an array of shape ({groups},)."
         )
-    return gathered(sizes if sizes.dtype == jnp.int32 else clipped_to_int32(sizes, 0, 2**31 - 1), 0)
+    return as_sizes(sizes)

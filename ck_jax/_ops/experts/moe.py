@@ -135,7 +135,7 @@ class _Experts:
         rows = self._second(x, routes, lambda hidden: hidden)
 
         def gated(y: jax.Array) -> jax.Array:
-            (y,) = _with_biases(rounding.widen([y]), self.b_out, routes, rows)
+            (y,) = self._with_biases(rounding.widen([y]), self.b_out, routes, rows)
             has_expert = routes.experts[:, None] < self.w_out.shape[0]
             return jnp.where(has_expert, y * routes.gates[:, None].astype(y.dtype), 0)
 
@@ -151,7 +151,7 @@ class _Experts:
         first = replace(first, spec=replace(first.spec, has_slots=True), factors=factors)
 
         def hidden(*products: jax.Array) -> Any:
-            y = self.activation(*_with_biases(products, self.b_in, routes, first))
+            y = self.activation(*self._with_biases(products, self.b_in, routes, first))
             return finish(y) if isinstance(y, jax.Array | Quantized) else y
 
         def times_weights(y: Any) -> Product:
@@ -164,12 +164,11 @@ class _Experts:
 
         return after_activation(first, hidden, self.backend, times_weights)
 
-
-def _with_biases(
-    products: Any, biases: tuple[jax.Array, ...], routes: Routes, bare: Product
-) -> list[jax.Array]:
-    terms = (bias_of_rows(bare.spec, bias, routes.experts, routes.group_sizes) for bias in biases)
-    return [y + term for y, term in zip(products, terms, strict=True)] if biases else products
+    def _with_biases(
+        self, products: Any, biases: tuple[jax.Array, ...], routes: Routes, bare: Product
+    ) -> list[jax.Array]:
+        terms = (bias_of_rows(bias, routes, bare.spec, self.backend) for bias in biases)
+        return [y + term for y, term in zip(products, terms, strict=True)] if biases else products
 
 
 def _checked_tokens(x: Any, experts: Any, gates: Any) -> list[jax.Array]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.groups import used_groups
 from ck_jax._plan.gemm.hopper_tiling import (
     STAGE_DEPTH_BYTES,
     Configuration,
@@ -53,7 +54,8 @@ class CostModel:
         self.problem, self.arch = problem, arch
         m, n, batch = map(typical, (problem.m, problem.n, problem.batch_count))
         self._depth_bytes = depth_bytes(problem)
-        self._factor_bytes = batch * (m + n * problem.spec.accumulators) * self._depth_bytes
+        lines = m + n * problem.spec.accumulators * used_groups(problem)
+        self._factor_bytes = batch * lines * self._depth_bytes
         self._epilogue_bytes = sum(
             batch * typical(product(matrix.buffer.shape[-2:])) * bits(matrix.dtype) // 8
             for matrix in (*problem.operands, *problem.results)

@@ -7,6 +7,7 @@ from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.groups import busy_row_tiles, tile_depth
 from ck_jax._plan.gemm.hopper_staging import Staging, loaded_views, stagings
 from ck_jax._plan.gemm.problem import GemmProblem, partners
 from ck_jax._plan.sizes import ceil_div, typical
@@ -79,10 +80,7 @@ class WarpgroupTiling:
     def grid(self, problem: GemmProblem) -> tuple[int, int]:
         """How many tiles cover one product, down and across."""
         columns = typical(problem.n) * problem.spec.accumulators
-        down, across = ceil_div(typical(problem.m), self.tile_m), ceil_div(columns, self.width)
-        if problem.spec.ragged == "m":  # a group wastes half a tile on average
-            down = min(down + typical(problem.groups) // 2, typical(problem.m))
-        return down, across
+        return busy_row_tiles(problem, self.tile_m), ceil_div(columns, self.width)
 
     def tiles(self, problem: GemmProblem) -> int:
         down, across = self.grid(problem)
@@ -199,11 +197,9 @@ def _holds_partial_sums(division: Division, stages: int) -> bool:
 
 
 def depth_bytes(problem: GemmProblem) -> int:
-    """The bytes of one row of A, as it is multiplied. Groups along K share them."""
-    multiply, depth = problem.spec.multiply, typical(problem.k)
-    if problem.spec.ragged == "k":
-        depth = ceil_div(depth, typical(problem.groups))
-    return depth * (1 if multiply == "float8" else bits(multiply) // 8)
+    """The bytes of one row of A, as a tile multiplies it."""
+    multiply = problem.spec.multiply
+    return tile_depth(problem) * (1 if multiply == "float8" else bits(multiply) // 8)
 
 
 def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int]:
