@@ -35,7 +35,8 @@ struct alignas(16) GroupSpan {
 
 // A whole wave reads the same entry. AMD's buffer loads need what follows from it in scalar
 // registers.
-CK_DEVICE GroupSpan span_at(const i32* table, i64 index) {
+template <class Word>
+CK_DEVICE GroupSpan span_at(const Word* table, i64 index) {
   auto words = load_vec<4>(table + 4 * index);
   if constexpr (is_amd) {
     for (int i = 0; i < 4; ++i) words[i] = wave_uniform(words[i]);
