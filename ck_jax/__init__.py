@@ -7,6 +7,8 @@ from ck_jax._fuse.api import fuse
 from ck_jax._fuse.compare import compare
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
+from ck_jax._ops.experts.grouped import grouped_gemm
+from ck_jax._ops.experts.moe import moe
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
 from ck_jax._ops.loss.api import linear_cross_entropy
 from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
@@ -39,10 +41,12 @@ __all__ = [
     "gemm",
     "gemms_saveable",
     "group_norm",
+    "grouped_gemm",
     "image_to_column",
     "layer_norm",
     "linear_cross_entropy",
     "mlp",
+    "moe",
     "quantize",
     "rms_norm",
     "saturate_cast",
