@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 
 def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
@@ -45,12 +45,12 @@ def meshes_of(arrays: Iterable[jax.Array]) -> list[Any]:
     return [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
 
 
-def resharded(x: jax.Array, along: Sequence[Any]) -> jax.Array:
-    """`x` with the entry of `along` for each of its axes, on its own mesh."""
+def resharded(x: jax.Array, along: Sequence[Any], mesh: Any = None) -> jax.Array:
+    """`x` with the entry of `along` for each of its axes, on `mesh` or else on its own."""
     aval = jax.typeof(x)
     if all(mesh_axes(a) == mesh_axes(b) for a, b in zip(entries(aval), along, strict=True)):
         return x
-    return jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec(*along)))
+    return jax.sharding.reshard(x, NamedSharding(mesh or aval.sharding.mesh, PartitionSpec(*along)))
 
 
 def gathered(x: jax.Array, axis: int) -> jax.Array:

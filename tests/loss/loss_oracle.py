@@ -25,7 +25,7 @@ def plain_loss(
     z_loss=0.0,
 ):
     logits = epilogue(x @ (w.T if transpose_w else w))
-    labels, classes = np.asarray(labels), logits.shape[-1]
+    classes = logits.shape[-1]
     log_sum_exp = jax.nn.logsumexp(logits, -1)
     is_label = labels[..., None] == np.arange(classes)
     losses = log_sum_exp - (1 - label_smoothing) * jnp.where(is_label, logits, 0).sum(-1)

@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax import _backend
-from ck_jax._engine import placement
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import entries, resharded
@@ -23,6 +23,7 @@ from ck_jax._ops.loss.pointwise import separated, spread_like
 from ck_jax._ops.loss.products import Statistics, statistics_of
 from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.staging import staged
+from ck_jax._rules.sharding import mesh_of
 
 NOT_POINTWISE = (
     "linear_cross_entropy: the epilogue does not work element by element, or has a custom_vjp, "
@@ -75,7 +76,9 @@ def linear_cross_entropy(
     options = {"transpose_b": transpose_w, "dtype": dtype, "precision": precision}
     bare = product(x, w, backend, names=("x", "w"), **options)
     wide, of_tokens = bare.spec.accumulate, entries(jax.typeof(x))[:-1]
-    labels = resharded(_checked_labels(labels, x.shape[:-1]), of_tokens)
+    labels = resharded(
+        _checked_labels(labels, x.shape[:-1]), of_tokens, jax.typeof(x).sharding.mesh
+    )
     weights = jnp.where(labels < 0, 0, _checked_weights(weights, labels, wide))
 
     def logits_of(accumulator: jax.Array) -> jax.Array:
@@ -155,12 +158,13 @@ def _all_at_once(
 def _product_type(x: jax.Array, w: jax.Array, bare: Product) -> Any:
     """Returns the abstract value of `x @ w`, unrounded."""
     left, right, axis = jax.typeof(x), jax.typeof(w), 0 if bare.spec.transpose_b else 1
-    mesh = (right if left.sharding.mesh.empty else left).sharding.mesh
+    along = PartitionSpec(*entries(left)[:-1], entries(right)[axis])
     varying = left.manual_axis_type.varying | right.manual_axis_type.varying
-    return jax.ShapeDtypeStruct(
-        (*x.shape[:-1], w.shape[axis]),
-        bare.spec.accumulate,
-        sharding=placement.explicit_sharding(mesh, [*entries(left)[:-1], entries(right)[axis]]),
+    return left.update(
+        shape=(*x.shape[:-1], w.shape[axis]),
+        dtype=jnp.dtype(bare.spec.accumulate),
+        weak_type=False,
+        sharding=NamedSharding(mesh_of([left, right]), along),
         manual_axis_type=left.manual_axis_type.update(varying=varying),
     )
 

@@ -30,6 +30,7 @@ class Chunks:
     tokens: tuple[Any, ...]
     along: tuple[Any, ...]  # the entries of those axes in a `PartitionSpec`
     shards: tuple[int, ...]  # of each of them
+    mesh: Any
     count: Any
     rows: int
 
@@ -45,7 +46,9 @@ class Chunks:
         if all(isinstance(size, int) for size in (total, depth, vocabulary)):
             devices = max(math.prod(m.shape[a] for a in m.auto_axes) for m in meshes_of([x]))
             rows = _rows(total, depth, vocabulary * element_bytes, element_bytes, devices)
-        return Chunks(tuple(tokens), along, shards, (total + rows - 1) // rows, rows)
+        return Chunks(
+            tuple(tokens), along, shards, aval.sharding.mesh, (total + rows - 1) // rows, rows
+        )
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -59,7 +62,7 @@ class Chunks:
         """
         rank, axis = len(self.tokens), len(self.batch)
         rest = x.shape[rank:]
-        x = resharded(x, [*self.along, *entries(jax.typeof(x))[rank:]])
+        x = resharded(x, [*self.along, *entries(jax.typeof(x))[rank:]], self.mesh)
         x = jnp.moveaxis(reshape(x, (*self._apart, *rest)), self._shard_axes, range(axis))
         x = reshape(x, (*self.batch, self._total, *rest))
         if self._total != self.count * self.rows:

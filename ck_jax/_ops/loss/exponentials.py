@@ -42,14 +42,14 @@ def step(
     log_sum = jnp.where(jnp.isfinite(peak), jnp.maximum(log_sum, 0), log_sum)
     rows = Statistics(peak, log_sum, chosen, jnp.zeros_like(peak))
 
-    of_sum, of_label, _ = (jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows))
+    given = jnp.stack([jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows)[:2]])
+    # In units of the largest, tiny weights take none of the room that the sums need.
+    unit = jnp.where(jnp.isfinite(given), abs(given), 0).max(initial=jnp.finfo(given.dtype).tiny)
+    of_sum, of_label = given * (1 / unit)
     least = _LEAST_SHARE * of_label
     share = jnp.where(abs(of_sum) < abs(least), least, of_sum)
-    # Dividing by the largest keeps tiny weights from taking the room that the sums need.
-    unit = jnp.where(jnp.isfinite(share), abs(share), 0).max()
-    factors = jnp.where(share == 0, 0, share / unit / sum_exp)[:, None]
-    own = (of_sum * _exp(chosen - shift) / sum_exp + of_label) / share * sum_exp
-    own = jnp.where(share == 0, 0, own)
+    factors = jnp.where(share == 0, 0, share / sum_exp)[:, None]
+    own = jnp.where(share == 0, 0, (of_sum * _exp(chosen - shift) + of_label * sum_exp) / share)
     slopes = _slopes_at_labels(chunk, at_label, moving)
     of_product, *of_leaves = (
         _with_labels(matrix, chunk.labels, own * slope)

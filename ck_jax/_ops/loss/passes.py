@@ -1,12 +1,15 @@
 """The loops over the chunks: for the statistics, for the gradients, and for both at once."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from ck_jax._fusion.dtypes import HALVES
@@ -16,7 +19,7 @@ from ck_jax._ops.loss import exponentials
 from ck_jax._ops.loss.chunks import Chunks
 from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._ops.loss.products import Chunk, Cotangents, Head, Statistics
-from ck_jax._rules.autodiff import Arrays
+from ck_jax._rules.autodiff import Arrays, of_active
 from ck_jax._rules.sharding import spans_devices
 
 _ALIGNMENT, _CACHE_LINE = 8, 64  # in elements of 16 bits
@@ -46,7 +49,10 @@ def forward(head: Head, args: Arrays) -> Statistics:
     def step(chunk: Chunk, _rows: None, _factors: None, sums: Gradients) -> Any:
         return chunk.statistics()[0], sums
 
-    return _loop(head, args, [False] * len(args), _bytes(head), step)[0]
+    def run(args: Arrays) -> Statistics:
+        return _loop(head, args, [False] * len(args), _bytes(head), step)[0]
+
+    return _derived_as(run, run, args)
 
 
 def backward(
@@ -79,9 +85,10 @@ def forward_and_backward(
 
         return _loop(head, args, active, _bytes(head), step, factors=coefficients)
 
-    if not needs_no_pass(head, args, active):
-        return with_stored_logits(args, coefficients)
-    return _unless_transformed(with_exponentials, with_stored_logits)(list(args), coefficients)
+    # A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
+    fast = _mapped_as(with_exponentials, with_stored_logits)
+    fast = fast if needs_no_pass(head, args, active) else with_stored_logits
+    return _derived_as(fast, with_stored_logits, list(args), coefficients)
 
 
 def needs_no_pass(head: Head, args: Arrays, active: Sequence[bool]) -> bool:
@@ -95,22 +102,34 @@ def needs_no_pass(head: Head, args: Arrays, active: Sequence[bool]) -> bool:
     )
 
 
-def _unless_transformed(fast: Callable[..., Any], general: Callable[..., Any]) -> Any:
-    """Returns `fast`, for which `general` stands in when it is mapped or differentiated.
+def _mapped_as(fast: Callable[..., Any], general: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fast`, for which `general` stands in under `vmap`."""
+    call = custom_vmap(fast)
 
-    A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
-    """
-    mapped = custom_vmap(fast)
-
-    @mapped.def_vmap
+    @call.def_vmap
     def _(size: Any, is_mapped: Any, *args: Any) -> Any:
         axes = jax.tree.map(lambda has_axis: 0 if has_axis else None, tuple(is_mapped))
         results = jax.vmap(general, axes)(*args)
         return results, jax.tree.map(lambda _: True, results)
 
-    call = jax.custom_jvp(lambda *args: mapped(*args))
-    call.defjvp(lambda args, tangents: jax.jvp(general, args, tangents))
     return call
+
+
+def _derived_as(fast: Callable[..., Any], general: Callable[..., Any], *args: Any) -> Any:
+    """Returns `fast(*args)`, with the derivative of `general`, which is traced afresh for that.
+
+    A `scan` that has been linearized once has lost the derivative rules of its body.
+    """
+    arrays, tree = jax.tree.flatten(args)
+    call = jax.custom_jvp(lambda *xs: fast(*tree.unflatten(xs)))
+
+    @partial(call.defjvp, symbolic_zeros=True)
+    def _(xs: Arrays, tangents: Sequence[Any]) -> Any:
+        active = [not isinstance(t, SymbolicZero) for t in tangents]
+        fn = of_active(lambda *xs: general(*tree.unflatten(xs)), xs, active)
+        return jax.jvp(fn, *([*itertools.compress(some, active)] for some in (xs, tangents)))
+
+    return call(*map(jnp.asarray, arrays))
 
 
 def _bytes(head: Head) -> int:

@@ -85,7 +85,7 @@ def spread_like(x: Any, model: jax.Array) -> jax.Array:
     if missing := aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
         x = lax.pcast(x, tuple(sorted(missing)), to="varying")
     if x.shape == aval.shape:
-        return resharded(x, entries(aval))
+        return resharded(x, entries(aval), aval.sharding.mesh)
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
     return jnp.broadcast_to(x, aval.shape, out_sharding=sharding)
 

@@ -6,8 +6,9 @@ while it has each chunk at hand, and the backward only scales those.
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from ck_jax._ops.loss.pointwise import Pointwise
 from ck_jax._ops.loss.products import Cotangents, Head, Statistics
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._rules.autodiff import Arrays, Derivative, differentiable, of_active
+from ck_jax._rules.sharding import mesh_of
 
 
 def prepared(
@@ -41,16 +43,15 @@ def prepared(
     x, w = placed(x, w, spec.transpose_b)
     of_classes = entries(jax.typeof(w))[0 if spec.transpose_b else 1]
     by_token = [any(size != 1 for size in jnp.shape(leaf)[:-1]) for leaf in leaves]
+    place = partial(resharded, mesh=mesh_of([jax.typeof(x), jax.typeof(w)]))
 
     def laid_out(leaf: jax.Array, has_tokens: bool) -> jax.Array:
         width = leaf.shape[-1] if leaf.ndim else 1
         along = [*entries(jax.typeof(x))[:-1] * has_tokens, of_classes if width != 1 else None]
         if not has_tokens:
-            return resharded(reshape(leaf, (width,)), along)
-        leaf = resharded(
-            leaf, [None if n == 1 else e for n, e in zip(leaf.shape, along, strict=True)]
-        )
-        return resharded(jnp.broadcast_to(leaf, (*x.shape[:-1], width)), along)
+            return place(reshape(leaf, (width,)), along)
+        spanned = [None if n == 1 else entry for n, entry in zip(leaf.shape, along, strict=True)]
+        return place(jnp.broadcast_to(place(leaf, spanned), (*x.shape[:-1], width)), along)
 
     # A leaf's gradient is added up in the accumulate type.
     leaves = [jnp.asarray(leaf) for leaf in leaves]
@@ -105,7 +106,6 @@ def for_a_sum(head: Head, args: Arrays, coefficients: Coefficients) -> tuple[Sta
     def forward(*arrays: jax.Array) -> Arrays:
         return results(passes.forward(head, arrays[:count]), arrays[count:])
 
-    given = [resharded(y, entries(jax.typeof(args[0]))[:-1]) for y in given]
     *rows, zero = differentiable(forward, linearize)(*_varying_alike([*args, *given]))
     return Statistics(*rows), zero
 
@@ -172,51 +172,42 @@ class _Derivative(Derivative):
 
     def _computed_again(self, residuals: Arrays, cotangents: Sequence[Any]) -> list[jax.Array]:
         """Under `vmap`, gradients from the forward would be one for each member, and go unused."""
-        head, active, depth = self.head, self._active_arguments, len(self.mapped)
-        absent = [
-            [k for k, has in enumerate(own) if not has] for own in zip(*self.mapped, strict=True)
+        depth, count = len(self.mapped), len(residuals)
+        # For each input, the axes of those `vmap`s that do not map it.
+        lacking = [
+            [axis for axis, has_axis in enumerate(self.mapped) if not has_axis[k]]
+            for k in range(count + sum(self.active))
         ]
-        absent = absent or [[]] * (len(residuals) + sum(self.active))
-        args, rows, own, _ = self._parts([*map(lax.expand_dims, residuals, absent)])
+        args, rows, own, _ = self._parts([*map(lax.expand_dims, residuals, lacking)])
         given = Cotangents(*cotangents[1:4])
         if own is not None:
             scale = lax.expand_dims(cotangents[-1], range(depth, rows.peak.ndim))
             given = jax.tree.map(lambda c: c * scale, own)
-        of_tangents = absent[len(residuals) :]
-        # Where the members share the weights, they are only more tokens.
-        shared = [k for k, has in enumerate(head.by_token) if not has]
-        of_shared = (
-            axes
-            for k, axes in zip(
-                itertools.compress(itertools.count(), active), of_tangents, strict=False
-            )
-            if k in shared
-        )
-        joins = all(len(axes) == depth for axes in (*(absent[k] for k in shared), *of_shared))
-
-        def backward(args: Arrays, rows: Statistics, given: Cotangents) -> list[jax.Array]:
-            return jax.tree.leaves(passes.backward(head, args, active, rows, given))
-
-        model = jax.tree.leaves(given)[0]
-        members = model.shape[:depth]
+        by_token = [*itertools.compress(self.head.by_token, self.active)]
+        inputs = [
+            *zip(self.head.by_token, lacking, strict=False),
+            *zip(by_token, lacking[count:], strict=False),
+        ]
+        # Members that share the weights are only more tokens.
+        joins = all(has_tokens or len(axes) == depth for has_tokens, axes in inputs)
+        members = jax.typeof(jax.tree.leaves(given)[0])
 
         def of_all(x: jax.Array) -> jax.Array:
-            along = [*entries(jax.typeof(model))[:depth], *entries(jax.typeof(x))[depth:]]
-            return resharded(jnp.broadcast_to(x, (*members, *x.shape[depth:])), along)
+            along = [*entries(members)[:depth], *entries(jax.typeof(x))[depth:]]
+            spread = jnp.broadcast_to(x, (*members.shape[:depth], *x.shape[depth:]))
+            return resharded(spread, along, members.sharding.mesh)
 
-        args = [
-            lax.squeeze(x, range(depth)) if joins and k in shared else of_all(x)
-            for k, x in enumerate(args)
-        ]
-        run: Callable[..., list[jax.Array]] = backward
+        def backward(args: Arrays, rows: Statistics, given: Cotangents) -> list[jax.Array]:
+            active = self._active_arguments
+            return jax.tree.leaves(passes.backward(self.head, args, active, rows, given))
+
         for _ in range(0 if joins else depth):
-            run = jax.vmap(run)
-        gradients = run(args, *jax.tree.map(of_all, (rows, given)))
-        has_members = (not joins or has for has in itertools.compress(head.by_token, active))
-        return [
-            g.sum(axes) if has else g
-            for g, axes, has in zip(gradients, of_tangents, has_members, strict=False)
-        ]
+            backward = jax.vmap(backward)
+        pairs = zip(args, self.head.by_token, strict=True)
+        args = [of_all(x) if has or not joins else lax.squeeze(x, range(depth)) for x, has in pairs]
+        gradients = backward(args, *jax.tree.map(of_all, (rows, given)))
+        triples = zip(gradients, by_token, lacking[count:], strict=False)
+        return [g.sum(axes) if has or not joins else g for g, has, axes in triples]
 
     @property
     def _active_arguments(self) -> Sequence[bool]:

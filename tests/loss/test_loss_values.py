@@ -1,0 +1,218 @@
+"""`linear_cross_entropy` against float64: its options, its edge cases and its errors."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from loss_oracle import assert_step, our_loss, plain_loss, problem, with_gradients
+from support import assert_same_bits, f64, random_array
+from support.float64 import in_float64
+
+import ck_jax as ck
+
+TOKENS, DEPTH, CLASSES = (3, 50), 16, 37  # two chunks, and padding along both axes
+
+
+def capped(bias):
+    return lambda c: 5 * jnp.tanh((c + bias) / 5)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "products"),
+    [("bfloat16", "mean", 3), ("float32", "sum", 3), ("bfloat16", None, 4)],
+)
+def test_a_step_runs_in_kernels(dtype, reduction, products):
+    x, w, labels = problem((256,), DEPTH, 64, dtype)
+    args = x, w, random_array((64,), seed=3)
+
+    def model(loss, x, w, bias):
+        return loss(x, w, labels, epilogue=capped(bias), reduction=reduction)
+
+    step = with_gradients(lambda *xs: model(our_loss, *xs))
+    first, again = assert_step(model, *args, dtype=dtype), jax.jit(step)(*args)
+    jax.tree.map(assert_same_bits, first, again)
+    report = ck.explain(step, *args)
+    assert report.kernel_flops == report.flops == products * 2 * 256 * DEPTH * 64
+    assert not report.fallbacks
+
+
+# Each takes a bias, a scalar, and a positive value for each token.
+OPTIONS = {
+    "nothing": lambda bias, scalar, each: {},
+    "a bias after a temperature": lambda bias, scalar, each: {"epilogue": lambda c: c / 0.7 + bias},
+    "all at once": lambda bias, scalar, each: {
+        "epilogue": lambda c: capped(bias)(c * scalar) / each[..., None],
+        "weights": each[0],
+        "label_smoothing": 0.1,
+        "z_loss": 0.05,
+    },
+    "weights and z": lambda bias, scalar, each: {"weights": each, "z_loss": scalar**2},
+    "rules and positions": lambda bias, scalar, each: {
+        "epilogue": lambda c: jnp.where(
+            jnp.arange(CLASSES) == jnp.arange(50)[:, None], -9, jax.nn.softplus(c + bias)
+        )
+    },
+    "not pointwise": lambda bias, scalar, each: {"epilogue": lambda c: c * c.mean(-1)[..., None]},
+}
+ON_ANY_MACHINE = [
+    ("nothing", "float16", "mean"),
+    ("a bias after a temperature", "bfloat16", "sum"),
+    ("all at once", "float32", "mean"),
+    ("all at once", "float32", None),
+    ("weights and z", "bfloat16", "mean"),
+    ("rules and positions", "bfloat16", "mean"),
+]
+ON_A_GPU = [
+    pytest.param(*case, marks=pytest.mark.gpu)
+    for name in list(OPTIONS)[:-1]
+    for dtype in ("bfloat16", "float16", "float32")
+    for reduction in ("mean", None)
+    if (case := (name, dtype, reduction)) not in ON_ANY_MACHINE
+]
+
+
+def check_options(name, dtype, reduction):
+    transpose_w = len(name) % 2 == 1
+    x, w, labels = problem(TOKENS, DEPTH, CLASSES, dtype, transpose_w)
+    others = random_array((CLASSES,), seed=3), np.float32(0.8), abs(random_array(TOKENS)) + 0.5
+
+    def model(loss, x, w, *others):
+        options = OPTIONS[name](*others)
+        return loss(x, w, labels, transpose_w=transpose_w, reduction=reduction, **options)
+
+    assert_step(model, x, w, *others, dtype=dtype)
+
+
+@pytest.mark.parametrize(("name", "dtype", "reduction"), ON_ANY_MACHINE + ON_A_GPU)
+def test_options(references, name, dtype, reduction):
+    check_options(name, dtype, reduction)
+
+
+def test_any_other_epilogue_gets_all_logits_and_explain_says_so():
+    x, w, labels = problem(TOKENS, DEPTH, CLASSES)
+    with ck.backend("auto"):
+        check_options("not pointwise", "float32", "mean")
+        report = ck.explain(lambda: our_loss(x, w, labels, **OPTIONS["not pointwise"](0, 0, 0)))
+    assert "computed all at once" in report.advice[0]
+
+
+def test_float64(references, x64):
+    x, w, labels = problem((20,), DEPTH, CLASSES, "float64")
+    loss, _ = assert_step(lambda loss, x, w: loss(x, w, labels), x, w, dtype="float64")
+    assert loss.dtype == np.float64
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_known_values(references, dtype):
+    def step(x, w, labels, cotangent, **options):
+        x, w, labels = jnp.asarray(x, dtype), jnp.asarray(w, dtype), jnp.asarray(labels)
+        loss, pull = jax.vjp(lambda w: our_loss(x, w, labels, **options), w)
+        return loss, f64(pull(jnp.asarray(cotangent, "float32"))[0][0])
+
+    ones, zeros, tolerance = np.ones((3, 1)), np.zeros((1, 4)), 1e-6 if dtype == "float32" else 4e-3
+    losses, dw = step(ones, zeros, [0, 1, 3], [0, 2, 3], reduction=None)
+    np.testing.assert_allclose(losses, [1.386294] * 3, rtol=1e-6)
+    np.testing.assert_allclose(dw, [1.25, -0.75, 1.25, -1.75], atol=tolerance)
+    for cotangent, reduction in (([1, 1, 1], None), (1, "sum")):
+        _, dw = step(ones, zeros, [-100, 1, -100], cotangent, reduction=reduction)
+        np.testing.assert_allclose(dw, [0.25, -0.75, 0.25, 0.25], atol=tolerance)
+    loss, dw = step([[1]], [[math.log(3), 0]], [0], 1, label_smoothing=0.2)
+    np.testing.assert_allclose([loss, *dw], [0.397543, -0.15, 0.15], atol=tolerance)
+    loss, dw = step(ones, zeros, [-1, -1, -1], 1)
+    np.testing.assert_array_equal([loss, *dw], 0)
+    loss, dw = step([[2.0**20]], [[2.0**20] * 2], [1], 2.0**-20)
+    np.testing.assert_allclose([loss, *dw], [math.log(2), 0.5, -0.5], atol=tolerance)
+
+
+def test_a_label_beyond_the_vocabulary_gives_nan(references):
+    x, w, _ = problem((3,), DEPTH, CLASSES, "bfloat16")
+    losses = our_loss(x, w, np.uint32([CLASSES, 2**32 - 1, 5]), reduction=None)
+    np.testing.assert_array_equal(np.isnan(losses), [True, True, False])
+    assert np.isnan(jax.value_and_grad(our_loss)(x, w, np.int8([1, 2, CLASSES]))[0])
+
+
+@pytest.mark.parametrize("reduction", ["mean", None])
+def test_logits_far_apart_and_masked(references, reduction):
+    """The first logit says nothing of a row's maximum, and an ignored row has nothing but -inf."""
+    x, w, labels = problem((40,), DEPTH, CLASSES, "bfloat16")
+    labels[:5] = 3, 4, 5, 6, -1
+    offsets = np.zeros((40, CLASSES), np.float32)
+    offsets[0, 0], offsets[1], offsets[2, 9], offsets[3, :4] = -300, -200, 150, -np.inf
+
+    def model(loss, x, w):
+        mask = np.where(np.arange(40)[:, None] == 4, -np.inf if loss is our_loss else 0, offsets)
+        return loss(x, w, labels, epilogue=lambda c: c + mask, reduction=reduction)
+
+    results = jax.jit(with_gradients(lambda *xs: model(our_loss, *xs)))(x, w)
+    expected = in_float64(with_gradients(lambda *xs: model(plain_loss, *xs)), x, w)
+    np.testing.assert_allclose(results[0], expected[0], rtol=1e-4)
+    for y, z in zip(results[1], expected[1], strict=True):
+        np.testing.assert_allclose(f64(y), z, rtol=2**-6, atol=2**-5 * z.std())
+
+
+@pytest.mark.parametrize(("dtype", "weight"), [("float16", 2.0**-30), ("bfloat16", 2.0**-100)])
+def test_tiny_weights_under_a_large_cotangent_keep_their_gradients(references, dtype, weight):
+    x, w, labels = problem((40,), DEPTH, CLASSES, dtype)
+    assert_step(
+        lambda loss, x, w: loss(x, w, labels, weights=weight, reduction="sum") / weight,
+        *(x, w),
+        dtype=dtype,
+    )
+
+
+def test_a_float32_weight_gets_an_unrounded_gradient(references):
+    x, w, labels = problem(TOKENS, DEPTH, CLASSES)
+    dw = jax.grad(our_loss, 1)(x, w, labels, dtype="bfloat16")
+    rounded = jax.grad(our_loss, 1)(x.astype("bfloat16"), w.astype("bfloat16"), labels)
+    assert_same_bits(dw.astype("bfloat16"), rounded)
+    assert (dw != rounded).mean() > 0.9
+
+
+@pytest.mark.parametrize(("tokens", "depth"), [((0, 3), 4), ((2,), 0), ((), 4)])
+def test_empty_inputs_and_a_single_token(references, tokens, depth):
+    x, w, labels = jnp.zeros((*tokens, depth)), jnp.ones((depth, 5)), jnp.zeros(tokens, "int32")
+    loss, gradients = jax.value_and_grad(our_loss, (0, 1))(x, w, labels)
+    np.testing.assert_allclose(loss, math.log(5) if labels.size else 0, rtol=1e-6)
+    np.testing.assert_array_equal(gradients[1], 0 * w)
+    assert our_loss(x, w, labels, reduction=None).shape == tokens
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"labels": np.zeros(4)}, TypeError, "class as an integer"),
+        ({"labels": np.zeros((4, 1), int)}, ValueError, "one label for each row"),
+        ({"w": np.ones((5, 3))}, ValueError, "transpose_w=True"),
+        ({"w": np.ones((2, 3, 5))}, ValueError, r"give \(\.\.\., D\) and \(D, V\)"),
+        ({"w": np.ones((3, 5), "int8")}, TypeError, "16 bits or more"),
+        ({"w": ck.Quantized(np.ones((3, 5), "int8"), 1.0)}, TypeError, "dequantize"),
+        ({"weights": np.ones(5)}, ValueError, "weight by class"),
+        ({"reduction": "none"}, ValueError, "'mean', 'sum' or None"),
+        ({"label_smoothing": 1.5}, ValueError, "from 0 to 1"),
+        ({"z_loss": np.ones(4)}, TypeError, "one number"),
+        ({"epilogue": lambda c: c.sum(-1)}, ValueError, "must return the logits"),
+        ({"epilogue": lambda c: (c, c)}, TypeError, "must be an array"),
+    ],
+)
+def test_errors(changes, error, message):
+    given = {"x": np.ones((4, 3)), "w": np.ones((3, 5)), "labels": np.zeros(4, int)}
+    with pytest.raises(error, match=message):
+        ck.linear_cross_entropy(**given | changes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", ["sum", None])
+def test_more_than_two_to_the_31_logits(reduction):
+    """The tokens are 64 different ones, repeated, so that the oracle stays small."""
+    repeats, (x, w, labels) = 520, problem((64,), 64, 65537, "bfloat16")
+
+    def model(loss, x, w):
+        if loss is not our_loss:
+            return loss(x, w, labels, reduction="sum") * repeats
+        many = jnp.tile(x.astype("float32"), (repeats, 1)), w, np.tile(labels, repeats)
+        return loss(*many, reduction=reduction, dtype="bfloat16").sum()
+
+    assert repeats * 64 * 65537 > 2**31
+    assert_step(model, x, w, dtype="bfloat16")
