@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
 from ck_jax._engine import grouping
-from ck_jax._fusion.dtypes import bits, is_float
+from ck_jax._fusion.dtypes import HALVES, bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered, reshape
 from ck_jax._plan.gemm.spec import GemmSpec, unmerged
@@ -42,7 +42,8 @@ def accumulators(spec: GemmSpec, factors: Factors, out_sharding: Any = None) -> 
     rounds = any(narrows(spec, x.dtype.name) for x in (roles.a, *roles.b))
     # The shares of a pair in the gradient of `a` may lie beyond float16 where their sum does not.
     has_shares = spec.gating == "pair" and spec.multiply == "float16"
-    return (_wide_products if rounds or has_shares else _products)(spec, out_sharding, *factors)
+    is_wide = rounds or has_shares or (spec.ragged and spec.multiply in HALVES)
+    return (_wide_products if is_wide else _products)(spec, out_sharding, *factors)
 
 
 def products(
@@ -119,8 +120,13 @@ _wide_products = jax.custom_jvp(_products, nondiff_argnums=(0, 1))
 
 @partial(_wide_products.defjvp, symbolic_zeros=True)
 def _(spec: GemmSpec, out_sharding: Any, factors: Factors, moving: Factors) -> tuple[Any, Any]:
-    moved = spec.by_role([None if isinstance(t, SymbolicZero) else t for t in moving])
-    a, results = moved.a, _products(spec, out_sharding, *factors)
+    tangents = [None if isinstance(t, SymbolicZero) else t for t in moving]
+    results = _products(spec, out_sharding, *factors)
+    if spec.ragged and spec.multiply in HALVES:  # a gradient is the sum over a group's tiles
+        tangents = jax.tree.map(lambda t: t.astype(spec.accumulate), tangents)
+        spec = replace(spec, tf32=True)
+    moved = spec.by_role(tangents)
+    a = moved.a
     if a is not None and a.dtype == jnp.float16 and spec.gating == "pair":
         a = a.astype(spec.accumulate)
     pushed = []

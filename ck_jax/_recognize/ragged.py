@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ck_jax._backend import Backend
@@ -100,10 +101,10 @@ def _with_clamped_rows(x: jax.Array, rows: jax.Array, gather: Any) -> tuple[jax.
     """A kernel clamps its indices, and its gradient drops those out of range, as JAX's default."""
     count = x.shape[0]
     if gather["mode"] == _Mode.CLIP:
-        rows = jnp.clip(rows, 0, count - 1)
+        rows = lax.clamp(np.int32(0), rows, jnp.int32(count - 1))
     elif gather["mode"] == _Mode.FILL_OR_DROP:
-        x = jnp.pad(x, ((0, 1), (0, 0)), constant_values=gather["fill_value"])
-        rows = jnp.where(rows < 0, count, rows)
+        x = lax.pad(x, np.array(gather["fill_value"], x.dtype), [(0, 1, 0), (0, 0, 0)])
+        rows = lax.select(rows < 0, lax.full_like(rows, count), rows)
     return x, [rows[None]]
 
 

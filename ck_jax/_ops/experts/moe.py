@@ -152,14 +152,16 @@ class _Experts:
 
         def hidden(*products: jax.Array) -> Any:
             y = self.activation(*self._with_biases(products, self.b_in, routes, first))
-            return finish(y) if isinstance(y, jax.Array | Quantized) else y
-
-        def times_weights(y: Any) -> Product:
+            if not isinstance(y, jax.Array | Quantized):
+                return y  # which `after_activation` refuses
             if y.shape[:-1] != routes.tokens.shape:
                 raise ValueError(
                     f"The activation gave shape {y.shape} for {routes.tokens.shape[0]} rows. It "
                     "must give (rows, hidden), and what it closes over must broadcast over rows."
                 )
+            return finish(y)
+
+        def times_weights(y: Any) -> Product:
             return in_groups(self.times(y, self.w_out, names=("the hidden layer", "w_out")), sizes)
 
         return after_activation(first, hidden, self.backend, times_weights)
