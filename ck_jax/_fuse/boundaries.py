@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding
 
 from ck_jax._backend import EXEMPT_SCOPE
 from ck_jax._engine.linearize import with_tangents
+from ck_jax._engine.parts import Call
 from ck_jax._fusion import steps
 from ck_jax._fusion.shards import mesh_axes
 from ck_jax._fusion.trace import Function, Step, Value, dependents, is_placed, scopes, trace
@@ -40,7 +41,7 @@ def is_pinned(step: Step) -> bool:
 
 
 def _is_boundary(step: Step) -> bool:
-    if step.name in _BOUNDARIES or is_pinned(step):
+    if isinstance(step, Call) or step.name in _BOUNDARIES or is_pinned(step):
         return True
     if step.is_custom_call:
         return not _is_activation(step)

@@ -10,11 +10,20 @@ import jax
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import launch_kernel
 from ck_jax._engine.parts import Kernel
+from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
-from ck_jax._rules import lowering
+from ck_jax._plan.architectures import architecture
+from ck_jax._plan.gemm.untimed import is_timed
+from ck_jax._recognize.editor import FLOATS
+from ck_jax._recognize.loss.head import Logits
+from ck_jax._recognize.loss.tail import Sum
+from ck_jax._rules import chips, lowering
 from ck_jax._rules.primitives import PRIMITIVES
+
+_FEWEST_CLASSES, _FEWEST_TOKENS = 8192, 4096
+_TOKENS_PER_FEATURE = 2
 
 
 def is_for_gpu(backend: Backend) -> bool:
@@ -69,3 +78,34 @@ def helps_a_backward(kernel: Kernel, parts: Function, reasons: dict[Kernel, str 
     while step and step.name in ("reshape", "squeeze"):
         step = makers.get(step.inputs[0])
     return isinstance(step, Kernel) and bool(step.products) and not reasons[step]
+
+
+def loss_pays(logits: Logits, total: Sum | None, backend: Backend) -> bool:
+    """Whether to replace a loss. Only a step of three products and no pass is faster than XLA's.
+
+    Its float32 gradient of the weights costs more than few tokens' passes do.
+    """
+    if backend.demands_kernel:
+        return True
+    (*_, classes), (x, _, *leaves) = logits.value.shape, logits.arguments
+    tokens = rough_size(x.shape[:-1])
+    learnt = [leaf for leaf in leaves if leaf not in logits.constants and leaf.dtype in FLOATS]
+    return (
+        _is_timed(backend)
+        and logits.backward.multiply == "bfloat16"
+        and total is not None
+        and total.coefficients.mean is None
+        and all(leaf.aval.size == classes == leaf.shape[-1] for leaf in learnt)
+        and classes >= _FEWEST_CLASSES
+        and tokens >= max(_FEWEST_TOKENS, _TOKENS_PER_FEATURE * x.shape[-1])
+    )
+
+
+def _is_timed(backend: Backend) -> bool:
+    try:
+        named = architecture(backend.arch) if backend.arch not in (None, "cpu") else None
+        return is_for_gpu(backend) and is_timed(
+            named or chips.device_architecture(chips.default_device())
+        )
+    except UnsupportedError:
+        return False

@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._recognize import embeddings, pools, products
+from ck_jax._recognize import embeddings, loss, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
@@ -40,6 +40,7 @@ _ENTERED = ("cond", "jit", "remat2", "scan", "shard_map", "while")
 def rewritten(program: ClosedJaxpr, backend: Backend) -> Callable[..., list[jax.Array]]:
     """Returns the function that `program` computes, fused."""
     function = _with_cheaper_gradients(inlined(program.jaxpr, _is_plain_call), backend)
+    function = loss.replaced(function, backend, is_pinned, costs.loss_pays)
     boundaries = boundaries_of(function.steps)
     runs = list(_segments(function.steps, boundaries))
     last_reads = {v: k for k, run in enumerate(runs) for step in run for v in step.inputs}
@@ -121,6 +122,8 @@ def _run(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
 def _entered(step: Step, backend: Backend) -> Step:
     """Returns the step with its bodies fused, if it is a loop, a branch or a call that we know."""
     eqn, params = step.eqn, step.eqn.params
+    if isinstance(step, Call):  # one of our ops, which was found in the whole body
+        return step
     if reason := _why_not_entered(step):
         if backend.inquiry is not None:
             _leave_products(eqn, reason, backend)

@@ -254,6 +254,11 @@ def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
     return kept[::-1]
 
 
+def ancestors(steps: Iterable[Step], outputs: Iterable[Value]) -> list[Step]:
+    """The steps without effects that `outputs` depend on, as far back as a step that has some."""
+    return needed([step for step in steps if not step.eqn.effects], outputs)
+
+
 def dependents(function: Function, sources: Iterable[Value]) -> set[Value]:
     """The `sources`, and every value of `function` that is computed from one of them."""
     found = set(sources)

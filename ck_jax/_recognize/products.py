@@ -43,7 +43,7 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
         kind, probe = KINDS[step.name], Inquiry(backend.arch)
         stored = kind.as_stored(step, makers)
         operands = [before_rounding(value, makers) for value in stored.inputs]
-        reason = _why_no_gemm(step) or kind.why_not(step)
+        reason = why_no_gemm(step) or kind.why_not(step)
         if reason is None:
             multiply = partial(kind.multiply, stored, replace(backend, inquiry=probe))
             new, _ = splice(multiply, operands, step.outputs)
@@ -61,7 +61,7 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
     return Found(without_repeats(function), sources)
 
 
-def _why_no_gemm(step: Step) -> str | None:
+def why_no_gemm(step: Step) -> str | None:
     lhs, rhs, result = (value.dtype for value in (*step.inputs[:2], *step.outputs))
     precision = step.eqn.params["precision"]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

@@ -60,7 +60,7 @@ def by_weights(fn):
 TRANSFORMS = {
     "forward mode": lambda fn: lambda *args: jax.jvp(fn, args, tuple(map(jnp.cos, args))),
     "second order": lambda fn: gradient(
-        lambda *args: sum(map(jnp.sum, map(jnp.sin, gradient(fn)(*args))))
+        lambda *args: sum(map(jnp.mean, map(jnp.sin, gradient(fn)(*args))))
     ),
     "forward over reverse": lambda fn: lambda *args: jax.jvp(gradient(fn), args, args),
     "grad of vmap": lambda fn: gradient(by_sequence(fn)),

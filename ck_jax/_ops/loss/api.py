@@ -7,27 +7,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax import _backend
+from ck_jax._backend import Backend
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import entries, resharded
-from ck_jax._fusion.trace import trace
+from ck_jax._fusion.trace import Traced, trace
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm import layer
 from ck_jax._ops.gemm.operands import Product, product
 from ck_jax._ops.loss import statistics
 from ck_jax._ops.loss.passes import Coefficients
 from ck_jax._ops.loss.pointwise import separated, spread_like
-from ck_jax._ops.loss.products import Statistics, statistics_of
+from ck_jax._ops.loss.products import Head, Statistics, statistics_of
 from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.staging import staged
 from ck_jax._rules.sharding import mesh_of
 
-NOT_POINTWISE = (
+_NOT_POINTWISE = (
     "linear_cross_entropy: the epilogue does not work element by element, or has a custom_vjp, "
-    "so the logits are computed all at once. Use arithmetic, jnp.where and jnp.arange instead"
+    "so the logits are computed all at once. Use arithmetic, jnp.where and jnp.arange instead."
 )
 
 
@@ -85,72 +87,77 @@ def linear_cross_entropy(
         logits = accumulator if epilogue is None else epilogue(accumulator)
         return _checked_logits(logits, labels.shape).astype(wide)
 
-    kind = _product_type(x, w, bare)
-    traced = trace(logits_of, kind)
-    function = traced.function
-    classes = function.outputs[0].shape[-1]
+    traced = trace(logits_of, _product_type(x, w, bare))
+    classes, has_mean = traced.function.outputs[0].shape[-1], smoothing is not None
+    call = _call(traced, bare, backend, x, w, labels, has_mean)
     if reduction == "mean":
         count = weights.sum()
-        shares = jnp.where(count == 0, 0, weights / jnp.where(count == 0, 1, count))
-
-    zero, parts = 0, separated(function, function.inputs[0])
-    if backend.name == "xla" or 0 in (*x.shape, *w.shape) or parts is None:
-        if parts is None and backend.name != "xla":
-            backend.advise(NOT_POINTWISE + ".")
-        rows = _all_at_once(bare, backend, lambda y: traced(y)[0], labels, smoothing is not None)
+        weights = jnp.where(count == 0, 0, weights / jnp.where(count == 0, 1, count))
+    zero: Any = 0
+    if call is None:
+        rows = _all_at_once(traced, bare, backend, labels, has_mean)
+    elif reduction is None:
+        rows = statistics.per_token(*call)
     else:
-        given = dict(zip(function.inputs[1:], traced.captured, strict=True))
-        leaves = parts[1](*(given[value] for value in parts[1].inputs))
-        call = statistics.prepared(
-            bare.spec, backend, x, w, labels, parts[0], leaves, has_total=smoothing is not None
-        )
-        if reduction is None:
-            rows = statistics.per_token(*call)
-        else:
-            each = shares if reduction == "mean" else weights
-            rows, zero = statistics.for_a_sum(
-                *call, _coefficients(each, smoothing, z_loss, classes)
-            )
-
+        rows, zero = statistics.for_a_sum(*call, _coefficients(weights, smoothing, z_loss))
+        rows = lax.stop_gradient(rows)
     losses = _losses(rows, labels, classes, smoothing, z_loss) * weights
-    if reduction == "mean":
-        return (
-            jnp.where(count == 0, 0 * losses.sum(), losses.sum() / jnp.where(count == 0, 1, count))
-            + zero
-        )
     return losses if reduction is None else losses.sum() + zero
+
+
+def _call(
+    epilogue: Traced,
+    bare: Product,
+    backend: Backend,
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    has_mean: bool,
+) -> tuple[Head, list[jax.Array]] | None:
+    """Returns the call that works in chunks, or None if the logits are to be computed at once."""
+    if backend.name == "xla" or 0 in (*x.shape, *w.shape):
+        return None
+    product, *captured = epilogue.function.inputs
+    if (parts := separated(epilogue.function, product)) is None:
+        backend.advise(_NOT_POINTWISE)
+        return None
+    pointwise, before = parts
+    given = dict(zip(captured, epilogue.captured, strict=True))
+    leaves = before(*(given[value] for value in before.inputs))
+    head = Head(bare.spec, bare.spec, pointwise, has_mean, backend)
+    return statistics.prepared(head, x, w, labels, leaves)
 
 
 def _losses(
     rows: Statistics, labels: jax.Array, classes: Any, smoothing: Any, z_loss: Any
 ) -> jax.Array:
     """Returns each token's loss. It is 0 for a negative label, whatever that row holds."""
-    peak, log_sum, chosen, total = (jnp.where(labels < 0, 0, y) for y in rows)
+    peak, log_sum, chosen, mean = (jnp.where(labels < 0, 0, y) for y in rows)
     peak = finite_or_zero(peak)
     # The differences come first, so that a large common offset costs no accuracy.
     losses = peak - chosen
     if smoothing is not None:
-        losses = (1 - smoothing) * losses + smoothing * (peak - total / classes)
+        losses = (1 - smoothing) * losses + smoothing * (peak - mean)
     losses = losses + log_sum + jnp.where(labels < classes, 0, jnp.nan)
     return losses if z_loss is None else losses + z_loss * jnp.square(peak + log_sum)
 
 
-def _coefficients(weights: jax.Array, smoothing: Any, z_loss: Any, classes: Any) -> Coefficients:
+def _coefficients(weights: jax.Array, smoothing: Any, z_loss: Any) -> Coefficients:
     """Returns those of the sum of `weights * _losses(...)`."""
     return Coefficients(
         log_sum_exp=weights,
         squared_log_sum_exp=None if z_loss is None else weights * z_loss,
         chosen=-weights if smoothing is None else weights * (smoothing - 1),
-        total=None if smoothing is None else weights * (-smoothing / classes),
+        mean=None if smoothing is None else weights * -smoothing,
     )
 
 
 def _all_at_once(
-    bare: Product, backend: Any, logits_of: Callable[..., Any], labels: jax.Array, has_total: bool
+    epilogue: Traced, bare: Product, backend: Backend, labels: jax.Array, has_mean: bool
 ) -> Statistics:
     def reduced(accumulator: jax.Array) -> Statistics:
-        logits = logits_of(accumulator)
-        return statistics_of(logits, labels, logits if has_total else None)
+        (logits,) = epilogue(accumulator)
+        return statistics_of(logits, labels, logits / logits.shape[-1] if has_mean else None)
 
     return layer.run(lambda: layer.layer(bare, backend, reduced, bare.spec.accumulate), backend)
 

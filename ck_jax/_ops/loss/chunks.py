@@ -67,9 +67,7 @@ class Chunks:
         x = reshape(x, (*self.batch, self._total, *rest))
         if self._total != self.count * self.rows:
             filling = lax.slice_in_dim(x, 0, 1, axis=axis) if filling is None else filling
-            x = _resized(x, axis, self.count * self.rows)
-            positions = lax.expand_dims(jnp.arange(x.shape[axis]), range(1, 1 + len(rest)))
-            x = jnp.where(positions < self._total, x, filling)
+            x = filled(x, axis, self.count * self.rows, filling)
         return jnp.moveaxis(reshape(x, (*self.batch, self.rows, self.count, *rest)), axis + 1, 0)
 
     def joined(self, y: jax.Array) -> jax.Array:
@@ -101,13 +99,19 @@ class Chunks:
 def _rows(total: int, depth: int, row_bytes: int, element_bytes: int, devices: int) -> int:
     """Returns the rows of a chunk, for `total` tokens that XLA may spread over `devices`.
 
-    A chunk takes about a byte for each of all the logits, unless it is then smaller than the
-    weights' gradient, which is needed anyway.
+    A chunk takes about a byte for each of all the logits, unless it would then be small beside
+    the weights' gradient, which is needed anyway.
     """
-    most = max(total // min(2 * element_bytes, 8), min(depth, _MOST_ROWS // 2), _FEWEST_ROWS)
+    most = max(total // min(2 * element_bytes, 8), min(4 * depth, _MOST_ROWS // 2), _FEWEST_ROWS)
     affordable = max(int(_MOST_BYTES / row_bytes), _LEAST_AT_ANY_COST)
     count = ceil_div(total, min(most, devices * min(affordable, _MOST_ROWS)))
     return total if count == 1 else ceil_div(total, count * _TILE_ROWS) * _TILE_ROWS
+
+
+def filled(x: jax.Array, axis: int, size: Any, filling: Any) -> jax.Array:
+    """Pads an axis to `size` with `filling`. XLA's concatenation would take four times as long."""
+    positions = lax.expand_dims(jnp.arange(size), range(1, x.ndim - axis))
+    return jnp.where(positions < x.shape[axis], _resized(x, axis, size), filling)
 
 
 def _resized(x: jax.Array, axis: int, size: Any) -> jax.Array:

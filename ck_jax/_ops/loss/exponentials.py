@@ -37,10 +37,10 @@ def step(
 ) -> tuple[Statistics, list[jax.Array | None]]:
     """As `Chunk.statistics` and then `Chunk.gradients`, if active leaves vary by class alone."""
     moving = [True, *active[3:]]
-    shift, (peak, sum_exp, chosen, at_label, matrices) = _in_range(chunk, moving)
+    shift, (peak, sum_exp, chosen, at_label, mean, matrices) = _in_range(chunk, moving)
     log_sum = jnp.log(sum_exp / _exp(finite_or_zero(peak) - shift))
     log_sum = jnp.where(jnp.isfinite(peak), jnp.maximum(log_sum, 0), log_sum)
-    rows = Statistics(peak, log_sum, chosen, jnp.zeros_like(peak))
+    rows = Statistics(peak, log_sum, chosen, jnp.zeros_like(peak) if mean is None else mean)
 
     given = jnp.stack([jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows)[:2]])
     # In units of the largest, tiny weights take none of the room that the sums need.
@@ -76,7 +76,8 @@ def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
             terms = _exp(logits - shift[:, None])
             picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
             matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
-            return logits.max(-1), terms.sum(-1), *picked, matrices
+            mean = jax.tree.map(lambda y: y.sum(-1), chunk.terms_of_mean(unmasked))
+            return logits.max(-1), terms.sum(-1), *picked, mean, matrices
 
         return chunk.run(reduced)
 

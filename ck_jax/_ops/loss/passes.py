@@ -16,7 +16,7 @@ from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.shards import entries
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss import exponentials
-from ck_jax._ops.loss.chunks import Chunks
+from ck_jax._ops.loss.chunks import Chunks, filled
 from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._ops.loss.products import Chunk, Cotangents, Head, Statistics
 from ck_jax._rules.autodiff import Arrays, of_active
@@ -33,14 +33,14 @@ class Coefficients(NamedTuple):
     log_sum_exp: jax.Array | None
     squared_log_sum_exp: jax.Array | None
     chosen: jax.Array | None
-    total: jax.Array | None
+    mean: jax.Array | None
 
     def cotangents(self, rows: Statistics) -> Cotangents:
         of_sum, squared = self.log_sum_exp, self.squared_log_sum_exp
         if squared is not None:
             slope = 2 * squared * jnp.where(rows.peak == -jnp.inf, 0, rows.log_sum_exp)
             of_sum = slope if of_sum is None else of_sum + slope
-        return Cotangents(of_sum, self.chosen, self.total)
+        return Cotangents(of_sum, self.chosen, self.mean)
 
 
 def forward(head: Head, args: Arrays) -> Statistics:
@@ -87,16 +87,18 @@ def forward_and_backward(
 
     # A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
     fast = _mapped_as(with_exponentials, with_stored_logits)
-    fast = fast if needs_no_pass(head, args, active) else with_stored_logits
+    fast = fast if _needs_no_pass(head, args, active, coefficients) else with_stored_logits
     return _derived_as(fast, with_stored_logits, list(args), coefficients)
 
 
-def needs_no_pass(head: Head, args: Arrays, active: Sequence[bool]) -> bool:
+def _needs_no_pass(
+    head: Head, args: Arrays, active: Sequence[bool], coefficients: Coefficients
+) -> bool:
     """Whether exponentials.py serves this step."""
     leaves = zip(args[3:], head.by_token[3:], active[3:], strict=True)
     return (
-        head.spec.multiply == "bfloat16"
-        and not head.has_total
+        head.backward.multiply == "bfloat16"
+        and coefficients.mean is None
         and not any(spans_devices(jax.typeof(x)) for x in args)
         and not any(is_active and (by_token or x.size == 1) for x, by_token, is_active in leaves)
     )
@@ -133,7 +135,7 @@ def _derived_as(fast: Callable[..., Any], general: Callable[..., Any], *args: An
 
 
 def _bytes(head: Head) -> int:
-    return jnp.dtype(head.spec.multiply).itemsize
+    return jnp.dtype(head.backward.multiply).itemsize
 
 
 def _loop(
@@ -221,8 +223,7 @@ def _padded(x: jax.Array, axis: int, size: Any) -> jax.Array:
     """Repeats the first class, on which the epilogue and its derivative are defined."""
     if x.shape[axis] == size:
         return x
-    first = lax.slice_in_dim(x, 0, 1, axis=axis)
-    return jnp.concatenate([x, jnp.repeat(first, size - x.shape[axis], axis)], axis)
+    return filled(x, axis, size, lax.slice_in_dim(x, 0, 1, axis=axis))
 
 
 def _zeros(shared: jax.Array, x: jax.Array, dtype: str) -> jax.Array:

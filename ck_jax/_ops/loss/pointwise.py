@@ -5,7 +5,7 @@ That is possible if it works element by element. What it broadcasts against the 
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from jax import lax
 
 from ck_jax._engine.linearize import with_tangents
 from ck_jax._fusion import steps
+from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.shards import entries, resharded
 from ck_jax._fusion.trace import (
     Function,
@@ -36,11 +37,14 @@ _PLACEMENTS = ("broadcast_in_dim", "pvary", "reshard")  # which `spread_like` st
 @dataclass(frozen=True, eq=False)
 class Pointwise:
     function: Function  # of the product, and then the leaves
+    skips_roundings: bool = False  # to 16 bits, as `fuse` may
 
     def __call__(self, product: jax.Array, *leaves: jax.Array) -> jax.Array:
-        pairs = zip(leaves, self.function.inputs[1:], strict=True)
-        own = (spread_like(leaf, product).astype(value.aval.dtype) for leaf, value in pairs)
-        (logits,) = _evaluate(self.function, product, *own)
+        function, own = self.function, [spread_like(leaf, product) for leaf in leaves]
+        if not self.skips_roundings:
+            own = [x.astype(v.aval.dtype) for x, v in zip(own, function.inputs[1:], strict=True)]
+        run = unrounded if self.skips_roundings else Step.__call__
+        (logits,) = evaluate(function, product, *own, run=run)
         return logits.astype(product.dtype)
 
 
@@ -64,7 +68,7 @@ def separated(function: Function, product: Value) -> tuple[Pointwise, Function] 
         elif not _is_large(step.outputs[0], product):
             outer.append(step)
         elif step.name == "iota" or (steps.is_broadcast(step) and not _is_resizable(step)):
-            thin, leaves = splice(partial(_unrepeated, step), step.inputs)
+            thin, leaves = splice(partial(unrepeated, step), step.inputs)
             outer += [*thin, step]
             inner += copies(step.eqn, leaves, step.outputs)
         else:
@@ -96,7 +100,7 @@ def _is_large(value: Value, product: Value) -> bool:
     return len(spans) == len(product.shape) and spans[-1] and any(spans[:-1])
 
 
-def _unrepeated(step: Step, *operand: jax.Array) -> list[jax.Array]:
+def unrepeated(step: Step, *operand: jax.Array) -> list[jax.Array]:
     """Returns the result of a broadcast or an iota, with size 1 where it only repeats."""
     shape, params = step.outputs[0].shape, step.eqn.params
     dims = params["broadcast_dimensions"] if operand else [params["dimension"]]
@@ -126,7 +130,25 @@ def _flat_rule(call: Step) -> Sequence[Step]:
     return [inner for step in _rule(call).steps for inner in step.body or [step]]
 
 
-def _evaluate(function: Function, model: jax.Array, *others: jax.Array) -> list[jax.Array]:
+def unrounded(step: Step, *operands: Any) -> Sequence[jax.Array]:
+    """Runs a step with float32 in place of each float of 16 bits."""
+    wide = [
+        jnp.asarray(x, jnp.float32) if v.dtype in HALVES else x
+        for x, v in zip(operands, step.inputs, strict=True)
+    ]
+    if step.name == "convert_element_type" and step.outputs[0].dtype in HALVES:
+        return [jnp.asarray(wide[0], jnp.float32)]
+    return step(*wide)
+
+
+def evaluate(
+    function: Function,
+    model: jax.Array,
+    *others: jax.Array,
+    run: Callable[..., Any] = Step.__call__,
+) -> list[jax.Array]:
+    """Calls a pointwise `function` on arguments that broadcast to the first, `model`."""
+
     def resized(step: Step, *operands: Any) -> Sequence[jax.Array]:
         operands = tuple(spread_like(x, model) for x in operands)
         if step.name in _PLACEMENTS:
@@ -135,7 +157,7 @@ def _evaluate(function: Function, model: jax.Array, *others: jax.Array) -> list[
             return _call(step, operands)
         if step.eqn.params.get("sharding"):
             step = replace(step, eqn=step.eqn.replace(params={**step.eqn.params, "sharding": None}))
-        return step(*operands)
+        return run(step, *operands)
 
     resizing = {step: partial(resized, step) for step in function.steps}
     return [spread_like(y, model) for y in function(model, *others, replacing=resizing)]
@@ -148,12 +170,12 @@ def _call(step: Step, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     @jax.custom_jvp
     def call(*xs: jax.Array) -> list[jax.Array]:
         given = (x for x, value in zip(xs, step.inputs, strict=True) if value.constant is None)
-        return _evaluate(Function(variables, step.body or (), step.outputs), *given)
+        return evaluate(Function(variables, step.body or (), step.outputs), *given)
 
     @call.defjvp
     def _(xs: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[Any, Any]:
         moving = itertools.compress(tangents, map(is_differentiable, xs))
-        results = _evaluate(_rule(step), *xs, *moving)
+        results = evaluate(_rule(step), *xs, *moving)
         return results[: len(step.outputs)], results[len(step.outputs) :]
 
     return call(*operands)

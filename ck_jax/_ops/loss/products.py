@@ -25,7 +25,7 @@ class Statistics(NamedTuple):
     peak: jax.Array  # the maximum, which counts as a constant
     log_sum: jax.Array  # of the exponentials about the peak, or about 0 if that is not finite
     chosen: jax.Array  # the logit of the label, or 0 if there is no such class
-    total: jax.Array  # the sum of the logits, or 0 if it was not asked for
+    mean: jax.Array  # of the logits, or 0 if it was not asked for
 
     @property
     def log_sum_exp(self) -> jax.Array:
@@ -37,15 +37,15 @@ class Cotangents(NamedTuple):
 
     log_sum: jax.Array | None
     chosen: jax.Array | None
-    total: jax.Array | None
+    mean: jax.Array | None
 
 
 def statistics_of(logits: jax.Array, labels: jax.Array, terms: jax.Array | None) -> Statistics:
-    """The specification, and the first product's epilogue. `total` adds up the `terms`, if any."""
+    """The specification, and the first product's epilogue. The mean adds up the `terms`, if any."""
     peak = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
     exponentials = jnp.exp(logits - finite_or_zero(peak)[..., None])
-    total = jnp.zeros_like(peak) if terms is None else terms.sum(-1)
-    return Statistics(peak, jnp.log(exponentials.sum(-1)), at_labels(logits, labels), total)
+    mean = jnp.zeros_like(peak) if terms is None else terms.sum(-1)
+    return Statistics(peak, jnp.log(exponentials.sum(-1)), at_labels(logits, labels), mean)
 
 
 def at_labels(x: jax.Array, labels: jax.Array) -> jax.Array:
@@ -66,10 +66,11 @@ class Head:
     """All that is static about a call, whose arguments are x, w, the labels and the leaves."""
 
     spec: GemmSpec
+    backward: GemmSpec  # the same, with the type that the gradients' products multiply in
     epilogue: Pointwise
-    by_token: tuple[bool, ...]  # for each argument, whether it leads with the token axes
-    has_total: bool
+    has_mean: bool
     backend: Backend
+    by_token: tuple[bool, ...] = ()  # for each argument, whether it leads with the token axes
 
 
 @dataclass(frozen=True)
@@ -102,13 +103,17 @@ class Chunk:
             x if x.shape[-1] == self.classes else jnp.where(_classes(x) < self.classes, x, filling)
         )
 
+    def terms_of_mean(self, logits: jax.Array) -> jax.Array | None:
+        """Divides each, since a sum of logits that are masked by a huge number would overflow."""
+        return self.without_padding(logits * (1 / self.classes), 0) if self.head.has_mean else None
+
     def statistics(self, stores: bool = False) -> tuple[Statistics, jax.Array | None]:
         """Also returns the accumulators, if it `stores` them."""
 
         def reduced() -> Any:
             logits = self.logits(product := self.product(), *self.leaves)
-            terms = self.without_padding(logits, 0) if self.head.has_total else None
-            return statistics_of(logits, self.labels, terms), product if stores else None
+            rows = statistics_of(logits, self.labels, self.terms_of_mean(logits))
+            return rows, product if stores else None
 
         return self.run(reduced)
 
@@ -141,8 +146,8 @@ class Chunk:
             if cotangents.chosen is not None:
                 chosen = spread_like(cotangents.chosen[..., None], logits)
                 terms.append(jnp.where(_is_label(logits, self.labels), chosen, 0))
-            if cotangents.total is not None:
-                terms.append(spread_like(cotangents.total[..., None], logits))
+            if cotangents.mean is not None:
+                terms.append(spread_like(cotangents.mean[..., None] / self.classes, logits))
             cotangent, *of_leaves = pull(sum(terms[1:], terms[0]))
             return [
                 self.x_gradient(cotangent) if active[0] else None,
@@ -159,12 +164,15 @@ class Chunk:
         return [*gradients[:3], *(g if total is None else total + g for g, total in pairs)]
 
     def x_gradient(self, cotangent: jax.Array) -> jax.Array:
-        spec = replace(self.head.spec, transpose_b=not self.head.spec.transpose_b)
+        spec = replace(self.head.backward, transpose_b=not self.head.spec.transpose_b)
         return contract(spec, [cotangent, self.w], self._sharding(None), plain.Sides(a=True))[0]
 
     def w_gradient(self, x: jax.Array, cotangent: jax.Array, total: Any, scale: Any = None) -> Any:
         """Returns `total`, with these rows' share added in place."""
-        spec, aval = replace(self.head.spec, transpose_a=True, transpose_b=False), jax.typeof(total)
+        spec, aval = (
+            replace(self.head.backward, transpose_a=True, transpose_b=False),
+            jax.typeof(total),
+        )
         order = -1 if self.head.spec.transpose_b else 1
         sharding = placement.explicit_sharding(aval.sharding.mesh, entries(aval))
         total = anchors.overwritable(total)

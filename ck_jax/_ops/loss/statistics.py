@@ -21,25 +21,16 @@ from ck_jax._fusion.shards import entries, reshape, resharded, without
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss import passes
 from ck_jax._ops.loss.passes import Coefficients
-from ck_jax._ops.loss.pointwise import Pointwise
 from ck_jax._ops.loss.products import Cotangents, Head, Statistics
-from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._rules.autodiff import Arrays, Derivative, differentiable, of_active
 from ck_jax._rules.sharding import mesh_of
 
 
 def prepared(
-    spec: GemmSpec,
-    backend: Backend,
-    x: jax.Array,
-    w: jax.Array,
-    labels: jax.Array,
-    epilogue: Pointwise,
-    leaves: Sequence[Any],
-    *,
-    has_total: bool,
+    head: Head, x: jax.Array, w: jax.Array, labels: jax.Array, leaves: Sequence[Any]
 ) -> tuple[Head, list[jax.Array]]:
-    """Returns a call, and its arguments. The leaves are scalars, or have the logits' rank."""
+    """Returns a call and its arguments, for leaves that are scalars or have the logits' rank."""
+    spec = head.spec
     x, w = placed(x, w, spec.transpose_b)
     of_classes = entries(jax.typeof(w))[0 if spec.transpose_b else 1]
     by_token = [any(size != 1 for size in jnp.shape(leaf)[:-1]) for leaf in leaves]
@@ -56,7 +47,7 @@ def prepared(
     # A leaf's gradient is added up in the accumulate type.
     leaves = [jnp.asarray(leaf) for leaf in leaves]
     leaves = [y.astype(spec.accumulate) if is_float(y.dtype) else y for y in leaves]
-    head = Head(spec, epilogue, (True, False, True, *by_token), has_total, backend)
+    head = replace(head, by_token=(True, False, True, *by_token))
     return head, [x, w, labels, *map(laid_out, leaves, by_token)]
 
 
@@ -82,9 +73,10 @@ def per_token(head: Head, args: Arrays) -> Statistics:
 
 
 def for_a_sum(head: Head, args: Arrays, coefficients: Coefficients) -> tuple[Statistics, jax.Array]:
-    """Returns the statistics as constants, and a zero to add to the sum that is made of them.
+    """Returns the statistics, and a zero with the derivative of a sum with these `coefficients`.
 
-    That zero has the derivative of the sum, given its `coefficients`. A step takes three products.
+    Make that sum of the statistics as constants, and add the zero. A step then takes three
+    products, unless a cotangent reaches the statistics too.
     """
     count = len(args)
     given, tree = jax.tree.flatten(coefficients)
@@ -108,6 +100,10 @@ def for_a_sum(head: Head, args: Arrays, coefficients: Coefficients) -> tuple[Sta
 
     *rows, zero = differentiable(forward, linearize)(*_varying_alike([*args, *given]))
     return Statistics(*rows), zero
+
+
+def _sum(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
+    return b if a is None else a if b is None else a + b
 
 
 def _varying_alike(arrays: Arrays) -> list[jax.Array]:
@@ -134,9 +130,8 @@ class _Derivative(Derivative):
 
     def reached_from(self, marked: Sequence[bool]) -> Sequence[bool]:
         moves = any(marked) and any(self._active_arguments)
-        if self.kinds is None:
-            return [False, moves, moves, moves and self.head.has_total]
-        return [False] * len(Statistics._fields) + [moves]
+        rows = [False, moves, moves, moves and self.head.has_mean]
+        return rows if self.kinds is None else [*rows, moves]
 
     def batched(self, axis: Any, has_axis: Sequence[bool]) -> Derivative:
         return replace(self, mapped=(has_axis, *self.mapped))
@@ -154,15 +149,16 @@ class _Derivative(Derivative):
         moving = [*itertools.compress(args, active)]
         pushed = jax.jvp(forward, moving, list(tangents[: len(moving)]))[1]
         zero = zeros_like_aval(jax.typeof(rows.peak))
+        of_rows = [zero, pushed.log_sum, pushed.chosen, pushed.mean if head.has_mean else zero]
         if cotangents is None:
-            return [zero, pushed.log_sum, pushed.chosen, pushed.total if head.has_total else zero]
+            return of_rows
         pairs = zip(cotangents, pushed[1:], strict=True)
         terms = (jnp.where(c == 0, 0, c * t).sum() for c, t in pairs if c is not None)
-        return [*[zero] * len(rows), sum(terms)]
+        return [*of_rows, sum(terms)]
 
     def pull(self, residuals: Arrays, cotangents: Sequence[Any]) -> Arrays:
         args, _, own, early = self._parts(residuals)
-        if own is not None and not self.mapped:
+        if own is not None and not self.mapped and all(c is None for c in cotangents[:-1]):
             gradients = [cotangents[-1] * g for g in early]
         else:
             gradients = self._computed_again(residuals, cotangents)
@@ -180,9 +176,9 @@ class _Derivative(Derivative):
         ]
         args, rows, own, _ = self._parts([*map(lax.expand_dims, residuals, lacking)])
         given = Cotangents(*cotangents[1:4])
-        if own is not None:
+        if own is not None and cotangents[-1] is not None:
             scale = lax.expand_dims(cotangents[-1], range(depth, rows.peak.ndim))
-            given = jax.tree.map(lambda c: c * scale, own)
+            given = Cotangents(*map(_sum, given, jax.tree.map(lambda c: c * scale, own)))
         by_token = [*itertools.compress(self.head.by_token, self.active)]
         inputs = [
             *zip(self.head.by_token, lacking, strict=False),

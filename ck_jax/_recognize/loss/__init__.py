@@ -1,0 +1,97 @@
+"""Finds a softmax cross-entropy of a product, so that its logits are never stored.
+
+head.py   the product, and the pointwise steps that make the logits of it
+rows.py   all that reads the logits, as small steps on each row's statistics
+tail.py   the scalar that is linear in those, whose gradients the forward can make
+
+The small steps stay as they are written, so a near miss of any named loss stays right.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import jax
+
+from ck_jax._backend import Backend
+from ck_jax._engine.parts import Call
+from ck_jax._fusion.reducers import finite_or_zero
+from ck_jax._fusion.trace import Function, Step, makers_of, needed
+from ck_jax._ops.loss import statistics
+from ck_jax._ops.loss.passes import Coefficients
+from ck_jax._recognize.loss import head, rows, tail
+from ck_jax._recognize.loss.head import Logits
+from ck_jax._recognize.loss.rows import Reduced
+from ck_jax._recognize.loss.tail import Sum
+
+
+def replaced(
+    function: Function,
+    backend: Backend,
+    is_pinned: Callable[[Step], bool],
+    pays: Callable[[Logits, Sum | None, Backend], bool],
+) -> Function:
+    """Returns the same function, with a `Call` in place of each such loss that `pays`."""
+    if not any(step.name == "log" for step in function.steps):
+        return function
+    for step in function.steps:
+        if step.name == "exp" and step in function.steps:
+            function = _with_loss(function, step, backend, is_pinned, pays) or function
+    return function
+
+
+def _with_loss(
+    function: Function,
+    power: Step,
+    backend: Backend,
+    is_pinned: Callable[[Step], bool],
+    pays: Callable[[Logits, Sum | None, Backend], bool],
+) -> Function | None:
+    logits = head.found(function, rows.unshifted(power.inputs[0], makers_of(function.steps)))
+    reduced = logits and rows.reduced(function, logits.value)
+    if not logits or not reduced or any(map(is_pinned, [*logits.steps, *reduced.replaced])):
+        return None
+    small = tail.with_squares(reduced.function, reduced.statistics)
+    if small is None:
+        return None
+    total = tail.linear_sum(small, reduced.statistics)
+    if not pays(logits, total, backend):
+        return None
+    small = total.function if total else small
+    inputs = [*logits.arguments, reduced.labels, *jax.tree.leaves(total and total.coefficients)]
+    outputs = [*reduced.statistics, *([total.zero] if total else [])]
+    call = Call(
+        logits.steps[0].eqn, inputs, outputs, fn=partial(_run, logits, reduced, total, backend)
+    )
+    others = [step for step in small.steps if step not in logits.steps]
+    body = _in_order([*others, *logits.moves], call)
+    return replace(function, steps=needed(body, function.outputs)) if body else None
+
+
+def _in_order(steps: Sequence[Step], call: Step) -> list[Step] | None:
+    """Puts `call` behind all that it needs, and ahead of all that needs it, if effects allow."""
+    late = set(call.outputs)
+    before: list[Step] = []
+    after: list[Step] = []
+    effects_wait = False
+    for step in steps:
+        waits = not late.isdisjoint(step.inputs) or (effects_wait and bool(step.eqn.effects))
+        (after if waits else before).append(step)
+        late.update(step.outputs if waits else ())
+        effects_wait |= waits and bool(step.eqn.effects)
+    return [*before, call, *after] if late.isdisjoint(call.inputs) else None
+
+
+def _run(
+    logits: Logits, reduced: Reduced, total: Sum | None, backend: Backend, *args: jax.Array
+) -> list[jax.Array]:
+    count = len(logits.arguments)
+    (x, w, *leaves), (labels, *given) = args[:count], args[count:]
+    with logits.steps[0].source():
+        call = statistics.prepared(logits.head(backend, reduced.has_mean), x, w, labels, leaves)
+        if total is None:
+            found, rest = statistics.per_token(*call), []
+        else:
+            coefficients: Coefficients = jax.tree.structure(total.coefficients).unflatten(given)
+            found, *rest = statistics.for_a_sum(*call, coefficients)
+        return [*found, finite_or_zero(found.peak), jax.numpy.square(found.log_sum_exp), *rest]
