@@ -1,6 +1,6 @@
 """Merges equal steps that libraries repeat for each use of a value.
 
-Those are widening casts, reshapes, and the tables of positions that Q and K each make.
+Those are widening casts, reshapes, pads, and the tables of positions that Q and K each make.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ import numpy as np
 from ck_jax._fusion import dtypes, steps
 from ck_jax._fusion.trace import Function, Step, Value, dependents, renamed
 
-_MERGED = ("convert_element_type", "reshape", "squeeze", "transpose")
+_MERGED = ("convert_element_type", "reshape", "squeeze", "transpose", "pad")
 
 
 def without_repeats(function: Function) -> Function:

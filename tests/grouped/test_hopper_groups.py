@@ -7,7 +7,7 @@ import pytest
 from support.grouped_cases import LARGEST, Grouped
 
 from ck_jax._plan.gemm import hopper, hopper_search, select
-from ck_jax._plan.gemm.hopper_search import TILINGS
+from ck_jax._plan.gemm.hopper_tiling import WarpgroupTiling
 
 pytestmark = pytest.mark.gpu
 
@@ -37,12 +37,14 @@ def along_k(**options):
     return Hopper(**{"layout": "TN", "m": 200, "k": 712} | options)
 
 
-@pytest.mark.parametrize("tiling", TILINGS, ids=lambda t: f"{t.tile_m}x{t.width}-{t.ping_pong}")
-def test_every_tiling(tiling, monkeypatch):
+@pytest.mark.parametrize("width", [256, 224, 160, 96, 32])
+@pytest.mark.parametrize("ping_pong", [False, True])
+def test_every_tiling(width, ping_pong, monkeypatch):
+    tiling = WarpgroupTiling(64, width, ping_pong=ping_pong)
     monkeypatch.setattr(hopper_search, "TILINGS", (tiling,))
-    may_gather = tiling.consumers == 2 and tiling.sums <= 160 and TILINGS.index(tiling) % 3 != 1
-    Hopper(gathers="a" if may_gather else None, summed=(-2,)).check()
-    along_k(gathers="a" if may_gather else None).check()
+    gathers = "a" if width % 3 else None
+    Hopper(gathers=gathers, summed=(-2,), sizes=(130, 0, 1, 70, *[29] * 14)).check()
+    along_k(gathers=gathers).check()
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,8 @@ def test_every_tiling(tiling, monkeypatch):
         Hopper(sizes=(0, 0, 0)),
         Hopper(sizes=(5, LARGEST, LARGEST, -LARGEST), gathers="a"),
         Hopper(sizes=(3,) * 150),
-        Hopper(sizes=(700,)),
+        Hopper(m=3400, sizes=(1100, 2049, 130), summed=(-2,)),
+        Hopper(m=3400, sizes=(1100, 2049, 130), gathers="a", gating="pair"),
         Hopper(batched="r", gathers="a"),
         Hopper(batched="ab"),
         along_k(),

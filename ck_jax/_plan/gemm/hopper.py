@@ -9,7 +9,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
-from ck_jax._plan.gemm.hopper_groups import covers_groups, factor_members, sliding
+from ck_jax._plan.gemm.hopper_groups import covers_groups, factor_members, sliding_from_above
 from ck_jax._plan.gemm.hopper_operands import (
     Repacker,
     factors,
@@ -133,8 +133,9 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     shared_bytes = config.shared_bytes_for(staging, config.stages)
     length = epilogue_length(problem) if config.runs_epilogue else 0
 
-    table = group_table(problem, arch, tiling.tile_m, problem.first_scratch + len(repacker.scratch))
-    rows = row_tiles(problem, tiling.tile_m * config.cluster_m)
+    height = tiling.tile_m * config.cluster_m
+    table = group_table(problem, arch, height, problem.first_scratch + len(repacker.scratch))
+    rows = row_tiles(problem, height)
     columns = ceil_div(problem.n, config.tile_n * config.cluster_n)
     units = rows * columns * problem.batch_count * config.splits
     depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
@@ -203,7 +204,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         problem,
         arch,
         main_loop,
-        StoreTile(tiling.rows, config.tile_n, config.runs_epilogue, tiling.tile_m // tiling.rows),
+        StoreTile(tiling.rows, config.tile_n, config.runs_epilogue, height // tiling.rows),
         splits=config.splits,
         before=(*repacker.launches, *table.launches),
         scratch=(*repacker.scratch, *table.scratch),
@@ -232,7 +233,7 @@ def _staged_members(
         for i in copied
     }
     if slides:
-        maps = {name: sliding(tensor) for name, tensor in maps.items()}
+        maps = {name: sliding_from_above(tensor) for name, tensor in maps.items()}
         numbers = {i: f"{number} * int(m)" for i, number in numbers.items()}
     return Members(
         arguments=maps,

@@ -10,7 +10,7 @@ from ck_jax._plan.gemm.hopper_operands import Factor, tma_members
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import TensorMap
-from ck_jax._plan.sizes import product, typical
+from ck_jax._plan.sizes import Size, product, typical
 
 
 def covers_groups(problem: GemmProblem) -> bool:
@@ -45,8 +45,11 @@ def factor_members(
         )
     if spec.ragged == "k":
         ((key, tensor),) = tensors.items()
-        arguments = {key: sliding(tensor), f"{name}_pitch": factor.matrices[0].buffer.shape[-2]}
-        map_type = f"hopper::SlidingBoxMap<{tensor.box[1]}>"
+        arguments = {
+            key: sliding(tensor, tensor.sizes[1]),
+            f"{name}_pitch": factor.matrices[0].buffer.shape[-2],
+        }
+        map_type = "hopper::SlidingBoxMap"
     elif spec.ragged and name == "b":
         arguments = {"b_pitch": problem.groups}
         map_type = f"hopper::GroupedBoxMap<{k_major}>"
@@ -57,16 +60,21 @@ def factor_members(
     )
 
 
-def sliding(tensor: TensorMap) -> TensorMap:
-    """Returns the sliding tensor for the same matrices and boxes."""
+def sliding(tensor: TensorMap, height: Size) -> TensorMap:
+    """Returns a tensor of `height` rows, whose third axis moves it down over the same matrices."""
     (columns, _, matrices), (pitch, matrix_bytes) = tensor.sizes, tensor.byte_strides
+    places = matrices * (matrix_bytes // pitch) + 1
+    return replace(tensor, sizes=(columns, height, places), byte_strides=(pitch, pitch))
+
+
+def sliding_from_above(tensor: TensorMap) -> TensorMap:
+    """Returns one that is a box high, and starts with its lower edge at the first row.
+
+    Its address lies before the buffer. TMA allows that for stores, but a load may fault.
+    """
     height = tensor.box[1]
-    return replace(
-        tensor,
-        sizes=(columns, height, matrices * (matrix_bytes // pitch) + 1),
-        byte_strides=(pitch, pitch),
-        byte_offset=tensor.byte_offset - height * pitch,
-    )
+    offset = tensor.byte_offset - height * tensor.byte_strides[0]
+    return replace(sliding(tensor, height), byte_offset=offset)
 
 
 def _gather_members(problem: GemmProblem, name: str, factor: Factor, extent: int) -> Members:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.groups import rows_per_matrix, tile_depth
 from ck_jax._plan.gemm.hopper_costs import CostModel
 from ck_jax._plan.gemm.hopper_tiling import (
     STAGE_DEPTH_BYTES,
@@ -83,17 +84,27 @@ def fastest_first(
 
 def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
     """fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply."""
-    usable = _gathering(problem) if problem.spec.gathers else TILINGS
+    usable = _for_groups(problem) if problem.spec.ragged else TILINGS
     if problem.spec.multiply != "float8" and not problem.is_scaled:
         return [_for_partners(problem, tiling) for tiling in usable]
     needs = 1 if problem.is_scaled else 1 / 2  # for each column: a slab's sums, and the scales
     return [t for t in usable if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
 
 
-def _gathering(problem: GemmProblem) -> list[WarpgroupTiling]:
-    """A gathering producer takes registers from the consumers, and copies whole cache lines."""
-    fitting = (replace(t, gathers=True) for t in TILINGS if t.consumers == 2 and t.sums <= 160)
-    return [t for t in fitting if problem.spec.gathers == "a" or t.width % 64 == 0]
+def _for_groups(problem: GemmProblem) -> list[WarpgroupTiling]:
+    """Warpgroups of 64 rows waste the least at a group's end, where they skip their products.
+
+    At 128 groups of 512 x 2048 x 768 on an H200, 128 x 256 took 307 us, and ping-pong 318 to 322.
+    A gathering producer takes registers from the consumers, and copies whole cache lines.
+    """
+    gathers = problem.spec.gathers
+    is_short = rows_per_matrix(problem) <= 64 or tile_depth(problem) <= 128
+    return [
+        replace(t, gathers=bool(gathers))
+        for t in TILINGS
+        if (t.rows, t.consumers) == (64, 2) and (is_short or not t.ping_pong)
+        if gathers != "b" or t.width % 64 == 0
+    ]
 
 
 def _for_partners(problem: GemmProblem, tiling: WarpgroupTiling) -> WarpgroupTiling:

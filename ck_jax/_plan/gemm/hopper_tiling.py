@@ -7,7 +7,7 @@ from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.groups import busy_row_tiles, tile_depth
+from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix, tile_depth
 from ck_jax._plan.gemm.hopper_staging import Staging, loaded_views, stagings
 from ck_jax._plan.gemm.problem import GemmProblem, partners
 from ck_jax._plan.sizes import ceil_div, typical
@@ -43,6 +43,8 @@ _BAND_HEIGHT = 2048
 # With so many splits of K, tiles so large ran 2 to 5% faster alone than in clusters of two.
 _LONE_SPLITS = 4
 _LONE_TILE = 128 * 192
+
+_TALL_GROUP = 1024  # rows
 
 
 @dataclass(frozen=True)
@@ -218,13 +220,19 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
         cluster_m, cluster_n = 1, 2
     else:
         cluster_m, cluster_n = 2 - down % 2, 1
-    # Tiles above one another may differ in their group, and gathered rows are not multicast.
-    if problem.spec.ragged == "m" or problem.spec.gathers == "b":
-        cluster_m, cluster_n = 1, 2 - across % 2
-    if problem.spec.gathers == "a":
-        cluster_m, cluster_n = 1 if problem.spec.ragged == "m" else 2 - down % 2, 1
+    if problem.spec.ragged:
+        cluster_m, cluster_n = _cluster_for_groups(problem, down, across)
     is_resident = n * accumulators * depth_bytes(problem) <= _RESIDENT_BYTES and m > n
     return cluster_m, cluster_n, 1 if is_resident else _BAND_HEIGHT // (tile_m * cluster_m)
+
+
+def _cluster_for_groups(problem: GemmProblem, down: int, across: int) -> tuple[int, int]:
+    """Gathered rows are not multicast, and a cluster's tiles must be in one group."""
+    spec = problem.spec
+    shares_b = rows_per_matrix(problem) >= _TALL_GROUP if spec.ragged == "m" else down % 2 == 0
+    if shares_b and spec.gathers != "b":
+        return 2, 1
+    return 1, 2 if across % 2 == 0 and spec.gathers != "a" else 1
 
 
 def epilogue_length(problem: GemmProblem) -> int:

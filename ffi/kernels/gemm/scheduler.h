@@ -162,10 +162,10 @@ class TileScheduler {
 
   CK_DEVICE void confine_to_group(WorkTile<Int>& tile, u32 part) const {
     if constexpr (Schedule::ragged == Ragged::m) {
-      static_assert(Schedule::cluster_m == 1, "tiles above one another may differ in their B");
-      const GroupSpan span = span_at(grid_.group_table, tile.batch * grid_.rows + tile.row_tile);
+      const u32 unit = u32(tile.row_tile) / Schedule::cluster_m;
+      const GroupSpan span = span_at(grid_.group_table, tile.batch * grid_.rows + unit);
       tile.group = span.group;
-      tile.row = span.begin;
+      tile.row = span.begin + u32(tile.row_tile) % Schedule::cluster_m * Schedule::tile_m;
       tile.row_end = span.end;
       if (!span.has_product) tile.k.end = tile.k.steps = 0;
     } else {

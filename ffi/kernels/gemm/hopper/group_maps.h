@@ -8,15 +8,6 @@
 
 namespace ck::hopper {
 
-// TMA clips a box only at the edges of its tensor, and a group ends anywhere. So a *sliding* tensor
-// is one box high, and its third axis moves it down by single rows, from just above the matrix.
-// This origin puts its lower edge at `end`. Both rows are counted over the matrices of the batch.
-template <int BoxRows>
-CK_DEVICE BoxOrigin sliding_origin(int column, int row, int end) {
-  const int count = max(min(end - row, BoxRows), 0);
-  return {column, BoxRows - count, row + count};
-}
-
 template <class Map>
 CK_DEVICE Map confined(const Map& dense, const Tile&) {
   return dense;
@@ -31,24 +22,26 @@ CK_DEVICE auto confined(const GroupedBoxMap<k_major>& map, const Tile& tile) {
   return GroupedBoxMap<k_major>{map.tensor, map.matrix + tile.group};
 }
 
-// A factor whose K is ragged, and runs down the rows of a sliding tensor from `first_row` on.
-template <int BoxRows>
+// A ragged K's steps end with its group, so they all begin this much early.
+CK_DEVICE int lead_of(const KRange<int>& k) { return k.steps * k.stride - (k.end - k.begin); }
+
+// A factor whose K is ragged. TMA makes zeros only outside its tensor, so this tensor's third axis
+// slides its upper edge down by single rows, to where a group begins.
 struct SlidingBoxMap {
   static constexpr bool k_major = false;
 
   const TensorMap& tensor;
-  int first_row, end = 0;
+  int edge;         // over the matrices of the batch
+  int first_k = 0;  // the step's k that lies at the edge
 
   template <bool multicast>
   CK_DEVICE void copy_box(int line, int k, SharedAddress to, Barrier arrived, u16 ranks) const {
-    const BoxOrigin at = sliding_origin<BoxRows>(line, first_row + k, first_row + end);
-    load_box<multicast>(to, tensor, at, arrived, ranks);
+    load_box<multicast>(to, tensor, {line, k - first_k, edge}, arrived, ranks);
   }
 };
 
-template <int BoxRows>
-CK_DEVICE SlidingBoxMap<BoxRows> confined(const SlidingBoxMap<BoxRows>& map, const Tile& tile) {
-  return {map.tensor, map.first_row, tile.k.end};
+CK_DEVICE SlidingBoxMap confined(const SlidingBoxMap& map, const Tile& tile) {
+  return {map.tensor, map.edge + tile.k.begin, tile.k.begin + lead_of(tile.k)};
 }
 
 // A factor whose stored rows are picked by `indices`, which TMA cannot do. The whole producer
@@ -67,43 +60,58 @@ struct GatherMap {
   u32 row_runs;  // the stride of a row
   int rows, columns;
 
-  int first_line = 0, end = 0;  // that of the indices
-  u32 picked[passes] = {};      // this thread's rows: along K as indices, and otherwise as offsets
+  int first_column = 0, lead = 0;
+  int begin = 0, end = 0;   // of the group's indices
+  u32 picked[passes] = {};  // this thread's rows: along K as indices, and otherwise as offsets
 
   CK_DEVICE void confine(const Tile& tile) {
-    first_line = is_a ? tile.row : tile.column;
-    end = k_major ? tile.row_end : tile.k.end;
-    pick(k_major ? first_line : tile.k.begin);
+    if constexpr (k_major) {
+      begin = tile.row;
+      end = max(tile.row_end, tile.row);  // the lower tile of a cluster may have no rows
+    } else {
+      first_column = is_a ? tile.row : tile.column;
+      lead = lead_of(tile.k);
+      begin = tile.k.begin;
+      end = tile.k.end;
+    }
+    pick(begin - lead);
     CK_UNROLL
     for (int pass = 0; pass < passes && k_major; ++pass) picked[pass] = offset_of(picked[pass]);
   }
 
   // Starts to copy the step at `k`. Along K it then asks for the next step's indices.
   CK_DEVICE void copy_step(SharedAddress to, int k) {
-    const int column = (k_major ? k : first_line) + thread_index() % row_threads * run;
-    const int rows_left = end - (k_major ? first_line : k) - own_row();
+    const int column = (k_major ? k : first_column) + thread_index() % row_threads * run;
+    const int first = k_major ? begin : k - lead;
     to += swizzled<row_bytes>(own_row(), thread_index() % row_threads * 16);
     CK_UNROLL
     for (int pass = 0; pass < passes; ++pass) {
       const T* from = data + column + u64{k_major ? picked[pass] : offset_of(picked[pass])} * run;
       CK_UNROLL
       for (int box = 0; box < boxes; ++box) {
-        const bool exists = pass * pass_rows < rows_left && column + box * box_columns < columns;
+        const bool exists =
+            is_in_group(position(first, pass)) && column + box * box_columns < columns;
         copy_to_stage(to + (box * box_rows + pass * pass_rows) * row_bytes,
                       from + box * box_columns, exists);
       }
     }
-    if constexpr (!k_major) pick(k + box_rows);
+    if constexpr (!k_major) pick(first + box_rows);
   }
 
  private:
   static CK_DEVICE int own_row() { return thread_index() / row_threads; }
+  static CK_DEVICE int position(int first, int pass) {
+    return first + own_row() + pass * pass_rows;
+  }
+  CK_DEVICE bool is_in_group(int position) const {
+    return u32(position - begin) < u32(end - begin);
+  }
 
   CK_DEVICE void pick(int first) {
     CK_UNROLL
     for (int pass = 0; pass < passes; ++pass) {
-      const int position = first + own_row() + pass * pass_rows;
-      picked[pass] = position < end ? load(indices + position) : 0;
+      const int own = position(first, pass);
+      picked[pass] = is_in_group(own) ? load(indices + own) : 0;
     }
   }
 

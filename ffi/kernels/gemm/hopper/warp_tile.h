@@ -32,12 +32,15 @@ struct WarpTile : Tile {
     return Maps::Rows::inside(first_row(chunk)) && Maps::Columns::inside(first_column(chunk));
   }
 
-  // Where M is ragged a result's tensor slides, and `matrix` is its first row.
+  // TMA clips a box only at the edges of its tensor, and a group ends anywhere. So where M is
+  // ragged, a result's tensor is one chunk high, and its third axis slides its lower edge down by
+  // single rows. `matrix` is then the matrix's first row.
   template <class Matrix>
   CK_DEVICE BoxOrigin result_origin(int chunk, int matrix) const {
     const BoxOrigin at = origin<Matrix>(chunk, matrix);
     if constexpr (ragged_axis<Problem> != Ragged::m) return at;
-    return sliding_origin<chunk_rows>(at.column, matrix + at.row, matrix + row_end);
+    const int count = max(min(row_end - at.row, chunk_rows), 0);
+    return {at.column, chunk_rows - count, matrix + at.row + count};
   }
 
   template <class Matrix>
