@@ -255,8 +255,13 @@ def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
 
 
 def ancestors(steps: Iterable[Step], outputs: Iterable[Value]) -> list[Step]:
-    """The steps without effects that `outputs` depend on, as far back as a step that has some."""
-    return needed([step for step in steps if not step.eqn.effects], outputs)
+    """The steps that `outputs` depend on. Unlike `needed`, it keeps none for its effects alone."""
+    live, kept = set(outputs), []
+    for step in reversed([*steps]):
+        if not live.isdisjoint(step.outputs):
+            live.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
 
 
 def dependents(function: Function, sources: Iterable[Value]) -> set[Value]:

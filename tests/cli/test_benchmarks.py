@@ -29,6 +29,7 @@ from benchmarks.suites import (
     fuse,
     gemm,
     heads,
+    loss,
     models,
     norm,
     sampled,
@@ -82,6 +83,7 @@ TINY = (
     heads.skip_norm((2, 3, 3), 40, 24)[0],
     stacked.in_scan(9, "int8", width=32),
     stacked.apart(9, width=32),
+    loss.loss(9, 32, 21, capped=True),
 )
 
 

@@ -54,7 +54,7 @@ def separated(function: Function, product: Value) -> tuple[Pointwise, Function] 
     A leaf is a scalar, or has the product's rank. None means that the result is not pointwise.
     """
     derived = dependents(function, [product])
-    if function.outputs[0] not in derived or any(step.eqn.effects for step in function.steps):
+    if function.outputs[0] not in derived:
         return None
     inner: list[Step] = []
     outer: list[Step] = []
@@ -62,10 +62,14 @@ def separated(function: Function, product: Value) -> tuple[Pointwise, Function] 
         if product in step.outputs:
             continue
         if not derived.isdisjoint(step.inputs):
-            if step.outputs[0].shape != product.shape or not _is_resizable(step):
+            if (
+                step.eqn.effects
+                or not _is_resizable(step)
+                or step.outputs[0].shape != product.shape
+            ):
                 return None
             inner.append(step)
-        elif not _is_large(step.outputs[0], product):
+        elif step.eqn.effects or not _is_large(step.outputs[0], product):
             outer.append(step)
         elif step.name == "iota" or (steps.is_broadcast(step) and not _is_resizable(step)):
             thin, leaves = splice(partial(unrepeated, step), step.inputs)

@@ -140,6 +140,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     units = rows * columns * problem.batch_count * config.splits
     depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
     span = 2 if problem.is_scaled and problem.spec.b_scale_block % (2 * depth) == 0 else 1
+    has_whole_chunks = isinstance(problem.n, int) and problem.n % staging.columns == 0
     resident = resident_clusters(arch, config.cluster)
     persistent = config.cluster_k == 1 and not (isinstance(units, int) and units <= resident)
     schedule = Members(
@@ -166,6 +167,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
             "overlaps_last_rows": config.overlaps_last_rows(problem),
             "is_split": config.splits > 1,
             "chunk_columns": staging.columns,
+            "reduces_part_of_a_chunk": problem.has_sums and not has_whole_chunks,
             "operand_slots": staging.operand_slots,
             "result_slots": staging.result_slots,
             "borrowing_results": _mask(staging.borrowers),

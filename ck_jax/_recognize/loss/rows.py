@@ -374,7 +374,7 @@ def _gathered_labels(gather: Step, makers: Mapping[Value, Step]) -> Value | None
         return None
     *rows, labels = joined.inputs
     body = ancestors(dict.fromkeys(makers.values()), rows)
-    if free_values(body, rows):
+    if free_values(body, rows) or any(step.eqn.effects for step in body):
         return None
     with jax.ensure_compile_time_eval():
         given = np.reshape(Function((), body, rows)(), (len(rows), *tokens))

@@ -129,7 +129,7 @@ def linear_sum(function: Function, rows: Statistics) -> Sum | None:
         return None
     body = ancestors(body, last.outputs)
     others = [value for value in free_values(body, ()) if value not in rows]
-    if not late.isdisjoint(others):
+    if any(step.eqn.effects for step in body):
         return None
     scalar = Function([*rows, *others], body, last.outputs)
     reached = [last.outputs[0] in _moving(body, [source]) for source in sources]

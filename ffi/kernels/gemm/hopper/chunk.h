@@ -123,12 +123,8 @@ CK_DEVICE void reduce_columns(const Chunk<f32, Columns>& chunk, int h, int colum
   Vec<f32, Columns / 4> values;
   CK_UNROLL
   for (int i = 0; i < Columns / 4; ++i) values[i] = chunk.pairs[i / 2 * 2 + h][i % 2];
-  if (columns >= Columns) {
-    add_all(reducer, values);
-  } else {
-    const int rest = max(columns - chunk.column(0), 0);
-    add_all(reducer, values, rest / 8 * 2 + min(rest % 8, 2));
-  }
+  const int rest = max(columns - chunk.column(0), 0);
+  add_all(reducer, values, columns >= Columns ? Columns / 4 : rest / 8 * 2 + min(rest % 8, 2));
 }
 
 }  // namespace ck::hopper

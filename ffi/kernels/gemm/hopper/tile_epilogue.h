@@ -192,16 +192,25 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   CK_DEVICE void finish_chunk(const Common& common, int chunk, const Products& products,
                               Inputs& inputs, RowReducers& of_rows) {
     read_inputs(inputs, common, chunk);
-    const Outputs outputs = apply(common, chunk, products, inputs);
+    Outputs outputs = {};
+    const auto compute = [&](int width) {
+      outputs = apply(common, chunk, products, inputs);
+      Common::template for_each_result<Over::columns>([&](auto i) {
+        CK_UNROLL
+        for (int own = 0; own < 2 * Loop::slabs; ++own) {
+          if (own / 2 != Part::slab_of(chunk)) continue;
+          reduce_columns(get<i.value>(outputs), own % 2, width, get<i.value>(of_rows)[own]);
+        }
+      });
+    };
+    // With a branch between them, all of a row's terms would hold registers until they are reduced.
+    const int width = int(problem.n) - tile.first_column(chunk);
+    if (!Common::template reduces<Over::columns> || width >= columns) {
+      compute(columns);
+    } else if constexpr (Problem::reduces_part_of_a_chunk) {
+      compute(width);
+    }
     write_outputs(outputs, common, chunk);
-    Common::template for_each_result<Over::columns>([&](auto i) {
-      CK_UNROLL
-      for (int own = 0; own < 2 * Loop::slabs; ++own) {
-        if (own / 2 != Part::slab_of(chunk)) continue;
-        reduce_columns(get<i.value>(outputs), own % 2, int(problem.n) - tile.first_column(chunk),
-                       get<i.value>(of_rows)[own]);
-      }
-    });
     start_copies(chunk);
     ++finished;
   }
