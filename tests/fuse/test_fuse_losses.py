@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from fuse_checks import assert_same_step, gradients, references_for_kernels
+from fuse_checks import assert_same_step, assert_unchanged, gradients
+from jax.interpreters.partial_eval import dce_jaxpr
 from support import random_array
 
 import ck_jax as ck
@@ -68,11 +69,9 @@ def learnt_weights(x, w, b):
 
 def products_in_step(fn, *args, **options):
     """Returns how many a step takes, or None if `fuse` has found no loss."""
-    step = jax.value_and_grad(ck.fuse(fn), (0, 1), **options)
-    if "scan[" not in str(jax.make_jaxpr(step)(*args)):
-        return None
-    with references_for_kernels():
-        return round(ck.explain(step, *args).flops / (2 * LABELS.size * DEPTH * CLASSES))
+    program = jax.make_jaxpr(jax.value_and_grad(ck.fuse(fn), (0, 1), **options))(*args).jaxpr
+    text = str(dce_jaxpr(program, [True] * len(program.outvars))[0])
+    return text.count("ck_gemm[") if "scan[" in text else None
 
 
 LOSSES = {
@@ -111,6 +110,14 @@ def test_results_beside_the_loss_keep_their_gradients():
 
     assert products_in_step(loss, *ARGS, has_aux=True) == 3
     assert_same_step(loss, *ARGS, error=2e-5)
+
+
+def test_second_derivatives():
+    def step(fuse):
+        first = jax.grad(lambda *args: jnp.sin(fuse(learnt_weights)(*args)), (0, 1, 2))
+        return lambda *args: jax.jvp(first, args, args)
+
+    assert_unchanged(step, *ARGS, error=1e-4)
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])

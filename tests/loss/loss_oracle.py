@@ -1,15 +1,24 @@
 """The loss in plain JAX, and a comparison of values and gradients with it in float64."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import random_array
+import pytest
+from support import assert_same_bits, random_array
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
 
 # The relative error of a step, by the type that the gradients' products take their operands in.
 ERRORS = {"float32": 3e-6, "float64": 1e-14, "bfloat16": 2**-6, "float16": 2**-9}
+
+
+def cases(everywhere, *axes):
+    """Returns all combinations of `axes`. Only a GPU runs those not listed `everywhere`."""
+    others = (case for case in itertools.product(*axes) if case not in everywhere)
+    return [*everywhere, *(pytest.param(*case, marks=pytest.mark.gpu) for case in others)]
 
 
 def plain_loss(
@@ -56,11 +65,15 @@ def with_gradients(fn):
     return step
 
 
-def assert_step(model, *args, dtype="float32", transform=lambda fn: fn):
-    """`model(loss, *args)` has the value and the gradients that it has with the plain loss."""
-    ours = with_gradients(transform(lambda *xs: model(our_loss, *xs)))
+def assert_step(model, *args, dtype="float32"):
+    """`model(loss, *args)` has the value and the gradients that it has with the plain loss.
+
+    Their bits repeat.
+    """
+    ours = with_gradients(lambda *xs: model(our_loss, *xs))
     plain = with_gradients(lambda *xs: model(plain_loss, *xs))
-    results = jax.jit(ours)(*args)
+    results = (compiled := jax.jit(ours))(*args)
+    jax.tree.map(assert_same_bits, results, compiled(*args))
     assert [g.dtype for g in results[1]] == [x.dtype for x in args]
     assert_like_float64(results, plain, *args, error=ERRORS[dtype])
     return results

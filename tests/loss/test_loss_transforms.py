@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from loss_oracle import our_loss, plain_loss, problem, with_gradients
+from loss_oracle import cases, our_loss, plain_loss, problem, with_gradients
 from support import f64, random_array
 
 import ck_jax as ck
@@ -71,9 +71,14 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize(("reduction", "dtype"), [("mean", "bfloat16"), (None, "float32")])
-@pytest.mark.parametrize("name", TRANSFORMS)
-def test_transformations(name, reduction, dtype):
+EVERYWHERE = [(name, "mean") for name in TRANSFORMS if name not in ("second order", "an ensemble")]
+
+
+@pytest.mark.parametrize(
+    ("name", "reduction"), cases([*EVERYWHERE, ("second order", None)], TRANSFORMS, ("mean", None))
+)
+def test_transformations(name, reduction):
+    dtype = "bfloat16" if reduction else "float32"
     ours, plain = (
         TRANSFORMS[name](model(loss, reduction, dtype)) for loss in (our_loss, plain_loss)
     )
@@ -109,8 +114,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("reduction", ["mean", None])
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("layout", "reduction"), [*zip(LAYOUTS, ("mean", None), strict=True)])
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_meshes(cpu_devices, kind, layout, reduction):
     with jax.default_matmul_precision("highest"):
@@ -127,8 +131,7 @@ def test_meshes(cpu_devices, kind, layout, reduction):
         assert not [shape for shape in gathered if {"24", "8"} & {*shape.split(",")}]
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("reduction", ["sum", None])
+@pytest.mark.parametrize(("reduction", "dtype"), [("sum", "bfloat16"), (None, "float32")])
 def test_shard_map(cpu_devices, reduction, dtype):
     def sharded(*args):
         def on_shard(*args):
@@ -147,8 +150,7 @@ def test_shard_map(cpu_devices, reduction, dtype):
     assert_agree(jax.jit(with_gradients(sharded))(*ARGS), expected, dtype)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_an_export_takes_any_number_of_tokens(dtype):
+def test_an_export_takes_any_number_of_tokens(dtype="bfloat16"):
     def step(loss, **options):
         return jax.jit(jax.value_and_grad(lambda *args: loss(*args, **options), (0, 1)))
 

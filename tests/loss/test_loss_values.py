@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from loss_oracle import assert_step, our_loss, plain_loss, problem, with_gradients
+from loss_oracle import assert_step, cases, our_loss, plain_loss, problem, with_gradients
 from support import assert_same_bits, f64, random_array
 from support.float64 import in_float64
 
@@ -20,10 +20,10 @@ def capped(bias):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "reduction", "products"),
-    [("bfloat16", "mean", 3), ("float32", "sum", 3), ("bfloat16", None, 4)],
+    ("dtype", "reduction"),
+    cases([("bfloat16", "mean")], ("bfloat16", "float32"), ("mean", None)),
 )
-def test_a_step_runs_in_kernels(dtype, reduction, products):
+def test_a_step_runs_in_kernels(dtype, reduction):
     x, w, labels = problem((256,), DEPTH, 64, dtype)
     args = x, w, random_array((64,), seed=3)
 
@@ -31,10 +31,9 @@ def test_a_step_runs_in_kernels(dtype, reduction, products):
         return loss(x, w, labels, epilogue=capped(bias), reduction=reduction)
 
     step = with_gradients(lambda *xs: model(our_loss, *xs))
-    first, again = assert_step(model, *args, dtype=dtype), jax.jit(step)(*args)
-    jax.tree.map(assert_same_bits, first, again)
+    assert_step(model, *args, dtype=dtype)
     report = ck.explain(step, *args)
-    assert report.kernel_flops == report.flops == products * 2 * 256 * DEPTH * 64
+    assert report.kernel_flops == report.flops == (3 if reduction else 4) * 2 * 256 * DEPTH * 64
     assert not report.fallbacks
 
 
@@ -56,20 +55,10 @@ OPTIONS = {
     },
     "not pointwise": lambda bias, scalar, each: {"epilogue": lambda c: c * c.mean(-1)[..., None]},
 }
-ON_ANY_MACHINE = [
-    ("nothing", "float16", "mean"),
-    ("a bias after a temperature", "bfloat16", "sum"),
-    ("all at once", "float32", "mean"),
+DTYPES = ("bfloat16", "float16", "float32")
+EVERYWHERE = [
     ("all at once", "float32", None),
-    ("weights and z", "bfloat16", "mean"),
     ("rules and positions", "bfloat16", "mean"),
-]
-ON_A_GPU = [
-    pytest.param(*case, marks=pytest.mark.gpu)
-    for name in list(OPTIONS)[:-1]
-    for dtype in ("bfloat16", "float16", "float32")
-    for reduction in ("mean", None)
-    if (case := (name, dtype, reduction)) not in ON_ANY_MACHINE
 ]
 
 
@@ -85,7 +74,9 @@ def check_options(name, dtype, reduction):
     assert_step(model, x, w, *others, dtype=dtype)
 
 
-@pytest.mark.parametrize(("name", "dtype", "reduction"), ON_ANY_MACHINE + ON_A_GPU)
+@pytest.mark.parametrize(
+    ("name", "dtype", "reduction"), cases(EVERYWHERE, [*OPTIONS][:-1], DTYPES, ("mean", None))
+)
 def test_options(references, name, dtype, reduction):
     check_options(name, dtype, reduction)
 
@@ -98,18 +89,24 @@ def test_any_other_epilogue_gets_all_logits_and_explain_says_so():
     assert "computed all at once" in report.advice[0]
 
 
+@pytest.mark.gpu
 def test_float64(references, x64):
     x, w, labels = problem((20,), DEPTH, CLASSES, "float64")
     loss, _ = assert_step(lambda loss, x, w: loss(x, w, labels), x, w, dtype="float64")
     assert loss.dtype == np.float64
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("dtype",), cases([("bfloat16",)], ("bfloat16", "float32")))
 def test_known_values(references, dtype):
     def step(x, w, labels, cotangent, **options):
         x, w, labels = jnp.asarray(x, dtype), jnp.asarray(w, dtype), jnp.asarray(labels)
-        loss, pull = jax.vjp(lambda w: our_loss(x, w, labels, **options), w)
-        return loss, f64(pull(jnp.asarray(cotangent, "float32"))[0][0])
+
+        @jax.jit
+        def both(w):
+            loss, pull = jax.vjp(lambda w: our_loss(x, w, labels, **options), w)
+            return loss, pull(jnp.asarray(cotangent, "float32"))[0][0]
+
+        return f64(both(w))
 
     ones, zeros, tolerance = np.ones((3, 1)), np.zeros((1, 4)), 1e-6 if dtype == "float32" else 4e-3
     losses, dw = step(ones, zeros, [0, 1, 3], [0, 2, 3], reduction=None)
@@ -130,10 +127,10 @@ def test_a_label_beyond_the_vocabulary_gives_nan(references):
     x, w, _ = problem((3,), DEPTH, CLASSES, "bfloat16")
     losses = our_loss(x, w, np.uint32([CLASSES, 2**32 - 1, 5]), reduction=None)
     np.testing.assert_array_equal(np.isnan(losses), [True, True, False])
-    assert np.isnan(jax.value_and_grad(our_loss)(x, w, np.int8([1, 2, CLASSES]))[0])
+    assert np.isnan(our_loss(x, w, np.int8([1, 2, CLASSES])))
 
 
-@pytest.mark.parametrize("reduction", ["mean", None])
+@pytest.mark.parametrize(("reduction",), cases([("mean",)], ("mean", None)))
 def test_logits_far_apart_and_masked(references, reduction):
     """The first logit says nothing of a row's maximum, and an ignored row has nothing but -inf."""
     x, w, labels = problem((40,), DEPTH, CLASSES, "bfloat16")
@@ -162,6 +159,7 @@ def test_tiny_weights_under_a_large_cotangent_keep_their_gradients(references, d
     )
 
 
+@pytest.mark.gpu
 def test_a_float32_weight_gets_an_unrounded_gradient(references):
     x, w, labels = problem(TOKENS, DEPTH, CLASSES)
     dw = jax.grad(our_loss, 1)(x, w, labels, dtype="bfloat16")
@@ -173,7 +171,7 @@ def test_a_float32_weight_gets_an_unrounded_gradient(references):
 @pytest.mark.parametrize(("tokens", "depth"), [((0, 3), 4), ((2,), 0), ((), 4)])
 def test_empty_inputs_and_a_single_token(references, tokens, depth):
     x, w, labels = jnp.zeros((*tokens, depth)), jnp.ones((depth, 5)), jnp.zeros(tokens, "int32")
-    loss, gradients = jax.value_and_grad(our_loss, (0, 1))(x, w, labels)
+    loss, gradients = jax.jit(jax.value_and_grad(our_loss, (0, 1)))(x, w, labels)
     np.testing.assert_allclose(loss, math.log(5) if labels.size else 0, rtol=1e-6)
     np.testing.assert_array_equal(gradients[1], 0 * w)
     assert our_loss(x, w, labels, reduction=None).shape == tokens

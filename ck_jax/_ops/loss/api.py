@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax import _backend
@@ -99,8 +98,7 @@ def linear_cross_entropy(
     elif reduction is None:
         rows = statistics.per_token(*call)
     else:
-        rows, zero = statistics.for_a_sum(*call, _coefficients(weights, smoothing, z_loss))
-        rows = lax.stop_gradient(rows)
+        _, rows, zero = statistics.for_a_sum(*call, _coefficients(weights, smoothing, z_loss))
     losses = _losses(rows, labels, classes, smoothing, z_loss) * weights
     return losses if reduction is None else losses.sum() + zero
 

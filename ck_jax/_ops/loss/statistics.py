@@ -72,18 +72,21 @@ def per_token(head: Head, args: Arrays) -> Statistics:
     return Statistics(*op(*_varying_alike(args)))
 
 
-def for_a_sum(head: Head, args: Arrays, coefficients: Coefficients) -> tuple[Statistics, jax.Array]:
-    """Returns the statistics, and a zero with the derivative of a sum with these `coefficients`.
+def for_a_sum(
+    head: Head, args: Arrays, coefficients: Coefficients
+) -> tuple[Statistics, Statistics, jax.Array]:
+    """Returns the statistics, the same as constants, and a zero that has a sum's derivative.
 
-    Make that sum of the statistics as constants, and add the zero. A step then takes three
-    products, unless a cotangent reaches the statistics too.
+    Make the sum with these `coefficients` of the constants, and add the zero. A step then takes
+    three products, unless a cotangent reaches the statistics too. `stop_gradient` could not make
+    those constants, since it would also hide them from a second derivative.
     """
     count = len(args)
     given, tree = jax.tree.flatten(coefficients)
 
     def results(rows: Statistics, given: Arrays) -> list[jax.Array]:
         # It reads all that its tangent does, so that `vmap` maps both or neither.
-        return [*rows, jnp.where(False, sum([*rows, *given]), 0).sum()]
+        return [*rows, *rows, jnp.where(False, sum([*rows, *given]), 0).sum()]
 
     def linearize(arrays: Arrays, active: Sequence[bool]) -> tuple[Arrays, Arrays, Derivative]:
         args, own = arrays[:count], jax.tree.unflatten(tree, arrays[count:])
@@ -99,7 +102,7 @@ def for_a_sum(head: Head, args: Arrays, coefficients: Coefficients) -> tuple[Sta
         return results(passes.forward(head, arrays[:count]), arrays[count:])
 
     *rows, zero = differentiable(forward, linearize)(*_varying_alike([*args, *given]))
-    return Statistics(*rows), zero
+    return Statistics(*rows[:4]), Statistics(*rows[4:]), zero
 
 
 def _sum(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
@@ -131,7 +134,7 @@ class _Derivative(Derivative):
     def reached_from(self, marked: Sequence[bool]) -> Sequence[bool]:
         moves = any(marked) and any(self._active_arguments)
         rows = [False, moves, moves, moves and self.head.has_mean]
-        return rows if self.kinds is None else [*rows, moves]
+        return rows if self.kinds is None else [*rows, *[False] * len(rows), moves]
 
     def batched(self, axis: Any, has_axis: Sequence[bool]) -> Derivative:
         return replace(self, mapped=(has_axis, *self.mapped))
@@ -154,7 +157,7 @@ class _Derivative(Derivative):
             return of_rows
         pairs = zip(cotangents, pushed[1:], strict=True)
         terms = (jnp.where(c == 0, 0, c * t).sum() for c, t in pairs if c is not None)
-        return [*of_rows, sum(terms)]
+        return [*of_rows, *[zero] * len(rows), sum(terms)]
 
     def pull(self, residuals: Arrays, cotangents: Sequence[Any]) -> Arrays:
         args, _, own, early = self._parts(residuals)

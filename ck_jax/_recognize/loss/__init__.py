@@ -18,7 +18,7 @@ from ck_jax._engine.parts import Call
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.trace import Function, Step, makers_of, needed
 from ck_jax._ops.loss import statistics
-from ck_jax._ops.loss.passes import Coefficients
+from ck_jax._ops.loss.products import Statistics
 from ck_jax._recognize.loss import head, rows, tail
 from ck_jax._recognize.loss.head import Logits
 from ck_jax._recognize.loss.rows import Reduced
@@ -59,7 +59,7 @@ def _with_loss(
         return None
     small = total.function if total else small
     inputs = [*logits.arguments, reduced.labels, *jax.tree.leaves(total and total.coefficients)]
-    outputs = [*reduced.statistics, *([total.zero] if total else [])]
+    outputs = [*reduced.statistics, *([*total.constants, total.zero] if total else [])]
     call = Call(
         logits.steps[0].eqn, inputs, outputs, fn=partial(_run, logits, reduced, total, backend)
     )
@@ -90,8 +90,12 @@ def _run(
     with logits.steps[0].source():
         call = statistics.prepared(logits.head(backend, reduced.has_mean), x, w, labels, leaves)
         if total is None:
-            found, rest = statistics.per_token(*call), []
-        else:
-            coefficients: Coefficients = jax.tree.structure(total.coefficients).unflatten(given)
-            found, *rest = statistics.for_a_sum(*call, coefficients)
-        return [*found, finite_or_zero(found.peak), jax.numpy.square(found.log_sum_exp), *rest]
+            return _extended(statistics.per_token(*call))
+        coefficients = jax.tree.structure(total.coefficients).unflatten(given)
+        found, constants, zero = statistics.for_a_sum(*call, coefficients)
+        return [*_extended(found), *_extended(constants), zero]
+
+
+def _extended(found: Statistics) -> list[jax.Array]:
+    """Returns the arrays for `rows.Statistics`."""
+    return [*found, finite_or_zero(found.peak), found.log_sum_exp**2]

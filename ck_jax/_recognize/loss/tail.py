@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import jax
-from jax import lax
 
 from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Function, Step, Value, ancestors, dependents, free_values, splice
@@ -37,8 +36,9 @@ _LINEAR = (
 
 @dataclass(frozen=True, eq=False)
 class Sum:
-    function: Function  # in which the scalar takes its gradient from `zero`
+    function: Function  # in which the scalar is made of the `constants` and the `zero`
     coefficients: Coefficients  # of values
+    constants: Statistics
     zero: Value
 
 
@@ -138,11 +138,12 @@ def linear_sum(function: Function, rows: Statistics) -> Sum | None:
         *(c if has else None for c, has in zip(given, reached, strict=True))
     )
     zero = Value(splice(lambda y: [y.sum()], [rows.peak])[1][0].aval)
-    again, _ = splice(partial(_with_gradient_of, scalar), [zero, *scalar.inputs], last.outputs)
+    constants = Statistics(*(Value(value.aval) for value in rows))
+    again, _ = splice(partial(_with_gradient_of, scalar), [zero, *constants, *others], last.outputs)
     edited = [
         new for step in function.steps for new in ([*early, *again] if step is last else [step])
     ]
-    return Sum(replace(function, steps=edited), coefficients, zero)
+    return Sum(replace(function, steps=edited), coefficients, constants, zero)
 
 
 def _moving(body: Sequence[Step], sources: Sequence[Value]) -> set[Value]:
@@ -176,6 +177,5 @@ def _gradients(
 
 
 def _with_gradient_of(scalar: Function, zero: jax.Array, *args: jax.Array) -> list[jax.Array]:
-    count = len(Statistics._fields)
-    (y,) = scalar(*lax.stop_gradient(args[:count]), *args[count:])
+    (y,) = scalar(*args)
     return [y + zero.astype(y.dtype)]
