@@ -11,14 +11,16 @@
 #include "arch/matrix_unit.h"
 #include "arch/packed.h"
 #include "kernels/gemm/index_map.h"
+#include "kernels/gemm/scheduler.h"
 #include "kernels/gemm/tiled/shared_tile.h"
 
 namespace ck {
 
-// The lines of a factor that one block multiplies, and where its lines and its values of K end. A
-// loader fetches the tile at `first_k`, and then each time the one before.
+// The lines of a factor that one block multiplies, and its range of K. A loader fetches the tiles of
+// that from the last to the first.
 struct Panel {
-  i64 first_line, line_end, first_k, k_end;
+  i64 first_line, line_end;
+  KRange<i64> k;
 };
 
 // The tile of K that a loader is to fetch. One that `is_void` lies outside the block's range: it
@@ -56,7 +58,7 @@ class TileWalk {
   static constexpr int tasks = ceil_div(total, threads);
 
   CK_DEVICE TileWalk(const Map& map, const Panel& panel)
-      : panel_(first_tile(map, panel)), end_(panel.k_end) {
+      : panel_(first_tile(map, panel)), end_(panel.k.end) {
     const int present = count_before<lines>(panel.first_line, panel.line_end);
     CK_UNROLL
     for (int task = 0; task < tasks; ++task) {
@@ -68,8 +70,11 @@ class TileWalk {
       }
       // Unless runs divide the rows, one may hang over the last line.
       widths_[task] = k_major || Map::alignment >= run ? run : present - line;
-      CK_UNROLL
-      for (int level = 0; level < stack; ++level) look_up(panel.first_k, task, level);
+      if constexpr (Map::gathers_k) {
+        const i64 last_tile = panel.k.begin + i64{panel.k.steps - 1} * depth;
+        CK_UNROLL
+        for (int level = 0; level < stack; ++level) look_up(last_tile, task, level);
+      }
     }
   }
 
@@ -379,7 +384,7 @@ class ScaleLoader {
       const u32 position = (thread_index() + task * threads) % u32{Tile::size};
       const i64 line = min(panel_.first_line + position % Tile::lines, panel_.line_end - 1);
       const u64 k = source.k + position / Tile::lines * Tile::span;
-      held_[task] = map_.template read<1>(line, k / block, !masked || i64(k) < panel_.k_end);
+      held_[task] = map_.template read<1>(line, k / block, !masked || i64(k) < panel_.k.end);
     }
   }
 

@@ -65,11 +65,9 @@ class MainLoop {
   template <StepOrder order>
   static CK_DEVICE void run(const Problem& problem, const WorkTile<i64>& work, Ring& ring,
                             Totals& totals) {
-    // K is walked backward. Only its last tile can be ragged, so the loop itself needs no masks.
-    const i64 k = work.k.begin + i64{work.k.steps - 1} * depth;
     const Maps maps = {problem, work.batch, work.group};
-    const Panel rows = {work.row, work.row_end, k, work.k.end};
-    const Panel columns = {work.column, problem.n, k, work.k.end};
+    const Panel rows = {work.row, work.row_end, work.k};
+    const Panel columns = {work.column, problem.n, work.k};
     LoaderA a(maps.a(), rows);
     LoaderB b0(maps.b(0), columns);
     LoaderB b1(maps.b(count - 1), columns);
@@ -92,6 +90,8 @@ class MainLoop {
       }
     };
 
+    // K is walked backward. Only its last tile can be ragged, so the loop itself needs no masks.
+    const i64 k = work.k.begin + i64{work.k.steps - 1} * depth;
     if constexpr (order == StepOrder::phased) {
       run_in_phases(for_each_loader, k, work.k.steps, ring, totals);
     } else {
