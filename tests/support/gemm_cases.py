@@ -197,12 +197,15 @@ class Case:
         operands = operands or self.operands()
         with self.precision():
             results = run(self, *operands, calls=1)
+        self.assert_right(results, operands)
+        return results
+
+    def assert_right(self, results, operands):
         expected, magnitudes = self.oracle(operands), self.oracle(operands, absolute=True)
         for actual, right, magnitude in zip(results, expected, magnitudes, strict=True):
             # tf32 rounds each factor to 10 bits. Hardware sums fp8 products in fewer bits, too.
             slack = 2**-10 if self.tf32 else 2**-12 if self.multiplied == "float8" else 0
             assert_close(actual, right, magnitude=magnitude, atol=slack * magnitude)
-        return results
 
 
 def problem_of(case):

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from ck_jax._engine.operations.gemm import Gemm
+from support import custom_calls
 from support.gemm_cases import Case, StreamingGemm, TiledGemm
 
 LARGEST = 2**31 - 1
@@ -110,6 +111,15 @@ class Grouped(Case):
             value = np.where(membership, value, 0).sum(-3, keepdims=True)
         value = value + sum(np.abs(x) if absolute else x for x in roles.epilogue)
         return [value, value.sum(self.summed, keepdims=True)] if self.summed else [value]
+
+    def check_with(self, *other_sizes):
+        """Checks its own sizes and the others. They are data, so one program serves them all."""
+        with self.precision():
+            assert len(custom_calls(self, *self.shapes())) == 1
+            compiled = jax.jit(lambda *operands: self(*operands))
+            for sizes in (self.sizes, *other_sizes):
+                operands = replace(self, sizes=sizes).operands()
+                self.assert_right(jax.tree.map(np.asarray, compiled(*operands)), operands)
 
     def _membership(self, sizes):
         """Whether each group has each position of the ragged axis."""

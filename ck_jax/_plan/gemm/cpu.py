@@ -31,6 +31,11 @@ _MOST_INT8_ROWS = 2  # where `a` is int8 too. With `b` transposed, 4 rows run at
 _FEWEST_WEIGHTS = 2**19
 _FEWEST_WEIGHTS_PER_ROW = 2**17  # XLA keeps up while they stay in the cache: 1x at 32 x 2**20
 _SHORTEST_SIDE = 256  # of the weights: 1 to 4.9x, but down to 0.75x at 64 and 0.2x at 10
+# With groups, XLA's side copies the weights and pads the rows. From this many products on, ours
+# runs at 1.2 to 11x, for 1 to 32 groups of 1 to 2048 rows.
+_FEWEST_PRODUCTS = 2**22
+
+_TOO_SMALL = "on the CPU, so small a GEMM would not repay compiling a kernel"
 
 
 def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -86,13 +91,17 @@ def _factor_type(problem: GemmProblem, matrix: Matrix) -> str:
 
 def _why_slower(problem: GemmProblem) -> str | None:
     b, k, n = problem.b[0], typical(problem.k), typical(problem.n)
+    if problem.spec.ragged:
+        m = typical(problem.m)
+        weights = typical(problem.groups) * n * (m if problem.spec.ragged == "k" else k)
+        return _TOO_SMALL if m * k * n < _FEWEST_PRODUCTS and weights < _FEWEST_WEIGHTS else None
     sharing = (size for size, step in zip(problem.batch, b.batch_strides, strict=True) if step == 0)
     rows = typical(problem.m * product(sharing))
     most_rows = _MOST_INT8_ROWS if problem.spec.accumulate == "int32" else _MOST_ROWS
     if rows > most_rows:
         return f"on the CPU, XLA's GEMM is as fast or faster for more than {most_rows} rows"
     if k * n < max(_FEWEST_WEIGHTS, rows * _FEWEST_WEIGHTS_PER_ROW):
-        return "on the CPU, so small a GEMM would not repay compiling a kernel"
+        return _TOO_SMALL
     if min(k, n) < _SHORTEST_SIDE:
         return f"on the CPU, XLA's GEMM is faster where K or N is below {_SHORTEST_SIDE}"
     if rows == 1 and b.dtype == problem.spec.accumulate and not problem.is_scaled:  # 0.8 to 1.2x

@@ -24,6 +24,7 @@ CK_DEVICE i64 sum_of_earlier_lanes(i64 x, int lane) {
 }
 
 // Each lane takes some neighbouring groups. Along M, the rows that are left form one more.
+// The loops stay rolled: the kernel's time is mostly that of fetching its code.
 template <class Problem>
 CK_DEVICE void write_spans(const Problem& problem, i64 batch, int lane) {
   constexpr int lanes = Problem::threads;
@@ -37,9 +38,11 @@ CK_DEVICE void write_spans(const Problem& problem, i64 batch, int lane) {
   };
 
   i64 own = 0;
+  CK_NO_UNROLL
   for (int group = first; group < last; ++group) own += size_of(group);
   const int start = min(sum_of_earlier_lanes<lanes>(own, lane), i64{extent});
   const auto for_each_group = [&](auto body) {
+    CK_NO_UNROLL
     for (int group = first, begin = start; group < last; ++group) {
       const int end = begin + min(size_of(group), extent - begin);
       body(GroupSpan{min(group, groups - 1), begin, end, group < groups});
@@ -54,12 +57,14 @@ CK_DEVICE void write_spans(const Problem& problem, i64 batch, int lane) {
     for_each_group([&](GroupSpan whole) { tiles += ceil_div(whole.end - whole.begin, tile_m); });
     int slot = sum_of_earlier_lanes<lanes>(tiles, lane);
     for_each_group([&](GroupSpan whole) {
+      CK_NO_UNROLL
       for (i64 row = whole.begin; row < whole.end; row += tile_m) {
         const int end = min(row + tile_m, i64{whole.end});
         store(spans + slot++, GroupSpan{whole.group, int(row), end, whole.has_product});
       }
     });
     const int used = shuffle(slot, lanes - 1);
+    CK_NO_UNROLL
     for (i64 idle = used + lane; idle < problem.slots; idle += lanes) store(spans + idle, {});
   } else {
     for_each_group([&](GroupSpan whole) { store(spans + whole.group, whole); });
