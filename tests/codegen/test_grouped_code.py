@@ -1,5 +1,6 @@
 """Grouped and gathered products on each chip: their machine code, and their emulated values."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -45,9 +46,12 @@ def launches(arch, name):
     return product
 
 
-@pytest.mark.parametrize(
-    ("arch", "name"), [on(arch, name) for arch in (*AMD, "sm_80") for name in CASES]
-)
+# The slowest to compile are left to `make test-rocm`, which has them all.
+_LEFT_OUT = [("gfx90a", "along K"), ("gfx1030", "along M"), ("gfx1030", "few rows")]
+_PAIRS = [pair for pair in itertools.product((*AMD, "sm_80"), CASES) if pair not in _LEFT_OUT]
+
+
+@pytest.mark.parametrize(("arch", "name"), [on(*pair) for pair in _PAIRS])
 def test_the_main_loop(arch, name):
     assert_is_lean(launches(arch, name), name)
 

@@ -1,7 +1,7 @@
 """Every kernel family, compiled by the LLVM of ROCm 7.0: the oldest that a user can have."""
 
 import pytest
-from code_objects import code_objects
+from code_objects import AMD, code_objects
 from support import compilers
 from support.gemm_cases import Case
 from support.rocm7_llvm import Rocm7Llvm
@@ -9,19 +9,9 @@ from test_code_objects import FAMILIES, assert_sound
 
 pytestmark = [pytest.mark.rocm, pytest.mark.compilers("rocm7", "hiprtc", "clang")]
 
-SPILLS = pytest.mark.xfail(
-    reason="ROCm 7.0 and 7.1 spill a few registers, and 7.2 none",
-    raises=AssertionError,
-    strict=True,
-)
-CASES = [
-    pytest.param(arch, family, marks=SPILLS if (arch, family) == ("gfx1100", "gemm") else ())
-    for arch in ("gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1201")
-    for family in FAMILIES
-]
 
-
-@pytest.mark.parametrize(("arch", "family"), CASES)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("arch", AMD)
 def test_every_family_gets_its_usual_kernels_with_no_scratch(arch, family):
     """Lowering passes over a plan that spills, so another kernel is a sign of one too."""
     usual = code_objects(*FAMILIES[family], arch=arch)

@@ -204,6 +204,8 @@ def gemm_problem(
 def _check_supported(spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
     if spec.a_scale_block % 32 or spec.b_scale_block % 32:
         raise UnsupportedError("A GEMM fuses scales along K only for multiples of 32 values.")
+    if spec.ragged == "k" and (spec.a_scale_block or spec.b_scale_block):
+        raise UnsupportedError("A GEMM cannot fuse scales along a K that groups divide.")
     if any(buffer.dtype == "int4" for buffer in (*spec.by_role(operands).epilogue, *results)):
         raise UnsupportedError("A GEMM's epilogue can neither read nor store int4.")
     m = operands[0].shape[-1 if spec.transpose_a else -2]

@@ -77,11 +77,12 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
 
   constexpr bool is_grouped = ragged_axis<Problem> != Ragged::none;
   if constexpr (is_grouped) await_previous_kernel();
-  const auto tile = TileScheduler<TiledSchedule<Problem>>(problem)[0];
+  auto tile = TileScheduler<TiledSchedule<Problem>>(problem)[0];
   if (Store::dismiss_if_idle(problem, tile, tile.column)) return;
+  // An empty range of K takes one step, of zeros. A branch around the loop would spill on RDNA 3.
+  if constexpr (is_grouped) tile.k.steps = max(tile.k.steps, 1);
   typename Loop::Totals totals = {};
-  if (!is_grouped || tile.k.steps > 0)
-    Loop::template run<order>(problem, tile, memory.ring, totals);
+  Loop::template run<order>(problem, tile, memory.ring, totals);
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
   Store store(problem, tile, tile.column);

@@ -16,8 +16,8 @@
 
 namespace ck {
 
-// The lines of a factor that one block multiplies, and its range of K. A loader fetches the tiles of
-// that from the last to the first.
+// The lines of a factor that one block multiplies, and its range of K. A loader fetches the tiles
+// of that from the last to the first.
 struct Panel {
   i64 first_line, line_end;
   KRange<i64> k;
@@ -116,7 +116,8 @@ class TileWalk {
   CK_DEVICE void look_up(i64 k, int task, int level) {
     if constexpr (Map::gathers_k) {
       const Place wanted = Order::swizzled({own().line + step(task).line, own().k + step(task).k});
-      rows_[task][level] = panel_.number(min(u32(k) + wanted.k + level, u32(end_ - 1)));
+      const u32 last = max(end_ - 1, i64{0});
+      rows_[task][level] = panel_.number(min(u32(k) + wanted.k + level, last));
     }
   }
 

@@ -62,6 +62,8 @@ class WaveProduct {
                           Sums<typename Unit::Accumulator>& sums) const {
     CK_UNROLL
     for (int step = 0; step < depth / step_depth; ++step) {
+      // RDNA 3's WMMA has large fragments. The compiler may read two steps' at once, and spill.
+      if (Unit::k_groups == 1 && Unit::k_per_lane == 16 && step > 0) keep_order();
       const int k = first_k + step * step_depth;
       PackA a[bands];
       CK_UNROLL
