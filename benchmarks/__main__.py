@@ -54,7 +54,8 @@ def _selected(suite: Suite, options: argparse.Namespace) -> Suite:
 def _empty_table(name: str, suite: Suite, options: argparse.Namespace) -> result.Table:
     sample = f" --seed {options.seed} --count {options.count}" if suite.draw else ""
     has_torch = result.TORCH in options.rival and any(case.torch for case in suite.cases)
-    arguments = name + sample + (f" --rival {result.TORCH}" if has_torch else "")
+    has_lax = "lax" in options.rival and any(case.on_request for case in suite.cases)
+    arguments = name + sample + f" --rival {result.TORCH}" * has_torch + " --rival lax" * has_lax
     return result.Table(suite.title, result.describe_machine(), arguments, bool(suite.draw))
 
 

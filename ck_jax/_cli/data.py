@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ class Input:
     dtype: str = "bfloat16"
     scale: float = 1.0
     mean: float = 0.0
+    values: tuple[int, ...] = field(default=(), repr=False)  # in place of random ones
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:
@@ -52,6 +53,8 @@ def size_in_bytes(arrays: Sequence[Any]) -> int:
 
 
 def _array(spec: Input, seed: jax.Array) -> jax.Array:
+    if spec.values:
+        return jnp.asarray(np.reshape(spec.values, spec.shape), spec.dtype)
     # An integer hash compiles much faster than jax.random, and its four bytes add up to a bell
     # curve between -3.5 and 3.5.
     word = jax.lax.iota(jnp.uint32, math.prod(spec.shape)) + seed * jnp.uint32(0x9E3779B9)

@@ -89,7 +89,7 @@ class _Partitioner:
         if space.sums:  # a backward reads its residuals as it reads its cotangents
             offer = replace(offer, inputs=[*offer.inputs[count:], *offer.inputs[:count]])
             count = len(offer.inputs)
-            if all(map(steps.is_reshape, offer.steps)):  # which costs XLA nothing
+            if all(map(steps.keeps_order, offer.steps)):  # which costs XLA nothing
                 return
         if any(defers_sums(value.aval) for value in offer.inputs):
             reason = "there is no kernel for reduced or unreduced mesh axes"

@@ -64,7 +64,7 @@ def _choose(
     placed: list[dict[Any, Any]] = [{} for _ in factors]
     taken: tuple[Any, ...] = ()
     for label in (label for label in signature.operands[0] if label in result.summed):
-        in_a, in_b = (without(own[label], taken) or () for own in given[:2])
+        in_a, in_b = (without(own.get(label), taken) or () for own in given[:2])
         pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(in_a, in_b, strict=False))
         shared, longer = tuple(name for name, _ in pairs), max(in_a, in_b, key=len)
         # Weights that are sharded only to save memory are gathered.

@@ -40,6 +40,12 @@ def is_reshape(step: Step) -> bool:
     return step.name == "squeeze" or (step.name == "reshape" and not transposes)
 
 
+def keeps_order(step: Step) -> bool:
+    """Whether the step is a reshape, or only adds axes of size 1."""
+    is_expansion = is_broadcast(step) and step.inputs[0].aval.size == step.outputs[0].aval.size
+    return is_reshape(step) or is_expansion
+
+
 def is_pointwise(step: Step) -> bool:
     known = all(value.dtype in dtypes.CPP_TYPES for value in (*step.inputs, *step.outputs))
     return known and (step.name in IDENTITIES or elementwise.translate(step.eqn) is not None)

@@ -21,7 +21,7 @@ def without_round_trips(function: Function) -> Function:
     extended = []
     for step in function.steps:
         extended.append(step)
-        if (steps.is_reshape(step) or step.name == "transpose") and step.inputs[0] in narrow:
+        if (steps.keeps_order(step) or step.name == "transpose") and step.inputs[0] in narrow:
             extended.append(_on_narrow(step, narrow[step.inputs[0]]))
             narrow[step.outputs[0]] = extended[-1].outputs[0]
         elif step.name == "convert_element_type":

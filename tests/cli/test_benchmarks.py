@@ -26,6 +26,7 @@ from benchmarks.suites import (
     blocks,
     cpu,
     elementwise,
+    experts,
     fuse,
     gemm,
     heads,
@@ -82,6 +83,8 @@ TINY = (
     heads.skip_norm((2, 3, 3), 40, 24)[0],
     stacked.in_scan(9, "int8", width=32),
     stacked.apart(9, width=32),
+    experts.product(experts.Experts(8, 16, 24, 4, 2)),
+    experts.layer(experts.Experts(8, 16, 24, 4, 2, crowded=True)),
 )
 
 
@@ -95,6 +98,8 @@ def _cases(suite):
 
 
 def _random(spec, rng):
+    if spec.values:
+        return np.reshape(spec.values, spec.shape).astype(spec.dtype)
     if spec.dtype.startswith("int"):
         return rng.integers(-4, 5, spec.shape).astype(spec.struct.dtype)
     return rng.normal(spec.mean, spec.scale, spec.shape).astype(spec.struct.dtype)

@@ -83,7 +83,7 @@ class Gemm(Operation):
         def whole_rows(side: str, own: Labels) -> Labels:
             return (*own[:-2], None, own[-1]) if spec.gathers == side else own
 
-        def routing(name: str, shape: Shape) -> Labels:
+        def routing(name: str, shape: Any) -> Labels:
             return labels(shape, None if name == "slots" else grouped_label, None)
 
         operands = (

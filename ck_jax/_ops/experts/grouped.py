@@ -6,12 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from ck_jax import _backend
 from ck_jax._backend import Backend
 from ck_jax._engine.grouping import group_ends, group_of
-from ck_jax._fusion.shards import entries, gathered
+from ck_jax._fusion.shards import gathered, resharded
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm.layer import checked_function, layer, run
 from ck_jax._ops.gemm.operands import Product, product
@@ -94,10 +93,7 @@ def groups_of_rows(sizes: jax.Array, count: Any) -> jax.Array:
 
 def per_row(table: jax.Array, groups: jax.Array) -> jax.Array:
     """Returns `table[groups]`, which an epilogue looks up as it goes."""
-    aval = jax.typeof(table := gathered(table, 0))
-    columns = entries(aval)[1]
-    sharding = columns and aval.sharding.update(spec=PartitionSpec(None, columns))
-    return table.at[groups].get(mode="clip", wrap_negative_indices=False, out_sharding=sharding)
+    return resharded(table, (None, None)).at[groups].get(mode="clip", wrap_negative_indices=False)
 
 
 def shape_of(x: Any, name: str) -> tuple[Any, ...]:

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
 from ck_jax import _backend
 from ck_jax._backend import Backend
 from ck_jax._engine.grouping import scattered
+from ck_jax._engine.placement import explicit_sharding
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.experts.bias import bias_of_rows
@@ -128,7 +130,7 @@ class _Experts:
         spec = replace(rows.spec, scatters=True, has_slots=True)
         factors = [*rows.factors, routes.tokens[None, :, None], routes.slots[None]]
         tokens = replace(rows, spec=spec, factors=factors)
-        return layer(tokens, self.backend, None, self.out_dtype, add_to)
+        return layer(tokens, self.backend, None, self.out_dtype, add_to, _whole_rows(x))
 
     def _gated_late(self, x: jax.Array, routes: Routes) -> jax.Array:
         """Returns each row's term of the result."""
@@ -141,7 +143,7 @@ class _Experts:
 
         is_narrow = self.hidden_dtype == jnp.bfloat16 and self.out_dtype in (None, jnp.bfloat16)
         stored = jnp.bfloat16 if is_narrow else rounding.accumulate_type(self.hidden_dtype)
-        return layer(rows, self.backend, gated, stored)
+        return layer(rows, self.backend, gated, stored, None, _whole_rows(x))
 
     def _second(self, x: jax.Array, routes: Routes, finish: Callable[[Any], Any]) -> Product:
         """Returns the second product, on the hidden layer as `finish` leaves it."""
@@ -171,6 +173,11 @@ class _Experts:
     ) -> list[jax.Array]:
         terms = (bias_of_rows(bias, routes, bare.spec, self.backend) for bias in biases)
         return [y + term for y, term in zip(products, terms, strict=True)] if biases else products
+
+
+def _whole_rows(x: jax.Array) -> NamedSharding | None:
+    """Shards the second product, so that weights are gathered along the tokens' mesh axes."""
+    return explicit_sharding(jax.typeof(x).sharding.mesh, ())
 
 
 def _checked_tokens(x: Any, experts: Any, gates: Any) -> list[jax.Array]:

@@ -1,7 +1,7 @@
 """Sorts the tokens' choices by expert, and finds the way back."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,7 @@ def route(experts: jax.Array, gates: jax.Array, count: int) -> Routes:
     keys = jnp.where(chosen < 0, count, chosen).astype(np.min_scalar_type(count))
     choices = lax.iota(jnp.int32, keys.shape[0])
     of_rows, order = lax.sort((keys, choices), num_keys=1, is_stable=True)
-    is_permutation = {"unique_indices": True, "mode": "promise_in_bounds"}
+    is_permutation: Any = {"unique_indices": True, "mode": "promise_in_bounds"}
     slots = jnp.zeros_like(order).at[order].set(choices, **is_permutation)
     return Routes(
         group_sizes=(keys == lax.iota(keys.dtype, count)[:, None]).sum(1, dtype=jnp.int32),

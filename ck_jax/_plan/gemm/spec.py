@@ -135,7 +135,7 @@ class GemmSpec:
         """Counts the matrices, scales and routing, which come before the epilogue's operands."""
         matrices = 2 if self.gating == "pair" else 1
         scales = bool(self.a_scale_block) + matrices * bool(self.b_scale_block)
-        return 1 + matrices + scales + sum(self._routing)
+        return 1 + matrices + scales + self._routing.count(True)
 
     @property
     def _routing(self) -> Routing[bool]:

@@ -1,0 +1,100 @@
+"""Grouped products and `ck.moe` on four devices: values, and what the devices exchange."""
+
+import re
+
+import expert_oracle as plain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from expert_oracle import arrays, choices, step, swiglu, without_compiling
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from support import assert_close
+from support.float64 import in_float64
+
+import ck_jax as ck
+
+T, D, H, E = 256, 8, 16, 2
+EXPERTS = choices((4, T // 4, 2), E)
+SIZES = np.array([70, 0, 131], np.int32)
+KINDS = pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=lambda x: x.name)
+
+
+def on_mesh(kind, devices, fn, args, specs):
+    """Returns the results, and the program that gave them."""
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2, devices=devices)
+    with jax.set_mesh(mesh), jax.default_matmul_precision("highest"):
+        placed = [
+            jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)
+        ]
+        compiled = jax.jit(fn).lower(*placed).compile()
+        return compiled(*placed), compiled.as_text()
+
+
+def gathered_sizes(program):
+    found = re.findall(r" = \w+\[([\d,]*)\]\S* all-(?:gather|to-all)(?:-start)?\(", program)
+    return {int(np.prod([*map(int, shape.split(","))])) for shape in found}
+
+
+def assert_all_close(actual, expected):
+    jax.tree.map(lambda y, z: assert_close(y, z, atol=1e-5 * abs(z).max()), actual, expected)
+
+
+@KINDS
+def test_each_device_multiplies_its_own_rows_and_columns(kind, cpu_devices):
+    args = arrays((T, D), (3, D, H))
+    ours = step(lambda a, b: ck.grouped_gemm(a, b, SIZES))
+    actual, program = on_mesh(kind, cpu_devices, ours, args, (P("data"), P(None, None, "model")))
+    assert_all_close(actual, in_float64(step(lambda a, b: plain.grouped(a, b, SIZES)), *args))
+    assert f"constraints={{f32[1,{T // 2},{D}]{{2,1,0}}, f32[3,{D},{H // 2}]" in program
+    assert not gathered_sizes(program)
+
+
+@KINDS
+@pytest.mark.parametrize("backend", ["references", "xla"])
+def test_a_split_contraction(kind, backend, cpu_devices):
+    args = arrays((T, D), (3, D, H), (H,))
+
+    def ours(a, b, bias):
+        return ck.grouped_gemm(a, b, SIZES, epilogue=lambda y: jnp.tanh(y + bias))
+
+    with without_compiling() if backend == "references" else ck.backend("xla"):
+        specs = P("data", "model"), P(None, "model"), P()
+        actual, _ = on_mesh(kind, cpu_devices, step(ours), args, specs)
+    theirs = step(lambda a, b, bias: jnp.tanh(plain.grouped(a, b, SIZES) + bias))
+    assert_all_close(actual, in_float64(theirs, *args))
+
+
+HIDDEN = P(None, None, "model"), P(None, "model")
+FULLY_SHARDED = P(None, "data", "model"), P(None, "model", "data")
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "weights", "backend", "most_gathered"),
+    [
+        (AxisType.Explicit, P("data"), HIDDEN, "kernels", 0),
+        (AxisType.Auto, P(("data", "model")), (P(), P()), "kernels", 0),
+        (AxisType.Auto, P("data"), HIDDEN, "kernels", 0),
+        (AxisType.Explicit, P("data", "model"), (P(), P()), "references", 0),
+        (AxisType.Explicit, P("data", "model"), FULLY_SHARDED, "references", T * D // 2),
+        (AxisType.Explicit, P("data"), HIDDEN, "xla", 0),
+    ],
+)
+def test_each_device_routes_its_own_tokens(
+    kind, tokens, weights, backend, most_gathered, cpu_devices
+):
+    def layer(moe, experts, x, w_gate, w_up, w_out, gates):
+        return moe(x, (w_gate, w_up), w_out, experts, gates, activation=swiglu, add_to=x)
+
+    def ours(experts, *xs):
+        return step(lambda *xs: layer(ck.moe, experts, *xs))(*xs)
+
+    args = arrays((4, T // 4, D), (E, D, H), (E, D, H), (E, H, D), EXPERTS.shape)
+    specs = tokens, tokens, weights[0], *weights, tokens
+    contexts = {"kernels": lambda: ck.backend("emulate:gfx942"), "xla": lambda: ck.backend("xla")}
+    with contexts.get(backend, without_compiling)():
+        actual, program = on_mesh(kind, cpu_devices, ours, [EXPERTS, *args], specs)
+    assert_all_close(actual, in_float64(step(lambda *xs: layer(plain.moe, EXPERTS, *xs)), *args))
+    assert max(gathered_sizes(program), default=0) <= most_gathered
+    assert ("ck_jax_gemm" in program) == (backend == "kernels")
