@@ -31,8 +31,8 @@ _MOST_INT8_ROWS = 2  # where `a` is int8 too. With `b` transposed, 4 rows run at
 _FEWEST_WEIGHTS = 2**19
 _FEWEST_WEIGHTS_PER_ROW = 2**17  # XLA keeps up while they stay in the cache: 1x at 32 x 2**20
 _SHORTEST_SIDE = 256  # of the weights: 1 to 4.9x, but down to 0.75x at 64 and 0.2x at 10
-# With groups, XLA's side copies the weights and pads the rows. From this many products on, ours
-# runs at 1.2 to 11x, for 1 to 32 groups of 1 to 2048 rows.
+# With groups, XLA's side copies the weights and pads the rows. From this many products on, it
+# takes 1.2 to 17 times our CPU time, for 1 to 32 groups of 1 to 2048 rows and a K of 10 or more.
 _FEWEST_PRODUCTS = 2**22
 
 _TOO_SMALL = "on the CPU, so small a GEMM would not repay compiling a kernel"
