@@ -48,6 +48,12 @@ def input_sets(inputs: Sequence[Input], generator: Compiled) -> list[list[jax.Ar
     return [generator(np.uint32(seed)) for seed in range(count)]
 
 
+def uneven_sizes(total: int, groups: int) -> np.ndarray:
+    """Sizes of groups that add up to `total`, and differ as much as a router's do."""
+    rng = np.random.default_rng(0)
+    return rng.multinomial(total, rng.dirichlet(np.full(groups, 4))).astype(np.int32)
+
+
 def size_in_bytes(arrays: Sequence[Any]) -> int:
     return sum(math.prod(x.shape) * bits(jnp.dtype(x.dtype).name) // 8 for x in arrays)
 

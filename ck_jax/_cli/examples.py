@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 import ck_jax as ck
-from ck_jax._cli.data import Input
+from ck_jax._cli.data import Input, uneven_sizes
 from ck_jax._cli.timing import on_gpu
 
 Array = jax.Array
@@ -216,6 +216,17 @@ def _int8_gemm(scale: Scale) -> Example:
     return Example(fn, (_many_rows(scale, "int8"), Input((scale.width,) * 2, "int8")), plain)
 
 
+def _grouped_gemm(scale: Scale) -> Example:
+    rows = _many_rows(scale, scale.dtype)
+    sizes = uneven_sizes(rows.shape[0], 8)
+
+    def fn(x: Array, weights: Array) -> Any:
+        return ck.grouped_gemm(x, weights, sizes, epilogue=jax.nn.gelu)
+
+    inputs = (rows, Input((8, scale.width, scale.width), scale.dtype, scale.width**-0.5))
+    return Example(fn, inputs, lambda x, w: jax.nn.gelu(jax.lax.ragged_dot(x, w, sizes)))
+
+
 def _block(scale: Scale) -> Example:
     """A vision transformer's first layer."""
 
@@ -245,5 +256,6 @@ EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "GEMM of 4 rows": (_decoding, ("jit",)),
     "GEMM, int4 weights": (_int4_decoding, ("jit",)),
     "GEMM, int8": (_int8_gemm, ("jit",)),
+    "grouped GEMM + GELU": (_grouped_gemm, ("jit",)),
     "patches, GEMM, norm": (_block, ("vmap",)),
 }

@@ -3,21 +3,23 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.stages import Compiled
 
 import ck_jax as ck
 from ck_jax import _backend
-from ck_jax._cli.data import Input, compile_generator, input_sets
+from ck_jax._cli.data import Input, compile_generator, input_sets, uneven_sizes
 from ck_jax._cli.programs import compile_under, compile_untimed, disagreement, largest_errors
 from ck_jax._cli.timing import measure_by_best_clock
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._rules import sharding
 from ck_jax._rules.lowering import Call
@@ -94,6 +96,24 @@ def _with_exact_sums(operation: Operation, *operands: jax.Array) -> list[jax.Arr
     ]
 
 
+def _inputs(call: Call) -> list[Input]:
+    """Random arrays. Groups get likely sizes and rows, since their time depends on those."""
+    inputs = [Input(b.shape, b.dtype) for b in call.operands]  # type: ignore[arg-type]
+    spec = getattr(call.operation, "spec", None)
+    if not isinstance(spec, GemmSpec) or not (routing := spec.by_role(range(len(inputs))).routing):
+        return inputs
+
+    def fill(k: int, values: np.ndarray) -> None:
+        inputs[k] = replace(inputs[k], values=tuple(np.resize(values, inputs[k].shape).ravel()))
+
+    count = inputs[routing.rows or 0].shape[-2]
+    fill(routing.group_sizes, uneven_sizes(count, inputs[routing.group_sizes].shape[-3]))
+    if routing.rows:
+        stored = inputs[spec.gathers == "b"].shape[-2]
+        fill(routing.rows, np.random.default_rng(0).integers(stored, size=count))
+    return inputs
+
+
 def _errors(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> list[jax.Array]:
     """Leaves out where random operands lie outside an epilogue's domain, as for a logarithm."""
 
@@ -110,7 +130,7 @@ def race(call: Call, plans: Sequence[Plan], backend: str, against_written: bool)
     XLA runs the operation's reference, or with `against_written` what `fuse` would leave to it.
     """
     operation = call.operation
-    inputs = [Input(b.shape, b.dtype) for b in call.operands]  # type: ignore[arg-type]
+    inputs = _inputs(call)
     results = [jax.ShapeDtypeStruct(b.shape, jnp.dtype(b.dtype)) for b in call.results]
     structs = [spec.struct for spec in inputs]
     with ThreadPoolExecutor() as pool:

@@ -8,6 +8,7 @@ import pytest
 from expert_oracle import arrays, assert_agrees, choices, on_gpu, step, swiglu, without_compiling
 from jax import lax
 from support import assert_close, assert_same_bits, run
+from support.float64 import in_float64
 
 import ck_jax as ck
 
@@ -91,15 +92,20 @@ def test_stacked_layers_under_scan_and_checkpoint(calls):
     assert_agrees(ours, theirs, *arrays((T, D), (2, E, D, H), (2, E, H, D), (T, 2)), calls=calls)
 
 
-def test_an_export_takes_any_number_of_rows():
-    a, b = arrays((2 * T, D), (E, D, H))
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("m, 8"), a.dtype)
-    export = jax.export.export(jax.jit(ck.grouped_gemm), disabled_checks=ck.export_safety_checks())
+def test_an_export_takes_any_number_of_tokens():
+    x, w_in, w_out, gates = arrays(*SHAPES)
+    (count,) = jax.export.symbolic_shape("t")
+    types = [jax.ShapeDtypeStruct((count, y.shape[1]), y.dtype) for y in (x, gates, EXPERTS[0])]
+    fn = jax.jit(lambda x, *routing: layer(ck.moe, x, w_in, w_out, *routing))
     with jax.default_matmul_precision("highest"):
-        exported = export(rows, b, SIZES[0])
-    assert "ck_jax_gemm" in exported.mlir_module()
-    for count in (5, 2 * T):
-        assert_close(exported.call(a[:count], b, SIZES[0]), plain.grouped(a[:count], b, SIZES[0]))
+        exported = jax.export.export(fn, disabled_checks=ck.export_safety_checks())(*types)
+    assert exported.mlir_module().count("@ck_jax_gemm") == 2
+    for own in (slice(3), slice(T)):
+        routing = gates[own], EXPERTS[0, own]
+        expected = in_float64(
+            lambda *xs, e=routing[1]: layer(plain.moe, *xs, e), x[own], w_in, w_out, gates[own]
+        )
+        assert_close(exported.call(x[own], *routing), expected, atol=1e-6)
 
 
 def experts_as_written(take):

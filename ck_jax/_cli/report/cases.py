@@ -144,6 +144,12 @@ def _scanned(x: Array, stack: Array) -> Any:
     return jax.lax.scan(lambda _, weights: (None, ck.gemm(x, weights)), None, stack)[1]
 
 
+def _experts(x: Array, gate: Array, up: Array, down: Array, gates: Array) -> Any:
+    # Expert 3 gets no token, and 4 is out of range.
+    experts = jnp.arange(gates.size).reshape(gates.shape) ** 2 % 7
+    return ck.moe(x, (gate, up), down, experts, gates, activation=_swiglu)
+
+
 _WEIGHTS = linear(_K, _N, "bfloat16")[0]
 _FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz")
 
@@ -173,6 +179,14 @@ _GEMMS = {
         _rotated_heads, (_M, _K), (_K, 128), (_M, 1, 32), (_M, 1, 32)
     ),
     "GEMM on a scan's weights": _check(_scanned, (_M, _K), (3, _K, _N)),
+    "mixture of experts, step": _check(
+        _experts,
+        (_M, _K),
+        *[Input((4, _K, _K), scale=_K**-0.5)] * 3,
+        (_M, 2),
+        under="step",
+        tolerance=2 * TOLERANCES["bfloat16"],
+    ),
 }
 
 

@@ -75,13 +75,15 @@ class Gemm(Operation):
             return ResultType(shape, result.dtype, own, frozenset(summed - {None}), result.reducer)
 
         def left(shape: Shape) -> Labels:
-            return whole_rows("a", labels(shape, m_label, k_label, spec.transpose_a))
+            return whole_rows("a", shape, labels(shape, m_label, k_label, spec.transpose_a))
 
         def right(shape: Shape) -> Labels:
-            return whole_rows("b", labels(shape, k_label, n_label, spec.transpose_b))
+            return whole_rows("b", shape, labels(shape, k_label, n_label, spec.transpose_b))
 
-        def whole_rows(side: str, own: Labels) -> Labels:
-            return (*own[:-2], None, own[-1]) if spec.gathers == side else own
+        def whole_rows(side: str, shape: Shape, own: Labels) -> Labels:
+            # Only an axis with a label may have a symbolic size.
+            tokens = None if isinstance(shape[-2], int) else "tokens"
+            return (*own[:-2], tokens, own[-1]) if spec.gathers == side else own
 
         def routing(name: str, shape: Any) -> Labels:
             return labels(shape, None if name == "slots" else grouped_label, None)
@@ -105,6 +107,7 @@ class Gemm(Operation):
             if period > 1
         }
         counts |= dict.fromkeys(periods if program.permuted_axes else (), 1)
+        counts |= {"tokens": 1} if any("tokens" in own for own in operands) else {}
         merged: dict[Any, Shape] = dict(zip(("m", n_label, k_label), spec.merged, strict=True))
         return Signature(operands, tuple(map(result_type, results)), counts, merged)
 
@@ -221,9 +224,10 @@ class Gemm(Operation):
             matrices = [x.reshape(self._merged(x.shape)) for x in operands[:2]]
             return run(Gemm(replace(self.spec, contracted_batch=0)), [*matrices, *operands[2:]])
 
-        if self.spec.ragged:
-            own = self._on_own_rows if self.spec.has_positions else None
-            return self._scattering if self.spec.scatters else own
+        if self.spec.has_positions:
+            return self._on_own_rows
+        if self.spec.has_slots:
+            return self._scattering if self.spec.scatters else self._without_slots
         return merged if self.spec.contracted_batch else None
 
     def _lacks_positions(self) -> bool:
@@ -237,6 +241,12 @@ class Gemm(Operation):
         sizes, positions = roles.routing.group_sizes, arrays.pop(roles.routing.positions)
         arrays[sizes] = grouping.sizes_within(arrays[sizes], positions)
         return run(Gemm(replace(self.spec, has_positions=False)), arrays)
+
+    def _without_slots(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        """A gather has them only for its gradient."""
+        count = self.spec.factor_count
+        arrays = [*operands[: count - 1], *operands[count:]]
+        return run(Gemm(replace(self.spec, has_slots=False)), arrays)
 
     def _scattering(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """Stores the grouped rows. XLA then adds them up and runs the epilogue, in one pass."""

@@ -204,6 +204,8 @@ def _expert_count(w_in: Any, w_out: Any, transposed: bool) -> int:
     counts = group_count(w_in, "w_in", transposed), group_count(w_out, "w_out", transposed)
     if counts[0] != counts[1]:
         raise ValueError("w_in has {} experts and w_out {}; they must match.".format(*counts))
+    if not counts[0]:
+        raise ValueError("w_in and w_out have no experts; give at least one.")
     return counts[0]
 
 

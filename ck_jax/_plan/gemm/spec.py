@@ -93,11 +93,11 @@ class GemmSpec:
     # Along K, only the results have it, and both matrices are stored with K first.
     ragged: Literal["m", "k"] | None = None
     gathers: Literal["a", "b"] | None = None  # whose rows the routing picks, clamped
-    has_slots: bool = False
 
     # Such calls become others before they are planned. If one `scatters`, each row of its
     # accumulator is the sum of the grouped rows that a row of the slots lists.
     scatters: bool = False
+    has_slots: bool = False
     has_positions: bool = False
 
     # The planners see neither of these. The first is the type in which devices add their partial
