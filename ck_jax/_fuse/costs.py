@@ -22,8 +22,10 @@ from ck_jax._recognize.loss.tail import Sum
 from ck_jax._rules import chips, lowering
 from ck_jax._rules.primitives import PRIMITIVES
 
-_FEWEST_CLASSES, _FEWEST_TOKENS = 8192, 4096
-_TOKENS_PER_FEATURE = 2
+# A loss's step on an H200, over XLA's, by tokens x D x classes: 1.52x at 16384x768x50257, 1.20x at
+# 8192x2048x128256 and 1.08x at 4096x2048x151936, but level at 8192x4096x32000.
+_LEAST_SURPLUS = 2**28  # of the logits over the weights
+_MOST_FEATURES = 3072
 
 
 def is_for_gpu(backend: Backend) -> bool:
@@ -88,7 +90,7 @@ def loss_pays(logits: Logits, total: Sum | None, backend: Backend) -> bool:
     if backend.demands_kernel:
         return True
     (*_, classes), (x, _, *leaves) = logits.value.shape, logits.arguments
-    tokens = rough_size(x.shape[:-1])
+    tokens, depth = rough_size(x.shape[:-1]), x.shape[-1]
     learnt = [leaf for leaf in leaves if leaf not in logits.constants and leaf.dtype in FLOATS]
     return (
         _is_timed(backend)
@@ -96,8 +98,8 @@ def loss_pays(logits: Logits, total: Sum | None, backend: Backend) -> bool:
         and total is not None
         and total.coefficients.mean is None
         and all(leaf.aval.size == classes == leaf.shape[-1] for leaf in learnt)
-        and classes >= _FEWEST_CLASSES
-        and tokens >= max(_FEWEST_TOKENS, _TOKENS_PER_FEATURE * x.shape[-1])
+        and depth <= min(tokens // 2, _MOST_FEATURES)
+        and (tokens - depth) * classes >= _LEAST_SURPLUS
     )
 
 

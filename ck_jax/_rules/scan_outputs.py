@@ -1,8 +1,9 @@
 """Keeps XLA from running a kernel twice for a result that a `scan` both stacks and uses.
 
 On a GPU, XLA's dynamic-slice fusion lets a custom call store straight into the stack. In jaxlib
-0.11.2 it does so even if the result has another reader, and keeps the original call for that one.
-Most activations that a backward saves are such results. A barrier hides the stack from them.
+0.11.2 it does so even if that or another result of the call has another reader, and keeps the
+original call for that one. Most activations that a backward saves are such results. A barrier hides
+the stack from them.
 """
 
 import functools
@@ -35,7 +36,7 @@ def with_barriers(params: dict[str, Any]) -> dict[str, Any]:
 
 
 def shared_results(body: Any) -> list[bool]:
-    """Says of each output of the jaxpr `body` whether it is a kernel's result with another use."""
+    """Says of each output of the jaxpr `body` whether it comes from a kernel with other readers."""
 
     @functools.cache
     def graph(jaxpr: Any) -> tuple[dict[Any, JaxprEqn], Counter[Any]]:
@@ -43,16 +44,20 @@ def shared_results(body: Any) -> list[bool]:
         producers = {y: eqn for eqn in jaxpr.eqns for y in eqn.outvars}
         return producers, Counter(x for x in read if not isinstance(x, Literal))
 
-    def follow(jaxpr: Any, var: Any, is_shared: bool) -> bool:
+    def follow(jaxpr: Any, var: Any, is_shared: bool) -> tuple[Any, set[Any]] | None:
+        """Returns the kernel's result, or None if that is shared, and all its results in use."""
         producers, uses = graph(jaxpr)
         if isinstance(var, Literal) or var not in producers:
-            return False
+            return None
         eqn, is_shared = producers[var], is_shared or uses[var] > 1
         if eqn.primitive.name in _NO_OPS:
             return follow(jaxpr, eqn.invars[0], is_shared)
         if eqn.primitive.name in (*CALLS, "shard_map"):
             callee = next(iter(jaxprs_in_params(eqn.params)))
             return follow(callee, callee.outvars[eqn.outvars.index(var)], is_shared)
-        return is_shared and eqn.primitive in PRIMITIVES.values()
+        used = {y for y in eqn.outvars if uses[y]}
+        return (None if is_shared else var, used) if eqn.primitive in PRIMITIVES.values() else None
 
-    return [follow(body, var, False) for var in body.outvars]
+    sources = [follow(body, var, False) for var in body.outvars]
+    only_returned = {source[0] for source in sources if source}
+    return [source is not None and not source[1] <= only_returned for source in sources]

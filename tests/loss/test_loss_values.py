@@ -132,11 +132,11 @@ def test_a_label_beyond_the_vocabulary_gives_nan(references):
 
 @pytest.mark.parametrize(("reduction",), cases([("mean",)], ("mean", None)))
 def test_logits_far_apart_and_masked(references, reduction):
-    """The first logit says nothing of a row's maximum, and an ignored row has nothing but -inf."""
+    """The middle logit says nothing of a row's maximum, and an ignored row has nothing but -inf."""
     x, w, labels = problem((40,), DEPTH, CLASSES, "bfloat16")
     labels[:5] = 3, 4, 5, 6, -1
     offsets = np.zeros((40, CLASSES), np.float32)
-    offsets[0, 0], offsets[1], offsets[2, 9], offsets[3, :4] = -300, -200, 150, -np.inf
+    offsets[0, 18], offsets[1], offsets[2, 9], offsets[3, 15:20] = -300, -200, 150, -np.inf
 
     def model(loss, x, w):
         mask = np.where(np.arange(40)[:, None] == 4, -np.inf if loss is our_loss else 0, offsets)

@@ -20,6 +20,11 @@ def used_twice(x, w):
     return y[None], jnp.abs(y)
 
 
+def beside_a_sum(x, w):
+    y, total = ck.gemm(x, w, epilogue=lambda c: (c, c.sum(-1)), out_dtype=jnp.float32)
+    return y, jnp.abs(total)
+
+
 def stacked(layer):
     return lambda w: lax.map(lambda w: layer(X, w), w)
 
@@ -40,6 +45,6 @@ def test_only_such_a_result_meets_a_barrier():
         lines = jax.jit(stacked(layer)).lower(W).as_text().splitlines()
         return sum("optimization_barrier" in line and "16x64xf32" in line for line in lines)
 
-    assert barriers(used_twice) == barriers(jax.jit(used_twice)) == 1
+    assert barriers(used_twice) == barriers(jax.jit(used_twice)) == barriers(beside_a_sum) == 1
     assert barriers(product) == 0
     assert barriers(lambda x, w: (y := jnp.abs(product(x, w)), -y)) == 0

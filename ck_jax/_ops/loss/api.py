@@ -174,7 +174,7 @@ def _product_type(x: jax.Array, w: jax.Array, bare: Product) -> Any:
     )
 
 
-def _checked_matrices(x: Any, w: Any, dtype: Any) -> list[jax.Array]:
+def _checked_matrices(x: Any, w: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
     matrices = []
     for name, value in (("x", x), ("w", w)):
         if isinstance(value, Quantized):
@@ -191,7 +191,7 @@ def _checked_matrices(x: Any, w: Any, dtype: Any) -> list[jax.Array]:
             f"x has shape {matrices[0].shape} and w {matrices[1].shape}; give (..., D) and (D, V), "
             "or (V, D) with transpose_w=True."
         )
-    return matrices
+    return matrices[0], matrices[1]
 
 
 def _checked_labels(labels: Any, tokens: tuple[Any, ...]) -> jax.Array:

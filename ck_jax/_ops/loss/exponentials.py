@@ -5,7 +5,7 @@ element. So the first product stores those exponentials, the label's element is 
 factors move to the other two products: to the result of one, and to `x` in the other.
 
 Any shift will do that keeps a row within bfloat16's range, which is float32's. It is guessed from
-the row's first logit. Should a row's maximum lie too far from that, the product runs once more.
+one of the row's logits. Should a row's maximum lie too far from that, the product runs once more.
 """
 
 import itertools
@@ -92,7 +92,7 @@ def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
             results,
         )
 
-    guess = finite_or_zero(_first_logits(chunk) + _BELOW)
+    guess = finite_or_zero(_middle_logits(chunk) + _BELOW)
     unwritten = jax.tree.map(lambda y: _unwritten(y, guess), jax.eval_shape(attempt, guess))
     start = spread_like(True, guess[0]), guess, guess, unwritten
     return lax.while_loop(lambda state: state[0], retried, start)[2:]
@@ -104,11 +104,13 @@ def _unwritten(kind: Any, like: jax.Array) -> jax.Array:
     return lax.pcast(array, varying, to="varying") if varying else array
 
 
-def _first_logits(chunk: Chunk) -> jax.Array:
-    """Returns a little less than each row's first logit, however that is rounded."""
-    column = chunk.w[0] if chunk.head.spec.transpose_b else chunk.w[:, 0]
+def _middle_logits(chunk: Chunk) -> jax.Array:
+    """Returns a little less than one logit of each row. Masked classes tend to lie at the ends."""
+    middle = chunk.classes // 2
+    column = chunk.w[middle] if chunk.head.spec.transpose_b else chunk.w[:, middle]
+    leaves = (leaf[:, middle, None] if leaf.shape[1] != 1 else leaf for leaf in chunk.leaves)
     product = (chunk.x.astype(jnp.float32) * column).sum(-1, keepdims=True)
-    return chunk.head.epilogue(product, *(leaf[:, :1] for leaf in chunk.leaves))[:, 0] - 1
+    return chunk.head.epilogue(product, *leaves)[:, 0] - 1
 
 
 def _slopes_at_labels(chunk: Chunk, product: jax.Array, moving: Sequence[bool]) -> list[jax.Array]:

@@ -123,13 +123,15 @@ def _derived_as(fast: Callable[..., Any], general: Callable[..., Any], *args: An
     A `scan` that has been linearized once has lost the derivative rules of its body.
     """
     arrays, tree = jax.tree.flatten(args)
-    call = jax.custom_jvp(lambda *xs: fast(*tree.unflatten(xs)))
+    call = jax.custom_jvp(lambda *xs: fast(*jax.tree.unflatten(tree, xs)))
 
     @partial(call.defjvp, symbolic_zeros=True)
     def _(xs: Arrays, tangents: Sequence[Any]) -> Any:
         active = [not isinstance(t, SymbolicZero) for t in tangents]
-        fn = of_active(lambda *xs: general(*tree.unflatten(xs)), xs, active)
-        return jax.jvp(fn, *([*itertools.compress(some, active)] for some in (xs, tangents)))
+        fn = of_active(lambda *xs: general(*jax.tree.unflatten(tree, xs)), xs, active)
+        return jax.jvp(
+            fn, [*itertools.compress(xs, active)], [*itertools.compress(tangents, active)]
+        )
 
     return call(*map(jnp.asarray, arrays))
 
@@ -151,57 +153,60 @@ def _loop(
 
     The gradients of what all tokens share are the next step's `sums`.
     """
-    x, w, labels, *leaves = args
-    class_axes = [None, 0 if head.spec.transpose_b else 1, None]
-    classes = w.shape[class_axes[1] or 0]
-    class_axes += [None if leaf.shape[-1] == 1 else leaf.ndim - 1 for leaf in leaves]
+    classes = args[1].shape[0 if head.spec.transpose_b else 1]
     width = _padded_width(head, args, classes)
-    chunks = Chunks.of(x, width, element_bytes)
-    rank = len(chunks.batch) + 2
-
-    labels = jnp.where((labels >= 0) & (labels < classes), labels, width)
-    narrow = [x.astype(head.spec.multiply), w.astype(head.spec.multiply), labels, *leaves]
-    padded = [
-        y if axis is None else _padded(y, axis, width)
-        for y, axis in zip(narrow, class_axes, strict=True)
-    ]
-    cut = [chunks.cut(y) if has else None for y, has in zip(padded, head.by_token, strict=True)]
-    shared = [
-        None if has else lax.expand_dims(y, range(rank - y.ndim))
-        for y, has in zip(padded, head.by_token, strict=True)
-    ]
+    chunks = Chunks.of(args[0], width, element_bytes)
+    own, shared = _by_kind(head, _as_multiplied(head, args, classes, width))
+    own = jax.tree.map(chunks.cut, own)
+    shared = jax.tree.map(lambda y: lax.expand_dims(y, range(own[0].ndim - 1 - y.ndim)), shared)
     sums = [
-        _zeros(y, cut[0], head.spec.accumulate) if y is not None and is_active else None
+        _zeros(y, own[0], head.spec.accumulate) if y is not None and is_active else None
         for y, is_active in zip(shared, active, strict=True)
     ]
 
     def body(sums: Gradients, parts: Any) -> Any:
-        x, w, labels, *leaves = _either(parts[0], shared)
+        own, rows, factors = parts
+        x, w, labels, *leaves = _either(own, shared)
         # A leaf's gradient then has the axes of its sum.
-        leaves = [
-            leaf if total is None else spread_like(leaf, total)
-            for leaf, total in zip(leaves, sums[3:], strict=True)
-        ]
-        rows, gradients = step(Chunk(head, classes, x, w, labels, leaves), *parts[1], sums)
-        own = [g if has else None for g, has in zip(gradients, head.by_token, strict=True)]
-        return [None if has else g for g, has in zip(gradients, head.by_token, strict=True)], (
-            rows,
-            own,
-        )
+        pairs = zip(leaves, sums[3:], strict=True)
+        leaves = [leaf if total is None else spread_like(leaf, total) for leaf, total in pairs]
+        rows, gradients = step(Chunk(head, classes, x, w, labels, leaves), rows, factors, sums)
+        of_tokens, sums = _by_kind(head, gradients)
+        return sums, (rows, of_tokens)
 
-    # The padding counts for nothing, and has a real token's statistics.
-    given = jax.tree.map(chunks.cut, rows), jax.tree.map(lambda y: chunks.cut(y, 0), factors)
-    sums, stacked = lax.scan(body, sums, (cut, given))
-    rows, own = jax.tree.map(chunks.joined, stacked)
-    totals = [
-        None if g is None else g.sum(range(rank - y.ndim)) for g, y in zip(sums, args, strict=True)
+    # The padding has a real token's statistics, and counts for nothing.
+    parts = (
+        own,
+        jax.tree.map(chunks.cut, rows),
+        jax.tree.map(partial(chunks.cut, filling=0), factors),
+    )
+    sums, stacked = lax.scan(body, sums, parts)
+    rows, of_tokens = jax.tree.map(chunks.joined, stacked)
+
+    def finished(gradient: jax.Array | None, arg: jax.Array) -> jax.Array | None:
+        if gradient is None:
+            return None
+        total = gradient.sum(range(gradient.ndim - arg.ndim))
+        return total if total.shape == arg.shape else lax.slice(total, [0] * arg.ndim, arg.shape)
+
+    return rows, list(map(finished, _either(of_tokens, sums), args))
+
+
+def _as_multiplied(head: Head, args: Arrays, classes: Any, width: Any) -> list[jax.Array]:
+    """Returns the arguments with the matrices rounded, and all that spans the classes padded."""
+    (x, w, labels, *leaves), spec = args, head.spec
+    return [
+        x.astype(spec.multiply),
+        _padded(w.astype(spec.multiply), 0 if spec.transpose_b else 1, width),
+        jnp.where((labels >= 0) & (labels < classes), labels, width),
+        *(y if y.shape[-1] == 1 else _padded(y, y.ndim - 1, width) for y in leaves),
     ]
-    return rows, [
-        g
-        if g is None or axis is None or width == classes
-        else lax.slice_in_dim(g, 0, classes, axis=axis)
-        for g, axis in zip(_either(own, totals), class_axes, strict=True)
-    ]
+
+
+def _by_kind(head: Head, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """Sorts an item for each argument into the tokens' own and the shared. None fills the gaps."""
+    pairs = [*zip(items, head.by_token, strict=True)]
+    return [y if own else None for y, own in pairs], [None if own else y for y, own in pairs]
 
 
 def _either(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:

@@ -157,7 +157,7 @@ class _Derivative(Derivative):
             return of_rows
         pairs = zip(cotangents, pushed[1:], strict=True)
         terms = (jnp.where(c == 0, 0, c * t).sum() for c, t in pairs if c is not None)
-        return [*of_rows, *[zero] * len(rows), sum(terms)]
+        return [*of_rows, *[zero] * len(rows), jnp.asarray(sum(terms))]
 
     def pull(self, residuals: Arrays, cotangents: Sequence[Any]) -> Arrays:
         args, _, own, early = self._parts(residuals)

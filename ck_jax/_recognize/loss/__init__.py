@@ -91,7 +91,7 @@ def _run(
         call = statistics.prepared(logits.head(backend, reduced.has_mean), x, w, labels, leaves)
         if total is None:
             return _extended(statistics.per_token(*call))
-        coefficients = jax.tree.structure(total.coefficients).unflatten(given)
+        coefficients = jax.tree.unflatten(jax.tree.structure(total.coefficients), given)
         found, constants, zero = statistics.for_a_sum(*call, coefficients)
         return [*_extended(found), *_extended(constants), zero]
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 
@@ -133,17 +134,15 @@ def linear_sum(function: Function, rows: Statistics) -> Sum | None:
         return None
     scalar = Function([*rows, *others], body, last.outputs)
     reached = [last.outputs[0] in _moving(body, [source]) for source in sources]
-    early, given = splice(partial(_gradients, scalar, rows, sources), others)
-    coefficients = Coefficients(
-        *(c if has else None for c, has in zip(given, reached, strict=True))
-    )
+    early, slopes = splice(partial(_gradients, scalar, rows, sources), others)
+    coefficients: list[Any] = [c if has else None for c, has in zip(slopes, reached, strict=True)]
     zero = Value(splice(lambda y: [y.sum()], [rows.peak])[1][0].aval)
     constants = Statistics(*(Value(value.aval) for value in rows))
     again, _ = splice(partial(_with_gradient_of, scalar), [zero, *constants, *others], last.outputs)
     edited = [
         new for step in function.steps for new in ([*early, *again] if step is last else [step])
     ]
-    return Sum(replace(function, steps=edited), coefficients, constants, zero)
+    return Sum(replace(function, steps=edited), Coefficients(*coefficients), constants, zero)
 
 
 def _moving(body: Sequence[Step], sources: Sequence[Value]) -> set[Value]:
