@@ -51,10 +51,19 @@ def _launches(eqn: JaxprEqn, arch: Architecture) -> Iterator[Launch]:
     avals: list[Any] = [x.aval for x in (*eqn.invars, *eqn.outvars)]
     is_static = all(isinstance(size, int) and size for x in avals for size in x.shape)
     is_for_arch = (backend.name == "emulate") == arch.emulated
-    if operation.expansion() or not (is_static and is_for_arch):
+    if not (is_static and is_for_arch):
         return
     # These shapes may be none that a device sees. A true fault shows when the call is lowered.
     with contextlib.suppress(Exception):
+        if expand := operation.expansion():
+
+            def run(inner: Any, operands: Any) -> Any:
+                return eqn.primitive.bind(*operands, **eqn.params | {"operation": inner})
+
+            expanded = jax.make_jaxpr(lambda *operands: expand(run, operands))(*avals[:count])
+            for call in _calls(expanded.jaxpr, set()):
+                yield from _launches(call, arch)
+            return
         shapes = [x.sharding.shard_shape(x.shape) for x in avals]
         buffers = [Buffer(k, shapes[k], x.dtype.name) for k, x in enumerate(avals)]
         plans = operation.plans(buffers[:count], buffers[count:], arch)
