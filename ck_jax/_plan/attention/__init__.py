@@ -1,0 +1,1 @@
+"""Plans attention and its gradients."""

@@ -1,0 +1,18 @@
+"""Picks among the attention planners."""
+
+from collections.abc import Callable, Iterator
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.launch import Plan
+
+# In order of preference. A planner yields nothing for a problem that a later one serves better.
+_PLANNERS: tuple[Callable[[AttentionProblem, Architecture], Iterator[Plan]], ...] = ()
+
+
+def attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
+    """Ways to run `problem`, best first."""
+    if arch.vendor == "cpu":
+        raise UnsupportedError("on the CPU, XLA runs it tile by tile")
+    return (plan for planner in _PLANNERS for plan in planner(problem, arch))

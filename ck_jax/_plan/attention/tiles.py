@@ -1,0 +1,69 @@
+"""Plans the lists of the tiles in which a mask leaves something to see.
+
+`kernels/attention/tiles.h` reads them, and `tile_lists.h` makes them.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.members import function_members, shape_members
+from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.problem import dense_matrix
+from ck_jax._plan.launch import Buffer, Launch
+from ck_jax._plan.sizes import ceil_div
+
+_HEADER = "kernels/attention/tile_lists.h"
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class TileLists:
+    """What a plan adds so that its kernel can use `KeyTiles` or `QueryTiles`."""
+
+    members: Members  # for that kernel
+    launches: tuple[Launch, ...] = ()  # to run before it
+    scratch: tuple[Buffer, ...] = ()
+
+
+def tile_lists(
+    problem: AttentionProblem,
+    arch: Architecture,
+    listed: Literal["key", "query"],
+    tile_m: int,
+    tile_n: int,
+    first_scratch: int,
+) -> TileLists:
+    """Lists the key tiles of each `tile_m` queries, or the query tiles of each `tile_n` keys.
+
+    With no mask they follow by arithmetic, and nothing is added. Heads and batch entries that share
+    the mask share the lists.
+    """
+    if problem.spec.mask is None:
+        return TileLists(Members())
+    problem = replace(problem, batch=problem.batch_of(problem.captured["mask"]))
+    down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
+    owners, most = (down, across) if listed == "key" else (across, down)
+    kinds = Buffer(first_scratch, (*problem.batch, owners, most), "uint8")
+    lists = Buffer(first_scratch + 1, (*problem.batch, owners, 1 + most), "int32")
+
+    common = shape_members(problem) | Members(
+        arguments={"owners": owners, "most": most},
+        constants={"tile_m": tile_m, "tile_n": tile_n, "lists_keys": listed == "key"},
+    )
+    common |= matrix_members("kinds", "Kinds", [dense_matrix(kinds)], writable=True, any_shape=True)
+    classify = common | function_members(problem, "mask") | Members(constants={"threads": _THREADS})
+    gather = common | matrix_members(
+        "lists", "Lists", [dense_matrix(lists)], writable=True, any_shape=True
+    )
+    count = problem.batch_count * owners
+    launches = (
+        classify.launch(
+            "attention_classify", _HEADER, "classify_tile", grid=(count * most,), block=_THREADS
+        ),
+        gather.launch("attention_list", _HEADER, "list_tiles", grid=(count,), block=arch.wave_size),
+    )
+    name, alias = f"{listed}_lists", f"{listed.title()}Lists"
+    members = matrix_members(name, alias, [dense_matrix(lists)], any_shape=True)
+    return TileLists(members, launches, (kinds, lists))
