@@ -12,6 +12,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from ck_jax._fusion.program import MOMENTS, Program
+from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._plan.gemm.spec import GemmSpec
 
 _STATISTICS = ("sum", "mean", *MOMENTS)
@@ -42,6 +43,8 @@ def describe(eqn: JaxprEqn) -> Work:
         return Work(op, types, flops=_product_flops(eqn, inputs[0], inputs[1], outputs[0]))
     if operation.name == "gemm":
         return _gemm(operation.spec, inputs, outputs)
+    if operation.name == "attention":
+        return _attention(operation.spec, inputs)
     if operation.name == "rearrange":
         return Work(operation.direction, f"{_type(inputs[0])} -> {_type(outputs[0])}")
     program, largest = operation.program, max(inputs, key=lambda aval: elements(aval.shape))
@@ -62,6 +65,21 @@ def _gemm(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work
         f"{left} @ {right}{_result_types(a, outputs)}",
         ", ".join(filter(None, (*features, _fused(spec.epilogue)))),
         2 * len(roles.b) * elements((*batch, *a.shape[-2:], n)),
+    )
+
+
+def _attention(spec: AttentionSpec, inputs: Sequence[Any]) -> Work:
+    """Counts the products that plain JAX would run, which skips no tile and recomputes none."""
+    q, k, v = inputs[:3]
+    lead = jnp.broadcast_shapes(*(x.shape[:-4] for x in inputs))
+    scores = elements((*lead, *q.shape[-4:-1], k.shape[-3]))
+    passes = {"forward": 1, "backward": 2, "captured": 0}[spec.kind]
+    features = ["causal" * spec.is_causal, "mask" * bool(spec.mask), "dropout" * bool(spec.dropout)]
+    return Work(
+        "attention",
+        f"{_type(q)}, {_type(k)}",
+        ", ".join(filter(None, (*features, spec.score and _fused(spec.score)))),
+        2 * passes * scores * (elements(q.shape[-1:]) + elements(v.shape[-1:])),
     )
 
 

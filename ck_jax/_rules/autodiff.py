@@ -7,6 +7,7 @@ primitive: evaluated, that pushes tangents forward in XLA; transposed, it runs t
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -60,6 +61,34 @@ class Derivative(ABC):
 
     def __repr__(self) -> str:
         return type(self).__name__
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mapped(Derivative):
+    """A derivative under `vmap`, all of whose results depend on all of its inputs."""
+
+    inner: Derivative
+    has_axis: tuple[bool, ...]  # of the residuals, and then the tangents
+
+    def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
+        return jax.vmap(self.inner.push, self._axes(len(residuals)))([*residuals], [*tangents])
+
+    def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
+        of_residuals, of_tangents = self._axes(len(residuals))
+        pulled = jax.vmap(self.inner.pull, (of_residuals, 0))([*residuals], cotangents)
+        return [
+            x.sum(0) if axis is None else x for x, axis in zip(pulled, of_tangents, strict=True)
+        ]
+
+    def _axes(self, count: int) -> tuple[list[int | None], list[int | None]]:
+        axes = [0 if has else None for has in self.has_axis]
+        return axes[:count], axes[count:]
+
+    def reached_from(self, marked: Sequence[bool]) -> Sequence[bool]:
+        return self.inner.reached_from(marked)
+
+    def batched(self, axis: Any, has_axis: Sequence[bool]) -> Derivative:
+        return Mapped(self, tuple(has_axis))
 
 
 def is_differentiable(x: Any) -> bool:

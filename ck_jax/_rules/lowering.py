@@ -83,7 +83,7 @@ def lower(
         return through(lambda *operands: run(*operation.reading_positions(operands)))
     if is_explicit:
         return through(sharding.per_shard(run, operation, avals))
-    if any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
+    if backend.name == "xla" or any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
         return through(operation.reference)
     try:
         arch = chips.of_call(primitive, ctx, platform, backend)

@@ -95,7 +95,9 @@ def _for_run(program: Program, given: int, operands: Mapping[int, Matrix]) -> li
         node = program.nodes[i]
         steps.append(f"const {value_type(node.dtype)} v{i} = {_value(node, program, operands)};")
     steps.append(f"use(i, {', '.join(f'v{result.node}' for result in program.results)});")
-    inputs = "".join(f"const Vec<{value_type(program.inputs[k])}, N>& in{k}, " for k in range(given))
+    inputs = "".join(
+        f"const Vec<{value_type(program.inputs[k])}, N>& in{k}, " for k in range(given)
+    )
     return [
         "template <int N, class Use>",
         f"CK_DEVICE void for_run(int row, int first, {inputs}const Use& use) const {{",

@@ -9,7 +9,7 @@ from ck_jax._fusion.program import Program
 T = TypeVar("T")
 
 # The inputs of each program that the kernel supplies itself, before those that it loads.
-GIVEN = {"score": 2, "mask": 1, "dropout": 1}
+GIVEN = {"score": 2, "mask": 0, "dropout": 0}
 
 
 class Saved(NamedTuple, Generic[T]):
@@ -43,7 +43,7 @@ class AttentionSpec:
 
     pass         results
     "forward"    out (..., B, T, H, Dv), `maximum` and `log_sum`
-    "backward"   the gradients of q, k and v, in their type
+    "backward"   the gradients of q, k and v
     "captured"   the gradients of some of the score function's operands
 
     With p for the probabilities, a score's cotangent is `p * (dropped(d_out @ v.T) - delta)`, where
@@ -55,16 +55,17 @@ class AttentionSpec:
 
     kind: Literal["forward", "backward", "captured"]
     scale: float  # positive and finite
-    out_dtype: str  # that of q, or the accumulate type
+    out_dtype: str  # of `out`, or of those three gradients: that of q, or the accumulate type
     is_causal: bool = False  # query i sees the keys up to i
     tf32: bool = False  # float32 may be rounded to 10 bits of fraction before it is multiplied
     deterministic: bool = True
 
     # From a scaled product and the score's cotangent to the score. Then comes, in "backward", the
-    # scaled product's cotangent; and in "captured", each gradient as a result that may be summed.
+    # scaled product's cotangent. In "captured" come gradients, all summed along the same axes:
+    # along S, along T, or along any of B and H.
     score: Program | None = None
-    mask: Program | None = None  # from True to whether the query sees the key
-    dropout: Program | None = None  # from True to whether the probability is kept
+    mask: Program | None = None  # whether the query sees the key
+    dropout: Program | None = None  # whether the probability is kept
     dropout_scale: float = 1.0
 
     @property

@@ -34,20 +34,12 @@ class Visibility {
   CK_DEVICE void for_run(int row, int column, const Use& use) const {
     const int end = row >= m_ ? 0 : Problem::is_causal ? min(n_, row + 1) : n_;
     if constexpr (Problem::has_mask) {
-      mask_.template for_run<N>(row, column, all_true<N>(),
+      mask_.template for_run<N>(row, column,
                                 [&](int i, bool sees) { use(i, sees & (column + i < end)); });
     } else {
       CK_UNROLL
       for (int i = 0; i < N; ++i) use(i, column + i < end);
     }
-  }
-
-  template <int N>
-  static CK_DEVICE Vec<bool, N> all_true() {
-    Vec<bool, N> flags = {};
-    CK_UNROLL
-    for (int i = 0; i < N; ++i) flags[i] = true;
-    return flags;
   }
 
  private:
@@ -114,7 +106,7 @@ class Scores {
   template <int N>
   CK_DEVICE Vec<T, N> drop(int row, int column, Vec<T, N> values) const {
     if constexpr (Problem::has_dropout) {
-      dropout_.template for_run<N>(row, column, Visibility<Problem>::template all_true<N>(),
+      dropout_.template for_run<N>(row, column,
                                    [&](int i, bool keeps) { values[i] = keeps ? values[i] : 0; });
     }
     return values;
