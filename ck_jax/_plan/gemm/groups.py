@@ -1,0 +1,95 @@
+"""Plans the table of a grouped GEMM's work, which `kernels/gemm/groups.h` writes on the device."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.launch import Argument, Buffer, Launch, Pointer
+from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+
+_SPAN_WORDS = 4  # of a `GroupSpan`
+_LONGEST_AXIS = 2**31 - 1024  # spans count in 32 bits
+
+
+class GroupTable(NamedTuple):
+    """Holds what a plan gains if its problem has groups."""
+
+    launches: tuple[Launch, ...] = ()  # before the main loop
+    scratch: tuple[Buffer, ...] = ()
+    members: Members = Members()  # of the main loop: `ragged`, `group_table` and `table_rows`
+
+
+def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
+    """Counts the rows of tiles to schedule. With groups along M, that is the most there can be.
+
+    Each group may end in a partial tile, and so may the rows after the last.
+    """
+    if problem.spec.ragged != "m":
+        return ceil_div(problem.m, tile_m)
+    return minimum((problem.m + (problem.groups + 1) * (tile_m - 1)) // tile_m, problem.m)
+
+
+def used_groups(problem: GemmProblem) -> int:
+    """Estimates how many matrices a ragged M reads, if its rows choose them at random. Else 1."""
+    if problem.spec.ragged != "m":
+        return 1
+    groups = typical(problem.groups)
+    return max(round(groups * (1 - (1 - 1 / groups) ** typical(problem.m))), 1)
+
+
+def rows_per_matrix(problem: GemmProblem) -> int:
+    """Estimates how many rows are multiplied by one matrix."""
+    return int(ceil_div(typical(problem.m), used_groups(problem)))
+
+
+def busy_row_tiles(problem: GemmProblem, tile_m: int) -> int:
+    """Estimates how many of the `row_tiles` have rows. A group's last is half full, on average."""
+    m, used = typical(problem.m), used_groups(problem)
+    return int(max(ceil_div(m + (used - 1) * (tile_m // 2), tile_m), used))
+
+
+def tile_depth(problem: GemmProblem) -> int:
+    """Estimates how much of K a tile sums."""
+    groups = problem.groups if problem.spec.ragged == "k" else 1
+    return typical(ceil_div(problem.k, groups))
+
+
+def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: int) -> GroupTable:
+    """Plans the table for tiles of `tile_m` rows, in the scratch buffer with this `index`."""
+    if problem.group_sizes is None:
+        return GroupTable()
+    cuts_rows = problem.spec.ragged == "m"
+    extent = problem.m if cuts_rows else problem.k
+    if typical(extent) > _LONGEST_AXIS:
+        raise UnsupportedError("A grouped GEMM has a kernel only for fewer than 2^31 rows.")
+    outer = (*problem.batch[:-1], 1)
+    slots = row_tiles(problem, tile_m) if cuts_rows else problem.groups
+    table = Buffer(index, (*outer[:-1], slots, _SPAN_WORDS), "int32")
+    is_cpu = arch.vendor == "cpu"
+    threads = 1 if is_cpu else arch.wave_size
+    members = matrix_members("sizes", "Sizes", [problem.group_sizes]) | Members(
+        arguments={
+            "table": Pointer(table, writable=True),
+            "groups": problem.groups,
+            "extent": extent,
+            "slots": slots,
+            **{f"batch_size{axis}": size for axis, size in enumerate(outer)},
+        },
+        constants={"threads": threads, "tile_m": tile_m * cuts_rows},
+    )
+    launch = members.launch(
+        "gemm_groups",
+        "kernels/gemm/groups.h",
+        "tabulate_groups",
+        grid=(product(outer),),
+        block=threads,
+        overlaps=not is_cpu,
+    )
+    if is_cpu:
+        launch = replace(launch, source=f'#include "cpu/kernel.h"\n{launch.source}')
+    axis = f"static constexpr Ragged ragged = Ragged::{problem.spec.ragged};\n"
+    arguments: dict[str, Argument] = {"group_table": Pointer(table), "table_rows": slots}
+    return GroupTable((launch,), (table,), Members(arguments, code=axis))
