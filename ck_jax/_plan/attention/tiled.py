@@ -1,0 +1,202 @@
+"""Plans the portable kernels of `kernels/attention/tiled`, which cover every problem."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.members import attention_members
+from ck_jax._plan.attention.merge import merge_launch, part_buffers
+from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.attention.tiles import tile_lists
+from ck_jax._plan.attention.tiling import WAVES, Pass, Tiling, stage_bytes, tilings
+from ck_jax._plan.gemm.members import Members, dynamic_bytes, matrix_members
+from ck_jax._plan.gemm.units import Unit, unit_for
+from ck_jax._plan.launch import Buffer, Launch, Plan
+from ck_jax._plan.sizes import Size, ceil_div, product, typical
+
+_FEWEST_KEYS = 256  # of a part of the keys that has a block to itself
+_BLOCKS_PER_CORE = 2
+
+
+def tiled_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
+    """The fastest tilings first. A later plan needs fewer registers."""
+    planner = _Planner(problem, arch, unit_for(problem.q.dtype, problem.spec.tf32, arch))
+    kinds = {"forward": planner.forward, "backward": planner.backward, "captured": planner.captured}
+    return kinds[problem.spec.kind]()
+
+
+@dataclass(frozen=True)
+class _Planner:
+    problem: AttentionProblem
+    arch: Architecture
+    unit: Unit
+
+    def forward(self) -> Iterator[Plan]:
+        problem = self.problem
+        work = Pass((problem.head_dim,), (problem.value_dim,), 1)
+        for tiling, may_yield in self._tilings(work):
+            pack = self._packed_heads(tiling)
+            queries = tiling.own_lines(self.unit) // pack
+            blocks = problem.batch_count // pack * ceil_div(problem.m, queries)
+            wanted = _BLOCKS_PER_CORE * self.arch.cores // typical(blocks)
+            parts = max(min(wanted, problem.n // _FEWEST_KEYS), 1)
+            buffers = part_buffers(problem, parts, problem.first_scratch) if parts > 1 else ()
+            rows = product(problem.results[1].buffer.shape[-3:])
+            members = attention_members(_storing_parts(problem, buffers)) | Members(
+                arguments={"parts": parts, "part_rows": rows}, constants={"packed_heads": pack}
+            )
+            plan = self._then(Plan((), buffers), "forward", work, tiling, members, (blocks, parts), queries)
+            merge = (merge_launch(problem, buffers),) if buffers else ()
+            yield replace(plan, launches=(*plan.launches, *merge), unless_it_spills=may_yield)
+
+    def _packed_heads(self, tiling: Tiling) -> int:
+        """How many heads of a group share a block, which then reads their keys only once."""
+        problem, rows = self.problem, tiling.own_lines(self.unit)
+        shares_mask = problem.batch_of(problem.captured.get("mask", ()))[-1] == 1
+        if tiling.bands > 1 or not shares_mask or problem.m >= rows:
+            return 1
+        return max(n for n in range(1, rows + 1) if problem.group % n == 0 and n * problem.m <= rows)
+
+    def backward(self) -> Iterator[Plan]:
+        problem, members = self.problem, attention_members(self.problem)
+        widths = k_width, v_width = problem.head_dim, problem.value_dim
+        of_q = Pass(widths, (k_width,), 2)
+        both = Pass(widths, widths, 2, owns_keys=True)
+        alone = {"k": Pass(widths, (k_width,), 2, True), "v": Pass((k_width,), (v_width,), 1, True)}
+        together = [tiling for tiling, fits in self._tilings(both) if fits and tiling.holds_own]
+        apart = _side_by_side([self._tilings(work) for work in alone.values()])
+        of_keys = [([("kv", both, tiling)], True) for tiling in together]
+        of_keys += [([*zip(alone, alone.values(), own, strict=True)], more) for own, more in apart]
+
+        for (tiling, passes), may_yield in _side_by_side([self._tilings(of_q), of_keys]):
+            blocks = problem.batch_count * ceil_div(problem.m, tiling.own_lines(self.unit))
+            plan = self._then(Plan(()), "query_gradient", of_q, tiling, members, (blocks,))
+            for gives, work, own in passes:
+                wanted = Members(constants={f"gives_d_{x}": x in gives for x in "kv"})
+                tiles = ceil_div(problem.n, own.own_lines(self.unit))
+                grid = (product(problem.batch[:-1]) * tiles,)
+                plan = self._then(plan, "key_gradients", work, own, members | wanted, grid)
+            yield replace(plan, unless_it_spills=may_yield)
+
+    def captured(self) -> Iterator[Plan]:
+        problem = self.problem
+        assert problem.spec.score
+        summed, count = problem.spec.score.results[1].summed, len(problem.results)
+        by_line, owns_keys = summed in ((-1,), (-2,)), summed == (-2,)
+        members = attention_members(problem) | _gradient_members(problem)
+        members |= Members(constants={"owns_keys": owns_keys})
+        tiles = 2 + count * (1 if by_line else 2)
+        work = Pass((problem.head_dim, problem.value_dim), (), tiles, owns_keys)
+        for tiling, may_yield in self._tilings(work):
+            owners = ceil_div(problem.n if owns_keys else problem.m, tiling.own_lines(self.unit))
+            if by_line:
+                grid = (problem.batch_count * owners,)
+                plan = self._then(Plan(()), "line_sums", work, tiling, members, grid)
+            else:
+                kept = product(problem.batch_of(problem.results))
+                grid = (kept * owners * ceil_div(problem.n, tiling.lines),)
+                own = members | _sharer_members(problem)
+                plan = Plan((self._launch("score_sums", work, tiling, own, grid),))
+            yield replace(plan, unless_it_spills=may_yield)
+
+    def _tilings(self, work: Pass) -> list[tuple[Tiling, bool]]:
+        if found := list(tilings(self.problem, work, self.unit, self.arch)):
+            return found
+        raise UnsupportedError(
+            f"heads this wide, in {self.problem.q.dtype}, do not fit the shared memory of "
+            f"{self.arch.name}"
+        )
+
+    def _then(
+        self,
+        plan: Plan,
+        name: str,
+        work: Pass,
+        tiling: Tiling,
+        members: Members,
+        grid: Sequence[Size],
+        queries: int | None = None,
+    ) -> Plan:
+        """Adds a kernel that walks over tiles, after the launches that list them."""
+        own, first = queries or tiling.own_lines(self.unit), self.problem.first_scratch
+        listed: Literal["query", "key"] = "query" if work.owns_keys else "key"
+        tile = (tiling.lines, own) if work.owns_keys else (own, tiling.lines)
+        lists = tile_lists(self.problem, self.arch, listed, *tile, first + len(plan.scratch))
+        launch = self._launch(name, work, tiling, members | lists.members, grid)
+        return Plan((*plan.launches, *lists.launches, launch), (*plan.scratch, *lists.scratch))
+
+    def _launch(
+        self, name: str, work: Pass, tiling: Tiling, members: Members, grid: Sequence[Size]
+    ) -> Launch:
+        arch, own_lines = self.arch, tiling.own_lines(self.unit)
+        threads = WAVES * arch.wave_size
+        if typical(grid[0]) > arch.most_blocks(threads):
+            raise UnsupportedError("there are more tiles than one launch can hold")
+        shared_bytes = tiling.stages * stage_bytes(self.problem, work, tiling.lines)
+        members |= Members(
+            types={"Unit": self.unit.cpp_type},
+            constants={
+                "threads": threads,
+                "bands": tiling.bands,
+                "own_lines": own_lines,
+                "tile_lines": tiling.lines,
+                "stages": tiling.stages,
+                "holds_own": tiling.holds_own,
+                "shared_bytes": shared_bytes,
+                "chiplets": arch.chiplets,
+            },
+        )
+        return members.launch(
+            f"attention_{name}_{self.unit.kind}_{own_lines}x{tiling.lines}",
+            f"kernels/attention/tiled/{self.problem.spec.kind}.h",
+            f"tiled_{name}",
+            grid=grid,
+            block=threads,
+            blocks_per_core=_BLOCKS_PER_CORE if 2 * shared_bytes <= arch.shared_bytes else 1,
+            shared_bytes=dynamic_bytes(arch, shared_bytes),
+        )
+
+
+def _side_by_side(rankings: Sequence[Sequence[tuple]]) -> list[tuple[list, bool]]:
+    """The first choices of several kernels, then their second ones, and so on.
+
+    Each comes with whether more follow. A kernel that has run out of choices keeps its last.
+    """
+    count = max(map(len, rankings))
+    return [([own[min(k, len(own) - 1)][0] for own in rankings], k + 1 < count) for k in range(count)]
+
+
+def _storing_parts(problem: AttentionProblem, buffers: Sequence[Buffer]) -> AttentionProblem:
+    """The problem whose results are the first parts in `buffers`, if there are any."""
+    if not buffers:
+        return problem
+    results = []
+    for matrix, buffer in zip(problem.results, buffers, strict=True):
+        *outer, of_group, of_head = matrix.batch_strides
+        strides = (*(stride * buffer.shape[-4] for stride in outer), of_group, of_head)
+        results.append(replace(matrix, buffer=buffer, batch_strides=strides))
+    return replace(problem, results=tuple(results))
+
+
+def _gradient_members(problem: AttentionProblem) -> Members:
+    members = Members(constants={"gradients": len(problem.results)})
+    for i, matrix in enumerate(problem.results):
+        members |= matrix_members(f"gradient{i}", f"Gradient{i}", [matrix], writable=True)
+        method = f"CK_DEVICE Gradient{i} gradient(Index<{i}>, i64 batch) const"
+        members |= Members(code=f"{method} {{ return gradient{i}(batch); }}\n")
+    return members
+
+
+def _sharer_members(problem: AttentionProblem) -> Members:
+    """`sharer(kept, i)`: the i-th of the `sharers` heads that add to one matrix of a gradient."""
+    is_kept = [size != 1 for size in problem.batch_of(problem.results)]
+    lines = ["i64 batch = 0, stride = 1;"]
+    for axis, kept in reversed(list(enumerate(is_kept))):
+        counter, size = "kept" if kept else "i", f"u32(batch_size{axis})"
+        lines.append(f"batch += {counter} % {size} * stride, {counter} /= {size}, stride *= {size};")
+    body = "".join(f"  {line}\n" for line in (*lines, "return batch;"))
+    sharers = product(size for size, kept in zip(problem.batch, is_kept, strict=True) if not kept)
+    code = f"CK_DEVICE i64 sharer(u32 kept, u32 i) const {{\n{body}}}\n"
+    return Members(arguments={"sharers": sharers}, code=code)

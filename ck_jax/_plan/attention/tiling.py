@@ -1,0 +1,92 @@
+"""The tilings of the portable attention kernels, ranked by what fits the registers."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.gemm.units import Unit
+from ck_jax._plan.sizes import ceil_div
+
+WAVES = 4
+
+_REGISTERS = 250  # of a lane. CDNA has twice as many, but then only one wave on each SIMD
+_ADDRESS_REGISTERS = 36
+_FUNCTION_REGISTERS = 8  # for each array that a function reads
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What one kernel keeps for each of its own lines."""
+
+    own: tuple[int, ...]  # the widths of its left operands
+    sums: tuple[int, ...]  # and of its accumulators
+    tiles: int  # of scores, at once
+    owns_keys: bool = False
+
+
+@dataclass(frozen=True)
+class Tiling:
+    bands: int  # of a unit's rows, for each wave
+    lines: int  # of a tile in shared memory
+    stages: int
+    holds_own: bool  # or else a wave reads its own lines again for each tile
+
+    def own_lines(self, unit: Unit) -> int:
+        return WAVES * self.bands * unit.rows
+
+
+def tilings(
+    problem: AttentionProblem, work: Pass, unit: Unit, arch: Architecture
+) -> Iterator[tuple[Tiling, bool]]:
+    """Those that fit shared memory, best first, each with whether it should fit the registers.
+
+    Of those that should not, only the leanest comes.
+    """
+    length = problem.n if work.owns_keys else problem.m
+    most_rows = 16 if unit.kind == "multiply_add" else 32
+    bands = [n for n in (4, 2) if n * unit.rows <= most_rows and length > WAVES * n // 2 * unit.rows]
+    lines = [n for n in (64, 32, 16) if n >= unit.depth and n <= 8 * unit.columns]
+    if unit.kind == "multiply_add" or unit.k_per_lane == 1:  # whose loops unroll to long code
+        lines = lines[1:]
+    leanest = None
+    for holds_own, band, count in itertools.product((True, False), (*bands, 1), lines):
+        stage = stage_bytes(problem, work, count)
+        if stage > arch.shared_bytes:
+            continue
+        # Leave room for a second block, whose products hide this one's softmax.
+        room = arch.shared_bytes // (1 if arch.vendor == "nvidia" else 2)
+        leanest = Tiling(band, count, 2 if 2 * stage <= room else 1, holds_own)
+        is_too_short = count < 32 and band > 1 and unit.kind != "multiply_add"
+        if not is_too_short and _registers(problem, work, unit, arch, leanest) <= _REGISTERS:
+            yield leanest, True
+    if leanest:
+        yield leanest, False
+
+
+def stage_bytes(problem: AttentionProblem, work: Pass, lines: int) -> int:
+    """As `kernels/attention/tiled/stream.h` lays a stage out."""
+    size = bits(problem.q.dtype) // 8
+    widths = (_padded(width) * size for width in (problem.head_dim, problem.value_dim))
+    statistics = 3 * bits(problem.accumulate) // 8 if work.owns_keys else 0
+    return lines * (sum(n if n == 64 else 128 * ceil_div(n, 128) for n in widths) + statistics)
+
+
+def _padded(width: int) -> int:
+    return 32 * ceil_div(width, 32)
+
+
+def _registers(
+    problem: AttentionProblem, work: Pass, unit: Unit, arch: Architecture, tiling: Tiling
+) -> float:
+    rows, narrow, wide = tiling.bands * unit.rows, bits(unit.a) / 32, bits(problem.accumulate) / 32
+    copies = arch.wave_size * unit.k_per_lane / (unit.rows * unit.depth)  # of a left operand
+    own = sum(map(_padded, work.own)) * narrow * max(copies, 1) * tiling.holds_own
+    sums = (sum(map(_padded, work.sums)) + work.tiles * tiling.lines) * wide
+    is_async = arch.vendor == "nvidia" and tiling.stages > 1 and problem.k.is_aligned
+    in_flight = 0 if is_async else stage_bytes(problem, work, tiling.lines) / 4 / WAVES
+    arrays = sum(map(len, problem.captured.values()))
+    others = _ADDRESS_REGISTERS + _FUNCTION_REGISTERS * min(arrays, 6)
+    return (rows * (own + sums) + in_flight) / arch.wave_size + others
