@@ -69,10 +69,20 @@ CK_DEVICE void sync_cluster() {
 constexpr int warpgroup_warps = 4;
 constexpr int warpgroup_threads = warpgroup_warps * wave_size;
 
-// `name` is from 1 to 15, and differs between warpgroups; `sync_block` uses 0.
-CK_DEVICE void sync_warpgroup(int name) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(warpgroup_threads) : "memory");
+// A barrier for `Threads`, of which some wait and the others only arrive. `name` is from 1 to 15;
+// `sync_block` uses 0.
+template <int Threads>
+CK_DEVICE void await_named(int name) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(Threads) : "memory");
 }
+
+template <int Threads>
+CK_DEVICE void arrive_at_named(int name) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(Threads) : "memory");
+}
+
+// `name` differs between warpgroups.
+CK_DEVICE void sync_warpgroup(int name) { await_named<warpgroup_threads>(name); }
 
 // The warp's index in the block. The shuffle tells the compiler that all lanes agree, so that what
 // derives from it stays in uniform registers.

@@ -1,4 +1,4 @@
-// Hopper's tensor memory accelerator (TMA): boxes of a 3-D tensor, to and from shared memory.
+// Hopper's tensor memory accelerator (TMA): boxes of a tensor, to and from shared memory.
 // One thread issues a copy. Parts of a box outside the tensor read as zeros and are not written.
 
 #pragma once
@@ -44,6 +44,16 @@ CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, BoxOrigin at, Ba
   }
 }
 
+// The same for a tensor of four axes, the fastest first.
+CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, const int (&at)[4],
+                        Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(arrived.address)
+      : "memory");
+}
+
 // Each thread that wrote shared memory calls this before TMA may read it.
 CK_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
@@ -52,6 +62,15 @@ CK_DEVICE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress from)
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from)
       : "memory");
+}
+
+// Adds `count` floats, a multiple of 4, to as many in global memory, each atomically. It counts as a
+// store.
+CK_DEVICE void add_floats(f32* to, SharedAddress from, int count) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
+                   __cvta_generic_to_global(to)),
+               "r"(from), "r"(4 * count)
+               : "memory");
 }
 
 // Closes a group of this thread's stores.

@@ -2,28 +2,11 @@
 
 #pragma once
 
+#include "arch/hopper/ring.h"
 #include "kernels/gemm/hopper/loader.h"
 #include "kernels/gemm/index_map.h"
 
 namespace ck::hopper {
-
-// A place in a ring of `Stages`, with the parity of the laps made.
-template <int Stages>
-struct RingPosition {
-  int stage = 0, lap = 0;
-
-  CK_DEVICE void advance() {
-    if (++stage == Stages) {
-      stage = 0;
-      lap ^= 1;
-    }
-  }
-
-  CK_DEVICE void skip(u32 count) {
-    lap ^= (stage + count) / Stages % 2;
-    stage = (stage + count) % Stages;
-  }
-};
 
 template <class Problem>
 struct MainLoop {

@@ -1,0 +1,58 @@
+// A ring of stages in shared memory, which a producer fills while consumers read earlier ones.
+
+#pragma once
+
+#include "arch/hopper/barrier.h"
+
+namespace ck::hopper {
+
+// A place in a ring of `Stages`, with the parity of the laps made.
+template <int Stages>
+struct RingPosition {
+  int stage = 0, lap = 0;
+
+  CK_DEVICE void advance() {
+    if (++stage == Stages) {
+      stage = 0;
+      lap ^= 1;
+    }
+  }
+
+  CK_DEVICE void skip(u32 count) {
+    lap ^= (stage + count) / Stages % 2;
+    stage = (stage + count) % Stages;
+  }
+};
+
+// One thread's view of a ring whose stages TMA fills, and whole warps read in order.
+template <int Stages, int StageBytes>
+struct Ring {
+  static constexpr int bytes = Stages * StageBytes;
+  static constexpr int barriers = 2 * Stages;
+
+  SharedAddress start;
+  Barrier first_barrier;
+  RingPosition<Stages> position;
+
+  CK_DEVICE void initialize(int reading_warps) const {
+    for (int stage = 0; stage < Stages; ++stage) {
+      first_barrier[stage].initialize(1);
+      first_barrier[Stages + stage].initialize(reading_warps);
+    }
+  }
+
+  CK_DEVICE SharedAddress stage() const { return start + position.stage * StageBytes; }
+  CK_DEVICE Barrier filled() const { return first_barrier[position.stage]; }
+  CK_DEVICE Barrier emptied() const { return first_barrier[Stages + position.stage]; }
+
+  CK_DEVICE void await_emptied() const { emptied().wait(position.lap ^ 1); }
+  CK_DEVICE void await_filled() const { filled().wait(position.lap); }
+
+  // A reading warp is done with this stage, and moves on.
+  CK_DEVICE void release() {
+    if (lane_index() == 0) emptied().arrive();
+    position.advance();
+  }
+};
+
+}  // namespace ck::hopper
