@@ -84,9 +84,16 @@ CK_DEVICE void arrive_at_named(int name) {
 // `name` differs between warpgroups.
 CK_DEVICE void sync_warpgroup(int name) { await_named<warpgroup_threads>(name); }
 
-// The warp's index in the block. The shuffle tells the compiler that all lanes agree, so that what
-// derives from it stays in uniform registers.
-CK_DEVICE int uniform_warp_index() { return shuffle(int(thread_index()) / wave_size, 0); }
+// Tells the compiler that all lanes agree on `x`, so that what derives from it stays in uniform
+// registers.
+template <class T>
+CK_DEVICE T uniform(const T& x) {
+  return shuffle(x, 0);
+}
+
+CK_DEVICE int uniform_warp_index() { return uniform(int(thread_index()) / wave_size); }
+
+CK_DEVICE bool any_lane(bool condition) { return __any_sync(native::all_lanes, condition); }
 
 // True in one lane of a converged warp, always the same one.
 CK_DEVICE bool elect_lane() {

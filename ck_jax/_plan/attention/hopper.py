@@ -1,0 +1,274 @@
+"""Plans Hopper's attention kernels, `kernels/attention/hopper`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from ck_jax._fusion.dtypes import HALVES
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.hopper_tiling import (
+    CONSUMER_ROWS,
+    Tiling,
+    Width,
+    backward_tilings,
+    forward_tiling,
+    statistics_count,
+)
+from ck_jax._plan.attention.members import attention_members
+from ck_jax._plan.attention.merge import merge_launch, part_buffers
+from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.attention.tiles import tile_lists
+from ck_jax._plan.gemm.members import Members
+from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
+from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+
+_FOLDER = "kernels/attention/hopper"
+_WARPGROUP_THREADS = 128
+_SECTION_BYTES = 16 * 2**20  # of streamed tiles, which both halves of a 50 MB L2 then hold
+_SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they do not spill
+_TILING_CONSTANTS = """
+    consumers ping_pong streams_queries step_rows tile_rows tile_tokens packed_heads splits
+    resident_stages qk_stages vo_stages workspace_bytes shared_bytes
+"""
+
+
+def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
+    """Yields ever smaller tiles, until the user's functions fit; none if TMA cannot serve."""
+    if arch.family != "hopper" or not _is_covered(problem):
+        return
+    if problem.spec.kind == "forward":
+        forwards = (forward_tiling(problem, arch, spare) for spare in _SPARE_REGISTERS)
+        choices = [(tiling,) for tiling in forwards if tiling]
+    else:
+        backwards = (backward_tilings(problem, arch, spare) for spare in _SPARE_REGISTERS)
+        choices = [tilings for tilings in backwards if tilings]
+    distinct = list(dict.fromkeys(choices))
+    for tilings in distinct:
+        plan = configured_plan(problem, arch, tilings)
+        yield replace(plan, unless_it_spills=tilings != distinct[-1])
+
+
+def _is_covered(problem: AttentionProblem) -> bool:
+    read = [problem.q, problem.k, problem.v, *(problem.saved or ())]
+    return (
+        problem.spec.kind != "captured"
+        and problem.q.dtype in HALVES
+        and problem.head_dim % 8 == 0  # TMA's strides are multiples of 16 bytes
+        and problem.value_dim % 8 == 0
+        and all(x.buffer.shape[:-3] == problem.batch[:-2] for x in [*read, *problem.results])
+        and typical(problem.batch_count) * ceil_div(max(problem.m, problem.n), 16) < 2**31
+    )
+
+
+def configured_plan(
+    problem: AttentionProblem, arch: Architecture, tilings: Sequence[Tiling]
+) -> Plan:
+    """Returns the plan of a forward's one pass, or of a backward's passes."""
+    builder = _Builder(problem, arch)
+    if problem.spec.kind == "forward":
+        builder.add_forward(*tilings)
+    else:
+        builder.add_backward(tilings)
+    return Plan(tuple(builder.launches), tuple(builder.scratch))
+
+
+@dataclass
+class _Builder:
+    """Collects a plan's launches and scratch."""
+
+    problem: AttentionProblem
+    arch: Architecture
+    launches: list[Launch] = field(default_factory=list)
+    scratch: list[Buffer] = field(default_factory=list)
+
+    def add_forward(self, tiling: Tiling) -> None:
+        problem, members = self.problem, Members()
+        if self._is_dynamic(tiling):
+            members = _writable(counters=self._allocate((2,), "int32"))
+            self._add_small(members, "prepare.h", "clear_counters", blocks=1)
+        stored = tuple(result.buffer for result in problem.results)
+        if tiling.splits > 1:
+            stored = part_buffers(problem, tiling.splits, self._next_scratch)
+            self.scratch += stored
+        members |= _writable(result=stored[0], result_maximum=stored[1], result_log_sum=stored[2])
+        self._add_pass(tiling, members)
+        if tiling.splits > 1:
+            self.launches.append(merge_launch(problem, stored))
+
+    def add_backward(self, tilings: Sequence[Tiling]) -> None:
+        problem, last = self.problem, tilings[-1]
+        assert problem.saved
+        adds = last.kind == "gradients"
+        padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
+        shape = (*problem.q.buffer.shape[:-3], self._heads)
+        statistics = self._allocate((*shape, statistics_count(problem), padded), "float32")
+        dq, dk, dv = (result.buffer for result in problem.results)
+        members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
+        members |= _writable(dq=dq, dk=dk, dv=dv) | Members(
+            constants={"padded_queries": padded, "adds_query_gradient": adds}
+        )
+        if adds:
+            totals = self._allocate((*shape, padded, last.qk.columns), "float32")
+            members |= _writable(dq_totals=totals)
+
+        saved = {name: Pointer(x.buffer) for name, x in problem.saved._asdict().items()}
+        small = members | Members(
+            arguments={**saved, "scale": problem.spec.scale},
+            constants={
+                "threads": _WARPGROUP_THREADS,
+                "m": problem.m,
+                "heads": self._heads,
+                "head_dim": problem.head_dim,
+                "qk_columns": last.qk.columns,
+                "has_score": problem.spec.score is not None,
+            },
+        )
+        queries = problem.batch_count * padded
+        self._add_small(small, "prepare.h", "prepare_backward", queries // _WARPGROUP_THREADS)
+        for tiling in tilings:
+            box = (tiling.step_rows, tiling.statistics, 1, 1)
+            maps = {"statistics_map": _tensor_map(statistics, box)} if tiling.statistics else {}
+            self._add_pass(tiling, members | Members(maps))
+        if adds:
+            blocks = queries // CONSUMER_ROWS * (last.qk.columns // CONSUMER_ROWS)
+            self._add_small(small, "atomic_query_gradient.h", "round_query_gradient", blocks)
+
+    def _add_pass(self, tiling: Tiling, members: Members) -> None:
+        problem = self.problem
+        if tiling.streams_queries:
+            listed = tile_lists(
+                problem,
+                self.arch,
+                "query",
+                tiling.step_rows,
+                tiling.tile_tokens,
+                self._next_scratch,
+            )
+        else:
+            listed = tile_lists(
+                problem, self.arch, "key", tiling.tile_tokens, tiling.step_rows, self._next_scratch
+            )
+        self.launches += listed.launches
+        self.scratch += listed.scratch
+
+        sequences, tiles = self._work(tiling)
+        members |= _compiled_in(attention_members(problem) | listed.members)
+        members |= self._tensor_maps(tiling) | Members(
+            arguments={"sequences": sequences},
+            constants={
+                "heads": self._heads,
+                "resident_heads": self._resident(tiling).shape[-2],
+                "resident_length": self._resident(tiling).shape[-3],
+                "tiles": tiles,
+                "section": self._section(tiling),
+                "is_dynamic": self._is_dynamic(tiling),
+                "is_backward": tiling.kind != "forward",
+                "qk_columns": tiling.qk.columns,
+                "qk_box": tiling.qk.box,
+                "vo_columns": tiling.vo.columns,
+                "vo_box": tiling.vo.box,
+                **{name: getattr(tiling, name) for name in _TILING_CONSTANTS.split()},
+            },
+        )
+        template = "key_gradients" if tiling.streams_queries else tiling.kind
+        self.launches.append(
+            members.launch(
+                f"attention_hopper_{tiling.kind}_{tiling.tile_rows}x{tiling.step_rows}",
+                f"{_FOLDER}/{template}.h",
+                f"hopper::attention::{template}",
+                grid=(minimum(sequences * tiles, self.arch.cores),),
+                block=(tiling.consumers + 1) * _WARPGROUP_THREADS,
+                shared_bytes=tiling.shared_bytes,
+                overlaps=True,
+            )
+        )
+
+    def _add_small(self, members: Members, header: str, template: str, blocks: Size) -> None:
+        self.launches.append(
+            members.launch(
+                f"attention_{template}",
+                f"{_FOLDER}/{header}",
+                f"hopper::attention::{template}",
+                grid=(blocks,),
+                block=_WARPGROUP_THREADS,
+                overlaps=True,
+            )
+        )
+
+    def _tensor_maps(self, tiling: Tiling) -> Members:
+        problem = self.problem
+        queries = (problem.q, problem.saved.d_out) if problem.saved else (problem.q,)
+        keys = (problem.k, problem.v)
+        resident, streamed = (keys, queries) if tiling.streams_queries else (queries, keys)
+        maps = {}
+        for side, matrices, rows in (
+            ("resident", resident, (tiling.packed_heads, tiling.tile_tokens)),
+            ("streamed", streamed, (1, tiling.step_rows)),
+        ):
+            for name, matrix in zip(("qk", "vo"), matrices, strict=False):
+                width: Width = getattr(tiling, name)
+                box = (width.box, *rows, 1)
+                maps[f"{side}_{name}"] = _tensor_map(matrix.buffer, box, 2 * width.box)
+        return Members(maps)
+
+    def _work(self, tiling: Tiling) -> tuple[Size, int]:
+        """The number of sequences, as `Schedule` counts them, and the tiles of each."""
+        *outer, length, heads, _ = self._resident(tiling).shape
+        sequences = product(outer) * (heads // tiling.packed_heads * tiling.splits)
+        return sequences, ceil_div(length, tiling.tile_tokens)
+
+    def _is_dynamic(self, tiling: Tiling) -> bool:
+        sequences, tiles = self._work(tiling)
+        is_uneven = self.problem.spec.mask is not None or (
+            self.problem.spec.is_causal and tiles > 1
+        )
+        return is_uneven and typical(sequences) * tiles > self.arch.cores
+
+    def _section(self, tiling: Tiling) -> int:
+        """How many sequences take turns. Even work needs no order, and shares most with 1."""
+        problem = self.problem
+        if not (problem.spec.is_causal and self._is_dynamic(tiling)):
+            return 1
+        row_bytes = 2 * (problem.head_dim + problem.value_dim)
+        if tiling.streams_queries:
+            return max(1, _SECTION_BYTES // (problem.m * problem.group * row_bytes))
+        return max(1, _SECTION_BYTES // (problem.n * row_bytes)) * problem.group
+
+    def _resident(self, tiling: Tiling) -> Buffer:
+        return (self.problem.k if tiling.streams_queries else self.problem.q).buffer
+
+    @property
+    def _heads(self) -> int:
+        return typical(self.problem.q.buffer.shape[-2])
+
+    @property
+    def _next_scratch(self) -> int:
+        return self.problem.first_scratch + len(self.scratch)
+
+    def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
+        self.scratch.append(Buffer(self._next_scratch, shape, dtype))
+        return self.scratch[-1]
+
+
+def _writable(**buffers: Buffer) -> Members:
+    return Members({name: Pointer(buffer, writable=True) for name, buffer in buffers.items()})
+
+
+def _compiled_in(members: Members) -> Members:
+    """The same members with their known sizes as constants, so that no kernel divides at run time.
+
+    No index is divided by the first batch size, and so one kernel serves any.
+    """
+    arguments = members.arguments
+    known = {k: x for k, x in arguments.items() if isinstance(x, int) and k != "batch_size0"}
+    rest = {name: x for name, x in arguments.items() if name not in known}
+    return replace(members, arguments=rest, constants={**members.constants, **known})
+
+
+def _tensor_map(buffer: Buffer, box: tuple[int, ...], swizzle_bytes: int = 0) -> TensorMap:
+    """Describes the buffer's last three axes, and all the others as one."""
+    *outer, slow, middle, fast = buffer.shape
+    size = 4 if buffer.dtype == "float32" else 2
+    strides = (size * fast, size * fast * middle, size * fast * middle * slow)
+    return TensorMap(
+        buffer, size, (fast, middle, slow, product(outer)), strides, box, swizzle_bytes
+    )

@@ -1,0 +1,96 @@
+// The backward pass that keeps keys resident, and sums dK and dV over the queries in a fixed order.
+// It holds the scores transposed, so that they too are the A operands of its products.
+//
+// Where a warpgroup's registers cannot hold both gradients, two share 64 keys, and each sums half
+// of the columns.
+
+#pragma once
+
+#include "kernels/attention/hopper/atomic_query_gradient.h"
+#include "kernels/attention/hopper/pipeline.h"
+#include "kernels/attention/hopper/score_tile.h"
+
+namespace ck::hopper::attention {
+
+template <class Problem>
+CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer,
+                                 AtomicQueryGradient<Problem>& dq) {
+  constexpr int parts = Problem::consumers * wgmma_rows / Problem::tile_rows;
+  constexpr int key_columns = Problem::qk_columns / parts;
+  constexpr int value_columns = Problem::vo_columns / parts;
+  const int first_row = consumer / parts * wgmma_rows, part = consumer % parts;
+
+  const Problem& problem = pipeline.problem;
+  const Rows<Problem> rows(work, first_row);
+  const auto keys = pipeline.resident_qk().from(first_row, 0);
+  const auto values = pipeline.resident_vo().from(first_row, 0);
+  Walk<Problem> walk(problem, work);
+  Sums<key_columns> dk;
+  Sums<value_columns> dv;
+  dk.fill(0);
+  dv.fill(0);
+
+  CK_NO_UNROLL
+  for (int left = work.steps; left > 0; --left) {
+    const Step step = walk.next();
+    const ScoreTiles<Problem> tiles(problem, rows, work.batch, {step.head, step.head});
+    Sums<Problem::step_rows> scores, gradients;
+    const auto queries = pipeline.await_qk();
+    start_dot_products(scores, keys, queries);
+    const auto cotangents = pipeline.await_vo();
+    start_dot_products(gradients, values, cotangents);
+    const f32* statistics = pipeline.statistics() + first_column_of_lane();
+    tiles.differentiate(step, scores, gradients, [&](int i) {
+      const f32* pair = statistics + scores.column(i - i % 2);
+      Statistics<Problem> own;
+      CK_UNROLL
+      for (int k = 0; k < own.count; ++k)
+        own.values[k] = load_vec<2>(pair + k * Problem::step_rows)[i % 2];
+      return own;
+    });
+
+    Weights<typename Problem::Element, Problem::step_rows> probabilities, weights;
+    probabilities.round(scores);
+    weights.round(gradients);
+    weights.pin();
+    const auto start_dk = [&] {
+      start_weighted_sums(dk, weights, queries.from(0, part * key_columns));
+    };
+    start_weighted_sums(dv, probabilities, cotangents.from(0, part * value_columns));
+    if constexpr (Problem::adds_query_gradient) {
+      dq.add(weights, work.batch, step, start_dk);
+    } else {
+      start_dk();
+    }
+    await_products<0>();
+    dk.pin();
+    dv.pin();
+    pipeline.qk.release();
+    pipeline.vo.release();
+  }
+  pipeline.resident.release();
+
+  dk.scale_rows({f32(problem.scale), f32(problem.scale)});
+  dv.scale_rows({f32(problem.dropout_scale), f32(problem.dropout_scale)});
+  CK_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const auto store_part = [&](const auto& sums, auto* array, int width) {
+      const int first = part * 2 * sums.count;
+      store_row(sums, half, array + rows.number(work.batch, half) * width + first, width - first,
+                rows.exists[half]);
+    };
+    store_part(dk, problem.dk, Problem::head_dim);
+    store_part(dv, problem.dv, Problem::value_dim);
+  }
+}
+
+template <class Problem>
+CK_DEVICE void key_gradients(const Problem& problem) {
+  Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
+    AtomicQueryGradient<Problem> dq(pipeline, consumer);
+    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer, dq);
+    dq.drain();
+  });
+}
+
+}  // namespace ck::hopper::attention

@@ -1,0 +1,193 @@
+// What the three passes share: persistent blocks, in which one thread finds work and issues the TMA
+// loads, and two or three warpgroups consume them.
+//
+// A piece of work keeps a tile of one side *resident*, and *streams* the other side past it:
+//
+//   pass             resident   streamed
+//   forward          Q          K, V
+//   query gradient   Q, dO      K, V
+//   key gradients    K, V       Q, dO, and the queries' statistics
+//
+// So each side has a "qk" tile, of the keys' width, and a "vo" tile, of the values' width.
+
+#pragma once
+
+#include "arch/hopper/ring.h"
+#include "kernels/attention/hopper/products.h"
+#include "kernels/attention/hopper/schedule.h"
+#include "kernels/attention/hopper/statistics.h"
+
+namespace ck::hopper::attention {
+
+template <class Problem>
+struct Pipeline {
+  template <int Rows>
+  using QkTile = HeadTile<typename Problem::Element, Rows, Problem::qk_columns, Problem::qk_box>;
+  template <int Rows>
+  using VoTile = HeadTile<typename Problem::Element, Rows, Problem::vo_columns, Problem::vo_box>;
+  using ResidentQk = QkTile<Problem::tile_rows>;
+  using ResidentVo = VoTile<Problem::tile_rows>;
+  using StreamedQk = QkTile<Problem::step_rows>;
+  using StreamedVo = VoTile<Problem::step_rows>;
+
+  // A step's statistics follow its Q: one row for each kind.
+  static constexpr int statistics_bytes =
+      Problem::streams_queries ? sizeof(Statistics<Problem>) * Problem::step_rows : 0;
+  static constexpr int resident_bytes =
+      ResidentQk::bytes + Problem::is_backward * ResidentVo::bytes;
+
+  using ResidentRing = Ring<Problem::resident_stages, resident_bytes>;
+  using QkRing =
+      Ring<Problem::qk_stages, ceil_div(StreamedQk::bytes + statistics_bytes, 1024) * 1024>;
+  using VoRing = Ring<Problem::vo_stages, StreamedVo::bytes>;
+  static constexpr int ring_bytes = ResidentRing::bytes + QkRing::bytes + VoRing::bytes;
+
+  struct Memory {
+    alignas(1024) u8 tiles[ring_bytes + Problem::workspace_bytes];
+    Work work[Problem::resident_stages];
+    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers];
+  };
+  static_assert(sizeof(Memory) == Problem::shared_bytes,
+                "the planner counts shared memory wrongly");
+
+  const Problem& problem;
+  Memory& memory;
+  ResidentRing resident;
+  QkRing qk;
+  VoRing vo;
+
+  CK_DEVICE explicit Pipeline(const Problem& problem)
+      : problem(problem),
+        memory(dynamic_shared<Memory>()),
+        resident{shared_address(memory.tiles), {shared_address(memory.barriers)}},
+        qk{resident.start + resident.bytes, resident.first_barrier[resident.barriers]},
+        vo{qk.start + qk.bytes, qk.first_barrier[qk.barriers]} {}
+
+  // The consumers' side.
+  CK_DEVICE ResidentQk resident_qk() const { return {uniform(resident.stage())}; }
+  CK_DEVICE ResidentVo resident_vo() const { return {resident_qk().start + ResidentQk::bytes}; }
+  CK_DEVICE StreamedQk await_qk() const { return {await_stage(qk)}; }
+  CK_DEVICE StreamedVo await_vo() const { return {await_stage(vo)}; }
+  CK_DEVICE u8* workspace() const { return memory.tiles + ring_bytes; }
+
+  CK_DEVICE const f32* statistics() const {
+    const u8* stage = memory.tiles + resident.bytes + (qk.stage() - qk.start);
+    return reinterpret_cast<const f32*>(stage + StreamedQk::bytes);
+  }
+
+  // A consumer waits for its next resident tile. Returns false once there is no more work.
+  CK_DEVICE bool await_work(Work& work) const {
+    resident.await_filled();
+    sync_wave();  // or the compiler takes all that follows for divergent
+    work = uniform(load(&memory.work[resident.position.stage]));
+    return work.steps >= 0;
+  }
+
+  // Calls `consume(pipeline, consumer)` in each warpgroup but the producer's.
+  template <class Consume>
+  CK_DEVICE void run(Consume consume) {
+    const int warp = uniform_warp_index();
+    if (warp == 0 && elect_lane()) initialize();
+    sync_block();
+    await_previous_kernel();
+
+    // The producer needs few registers. A lone consumer has all that a thread can use anyway.
+    if (warp < warpgroup_warps) {
+      if constexpr (Problem::consumers > 1) shrink_registers<Problem::consumers == 2 ? 24 : 32>();
+      if (warp == 0 && elect_lane()) produce();
+    } else {
+      if constexpr (Problem::consumers > 1) grow_registers<Problem::consumers == 2 ? 240 : 160>();
+      consume(*this, warp / warpgroup_warps - 1);
+    }
+  }
+
+ private:
+  template <class AnyRing>
+  static CK_DEVICE SharedAddress await_stage(const AnyRing& ring) {
+    const SharedAddress stage = uniform(ring.stage());
+    ring.await_filled();
+    return stage;
+  }
+
+  CK_DEVICE void initialize() const {
+    prefetch_map(problem.resident_qk);
+    prefetch_map(problem.streamed_qk);
+    prefetch_map(problem.streamed_vo);
+    constexpr int readers = Problem::consumers * warpgroup_warps;
+    resident.initialize(readers);
+    qk.initialize(readers);
+    vo.initialize(readers);
+    publish_barriers();
+  }
+
+  CK_DEVICE void produce() {
+    const Schedule<Problem> schedule{problem};
+    for (u32 number = block_index(); number < u32(problem.sequences) * Problem::tiles;
+         number = schedule.after(number)) {
+      const Work work = schedule[number];
+      load_resident(work);
+      Walk<Problem> walk(problem, work);
+      CK_NO_UNROLL
+      for (int n = 0; n < work.steps; ++n) load_step(work.batch, walk.next());
+    }
+    resident.await_emptied();
+    store(&memory.work[resident.position.stage].steps, -1);
+    resident.filled().arrive();
+  }
+
+  CK_DEVICE void load_resident(const Work& work) {
+    // Packed heads may leave the tile's last rows unfilled. Their results are never stored.
+    constexpr int filled_rows = Problem::tile_tokens * Problem::packed_heads;
+    const TileOrigin at{work.batch, work.tile * Problem::tile_tokens, work.head};
+    resident.await_emptied();
+    store(&memory.work[resident.position.stage], work);
+    resident.filled().arrive_expecting(resident_bytes / Problem::tile_rows * filled_rows);
+    ResidentQk{resident.stage()}.load(problem.resident_qk, at, resident.filled());
+    if constexpr (Problem::is_backward) {
+      ResidentVo{resident.stage() + ResidentQk::bytes}.load(problem.resident_vo, at,
+                                                            resident.filled());
+    }
+    resident.position.advance();
+  }
+
+  CK_DEVICE void load_step(int batch, const Step& step) {
+    const TileOrigin at{batch, step.token, step.head};
+    qk.await_emptied();
+    qk.filled().arrive_expecting(StreamedQk::bytes + statistics_bytes);
+    StreamedQk{qk.stage()}.load(problem.streamed_qk, at, qk.filled());
+    if constexpr (Problem::streams_queries) {
+      load_box(qk.stage() + StreamedQk::bytes, problem.statistics_map,
+               {step.token, 0, step.head, batch}, qk.filled());
+    }
+    qk.position.advance();
+
+    vo.await_emptied();
+    vo.filled().arrive_expecting(StreamedVo::bytes);
+    StreamedVo{vo.stage()}.load(problem.streamed_vo, at, vo.filled());
+    vo.position.advance();
+  }
+};
+
+// Ping-pong: the consumers start their products in turn, so that each one's exponentials run while
+// the tensor cores serve the others.
+template <class Problem>
+class Turns {
+ public:
+  CK_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == Problem::consumers - 1) pass();
+  }
+
+  CK_DEVICE void await() const {
+    if constexpr (Problem::ping_pong) await_named<2 * warpgroup_threads>(1 + consumer_);
+  }
+
+  CK_DEVICE void pass() const {
+    const int next = consumer_ == Problem::consumers - 1 ? 0 : consumer_ + 1;
+    if constexpr (Problem::ping_pong) arrive_at_named<2 * warpgroup_threads>(1 + next);
+  }
+
+ private:
+  int consumer_;
+};
+
+}  // namespace ck::hopper::attention

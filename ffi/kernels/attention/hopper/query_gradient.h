@@ -1,0 +1,67 @@
+// The backward pass that keeps queries resident, and sums dQ over the keys in a fixed order.
+
+#pragma once
+
+#include "kernels/attention/hopper/pipeline.h"
+#include "kernels/attention/hopper/score_tile.h"
+
+namespace ck::hopper::attention {
+
+template <class Problem>
+CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work, int consumer) {
+  const Problem& problem = pipeline.problem;
+  const Rows<Problem> rows(work, consumer * wgmma_rows);
+  const ScoreTiles<Problem> tiles(problem, rows, work.batch, rows.head);
+  const auto queries = pipeline.resident_qk().from(consumer * wgmma_rows, 0);
+  const auto cotangents = pipeline.resident_vo().from(consumer * wgmma_rows, 0);
+  Walk<Problem> walk(problem, work);
+  Sums<Problem::qk_columns> result;
+  result.fill(0);
+
+  Statistics<Problem> statistics[2];
+  CK_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const u32 head = flat_head<Problem>(work.batch, rows.head[half]);
+    const int query = min(rows.token[half], Problem::m - 1);
+    CK_UNROLL
+    for (int i = 0; i < Statistics<Problem>::count; ++i) {
+      statistics[half].values[i] =
+          load(problem.statistics + Statistics<Problem>::place(head, i, query));
+    }
+  }
+
+  CK_NO_UNROLL
+  for (int left = work.steps; left > 0; --left) {
+    const Step step = walk.next();
+    Sums<Problem::step_rows> scores, gradients;
+    const auto keys = pipeline.await_qk();
+    start_dot_products(scores, queries, keys);
+    start_dot_products(gradients, cotangents, pipeline.await_vo());
+    tiles.differentiate(step, scores, gradients, [&](int i) { return statistics[scores.half(i)]; });
+    pipeline.vo.release();
+
+    Weights<typename Problem::Element, Problem::step_rows> weights;
+    weights.round(gradients);
+    start_weighted_sums(result, weights, keys);
+    await_products<0>();
+    result.pin();
+    pipeline.qk.release();
+  }
+  pipeline.resident.release();
+
+  result.scale_rows({f32(problem.scale), f32(problem.scale)});
+  CK_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    store_row(result, half, problem.dq + rows.number(work.batch, half) * Problem::head_dim,
+              Problem::head_dim, rows.exists[half]);
+  }
+}
+
+template <class Problem>
+CK_DEVICE void query_gradient(const Problem& problem) {
+  Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
+    for (Work work; pipeline.await_work(work);) sum_query_gradient(pipeline, work, consumer);
+  });
+}
+
+}  // namespace ck::hopper::attention

@@ -1,0 +1,164 @@
+// Applies `Scores` to a warpgroup's sums: the score function, its derivative, masks and dropout.
+// The sums' rows are the resident tokens: queries, or keys in the pass that streams queries.
+
+#pragma once
+
+#include "arch/hopper/hints.h"
+#include "kernels/attention/hopper/products.h"
+#include "kernels/attention/hopper/schedule.h"
+#include "kernels/attention/hopper/statistics.h"
+#include "kernels/attention/scores.h"
+
+namespace ck::hopper::attention {
+
+// A lane's two rows of a resident tile, in which packed heads vary faster than tokens.
+template <class Problem>
+struct Rows {
+  int head[2], token[2];
+  bool exists[2];
+
+  CK_DEVICE Rows(const Work& work, int first) {
+    CK_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const u32 row = first + row_of_lane(half), offset = row / Problem::packed_heads;
+      head[half] = work.head + row % Problem::packed_heads;
+      token[half] = work.tile * Problem::tile_tokens + offset;
+      exists[half] = offset < Problem::tile_tokens && token[half] < Problem::resident_length;
+    }
+  }
+
+  // The row's number in an array of (batch, token, head).
+  CK_DEVICE i64 number(int batch, int half) const {
+    return (i64(batch) * Problem::resident_length + token[half]) * Problem::resident_heads +
+           head[half];
+  }
+};
+
+template <class Problem>
+class ScoreTiles {
+  using Tile = Sums<Problem::step_rows>;
+  // `Scores` takes runs of keys, and a lane has two neighbouring ones unless they are its rows.
+  static constexpr int run = Problem::streams_queries ? 1 : 2;
+  using Run = Vec<f32, run>;
+
+ public:
+  // What the softmax must still multiply by. Without a score function, it scales for free.
+  static CK_DEVICE f32 remaining_scale(const Problem& problem) {
+    return Problem::has_score ? 1 : f32(problem.scale);
+  }
+
+  // `heads` are those of Q, for the lane's two rows.
+  CK_DEVICE ScoreTiles(const Problem& problem, const Rows<Problem>& rows, int batch,
+                       const int (&heads)[2])
+      : problem_(problem),
+        rows_(rows),
+        of_half_{{problem, flat_head<Problem>(batch, heads[0])},
+                 {problem, flat_head<Problem>(batch, heads[1])}} {}
+
+  // Turns dot products into what the softmax takes.
+  CK_DEVICE void score(const Step& step, Tile& tile) const {
+    if constexpr (Problem::has_score) {
+      for_runs(step, [&](int i, const auto& scores, int query, int key) {
+        put(tile, i, scores.score(query, key, take(tile, i)));
+      });
+    }
+    hide(step, -infinity<f32>(), tile);
+  }
+
+  CK_DEVICE void drop(const Step& step, Tile& tile) const {
+    for_runs(step, [&](int i, const auto& scores, int query, int key) {
+      put(tile, i, scores.drop(query, key, take(tile, i)));
+    });
+  }
+
+  // Takes two groups of dot products that are under way: of Q with K in `tile`, and then of dO with
+  // V in `gradients`. Leaves the kept probabilities in the first, and the scaled products'
+  // cotangents in the second. `statistics(i)` are those of the query of sum `i`.
+  template <class StatisticsOf>
+  CK_DEVICE void differentiate(const Step& step, Tile& tile, Tile& gradients,
+                               StatisticsOf statistics) const {
+    if constexpr (Problem::has_score || Problem::has_dropout) {
+      // Slopes and dropout's bits would need registers of their own to wait for the second group.
+      await_products<0>();
+      tile.pin();
+      gradients.pin();
+      for_runs(step, [&](int i, const auto& scores, int query, int key) {
+        const Run products = take(tile, i);
+        Run probabilities = Problem::has_score ? scores.score(query, key, products) : products;
+        Run cotangents = scores.drop(query, key, take(gradients, i));
+        CK_UNROLL
+        for (int j = 0; j < run; ++j) {
+          const Statistics<Problem> own = statistics(i + j);
+          if constexpr (Problem::has_dropout) cotangents[j] *= f32(problem_.dropout_scale);
+          probabilities[j] = own.probability(probabilities[j], remaining_scale(problem_));
+          cotangents[j] = probabilities[j] * (cotangents[j] - own.delta());
+        }
+        put(tile, i, scores.drop(query, key, probabilities));
+        put(gradients, i, scores.pull(query, key, products, cotangents));
+      });
+      hide(step, 0, tile, gradients);
+    } else {
+      await_products<1>();
+      tile.pin();
+      hide(step, -infinity<f32>(), tile);
+      CK_UNROLL
+      for (int i = 0; i < Tile::count; ++i) {
+        tile[i] = statistics(i).probability(tile[i], remaining_scale(problem_));
+      }
+      tile.pin();
+      fence_schedule();  // or the assembler waits for the second group before the exponentials
+      await_products<0>();
+      gradients.pin();
+      CK_UNROLL
+      for (int i = 0; i < Tile::count; ++i) {
+        gradients[i] = tile[i] * (gradients[i] - statistics(i).delta());
+      }
+    }
+  }
+
+ private:
+  template <class... Tiles>
+  CK_DEVICE void hide(const Step& step, f32 fill, Tiles&... tiles) const {
+    if (!step.is_partial) return;
+    keep_branch();
+    for_runs(step, [&](int i, const auto& scores, int query, int key) {
+      (put(tiles, i, scores.hide(query, key, take(tiles, i), fill)), ...);
+    });
+  }
+
+  // Calls `visit(i, scores, query, key)` for the run from each sum `i` on.
+  template <class Visit>
+  CK_DEVICE void for_runs(const Step& step, Visit visit) const {
+    constexpr int length = Problem::streams_queries ? Problem::m : Problem::n;
+    const int first = step.token + first_column_of_lane();
+    // Spares the reads of captured arrays their checks of the edge.
+    __builtin_assume(first >= 0);
+    if constexpr (length % Problem::step_rows == 0) {
+      __builtin_assume(first <= length - Problem::step_rows + 6);
+    }
+    static_for<Tile::count / run>([&](auto number) {
+      constexpr int i = number * run, half = Tile::half(i);
+      const int row = rows_.token[half], column = first + Tile::column(i);
+      const Scores<Problem>& scores = of_half_[Problem::packed_heads > 1 ? half : 0];
+      Problem::streams_queries ? visit(i, scores, column, row) : visit(i, scores, row, column);
+    });
+  }
+
+  static CK_DEVICE Run take(const Tile& tile, int i) {
+    Run values;
+    CK_UNROLL
+    for (int j = 0; j < run; ++j) values[j] = tile[i + j];
+    return values;
+  }
+
+  static CK_DEVICE void put(Tile& tile, int i, const Run& values) {
+    CK_UNROLL
+    for (int j = 0; j < run; ++j) tile[i + j] = values[j];
+  }
+
+  const Problem& problem_;
+  const Rows<Problem>& rows_;
+  Scores<Problem> of_half_[2];
+};
+
+}  // namespace ck::hopper::attention

@@ -1,0 +1,61 @@
+// Merges attention over parts of the keys into attention over all of them. Each part is a forward's
+// result in the accumulate type, with the parts' axis after the batch. `_plan/attention/merge.py`
+// generates the `Problem`.
+
+#pragma once
+
+#include "kernels/attention/scores.h"
+
+namespace ck {
+
+// A thread for each run of a result's row.
+template <class Problem>
+CK_DEVICE void merge_parts(const Problem& problem) {
+  using T = typename Problem::Accumulator;
+  constexpr int run = Problem::run, runs = Problem::width / run;
+  constexpr int heads = Problem::heads, queries = Problem::queries, parts = Problem::parts;
+  constexpr i64 part_rows = i64{heads} * queries;
+  await_previous_kernel();
+  const i64 thread = i64{block_index()} * Problem::threads + thread_index(), row = thread / runs;
+  if (row >= problem.rows) return;
+
+  // A result is (query, head), and the statistics are (head, query).
+  const i64 batch = row / part_rows, within = row % part_rows;
+  const i64 statistic = within % heads * queries + within / heads;
+  const i64 first = batch * parts * part_rows;
+  const int column = thread % runs * run;
+
+  // A part with no visible key has a `log_sum` of infinity.
+  T maximum = -infinity<T>();
+  for (int part = 0; part < parts; ++part) {
+    const i64 at = first + part * part_rows + statistic;
+    const T own = load(problem.part_maximum + at);
+    if (load(problem.part_log_sum + at) != infinity<T>()) maximum = max(maximum, own);
+  }
+
+  T total = 0;
+  Vec<T, run> sums = {};
+  for (int part = 0; part < parts; ++part) {
+    const i64 start = first + part * part_rows;
+    const T own = load(problem.part_maximum + start + statistic);
+    const T log_sum = load(problem.part_log_sum + start + statistic);
+    const T weight = log_sum == infinity<T>() ? 0 : math::exp((own - maximum) + log_sum);
+    const auto values =
+        load_vec<run>(problem.part_out + (start + within) * Problem::width + column);
+    total += weight;
+    CK_UNROLL
+    for (int i = 0; i < run; ++i) sums[i] += weight * values[i];
+  }
+
+  const bool is_empty = total == 0;
+  CK_UNROLL
+  for (int i = 0; i < run; ++i) sums[i] = is_empty ? 0 : sums[i] / total;
+  store_vec(problem.out + row * Problem::width + column, convert<typename Problem::Out>(sums));
+  if (column == 0) {
+    store(problem.maximum + batch * part_rows + statistic, is_empty ? 0 : maximum);
+    store(problem.log_sum + batch * part_rows + statistic,
+          is_empty ? infinity<T>() : math::log(total));
+  }
+}
+
+}  // namespace ck
