@@ -21,6 +21,15 @@ class Architecture:
     cores: int
     emulated: bool = False
 
+    @property
+    def chiplets(self) -> int:
+        """Each has its own L2, and successive blocks go to them in turn."""
+        return 8 if self.family in ("cdna3", "cdna4") else 1
+
+    def most_blocks(self, threads: int) -> int:
+        """HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31."""
+        return (2**32 // threads if self.vendor == "amd" else 2**31) - 1
+
 
 CPU = Architecture("cpu", "cpu", "cpu", 1, 0, 1)
 

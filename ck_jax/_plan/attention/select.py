@@ -6,11 +6,13 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper import hopper_plans
 from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.attention.tiled import tiled_plans
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[AttentionProblem, Architecture], Iterator[Plan]], ...] = (
     hopper_plans,
+    tiled_plans,
 )
 
 

@@ -22,7 +22,8 @@ _BLOCKS_PER_CORE = 2
 
 def tiled_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
     """The fastest tilings first. A later plan needs fewer registers."""
-    planner = _Planner(problem, arch, unit_for(problem.q.dtype, problem.spec.tf32, arch))
+    dtype = problem.q.dtype
+    planner = _Planner(problem, arch, unit_for(dtype, dtype, dtype, arch, tf32=problem.spec.tf32))
     kinds = {"forward": planner.forward, "backward": planner.backward, "captured": planner.captured}
     return kinds[problem.spec.kind]()
 
@@ -47,7 +48,9 @@ class _Planner:
             members = attention_members(_storing_parts(problem, buffers)) | Members(
                 arguments={"parts": parts, "part_rows": rows}, constants={"packed_heads": pack}
             )
-            plan = self._then(Plan((), buffers), "forward", work, tiling, members, (blocks, parts), queries)
+            plan = self._then(
+                Plan((), buffers), "forward", work, tiling, members, (blocks, parts), queries
+            )
             merge = (merge_launch(problem, buffers),) if buffers else ()
             yield replace(plan, launches=(*plan.launches, *merge), unless_it_spills=may_yield)
 
@@ -57,7 +60,9 @@ class _Planner:
         shares_mask = problem.batch_of(problem.captured.get("mask", ()))[-1] == 1
         if tiling.bands > 1 or not shares_mask or problem.m >= rows:
             return 1
-        return max(n for n in range(1, rows + 1) if problem.group % n == 0 and n * problem.m <= rows)
+        return max(
+            n for n in range(1, rows + 1) if problem.group % n == 0 and n * problem.m <= rows
+        )
 
     def backward(self) -> Iterator[Plan]:
         problem, members = self.problem, attention_members(self.problem)
@@ -165,7 +170,9 @@ def _side_by_side(rankings: Sequence[Sequence[tuple]]) -> list[tuple[list, bool]
     Each comes with whether more follow. A kernel that has run out of choices keeps its last.
     """
     count = max(map(len, rankings))
-    return [([own[min(k, len(own) - 1)][0] for own in rankings], k + 1 < count) for k in range(count)]
+    return [
+        ([own[min(k, len(own) - 1)][0] for own in rankings], k + 1 < count) for k in range(count)
+    ]
 
 
 def _storing_parts(problem: AttentionProblem, buffers: Sequence[Buffer]) -> AttentionProblem:
@@ -195,7 +202,9 @@ def _sharer_members(problem: AttentionProblem) -> Members:
     lines = ["i64 batch = 0, stride = 1;"]
     for axis, kept in reversed(list(enumerate(is_kept))):
         counter, size = "kept" if kept else "i", f"u32(batch_size{axis})"
-        lines.append(f"batch += {counter} % {size} * stride, {counter} /= {size}, stride *= {size};")
+        lines.append(
+            f"batch += {counter} % {size} * stride, {counter} /= {size}, stride *= {size};"
+        )
     body = "".join(f"  {line}\n" for line in (*lines, "return batch;"))
     sharers = product(size for size, kept in zip(problem.batch, is_kept, strict=True) if not kept)
     code = f"CK_DEVICE i64 sharer(u32 kept, u32 i) const {{\n{body}}}\n"

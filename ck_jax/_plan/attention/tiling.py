@@ -47,7 +47,9 @@ def tilings(
     """
     length = problem.n if work.owns_keys else problem.m
     most_rows = 16 if unit.kind == "multiply_add" else 32
-    bands = [n for n in (4, 2) if n * unit.rows <= most_rows and length > WAVES * n // 2 * unit.rows]
+    bands = [
+        n for n in (4, 2) if n * unit.rows <= most_rows and length > WAVES * n // 2 * unit.rows
+    ]
     lines = [n for n in (64, 32, 16) if n >= unit.depth and n <= 8 * unit.columns]
     if unit.kind == "multiply_add" or unit.k_per_lane == 1:  # whose loops unroll to long code
         lines = lines[1:]

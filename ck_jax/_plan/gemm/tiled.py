@@ -71,7 +71,7 @@ def tiled_plan(
     table = group_table(problem, arch, tiling.m, problem.first_scratch)
     members |= table.members | Members({"splits": used_splits} if spec.ragged == "k" else {})
     # A chiplet that took a range of tiles could get only idle ones, or all of a large group.
-    chiplets = 8 if arch.family in ("cdna3", "cdna4") and not spec.ragged else 1
+    chiplets = 1 if spec.ragged else arch.chiplets
     members |= Members(
         arguments={"split_depth": split_depth},
         types={"Unit": unit.cpp_type, "TileOffset": tile_offset},
@@ -94,8 +94,7 @@ def tiled_plan(
         },
     )
     tiles = problem.batch_count * row_tiles(problem, tiling.m) * ceil_div(problem.n, tiling.n)
-    # HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31.
-    if typical(tiles) >= (2**32 // threads if arch.vendor == "amd" else 2**31):
+    if typical(tiles) > arch.most_blocks(threads):
         return None
 
     def main_loop(epilogue: Members, _: object) -> Launch:

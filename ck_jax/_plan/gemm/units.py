@@ -3,6 +3,7 @@
 `arch/matrix_unit.h` defines the units themselves.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -52,24 +53,33 @@ def matrix_unit(problem: GemmProblem, arch: Architecture, *, any_shape: bool = F
         if not {a, b} <= set(_fp8_types(arch)):
             # Both types hold every fp8 value, but gfx90a's MFMA flushes float16's subnormals.
             kind = a = b = "float16" if arch.family == "rdna2" else "bfloat16"
-    if kind == "float32" and spec.tf32 and (arch.vendor == "nvidia" or arch.family == "cdna3"):
+    m, n = (1024, 1024) if any_shape else (typical(problem.m), typical(problem.n))
+    has_few_rows = arch.family == "rdna3" and m <= _RDNA3_DPP_ROWS
+    if kind == "float16" and (arch.family == "rdna2" or has_few_rows):
+        rows, columns = select_dpp_tile(kind, m, n, arch)
+        return Unit("dpp", f"Dpp<{rows}, {columns}>", a, b, rows, columns, 2, 2)
+    blocks = [block for block in (spec.a_scale_block, spec.b_scale_block) if block]
+    return unit_for(kind, a, b, arch, tf32=spec.tf32, blocks=blocks)
+
+
+def unit_for(
+    kind: str, a: str, b: str, arch: Architecture, *, tf32: bool, blocks: Sequence[int] = ()
+) -> Unit:
+    """The unit for matrices of types `a` and `b`, which are of that `kind`, but never `Dpp`.
+
+    Its depth divides the `blocks` of any scales.
+    """
+    if kind == "float32" and tf32 and (arch.vendor == "nvidia" or arch.family == "cdna3"):
         kind = "tf32"
     types = f"{CPP_TYPES[a]}, {CPP_TYPES[b]}"
-    m, n = (1024, 1024) if any_shape else (typical(problem.m), typical(problem.n))
-
     if arch.vendor == "nvidia" and kind != "float32":
         rows, depth = 8 if kind == "float64" else 16, 256 // bits(a)
         cpp_type = f"MmaSync<{types}>"
         return Unit("mma_sync", cpp_type, a, b, rows, 8, depth, depth // 4, kind == "float8")
     if arch.family in _MFMA_DEPTHS:
-        blocks = [block for block in (spec.a_scale_block, spec.b_scale_block) if block]
         depths = (_MFMA_DEPTHS[arch.family] | _MFMA_WIDE_DEPTHS)[kind]
         depth = next(depth for depth in depths if all(block % depth == 0 for block in blocks))
         return Unit("mfma", f"Mfma<{types}, {depth // 4}>", a, b, 16, 16, depth, depth // 4)
-    has_few_rows = arch.family == "rdna3" and m <= _RDNA3_DPP_ROWS
-    if kind == "float16" and (arch.family == "rdna2" or has_few_rows):
-        rows, columns = select_dpp_tile(kind, m, n, arch)
-        return Unit("dpp", f"Dpp<{rows}, {columns}>", a, b, rows, columns, 2, 2)
     if arch.family in ("rdna3", "rdna4") and bits(a) <= 16:
         return Unit("wmma", f"Wmma<{types}>", a, b, 16, 16, 16, 16 if arch.family == "rdna3" else 8)
     depth = 2 if kind == "float64" else 4

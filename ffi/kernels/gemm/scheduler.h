@@ -8,6 +8,14 @@
 
 namespace ck {
 
+// The unit of work, of `count`, for block `own`. Successive blocks go to different chiplets, each
+// with its own L2, so each chiplet gets a range of neighbouring units.
+template <u32 chiplets>
+CK_DEVICE u32 spread_over_chiplets(u32 own, u32 count) {
+  const u32 chiplet = own % chiplets;
+  return chiplet * (count / chiplets) + min(chiplet, count % chiplets) + own / chiplets;
+}
+
 // A tile's part of K: `steps` steps, the first at `begin` and each `stride` after the last. The
 // values from `end` on are no part of the sum, so a loader reads them as zeros.
 template <class Int>
@@ -132,12 +140,9 @@ class TileScheduler {
 
   static CK_DEVICE u32 clusters() { return u32(block_count()) / cluster_blocks; }
 
-  // Successive blocks go to different chiplets, each with its own L2, so each chiplet gets a range
-  // of neighbouring units.
   static CK_DEVICE u32 first_unit() {
-    constexpr u32 chiplets = Schedule::chiplets;
-    const u32 own = u32(block_index()) / cluster_blocks, chiplet = own % chiplets;
-    return chiplet * (clusters() / chiplets) + min(chiplet, clusters() % chiplets) + own / chiplets;
+    return spread_over_chiplets<Schedule::chiplets>(u32(block_index()) / cluster_blocks,
+                                                    clusters());
   }
 
   CK_DEVICE Unit unit_at(u32 index) const {

@@ -1,5 +1,5 @@
-// Attention's backward on any chip's matrix units, in passes that each own what they sum. So nothing
-// is added atomically, at the price of computing the scores in each.
+// Attention's backward on any chip's matrix units, in passes that each own what they sum. So
+// nothing is added atomically, at the price of computing the scores in each.
 
 #pragma once
 
@@ -51,7 +51,8 @@ CK_DEVICE void tiled_key_gradients(const Problem& problem) {
     pass.for_each_tile([&](int start, bool is_partial, auto& stage) {
       typename Wave::Values pulled;
       auto kept = pass.compute(start, stage, [&](const typename Pass::Point& at) {
-        Pass::put(pulled, at.r, at.c, pass.scores.pull(at.query, at.key, at.products, at.cotangents));
+        Pass::put(pulled, at.r, at.c,
+                  pass.scores.pull(at.query, at.key, at.products, at.cotangents));
       });
       if (is_partial) pass.hide(start, kept, pulled);
       if constexpr (of_v) Wave::template add_weighted<v_width>(kept, stage.second, v_sums);
@@ -66,7 +67,8 @@ CK_DEVICE void tiled_key_gradients(const Problem& problem) {
     if (!pass.exists(r)) continue;
     const int key = pass.line(r);
     if constexpr (of_k) Wave::template store_row<k_width>(k_sums, r, problem.scale, d_k, key);
-    if constexpr (of_v) Wave::template store_row<v_width>(v_sums, r, problem.dropout_scale, d_v, key);
+    if constexpr (of_v)
+      Wave::template store_row<v_width>(v_sums, r, problem.dropout_scale, d_v, key);
   }
 }
 

@@ -7,7 +7,8 @@
 
 namespace ck {
 
-// Calls `add(Index<I>{}, r, c, term)` for the terms of the tile at `start`, or 0 where it is hidden.
+// Calls `add(Index<I>{}, r, c, term)` for the terms of the tile at `start`, or 0 where it is
+// hidden.
 template <class Problem, class Pass, class Stage, class Add>
 CK_DEVICE void for_each_term(const Pass& pass, int start, bool is_partial, Stage& stage,
                              const Add& add) {
@@ -15,10 +16,11 @@ CK_DEVICE void for_each_term(const Pass& pass, int start, bool is_partial, Stage
   constexpr int count = Problem::gradients;
   typename Wave::Values terms[count];
   pass.compute(start, stage, [&](const typename Pass::Point& at) {
-    pass.scores.for_gradients(at.query, at.key, at.products, at.cotangents, [&](int i, auto... all) {
-      int which = 0;
-      ((terms[which++][at.r][at.c + i] = all), ...);
-    });
+    pass.scores.for_gradients(at.query, at.key, at.products, at.cotangents,
+                              [&](int i, auto... all) {
+                                int which = 0;
+                                ((terms[which++][at.r][at.c + i] = all), ...);
+                              });
   });
   static_for<count>([&](auto which) {
     if (is_partial) pass.hide(start, terms[which]);
@@ -67,7 +69,8 @@ CK_DEVICE void tiled_score_sums(const Problem& problem) {
   const int m = problem.m, n = problem.n;
   const u32 down = ceil_div(m, Problem::own_lines), across = ceil_div(n, Problem::tile_lines);
   const Owner owner = block_owner<Problem>(across, true);
-  const int first = owner.batch % down * Problem::own_lines, start = owner.tile * Problem::tile_lines;
+  const int first = owner.batch % down * Problem::own_lines,
+            start = owner.tile * Problem::tile_lines;
   const auto sharer = [&](int i) { return problem.sharer(owner.batch / down, i); };
 
   typename Wave::Values sums[Problem::gradients] = {};

@@ -108,7 +108,9 @@ CK_DEVICE void tiled_forward(const Problem& problem) {
     if (is_partial) {
       CK_UNROLL
       for (int r = 0; r < rows; ++r) {
-        map(r, [](auto& scores, int i, int j, auto x) { return scores.hide(i, j, x, -infinity<T>()); });
+        map(r, [](auto& scores, int i, int j, auto x) {
+          return scores.hide(i, j, x, -infinity<T>());
+        });
       }
     }
     CK_UNROLL

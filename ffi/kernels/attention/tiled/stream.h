@@ -22,7 +22,7 @@ class LineLoader {
   // `down` lines at once.
   static constexpr int chunk = 16 / sizeof(T), across = min(padded / chunk, 8);
   static constexpr int down = Problem::threads / across;
-  static constexpr int strips = ceil_div(padded, across * chunk), passes = ceil_div(lines, down);
+  static constexpr int strips = ceil_div(padded, across* chunk), passes = ceil_div(lines, down);
   static constexpr bool is_async = !is_amd && Problem::stages > 1 && Matrix::alignment == chunk;
 
  public:
@@ -35,8 +35,8 @@ class LineLoader {
     for_each_chunk([&](int pass, int strip, Place step) {
       // Every address lies inside the matrix, so no load needs a branch.
       const int line = own().line + step.line, column = own().k + step.k;
-      const u32 index = min(line, present_ - 1) * u32(matrix.row_stride) +
-                        (has_column(step) ? column : 0);
+      const u32 index =
+          min(line, present_ - 1) * u32(matrix.row_stride) + (has_column(step) ? column : 0);
       if constexpr (is_async) {
         copy_async(tile.at(own(), step), matrix.address(index), exists(step));
       } else {

@@ -1,4 +1,5 @@
-// One wave's rows of a tile of scores, and the two kinds of product around them, on any matrix unit.
+// One wave's rows of a tile of scores, and the two kinds of product around them, on any matrix
+// unit.
 //
 // A block *owns* some lines, queries or keys, and each wave takes a range of those as its rows. The
 // columns are the lines of a tile in shared memory. The scores never leave the registers: a unit
@@ -60,7 +61,8 @@ class WaveRows {
     // A lane takes this many neighbouring values of a line at once. With 32 bytes, the lanes of an
     // NVIDIA chip that read together meet no bank conflict.
     static constexpr int padded = padded_width(width);
-    static constexpr int bytes = Unit::has_matrix_loads && padded * sizeof(Element) % 128 == 0 ? 32 : 16;
+    static constexpr int bytes =
+        Unit::has_matrix_loads && padded * sizeof(Element) % 128 == 0 ? 32 : 16;
     static constexpr int length = max(k_per_lane, bytes / int(sizeof(Element)));
     static constexpr int depth = Unit::k_groups * length, steps = padded / depth;
     using Piece = Vec<Element, length>;
@@ -134,7 +136,8 @@ class WaveRows {
         const auto b = read_columns<span>(tile, step, j * Unit::columns);
         CK_UNROLL
         for (int i = 0; i < span * bands; ++i) {
-          Unit::multiply(fragment(a, i % bands, step), b[i / bands], sums[i % bands][j + i / bands]);
+          Unit::multiply(fragment(a, i % bands, step), b[i / bands],
+                         sums[i % bands][j + i / bands]);
         }
       }
     }
@@ -231,7 +234,8 @@ class WaveRows {
   // Right operands for `span` unit tiles, from `first` on along the tile's lines. Without a
   // transposing load, a lane reads a short run of each of its lines, and deals it out to them.
   template <int span, class Tile>
-  static CK_DEVICE Vec<typename Unit::FragmentB, span> read_columns(Tile& tile, int step, int first) {
+  static CK_DEVICE Vec<typename Unit::FragmentB, span> read_columns(Tile& tile, int step,
+                                                                    int first) {
     using Fragments = Vec<typename Unit::FragmentB, span>;
     if constexpr (transposes_in_loads) {
       const Place place = {lane() % 16, lane() / 16 * 8};
@@ -242,7 +246,8 @@ class WaveRows {
       CK_UNROLL
       for (int e = 0; e < k_per_lane; ++e) {
         const int i = step * k_per_lane + e, sharer = i % supplied / per_line * apart();
-        const Place moved = {i / supplied * Unit::columns + Unit::c_column(sharer, i % per_line), first};
+        const Place moved = {i / supplied * Unit::columns + Unit::c_column(sharer, i % per_line),
+                             first};
         runs[e] = tile.template read<span>({line, span * Unit::b_column(lane())}, moved);
       }
       Fragments fragments;
