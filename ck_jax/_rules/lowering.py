@@ -83,9 +83,11 @@ def lower(
         return through(lambda *operands: run(*operation.reading_positions(operands)))
     if is_explicit:
         return through(sharding.per_shard(run, operation, avals))
-    if backend.name == "xla" or any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
+    if any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
         return through(operation.reference)
     try:
+        if backend.name == "xla":  # an op whose reference has loops, and so a derivative of its own
+            raise UnsupportedError("the backend is 'xla' here")
         arch = chips.of_call(primitive, ctx, platform, backend)
         batch = None
         if devices > 1 and not partitioned:

@@ -119,7 +119,7 @@ def attend(
 
     def traced_for(q: jax.Array, k: jax.Array, _: jax.Array) -> Any:
         (scores,) = trace(partial(plain.products, spec), q, k).function.outputs
-        return trace(lambda x: [fn(x) for fn in functions.values()], scores.aval)
+        return trace(lambda x: [_spread(fn(x), x) for fn in functions.values()], scores.aval)
 
     traced = traced_for(*inputs)
     # Under `shard_map`, the scores vary wherever anything does that goes into them.
@@ -142,6 +142,12 @@ def _run(function: Function, spec: AttentionSpec, names: Any, backend: Any, *arg
     return Call(spec, function, names, backend)(*args)
 
 
+def _spread(y: jax.Array, scores: jax.Array) -> jax.Array:
+    """`y`, with the shape and the sharding of the scores."""
+    y = jnp.broadcast_to(varying_like(y, scores), scores.shape)
+    return resharded(y, entries(jax.typeof(scores)))
+
+
 def _aligned(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
     """The arrays, with their batch and heads sharded as those of `q` are, and all else whole."""
     mesh = jax.typeof(q).sharding.mesh
@@ -150,13 +156,14 @@ def _aligned(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:
 
     def for_shards(x: jax.Array) -> jax.Array:
         """Devices that have heads of one group each get a copy of its keys and values."""
-        if groups % shards == 0:
+        if groups % shards == 0 or groups == 1:
             return x
         x, copies = resharded(x, [batch, None, None, None]), shards // math.gcd(groups, shards)
         repeated = jnp.broadcast_to(x[:, :, :, None], (*x.shape[:3], copies, x.shape[3]))
         return reshape(repeated, (*x.shape[:2], groups * copies, x.shape[3]))
 
-    return [resharded(x, [batch, None, heads, None]) for x in (q, for_shards(k), for_shards(v))]
+    arrays = q, for_shards(k), for_shards(v)
+    return [resharded(x, [batch, None, heads if x.shape[2] != 1 else None, None]) for x in arrays]
 
 
 def _floats(value: Any, name: str) -> jax.Array:
@@ -225,8 +232,7 @@ def _scores(score: Callable[[jax.Array], Any], scaled: jax.Array) -> jax.Array:
     _check_broadcasts(y, scaled, "score returned")
     if y.dtype == jnp.bool_:
         raise TypeError("score returned a bool array. Pass a function that gives one as `mask`.")
-    y = varying_like(y.astype(scaled.dtype), scaled)
-    return resharded(jnp.broadcast_to(y, scaled.shape), entries(jax.typeof(scaled)))
+    return y.astype(scaled.dtype)
 
 
 def _visible(mask: Any, scores: jax.Array) -> jax.Array:

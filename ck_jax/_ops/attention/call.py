@@ -24,6 +24,7 @@ from ck_jax._ops.attention.operation import Attention, TableGradient
 from ck_jax._ops.attention.programs import Fused, fused
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec, Saved
 from ck_jax._rules.autodiff import Arrays, Derivative, Mapped, differentiable, of_active
+from ck_jax._rules.checkpoint import DotOperand, as_product
 from ck_jax._rules.primitives import bind
 
 
@@ -48,7 +49,15 @@ class Call:
         except NoKernelError as error:
             self.backend.fall_back(f"attention: the scores are stored whole, since {error}")
             return self.whole(*args)
-        return differentiable(self._forward, self._linearize)(*args)
+        results = differentiable(self._forward, self._linearize)(*args)
+        # A checkpoint policy that would save p @ v saves all that the backward needs.
+        q, k, v = args[:3]
+        (batch, m, heads, _), (_, n, _, width) = q.shape, v.shape
+        dot = (
+            DotOperand((batch, heads, m, n), q.dtype, (3,), (0, 1)),
+            DotOperand((batch, heads, n, width), v.dtype, (2,), (0, 1)),
+        )
+        return [as_product(y, dot, [q, k], [v]) for y in results]
 
     def whole(self, q: jax.Array, k: jax.Array, v: jax.Array, *leaves: jax.Array) -> Arrays:
         """The results, from all the scores at once. JAX can differentiate this."""
@@ -116,9 +125,7 @@ class Call:
             score = self._fused(self._pull_score, "score") if "score" in self.names else None
             of_leaves = self._of_leaves(spec, first, leaves, active[3:]) if any(active[3:]) else []
         except NoKernelError as error:
-            self.backend.fall_back(
-                f"attention: the backward stores the scores whole, since {error}"
-            )
+            self.backend.note(f"attention: the backward stores the scores whole, since {error}")
             return self.whole_backward(active, args, cotangents)
         own = map(captured.conformed, self._run(spec, first, score, leaves), args)
         return [*itertools.compress(own, active), *of_leaves]

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ck_jax._fusion.program import Builder, Node, Program, Result
+from ck_jax._fusion.region import NoKernelError
 from ck_jax._fusion.trace import Function, closed_trace, dependents
 from ck_jax._ops.attention.programs import fused
 from ck_jax._plan.attention.spec import GIVEN
@@ -32,8 +33,14 @@ def gradients(
     run: Pass,
     varying: Callable[[jax.Array], jax.Array],
 ) -> Arrays:
-    """The cotangents of the `active` leaves of `score`. `varying` types an array as a result."""
+    """The cotangents of the `active` leaves of `score`. `varying` types an array as a result.
+
+    Raises `NoKernelError` if no pass gives them.
+    """
     moving, count = list(itertools.compress(leaves, active)), len(leaves)
+    moved = dependents(score, itertools.compress(score.inputs[1:], active))
+    if any(s.name == "custom_vjp_call" and moved.intersection(s.inputs) for s in score.steps):
+        raise NoKernelError("an array that score closes over passes through a custom_vjp")
 
     def with_tangent(scaled: jax.Array, _: jax.Array, *arrays: jax.Array) -> Arrays:
         fixed = of_active(lambda *xs: score.arrays(scaled, *xs)[0], arrays[:count], active)

@@ -1,8 +1,9 @@
 """Plans the portable kernels of `kernels/attention/tiled`, which cover every problem."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, TypeVar
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
@@ -16,6 +17,9 @@ from ck_jax._plan.gemm.units import Unit, unit_for
 from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
 
+A = TypeVar("A")
+B = TypeVar("B")
+
 _FEWEST_KEYS = 256  # of a part of the keys that has a block to itself
 _BLOCKS_PER_CORE = 2
 
@@ -25,7 +29,9 @@ def tiled_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]
     dtype = problem.q.dtype
     planner = _Planner(problem, arch, unit_for(dtype, dtype, dtype, arch, tf32=problem.spec.tf32))
     kinds = {"forward": planner.forward, "backward": planner.backward, "captured": planner.captured}
-    return kinds[problem.spec.kind]()
+    for plan, following in itertools.pairwise(itertools.chain(kinds[problem.spec.kind](), [None])):
+        assert plan
+        yield replace(plan, unless_it_spills=following is not None)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class _Planner:
     def forward(self) -> Iterator[Plan]:
         problem = self.problem
         work = Pass((problem.head_dim,), (problem.value_dim,), 1)
-        for tiling, may_yield in self._tilings(work):
+        for tiling in self._tilings(work):
             pack = self._packed_heads(tiling)
             queries = tiling.own_lines(self.unit) // pack
             blocks = problem.batch_count // pack * ceil_div(problem.m, queries)
@@ -52,7 +58,7 @@ class _Planner:
                 Plan((), buffers), "forward", work, tiling, members, (blocks, parts), queries
             )
             merge = (merge_launch(problem, buffers),) if buffers else ()
-            yield replace(plan, launches=(*plan.launches, *merge), unless_it_spills=may_yield)
+            yield replace(plan, launches=(*plan.launches, *merge))
 
     def _packed_heads(self, tiling: Tiling) -> int:
         """How many heads of a group share a block, which then reads their keys only once."""
@@ -68,22 +74,24 @@ class _Planner:
         problem, members = self.problem, attention_members(self.problem)
         widths = k_width, v_width = problem.head_dim, problem.value_dim
         of_q = Pass(widths, (k_width,), 2)
-        both = Pass(widths, widths, 2, owns_keys=True)
-        alone = {"k": Pass(widths, (k_width,), 2, True), "v": Pass((k_width,), (v_width,), 1, True)}
-        together = [tiling for tiling, fits in self._tilings(both) if fits and tiling.holds_own]
-        apart = _side_by_side([self._tilings(work) for work in alone.values()])
-        of_keys = [([("kv", both, tiling)], True) for tiling in together]
-        of_keys += [([*zip(alone, alone.values(), own, strict=True)], more) for own, more in apart]
+        passes = {
+            "kv": Pass(widths, widths, 2, owns_keys=True),
+            "k": Pass(widths, (k_width,), 2, owns_keys=True),
+            "v": Pass((k_width,), (v_width,), 1, owns_keys=True),
+        }
+        of_keys = [{"kv": x} for x in self._tilings(passes["kv"])[:-1] if x.holds_own]
+        apart = _combinations(self._tilings(passes["k"]), self._tilings(passes["v"]))
+        of_keys += ({"k": k, "v": v} for k, v in apart)
 
-        for (tiling, passes), may_yield in _side_by_side([self._tilings(of_q), of_keys]):
+        for tiling, chosen in _combinations(self._tilings(of_q), of_keys):
             blocks = problem.batch_count * ceil_div(problem.m, tiling.own_lines(self.unit))
             plan = self._then(Plan(()), "query_gradient", of_q, tiling, members, (blocks,))
-            for gives, work, own in passes:
+            for gives, own in chosen.items():
                 wanted = Members(constants={f"gives_d_{x}": x in gives for x in "kv"})
                 tiles = ceil_div(problem.n, own.own_lines(self.unit))
                 grid = (product(problem.batch[:-1]) * tiles,)
-                plan = self._then(plan, "key_gradients", work, own, members | wanted, grid)
-            yield replace(plan, unless_it_spills=may_yield)
+                plan = self._then(plan, "key_gradients", passes[gives], own, members | wanted, grid)
+            yield plan
 
     def captured(self) -> Iterator[Plan]:
         problem = self.problem
@@ -94,7 +102,7 @@ class _Planner:
         members |= Members(constants={"owns_keys": owns_keys})
         tiles = 2 + count * (1 if by_line else 2)
         work = Pass((problem.head_dim, problem.value_dim), (), tiles, owns_keys)
-        for tiling, may_yield in self._tilings(work):
+        for tiling in self._tilings(work):
             owners = ceil_div(problem.n if owns_keys else problem.m, tiling.own_lines(self.unit))
             if by_line:
                 grid = (problem.batch_count * owners,)
@@ -104,10 +112,10 @@ class _Planner:
                 grid = (kept * owners * ceil_div(problem.n, tiling.lines),)
                 own = members | _sharer_members(problem)
                 plan = Plan((self._launch("score_sums", work, tiling, own, grid),))
-            yield replace(plan, unless_it_spills=may_yield)
+            yield plan
 
-    def _tilings(self, work: Pass) -> list[tuple[Tiling, bool]]:
-        if found := list(tilings(self.problem, work, self.unit, self.arch)):
+    def _tilings(self, work: Pass) -> list[Tiling]:
+        if found := tilings(self.problem, work, self.unit, self.arch):
             return found
         raise UnsupportedError(
             f"heads this wide, in {self.problem.q.dtype}, do not fit the shared memory of "
@@ -164,15 +172,10 @@ class _Planner:
         )
 
 
-def _side_by_side(rankings: Sequence[Sequence[tuple]]) -> list[tuple[list, bool]]:
-    """The first choices of several kernels, then their second ones, and so on.
-
-    Each comes with whether more follow. A kernel that has run out of choices keeps its last.
-    """
-    count = max(map(len, rankings))
-    return [
-        ([own[min(k, len(own) - 1)][0] for own in rankings], k + 1 < count) for k in range(count)
-    ]
+def _combinations(first: Sequence[A], second: Sequence[B]) -> list[tuple[A, B]]:
+    """All pairs of two rankings, so that neither steps down further than it must."""
+    ranks = sorted(itertools.product(range(len(first)), range(len(second))), key=sum)
+    return [(first[i], second[j]) for i, j in ranks]
 
 
 def _storing_parts(problem: AttentionProblem, buffers: Sequence[Buffer]) -> AttentionProblem:

@@ -1,7 +1,6 @@
 """The tilings of the portable attention kernels, ranked by what fits the registers."""
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ck_jax._fusion.dtypes import bits
@@ -12,8 +11,9 @@ from ck_jax._plan.sizes import ceil_div
 
 WAVES = 4
 
+_MOST_TRIES = 3
 _REGISTERS = 250  # of a lane. CDNA has twice as many, but then only one wave on each SIMD
-_ADDRESS_REGISTERS = 36
+_ADDRESS_REGISTERS = 52  # and all else that is not counted
 _FUNCTION_REGISTERS = 8  # for each array that a function reads
 
 
@@ -38,34 +38,26 @@ class Tiling:
         return WAVES * self.bands * unit.rows
 
 
-def tilings(
-    problem: AttentionProblem, work: Pass, unit: Unit, arch: Architecture
-) -> Iterator[tuple[Tiling, bool]]:
-    """Those that fit shared memory, best first, each with whether it should fit the registers.
+def tilings(problem: AttentionProblem, work: Pass, unit: Unit, arch: Architecture) -> list[Tiling]:
+    """The best few that should fit the registers, and then the one that needs the fewest.
 
-    Of those that should not, only the leanest comes.
+    There is none if no tile fits shared memory.
     """
     length = problem.n if work.owns_keys else problem.m
-    most_rows = 16 if unit.kind == "multiply_add" else 32
-    bands = [
-        n for n in (4, 2) if n * unit.rows <= most_rows and length > WAVES * n // 2 * unit.rows
-    ]
-    lines = [n for n in (64, 32, 16) if n >= unit.depth and n <= 8 * unit.columns]
-    if unit.kind == "multiply_add" or unit.k_per_lane == 1:  # whose loops unroll to long code
-        lines = lines[1:]
-    leanest = None
-    for holds_own, band, count in itertools.product((True, False), (*bands, 1), lines):
-        stage = stage_bytes(problem, work, count)
-        if stage > arch.shared_bytes:
-            continue
-        # Leave room for a second block, whose products hide this one's softmax.
-        room = arch.shared_bytes // (1 if arch.vendor == "nvidia" else 2)
-        leanest = Tiling(band, count, 2 if 2 * stage <= room else 1, holds_own)
-        is_too_short = count < 32 and band > 1 and unit.kind != "multiply_add"
-        if not is_too_short and _registers(problem, work, unit, arch, leanest) <= _REGISTERS:
-            yield leanest, True
-    if leanest:
-        yield leanest, False
+    is_plain = unit.kind == "multiply_add"
+    most_rows = min(16 if is_plain else 32, 2 * (length - 1) // WAVES)
+    bands = [n for n in (4, 2) if n * unit.rows <= most_rows]
+    most_lines = 32 if is_plain or unit.k_per_lane == 1 else 64  # their loops unroll to long code
+    # Leave room for a second block, whose products hide this one's softmax.
+    room = arch.shared_bytes // (1 if arch.vendor == "nvidia" else 2)
+    found = []
+    for holds_own, count, lines in itertools.product((True, False), (*bands, 1), (64, 32, 16)):
+        stage = stage_bytes(problem, work, lines)
+        is_too_short = lines < unit.depth or (lines < 32 and count > 1 and not is_plain)
+        if not is_too_short and lines <= most_lines and stage <= arch.shared_bytes:
+            found.append(Tiling(count, lines, 2 if 2 * stage <= room else 1, holds_own))
+    fitting = [x for x in found[:-1] if _registers(problem, work, unit, arch, x) <= _REGISTERS]
+    return fitting[:_MOST_TRIES] + found[-1:]
 
 
 def stage_bytes(problem: AttentionProblem, work: Pass, lines: int) -> int:
@@ -87,6 +79,7 @@ def _registers(
     copies = arch.wave_size * unit.k_per_lane / (unit.rows * unit.depth)  # of a left operand
     own = sum(map(_padded, work.own)) * narrow * max(copies, 1) * tiling.holds_own
     sums = (sum(map(_padded, work.sums)) + work.tiles * tiling.lines) * wide
+    sums += (work.tiles - 1) * tiling.lines * narrow  # a backward rounds one tile beside the others
     is_async = arch.vendor == "nvidia" and tiling.stages > 1 and problem.k.is_aligned
     in_flight = 0 if is_async else stage_bytes(problem, work, tiling.lines) / 4 / WAVES
     arrays = sum(map(len, problem.captured.values()))

@@ -214,9 +214,27 @@ class WaveRows {
     return fragment;
   }
 
+  // Most AMD chips take four instructions to round to the even bfloat16, which is more than a score
+  // costs otherwise. Adding half a last place takes two, and differs only in ties.
+  static CK_DEVICE Vec<Element, columns> rounded(const Row& row) {
+    if constexpr (is_amd && family != Family::cdna4 && is_same<Element, bf16>) {
+      const auto raised = [](f32 x) {
+        return bit_cast<u32>(math::fma(bit_cast<f32>(bit_cast<u32>(x) & 0xFF800000), 0x1p-8f, x));
+      };
+      Vec<bf16, columns> halves;
+      CK_UNROLL
+      for (int c = 0; c < columns; c += 2) {
+        halves.words[c / 2] = pair_up<16>(raised(row[c]), 1, raised(row[c + 1]), 1);
+      }
+      return halves;
+    } else {
+      return Unit::round(convert<Element>(row));
+    }
+  }
+
   // The values of a row that this lane supplies, in the order of `read_columns`.
   static CK_DEVICE Vec<Element, across * supplied> as_operand(const Row& row) {
-    const Vec<Element, columns> own = Unit::round(convert<Element>(row));
+    const Vec<Element, columns> own = rounded(row);
     if constexpr (Unit::k_groups > 1) {
       return own;
     } else {
