@@ -20,7 +20,10 @@ class Softmax {
     Vec<f32, 2> factors, origin, offset;
     CK_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const f32 largest = native::at_least(row_maximum(scores, half), maximum_[half]);
+      f32 largest = native::at_least(row_maximum(scores, half), maximum_[half]);
+#if CK_LAZY == 2
+ if ((largest - maximum_[half]) * to_binary_ < 4) largest = maximum_[half];
+#endif
       origin[half] = largest == -infinity<f32>() ? 0 : largest;
       factors[half] = native::exp2((maximum_[half] - origin[half]) * to_binary_);
       offset[half] = origin[half] * to_binary_;
