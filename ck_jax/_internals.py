@@ -11,6 +11,8 @@ from jax._src.checkify import checkify_jaxpr, error_checks
 from jax._src.config import eager_constant_folding
 from jax._src.core import mem_kind_to_space
 from jax._src.core import unsafe_am_i_under_a_jit as is_under_jit
+from jax._src.cudnn.fused_attention_stablehlo import MaskType as CudnnMask
+from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention as cudnn_attention
 from jax._src.dispatch import (
     jaxpr_has_prim_requiring_devices,
     prim_requires_devices_during_lowering,
@@ -40,6 +42,7 @@ HloSharding = xla_client.HloSharding
 register_custom_call_partitioner = xla_client.register_custom_call_partitioner
 
 __all__ = [
+    "CudnnMask",
     "HloSharding",
     "SPMDAxisContext",
     "Zero",
@@ -47,6 +50,7 @@ __all__ = [
     "bdim_at_front",
     "checkify_jaxpr",
     "coordinator",
+    "cudnn_attention",
     "dce_jaxpr",
     "dce_rules",
     "defjvp",

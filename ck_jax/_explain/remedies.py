@@ -5,7 +5,7 @@ import re
 UNDER_XLA = "the backend is 'xla' here"
 PLAIN_PRODUCT = "plain JAX, which calls no op of ck_jax"
 PLAIN_CONVOLUTION = "a convolution in plain JAX"
-ATTENTION = "attention, for which ck_jax has no kernel"
+ATTENTION = "attention in plain JAX"
 TANGENT = "forward-mode derivatives have no kernels"
 BESIDE_THE_KERNEL = "the op computes this product outside its kernels"
 
@@ -15,7 +15,11 @@ _REMEDIES = {
     UNDER_XLA: "Leave out ck.backend('xla'), or unset CK_JAX_BACKEND.",
     PLAIN_PRODUCT: "Use ck.gemm, ck.einsum or ck.dot_general, and fuse the work that follows.",
     PLAIN_CONVOLUTION: "ck.image_to_column and ck.gemm compute it, but store every window.",
-    ATTENTION: "On NVIDIA GPUs, pass implementation='cudnn' to jax.nn.dot_product_attention.",
+    ATTENTION: "Use ck.attention, which never stores the scores.",
+    "passes through a custom_vjp": "Give that function a custom_jvp instead.",
+    "scores are stored whole": "Keep to elementwise steps in `score`.",
+    "a head is .* wide|heads this wide": "Use narrower heads.",
+    "tile by tile": "None is needed: it too never stores the scores.",
     TANGENT: "Use jax.grad or jax.vjp where either would do.",
     "fuse leaves what has XLA": "Move the product out of that region, if it needs neither.",
     "fuse (leaves|does not enter)": "Apply ck.fuse to the innermost function around it, too.",

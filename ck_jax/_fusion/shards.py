@@ -53,6 +53,17 @@ def resharded(x: jax.Array, along: Sequence[Any]) -> jax.Array:
     return jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec(*along)))
 
 
+def sharded_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, sharded as `other` is, which has the same rank."""
+    return resharded(x, entries(jax.typeof(other)))
+
+
+def varying_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, typed as varying over all the Manual mesh axes over which `other` does."""
+    own, theirs = (jax.typeof(y).manual_axis_type.varying for y in (x, other))
+    return lax.pcast(x, tuple(sorted(theirs - own)), to="varying") if theirs - own else x
+
+
 def gathered(x: jax.Array, axis: int) -> jax.Array:
     """`x` with all of `axis` on each device."""
     along = list(entries(jax.typeof(x)))

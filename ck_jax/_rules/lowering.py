@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
-from ck_jax._internals import SPMDAxisContext, lower_fun
+from ck_jax._internals import SPMDAxisContext, is_export, lower_fun
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._plan.launch import Buffer, Plan
@@ -107,6 +107,11 @@ def lower(
                 raise UnsupportedError("XLA partitions it better over Auto axes")
         if expand := operation.expansion():
             return through(lambda *operands: expand(run, operands))
+        may_call_library = backend.name == "auto" and devices == 1 and not is_export(ctx)
+        if may_call_library and (library := operation.library(avals, arch)):
+            if backend.inquiry is not None:  # `explain` may lower where there is no such library
+                raise UnsupportedError(f"{library.name} runs it, and is faster on {arch.name}")
+            return through(library.run)
         if batch is not None:
             offer = partial(run, partitioned=len(batch.outer) + 1)
             return through(partial(partitioning.over_batch, offer, operation, batch))

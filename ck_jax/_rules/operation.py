@@ -75,6 +75,13 @@ class Stages(NamedTuple):
     finish: "Operation | None"
 
 
+class Library(NamedTuple):
+    """A vendor's library, and the function that runs an operation in it."""
+
+    name: str
+    run: Callable[..., list[jax.Array]]
+
+
 # Runs an operation on its operands.
 Run: TypeAlias = Callable[["Operation", Sequence[jax.Array]], list[jax.Array]]
 
@@ -112,6 +119,10 @@ class Operation(ABC):
 
         Raises `UnsupportedError` if there is none. No buffer is known to be empty.
         """
+
+    def library(self, avals: Sequence[Any], arch: Architecture) -> Library | None:
+        """The library that runs it faster than its plans do, and that XLA would not call itself."""
+        return None
 
     def inner_types(self) -> Set[str]:
         """The types in which its fused function computes."""

@@ -14,13 +14,14 @@ from jax import lax
 from ck_jax import _backend
 from ck_jax._engine.fused import shared
 from ck_jax._fusion.dtypes import bits, is_float
-from ck_jax._fusion.shards import entries, mesh_axes, reshape, resharded
+from ck_jax._fusion.shards import entries, mesh_axes, reshape, resharded, sharded_like, varying_like
 from ck_jax._fusion.trace import Function, trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.attention import dropout, plain
-from ck_jax._ops.attention.call import Call, varying_like
+from ck_jax._ops.attention.call import Call
+from ck_jax._ops.attention.derivative import results_of
 from ck_jax._ops.attention.programs import hoisted
-from ck_jax._ops.gemm.operands import _allows_tf32
+from ck_jax._ops.gemm.operands import allows_tf32
 from ck_jax._ops.staging import staged
 from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._rules.autodiff import Arrays
@@ -82,7 +83,7 @@ def attention(
         scale,
         (element if wanted == element else rounding.accumulate_type(element)).name,
         is_causal=arguments.flag(is_causal, "is_causal"),
-        tf32=_allows_tf32(precision) and element == jnp.float32,
+        tf32=allows_tf32(precision) and element == jnp.float32,
         deterministic=arguments.flag(deterministic, "deterministic"),
         dropout_scale=1 / (1 - rate) if rate < 1 else 1.0,
     )
@@ -139,13 +140,12 @@ def attend(
 
 
 def _run(function: Function, spec: AttentionSpec, names: Any, backend: Any, *args: Any) -> Arrays:
-    return Call(spec, function, names, backend)(*args)
+    return results_of(Call(spec, function, names, backend), *args)
 
 
 def _spread(y: jax.Array, scores: jax.Array) -> jax.Array:
     """`y`, with the shape and the sharding of the scores."""
-    y = jnp.broadcast_to(varying_like(y, scores), scores.shape)
-    return resharded(y, entries(jax.typeof(scores)))
+    return sharded_like(jnp.broadcast_to(varying_like(y, scores), scores.shape), scores)
 
 
 def _aligned(q: jax.Array, k: jax.Array, v: jax.Array) -> list[jax.Array]:

@@ -16,6 +16,7 @@ import numpy as np
 
 from ck_jax._fusion.program import Builder, Node, Program, Result
 from ck_jax._fusion.region import NoKernelError
+from ck_jax._fusion.shards import sharded_like
 from ck_jax._fusion.trace import Function, closed_trace, dependents
 from ck_jax._ops.attention.programs import fused
 from ck_jax._plan.attention.spec import GIVEN
@@ -30,27 +31,31 @@ def gradients(
     score: Function,
     leaves: Arrays,
     active: Sequence[bool],
+    unit: jax.Array | None,
     run: Pass,
     varying: Callable[[jax.Array], jax.Array],
 ) -> Arrays:
-    """The cotangents of the `active` leaves of `score`. `varying` types an array as a result.
+    """The cotangents of the `active` leaves of `score`.
 
+    The passes' cotangents have been divided by `unit`. `varying` types an array as their results.
     Raises `NoKernelError` if no pass gives them.
     """
     moving, count = list(itertools.compress(leaves, active)), len(leaves)
+    fixed = [*leaves] if unit is None else [*leaves, unit]
     moved = dependents(score, itertools.compress(score.inputs[1:], active))
     if any(s.name == "custom_vjp_call" and moved.intersection(s.inputs) for s in score.steps):
         raise NoKernelError("an array that score closes over passes through a custom_vjp")
 
     def with_tangent(scaled: jax.Array, _: jax.Array, *arrays: jax.Array) -> Arrays:
-        fixed = of_active(lambda *xs: score.arrays(scaled, *xs)[0], arrays[:count], active)
-        return jax.jvp(fixed, [*itertools.compress(arrays, active)], [*arrays[count:]])
+        fn = of_active(lambda *xs: score.arrays(scaled, *xs)[0], arrays[:count], active)
+        y, tangent = jax.jvp(fn, [*itertools.compress(arrays, active)], [*arrays[len(fixed) :]])
+        return y, tangent if unit is None else tangent * arrays[count]
 
-    linear = fused(with_tangent, score.inputs[0].aval, GIVEN["score"], [*leaves, *moving])
-    loading = closed_trace(linear.operands, *leaves, *moving)
-    reached = dependents(loading, loading.inputs[count:])
+    linear = fused(with_tangent, score.inputs[0].aval, GIVEN["score"], [*fixed, *moving])
+    loading = closed_trace(linear.operands, *fixed, *moving)
+    reached = dependents(loading, loading.inputs[len(fixed) :])
     is_tangent = [value in reached for value in loading.outputs]
-    operands = linear.operands(*leaves, *moving)
+    operands = linear.operands(*fixed, *moving)
     tangents = {
         k: x for k, x in enumerate(operands, GIVEN["score"]) if is_tangent[k - GIVEN["score"]]
     }
@@ -58,7 +63,7 @@ def gradients(
 
     def tangent_operands(*arrays: jax.Array) -> Arrays:
         return [
-            varying(x) for x in itertools.compress(linear.operands(*leaves, *arrays), is_tangent)
+            varying(x) for x in itertools.compress(linear.operands(*fixed, *arrays), is_tangent)
         ]
 
     primals, pull = jax.vjp(tangent_operands, *moving)
@@ -112,13 +117,7 @@ def _steady_axes(program: Program, root: int, operands: Arrays) -> tuple[int, ..
 
 def _summed_like(total: jax.Array, x: jax.Array) -> jax.Array:
     axes = [axis for axis in range(x.ndim) if x.shape[axis] == 1]
-    return conformed(total.sum(axes, keepdims=True).astype(x.dtype), x)
-
-
-def conformed(cotangent: jax.Array, x: Any) -> jax.Array:
-    """The cotangent, sharded like `x`."""
-    sharding = jax.typeof(x).sharding
-    return jax.sharding.reshard(cotangent, sharding) if sharding.mesh.explicit_axes else cotangent
+    return sharded_like(total.sum(axes, keepdims=True).astype(x.dtype), x)
 
 
 class _Terms(Builder):

@@ -3,20 +3,20 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._ops.attention import plain, plain_gradients
+from ck_jax._ops.attention import cudnn, plain, plain_gradients
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import attention_problem
 from ck_jax._plan.attention.select import attention_plans
 from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._rules.operation import Labels, Operation, ResultType, Shape, Signature
+from ck_jax._rules.operation import Labels, Library, Operation, ResultType, Shape, Signature
 
 # The last four axes of the arrays. Each device needs all queries and all keys of its heads.
 _OF_TOKENS = ("batch", None, "heads", None)
@@ -32,6 +32,7 @@ class Attention(Operation):
     spec: AttentionSpec
 
     name: ClassVar[str] = "attention"
+    has_kernels: ClassVar[bool] = True  # or else XLA runs it under every backend
 
     def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
         roles = self.spec.by_role(shapes)
@@ -92,6 +93,10 @@ class Attention(Operation):
     ) -> Iterator[Plan]:
         return attention_plans(attention_problem(self.spec, operands, results), arch)
 
+    def library(self, avals: Sequence[Any], arch: Architecture) -> Library | None:
+        is_served = cudnn.serves(self.spec, avals, arch)
+        return Library("cuDNN", partial(cudnn.run, self.spec)) if is_served else None
+
     def with_wide_sums(self, trailing: int | None = None) -> "Attention":
         spec = self.spec
         if spec.kind == "backward":
@@ -111,6 +116,8 @@ class TableGradient(Attention):
 
     table: Shape  # its last two axes; those before have size 1
     axis: int  # along which it is gathered
+
+    has_kernels: ClassVar[bool] = False
 
     def _results(self, q: Shape, k: Shape, v: Shape, wide: str) -> list[tuple[Shape, str, Labels]]:
         return [((1, 1, *self.table), wide, _OF_SCORES)]

@@ -100,7 +100,7 @@ def product(
         transpose_a,
         transpose_b,
         gating="pair" if len(bs) == 2 else None,
-        tf32=_allows_tf32(precision)
+        tf32=allows_tf32(precision)
         and multiply == "float32"
         and (is_float32 or str(dtype) == multiply),
         a_scale_block=left.block,
@@ -191,11 +191,11 @@ def _checked_split(split_k: Any) -> int | None:
     return None if split_k is None else int(split_k)
 
 
-def _allows_tf32(precision: Any) -> bool:
+def allows_tf32(precision: Any) -> bool:
     if precision is None:
         precision = jax.default_matmul_precision.value or "default"
     if isinstance(precision, tuple | list) and len(precision) == 2:
-        return all([_allows_tf32(precision[0]), _allows_tf32(precision[1])])
+        return all([allows_tf32(precision[0]), allows_tf32(precision[1])])
     if isinstance(precision, lax.Precision):
         return precision != lax.Precision.HIGHEST
     name = precision.name if isinstance(precision, lax.DotAlgorithmPreset) else precision

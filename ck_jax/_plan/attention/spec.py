@@ -59,6 +59,7 @@ class AttentionSpec:
     is_causal: bool = False  # query i sees the keys up to i
     tf32: bool = False  # float32 may be rounded to 10 bits of fraction before it is multiplied
     deterministic: bool = True
+    moves_logsumexp: bool = False  # whether `delta` holds a cotangent of the log-sum-exp
 
     # From a scaled product and the score's cotangent to the score. Then comes, in "backward", the
     # scaled product's cotangent. In "captured" come gradients, all summed along the same axes:
