@@ -2,6 +2,7 @@
 
 from benchmarks.case import Suite
 from benchmarks.suites import (
+    attention,
     blocks,
     close_calls,
     costs,
@@ -27,6 +28,8 @@ SUITES: dict[str, Suite] = {
     "gemm-models": gemm.MODELS,
     "blocks": blocks.SUITE,
     "heads": heads.SUITE,
+    "attention": attention.SUITE,
+    "attention-decoding": attention.DECODING,
     "stacked": stacked.SUITE,
     "models": models.SUITE,
     "fuse": models.FUSED,

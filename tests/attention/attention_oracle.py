@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import assert_close, f64, random_array
+from support import assert_close, f64, random_array, run
 
 import ck_jax as ck
 
@@ -122,7 +122,7 @@ def expected(case, inputs, cotangents):
     signs = np.random.default_rng(0).choice([-1.0, 1.0], (8 if arrays else 0, *size.shape))
     draws = zip(*(pull(size * own)[1:] for own in signs), strict=True)
     for gradient, sums in zip(of_arrays, draws, strict=True):
-        yield gradient, 2 * np.abs(sums).max(0)
+        yield gradient, 2 * np.abs(sums).max(0) + np.abs(gradient)
 
 
 def _score_and_derivative(case, scaled, arrays):
@@ -141,7 +141,15 @@ def _score_and_derivative(case, scaled, arrays):
     return run(scaled)[0], lambda cotangent: run(cotangent)[1]
 
 
-def check(case, actual, inputs=None):
+def run_and_check(case, *, gradients=True, calls=None):
+    """Runs the case under the current backend. There must be `calls` custom calls, or else some."""
+    if gradients:
+        check(case, run(case.step, case.cotangents(), *case.inputs(), calls=calls))
+    else:
+        check(case, run(case.attend, *case.inputs(), calls=calls))
+
+
+def check(case, actual, inputs=None, cotangents=None):
     """`actual` are the first results of `Case.step`."""
     inputs = case.inputs() if inputs is None else inputs
     rounds_to_tf32 = case.dtype == "float32" and case.options.get("precision", "highest") is None
@@ -150,6 +158,6 @@ def check(case, actual, inputs=None):
     of_scores = 2**-8 if rounds_to_tf32 else 256 * float(wide)
     relative = 2 * float(jnp.finfo(case.dtype).eps) + of_scores
     names = "out", "logsumexp", "d_q", "d_k", "d_v", *map(str, case.arrays)
-    wanted = expected(case, inputs, case.cotangents())
+    wanted = expected(case, inputs, cotangents or case.cotangents())
     for name, y, (value, size) in zip(names, actual, wanted, strict=False):
         assert_close(y, value, atol=of_scores if size is None else relative * size, what=name)

@@ -50,7 +50,7 @@ def step(attend):
     return jax.value_and_grad(loss(attend), range(6))
 
 
-def assert_agree(actual, expected):
+def assert_agree(actual, expected, atol=3e-5):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
     for k, (y, z) in enumerate(zip(*map(jax.tree.leaves, (actual, expected)), strict=True)):
-        assert_close(y, z, atol=3e-5, ulps=64, what=f"result {k}")
+        assert_close(y, z, atol=atol, ulps=64, what=f"result {k}")

@@ -23,6 +23,7 @@ from benchmarks.flax_models.vit import ViT
 from benchmarks.result import BARE, OURS, PLAIN, TORCH, UNQUANTIZED, Result, Table
 from benchmarks.suites import (
     SUITES,
+    attention,
     blocks,
     cpu,
     elementwise,
@@ -76,6 +77,8 @@ TINY = (
     models.llama_decoding(_LLAMA, int4=True),
     fuse.classifier("ViT", ViT(width=16, heads=2, layers=1, classes=4), 2, side=16),
     heads.projection((2, 5, 32), 8, interleaved=True),
+    attention.standard((1, 9, 2, 8), is_causal=True)[0],
+    attention.with_function((1, 9, 2, 8), "packed documents")[0],
     heads.heads_first((2, 5, 32), 8),
     heads.norm_and_projection((2, 5, 32), 8)[1],
     heads.qk_norm((2, 5, 3, 8))[1],

@@ -292,7 +292,11 @@ REMEDIES = {
     "complex": (lambda x: ck.einsum("ik,jk->ij", x * 1j, x), "no kernel computes", "types"),
     "xla": (under_xla, "backend is 'xla'", "Leave out"),
     "plain": (lambda x: x @ x.T, "plain JAX", "ck.gemm"),
-    "attention": (lambda x: jax.nn.dot_product_attention(*[x[:, None]] * 3), "attention", "ck.attention"),
+    "attention": (
+        lambda x: jax.nn.dot_product_attention(*[x[:, None]] * 3),
+        "attention",
+        "ck.attention",
+    ),
     "tangent": (lambda x: jax.jvp(square, (x,), (x,))[1], "forward-mode", "jax.grad"),
 }
 

@@ -11,7 +11,7 @@ from jax import lax
 
 from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._fusion.interpret import interpret
-from ck_jax._fusion.shards import reshape
+from ck_jax._fusion.shards import reshape, varying_like
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec, Operands
 from ck_jax._plan.sizes import ceil_div
 
@@ -68,6 +68,11 @@ def normalized(
 
 def finite(maximum: jax.Array) -> jax.Array:
     return jnp.where(maximum == -jnp.inf, 0, maximum)
+
+
+def zeros(shape: Sequence[Any], dtype: Any, q: jax.Array) -> jax.Array:
+    """The start of a loop's sum. Under `shard_map` it must vary as the sum will."""
+    return varying_like(jnp.zeros(shape, dtype), q)
 
 
 class Span(NamedTuple):
@@ -211,8 +216,8 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
         return tile.unless_hidden(updated, carry)
 
     def band(rows: Span, results: list[jax.Array]) -> list[jax.Array]:
-        weight = jnp.zeros((*lead, heads, rows.size, 1), wide)
-        start = jnp.zeros((*lead, rows.size, heads, width), wide), weight - jnp.inf, weight
+        weight = zeros((*lead, heads, rows.size, 1), wide, roles.q)
+        start = zeros((*lead, rows.size, heads, width), wide, roles.q), weight - jnp.inf, weight
         every_row = rows._replace(first_new=0)
         sums = _loop(roles.k.shape[_TOKENS], _keys_per_tile(m), partial(step, every_row), start)
         out, *statistics = normalized(*sums)
@@ -222,7 +227,8 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
             for y, part, axis in zip(results, parts, (_TOKENS, -2, -2), strict=True)
         ]
 
-    return _loop(m, _TILE, band, list(map(jnp.zeros, shapes, (spec.out_dtype, wide, wide))))
+    types = zip(shapes, (spec.out_dtype, wide, wide), strict=True)
+    return _loop(m, _TILE, band, [zeros(*own, roles.q) for own in types])
 
 
 def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:
@@ -232,7 +238,7 @@ def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -
 
     def step(tile: Tile, totals: list[jax.Array]) -> list[jax.Array]:
         spans = tile.rows, tile.columns, tile.columns
-        zeros = [jnp.zeros_like(span.of(y, _TOKENS)) for span, y in zip(spans, totals, strict=True)]
+        empty = [jnp.zeros_like(span.of(y, _TOKENS)) for span, y in zip(spans, totals, strict=True)]
 
         def terms() -> list[jax.Array]:
             assert roles.saved
@@ -246,11 +252,11 @@ def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -
                 _over_queries(spec, d_scores, q, groups),
                 _over_queries(spec, tile.dropped(p), d_out, groups),
             )
-            return [jnp.broadcast_to(y, zero.shape) for y, zero in zip(found, zeros, strict=True)]
+            return [jnp.broadcast_to(y, zero.shape) for y, zero in zip(found, empty, strict=True)]
 
-        parts = zip(spans, totals, tile.unless_hidden(terms, zeros), strict=True)
+        parts = zip(spans, totals, tile.unless_hidden(terms, empty), strict=True)
         return [span.added(total, term, _TOKENS) for span, total, term in parts]
 
-    totals = for_each_tile(spec, operands, step, [jnp.zeros(shape, wide) for shape in shapes])
+    totals = for_each_tile(spec, operands, step, [zeros(shape, wide, roles.q) for shape in shapes])
     factors = spec.scale, spec.scale, spec.dropout_scale
     return [(y * factor).astype(spec.out_dtype) for y, factor in zip(totals, factors, strict=True)]

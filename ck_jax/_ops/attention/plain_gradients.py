@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._fusion.program import Result
-from ck_jax._ops.attention.plain import Tile, for_each_tile
+from ck_jax._ops.attention.plain import Tile, for_each_tile, zeros
 from ck_jax._plan.attention.spec import AttentionSpec
 
 
@@ -23,18 +23,20 @@ def of_arrays(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) 
 
     def step(tile: Tile, totals: list[jax.Array]) -> list[jax.Array]:
         bands = [tile.rows.of(total, -2) for total in totals]
-        zeros = [jnp.zeros_like(tile.columns.of(band, -1)) for band in bands]
+        empty = [jnp.zeros_like(tile.columns.of(band, -1)) for band in bands]
 
         def sums() -> list[jax.Array]:
             terms = (jnp.where(tile.visible, term, 0) for term in _results(tile))
             return [
                 jnp.broadcast_to(term.sum(y.summed, keepdims=True), zero.shape)
-                for term, y, zero in zip(terms, stored, zeros, strict=True)
+                for term, y, zero in zip(terms, stored, empty, strict=True)
             ]
 
-        return list(map(tile.added, totals, tile.unless_hidden(sums, zeros)))
+        return list(map(tile.added, totals, tile.unless_hidden(sums, empty)))
 
-    totals = for_each_tile(spec, operands, step, [jnp.zeros(s, program.inputs[0]) for s in shapes])
+    totals = for_each_tile(
+        spec, operands, step, [zeros(s, program.inputs[0], operands[0]) for s in shapes]
+    )
     return [total.astype(y.dtype) for total, y in zip(totals, stored, strict=True)]
 
 
@@ -42,7 +44,7 @@ def of_table(spec: AttentionSpec, shape: Any, axis: int, *operands: jax.Array) -
     """The gradient of a table of this shape, which is gathered along `axis`."""
     assert spec.score
     *lead, _, _, rows, columns = shape
-    zeros = jnp.zeros((math.prod(lead), rows * columns), spec.score.inputs[0])
+    start = zeros((math.prod(lead), rows * columns), spec.score.inputs[0], operands[0])
 
     def step(tile: Tile, total: jax.Array) -> jax.Array:
         def added() -> jax.Array:
@@ -57,7 +59,7 @@ def of_table(spec: AttentionSpec, shape: Any, axis: int, *operands: jax.Array) -
 
         return tile.unless_hidden(added, total)
 
-    return for_each_tile(spec, operands, step, zeros).reshape(shape)
+    return for_each_tile(spec, operands, step, start).reshape(shape)
 
 
 def _results(tile: Tile) -> list[jax.Array]:

@@ -62,13 +62,13 @@ CK_DEVICE void tiled_key_gradients(const Problem& problem) {
 
   const auto d_k = problem.d_k(first_head);
   const auto d_v = problem.d_v(first_head);
+  const f64 v_factor = problem.dropout_scale / (1 << weight_exponent<Problem>);
   CK_UNROLL
   for (int r = 0; r < Wave::rows; ++r) {
     if (!pass.exists(r)) continue;
     const int key = pass.line(r);
     if constexpr (of_k) Wave::template store_row<k_width>(k_sums, r, problem.scale, d_k, key);
-    if constexpr (of_v)
-      Wave::template store_row<v_width>(v_sums, r, problem.dropout_scale, d_v, key);
+    if constexpr (of_v) Wave::template store_row<v_width>(v_sums, r, v_factor, d_v, key);
   }
 }
 

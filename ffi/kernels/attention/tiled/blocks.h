@@ -25,6 +25,11 @@ CK_DEVICE Owner block_owner(u32 tiles, bool owns_keys) {
 template <class T>
 constexpr T log2_e = T(1.4426950408889634);
 
+// Probabilities are multiplied by 2 to this power before they are rounded. In float16 those of a
+// long sequence would be subnormal, which gfx90a's matrix unit reads as 0.
+template <class Problem>
+constexpr int weight_exponent = is_same<typename Problem::Element, f16> ? 14 : 0;
+
 // `score - maximum`. A compiler would otherwise fuse the score's last product into the subtraction,
 // and leave the largest score its rounding error, which may be enough to overflow.
 template <class T>

@@ -124,7 +124,7 @@ class Cotangents {
   }
 
   // Calls `use(point)` for each run of the tile at `start`. Returns the probabilities that dropout
-  // keeps. None of them is hidden yet.
+  // keeps, raised by `weight_exponent`. None of them is hidden yet.
   template <class Use>
   CK_DEVICE Values compute(int start, typename Others::Stage& stage, const Use& use) const {
     const Values products = Wave::products(own_first_, stage.first);
@@ -141,6 +141,7 @@ class Cotangents {
         p[i] = math::exp2(below(values[i], row.maximum) * log2_e<T> - row.log2_sum);
         const T d_p = Problem::has_dropout ? d_kept[i] * T(problem_.dropout_scale) : d_kept[i];
         point.cotangents[i] = p[i] * (d_p - row.delta);
+        p[i] *= 1 << weight_exponent<Problem>;
       }
       put(kept, r, c, scores.drop(query, key, p));
       use(point);

@@ -15,6 +15,7 @@ template <class Problem>
 class RunningSoftmax {
   using T = typename Problem::Accumulator;
   using Wave = WaveRows<Problem>;
+  static constexpr int lift = weight_exponent<Problem>;
 
  public:
   // With no score function, it is given the products, and their scale joins log2(e).
@@ -32,7 +33,8 @@ class RunningSoftmax {
     sum_ *= fading;
     CK_UNROLL
     for (int c = 0; c < Wave::columns; ++c) {
-      row[c] = math::exp2((Problem::has_score ? below(row[c], base) : row[c] - base) * rate);
+      const T exponent = (Problem::has_score ? below(row[c], base) : row[c] - base) * rate;
+      row[c] = math::exp2(lift ? exponent + lift : exponent);
       sum_ += row[c];
     }
     return fading;
@@ -45,7 +47,7 @@ class RunningSoftmax {
   CK_DEVICE Totals totals() const {
     const T sum = Wave::row_sum(sum_);
     if (sum == 0) return {0, infinity<T>(), 0};
-    return {maximum_ * scale_, math::log(sum), 1 / sum};
+    return {maximum_ * scale_, math::log(sum / (1 << lift)), 1 / sum};
   }
 
  private:
