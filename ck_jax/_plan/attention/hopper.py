@@ -25,6 +25,8 @@ _FOLDER = "kernels/attention/hopper"
 _WARPGROUP_THREADS = 128
 _SECTION_BYTES = 16 * 2**20  # of streamed tiles, which both halves of a 50 MB L2 then hold
 _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they do not spill
+# A tenth of the instructions, and errors far below the rounding of the probabilities to 16 bits.
+_TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
     consumers ping_pong streams_queries step_rows tile_rows tile_tokens packed_heads splits
     resident_stages qk_stages vo_stages workspace_bytes shared_bytes
@@ -151,7 +153,7 @@ class _Builder:
         self.scratch += listed.scratch
 
         sequences, tiles = self._work(tiling)
-        members |= _compiled_in(attention_members(problem) | listed.members)
+        members |= _compiled_in(attention_members(problem, _TANH) | listed.members)
         members |= self._tensor_maps(tiling) | Members(
             arguments={"sequences": sequences},
             constants={

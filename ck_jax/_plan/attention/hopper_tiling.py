@@ -17,7 +17,8 @@ Pass: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradien
 CONSUMER_ROWS = 64
 _CONTROL_BYTES = 1024  # barriers and the descriptions of work, padded to the tiles' alignment
 _MOST_STAGES = 4
-_LEAST_STEPS_OF_A_SPLIT = 4
+_MERGE_STEPS = 2  # what merging the parts of split keys costs, counted in steps
+_LEAST_KEYS_FOR_ATOMICS = 1024  # that a query sees on average
 _STEP_OVERHEAD = 24  # what a step costs beside its rows, counted in rows
 
 
@@ -57,10 +58,8 @@ class Tiling:
 
     @property
     def workspace_bytes(self) -> int:
-        """Two tiles of the scores' gradients, and a step's share of dQ in float32."""
-        if self.kind != "gradients":
-            return 0
-        return self.step_rows * (2 * 2 * self.tile_rows + 4 * self.qk.columns)
+        """Two tiles of the scores' gradients, which the consumers trade."""
+        return 2 * 2 * self.tile_rows * self.step_rows if self.kind == "gradients" else 0
 
     @property
     def shared_bytes(self) -> int:
@@ -99,13 +98,11 @@ def backward_tilings(
     qk, vo = _width(problem.head_dim), _width(problem.value_dim)
     rows = 2 * CONSUMER_ROWS
     keys = Tiling("key_gradients", qk, vo, 2, 0, rows, rows, statistics=statistics_count(problem))
-    if not problem.spec.deterministic and not spare and qk.columns in (64, 128):
-        one_pass = replace(keys, kind="gradients", step_rows=2 * 64 * 64 // qk.columns)
-        fits = (qk.columns + vo.columns) // 2 + one_pass.step_rows <= 192
-        if fits and (staged := _with_stages(one_pass, arch)):
-            return (staged,)
-
     sums = (qk.columns + vo.columns) // 2
+    if not spare and _gains_by_atomics(problem):
+        one_pass = _with_stages(replace(keys, kind="gradients", step_rows=CONSUMER_ROWS), arch)
+        return one_pass and (one_pass,)
+
     if sums > 160:
         halved = (
             Width(_padded(x.columns, 64), 32 if _padded(x.columns, 64) % 128 else 64)
@@ -117,8 +114,19 @@ def backward_tilings(
     queries = _over_queries("query_gradient", problem)
     # The scores and their gradients take a register for each token of a step.
     first = _with_best_step(queries, problem.n, 192 - spare - queries.qk.columns // 2, arch)
-    second = _with_best_step(keys, problem.m, 192 - spare - sums, arch)
+    second = _with_best_step(keys, problem.m, 208 - spare - sums, arch)
     return (first, second) if first and second else None
+
+
+def _gains_by_atomics(problem: AttentionProblem) -> bool:
+    """Whether two products fewer repay clearing and rounding float32 totals of dQ.
+
+    On an H200 the backward of 8192 causal tokens takes 4718 us to 5150 at a width of 128. At a
+    width of 64, 1024 take 202 to 199, and 198 unmasked ones 270 to 199.
+    """
+    is_wide = _width(problem.head_dim).columns == 128 and problem.value_dim <= 128
+    seen = min(problem.m, problem.n) // 2 if problem.spec.is_causal else problem.n
+    return not problem.spec.deterministic and is_wide and seen >= _LEAST_KEYS_FOR_ATOMICS
 
 
 def _over_queries(kind: Pass, problem: AttentionProblem) -> Tiling:
@@ -172,7 +180,7 @@ def _splits(problem: AttentionProblem, tiling: Tiling, arch: Architecture) -> in
         return 1
 
     def time(splits: int) -> int:
-        merging = _LEAST_STEPS_OF_A_SPLIT * (splits > 1)
+        merging = _MERGE_STEPS * (splits > 1)
         return ceil_div(works * splits, arch.cores) * (ceil_div(steps, splits) + 1) + merging
 
     return min(range(1, max(1, min(steps // 2, arch.cores)) + 1), key=time)

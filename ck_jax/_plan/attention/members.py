@@ -22,11 +22,12 @@ _RESULTS = {
 }
 
 
-def attention_members(problem: AttentionProblem) -> Members:
+def attention_members(problem: AttentionProblem, tanh: str | None = None) -> Members:
     """All that `Scores<Problem>` needs, and a method `name(batch)` for each matrix.
 
     They are `q`, `k`, `v`, those of `Saved`, and the results: `out`, `maximum` and `log_sum`, or
     `d_q`, `d_k` and `d_v`. Their types are `Q`, `LogSum`, `DOut` and so on.
+    `tanh` names a C++ function to take the place of the score function's float32 one.
     """
     spec = problem.spec
     members = shape_members(problem) | Members(
@@ -41,7 +42,7 @@ def attention_members(problem: AttentionProblem) -> Members:
     for name, matrix in zip(_RESULTS[spec.kind], problem.results, strict=False):
         members |= matrix_members(name, _alias(name), [matrix], writable=True)
     for name in GIVEN:
-        members |= function_members(problem, name)
+        members |= function_members(problem, name, tanh if name == "score" else None)
     return members
 
 
@@ -56,7 +57,7 @@ def shape_members(problem: AttentionProblem) -> Members:
     )
 
 
-def function_members(problem: AttentionProblem, name: str) -> Members:
+def function_members(problem: AttentionProblem, name: str, tanh: str | None = None) -> Members:
     """`has_name`, the struct `Name`, and the method `name(batch)` that makes one."""
     program, alias = problem.spec.programs.get(name), _alias(name)
     members = Members(constants={f"has_{name}": program is not None})
@@ -75,13 +76,15 @@ def function_members(problem: AttentionProblem, name: str) -> Members:
         else:
             fields.append(f"{_alias(method)} operand{k};")
             values.append(f"{method}(batch)")
-    body = [*fields, *_for_run(shortened(program), GIVEN[name], operands)]
+    body = [*fields, *_for_run(shortened(program), GIVEN[name], operands, tanh)]
     made = f"CK_DEVICE {alias} {name}(i64 batch) const {{ return {{{', '.join(values)}}}; }}"
     lines = [f"struct {alias} {{", *_indented(body), "};", made]
     return members | Members(code="".join(f"{line}\n" for line in lines))
 
 
-def _for_run(program: Program, given: int, operands: Mapping[int, Matrix]) -> list[str]:
+def _for_run(
+    program: Program, given: int, operands: Mapping[int, Matrix], tanh: str | None
+) -> list[str]:
     """The method that calls `use(i, results...)` for N columns of one row."""
     needed = program.ancestors(result.node for result in program.results)
     read = (program.nodes[i].param for i in needed if program.nodes[i].op == "input")
@@ -93,7 +96,9 @@ def _for_run(program: Program, given: int, operands: Mapping[int, Matrix]) -> li
     steps = ["const int column = first + i;"]
     for i in needed:
         node = program.nodes[i]
-        steps.append(f"const {value_type(node.dtype)} v{i} = {_value(node, program, operands)};")
+        is_replaced = tanh and (node.op, node.dtype) == ("tanh", "float32")
+        value = f"{tanh}(v{node.args[0]})" if is_replaced else _value(node, program, operands)
+        steps.append(f"const {value_type(node.dtype)} v{i} = {value};")
     steps.append(f"use(i, {', '.join(f'v{result.node}' for result in program.results)});")
     inputs = "".join(
         f"const Vec<{value_type(program.inputs[k])}, N>& in{k}, " for k in range(given)

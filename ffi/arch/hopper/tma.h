@@ -64,15 +64,6 @@ CK_DEVICE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress from)
       : "memory");
 }
 
-// Adds `count` floats, a multiple of 4, to as many in global memory, each atomically. It counts as a
-// store.
-CK_DEVICE void add_floats(f32* to, SharedAddress from, int count) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(
-                   __cvta_generic_to_global(to)),
-               "r"(from), "r"(4 * count)
-               : "memory");
-}
-
 // Closes a group of this thread's stores.
 CK_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 

@@ -31,7 +31,6 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consume
     tiles.score(step, scores);
     const Vec<f32, 2> factors = softmax.weigh(scores);
     tiles.drop(step, scores);
-    scores.pin();
     return factors;
   };
 
@@ -55,17 +54,16 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consume
 
       await_products<1>();
       const Vec<f32, 2> factors = weigh(step);
-#if !CK_NOFENCE
-      fence_schedule();
-#endif
-  // or the assembler waits for the values before the exponentials
       await_products<0>();
       result.pin();
       scores.pin();
       pipeline.vo.release();
       weights.round(scores);
 #if CK_LAZY
-      if (any_lane(factors[0] != 1 || factors[1] != 1)) { keep_branch(); result.scale_rows(factors); }
+      if (any_lane(factors[0] != 1 || factors[1] != 1)) {
+        keep_branch();
+        result.scale_rows(factors);
+      }
 #else
       result.scale_rows(factors);
 #endif

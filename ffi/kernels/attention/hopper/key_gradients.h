@@ -14,7 +14,7 @@ namespace ck::hopper::attention {
 
 template <class Problem>
 CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer,
-                                 AtomicQueryGradient<Problem>& dq, const Turns<Problem>& turns) {
+                                 AtomicQueryGradient<Problem>& dq) {
   constexpr int parts = Problem::consumers * wgmma_rows / Problem::tile_rows;
   constexpr int key_columns = Problem::qk_columns / parts;
   constexpr int value_columns = Problem::vo_columns / parts;
@@ -36,11 +36,9 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
     const ScoreTiles<Problem> tiles(problem, rows, work.batch, {step.head, step.head});
     Sums<Problem::step_rows> scores, gradients;
     const auto queries = pipeline.await_qk();
-    turns.await();
     start_dot_products(scores, keys, queries);
     const auto cotangents = pipeline.await_vo();
     start_dot_products(gradients, values, cotangents);
-    turns.pass();
     const f32* statistics = pipeline.statistics() + first_column_of_lane();
     tiles.differentiate(step, scores, gradients, [&](int i) {
       const f32* pair = statistics + scores.column(i - i % 2);
@@ -89,10 +87,8 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
 template <class Problem>
 CK_DEVICE void key_gradients(const Problem& problem) {
   Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
-    const Turns<Problem> turns(consumer);
     AtomicQueryGradient<Problem> dq(pipeline, consumer);
-    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer, dq, turns);
-    dq.drain();
+    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer, dq);
   });
 }
 

@@ -68,7 +68,7 @@ struct Pipeline {
   CK_DEVICE ResidentVo resident_vo() const { return {resident_qk().start + ResidentQk::bytes}; }
   CK_DEVICE StreamedQk await_qk() const { return {await_stage(qk)}; }
   CK_DEVICE StreamedVo await_vo() const { return {await_stage(vo)}; }
-  CK_DEVICE u8* workspace() const { return memory.tiles + ring_bytes; }
+  CK_DEVICE SharedAddress workspace() const { return resident.start + ring_bytes; }
 
   CK_DEVICE const f32* statistics() const {
     const u8* stage = memory.tiles + resident.bytes + (qk.stage() - qk.start);

@@ -75,9 +75,8 @@ struct Sums {
 };
 
 CK_DEVICE int first_column_of_lane() { return lane_index() % 4 * 2; }
-CK_DEVICE int row_of_lane(int half) {
-  return thread_index() / wave_size % warpgroup_warps * 16 + lane_index() / 4 + 8 * half;
-}
+CK_DEVICE int first_row_of_warp() { return thread_index() / wave_size % warpgroup_warps * 16; }
+CK_DEVICE int row_of_lane(int half) { return first_row_of_warp() + lane_index() / 4 + 8 * half; }
 
 // Sums rounded to T, as the A operand of a further product.
 template <class T, int Columns>

@@ -8,7 +8,7 @@
 namespace ck::hopper::attention {
 
 template <class Problem>
-CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work, int consumer, const Turns<Problem>& turns) {
+CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work, int consumer) {
   const Problem& problem = pipeline.problem;
   const Rows<Problem> rows(work, consumer * wgmma_rows);
   const ScoreTiles<Problem> tiles(problem, rows, work.batch, rows.head);
@@ -35,10 +35,8 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
     const Step step = walk.next();
     Sums<Problem::step_rows> scores, gradients;
     const auto keys = pipeline.await_qk();
-    turns.await();
     start_dot_products(scores, queries, keys);
     start_dot_products(gradients, cotangents, pipeline.await_vo());
-    turns.pass();
     tiles.differentiate(step, scores, gradients, [&](int i) { return statistics[scores.half(i)]; });
     pipeline.vo.release();
 
@@ -62,8 +60,7 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
 template <class Problem>
 CK_DEVICE void query_gradient(const Problem& problem) {
   Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
-    const Turns<Problem> turns(consumer);
-    for (Work work; pipeline.await_work(work);) sum_query_gradient(pipeline, work, consumer, turns);
+    for (Work work; pipeline.await_work(work);) sum_query_gradient(pipeline, work, consumer);
   });
 }
 

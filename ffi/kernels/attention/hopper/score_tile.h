@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "arch/hopper/arithmetic.h"
 #include "arch/hopper/hints.h"
 #include "kernels/attention/hopper/products.h"
 #include "kernels/attention/hopper/schedule.h"
@@ -106,7 +107,9 @@ class ScoreTiles {
         tile[i] = statistics(i).probability(tile[i], remaining_scale(problem_));
       }
       tile.pin();
+#if !CK_NOFENCE
       fence_schedule();  // or the assembler waits for the second group before the exponentials
+#endif
       await_products<0>();
       gradients.pin();
       CK_UNROLL
@@ -131,14 +134,11 @@ class ScoreTiles {
   CK_DEVICE void for_runs(const Step& step, Visit visit) const {
     constexpr int length = Problem::streams_queries ? Problem::m : Problem::n;
     const int first = step.token + first_column_of_lane();
-    // Spares the reads of captured arrays their checks of the edge.
-    __builtin_assume(first >= 0);
-    if constexpr (length % Problem::step_rows == 0) {
-      __builtin_assume(first <= length - Problem::step_rows + 6);
-    }
     static_for<Tile::count / run>([&](auto number) {
       constexpr int i = number * run, half = Tile::half(i);
       const int row = rows_.token[half], column = first + Tile::column(i);
+      // Spares the reads of captured arrays their checks of the edge.
+      if constexpr (length % Problem::step_rows == 0) __builtin_assume(length - column >= run);
       const Scores<Problem>& scores = of_half_[Problem::packed_heads > 1 ? half : 0];
       Problem::streams_queries ? visit(i, scores, column, row) : visit(i, scores, row, column);
     });

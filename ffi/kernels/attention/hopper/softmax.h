@@ -22,7 +22,7 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       f32 largest = native::at_least(row_maximum(scores, half), maximum_[half]);
 #if CK_LAZY == 2
- if ((largest - maximum_[half]) * to_binary_ < 4) largest = maximum_[half];
+      if ((largest - maximum_[half]) * to_binary_ < 4) largest = maximum_[half];
 #endif
       origin[half] = largest == -infinity<f32>() ? 0 : largest;
       factors[half] = native::exp2((maximum_[half] - origin[half]) * to_binary_);
