@@ -73,7 +73,11 @@ def test_positions_and_dropout_are_those_of_the_whole(cpu_devices, kind, spec):
 
     q = inputs(queries=300)[0]
     with ck.backend("auto"):
-        fn = lambda q: (attend(q), jax.grad(lambda q: attend(q).sum())(q), jax.jvp(attend, (q,), (q,))[1])
+        fn = lambda q: (
+            attend(q),
+            jax.grad(lambda q: attend(q).sum())(q),
+            jax.jvp(attend, (q,), (q,))[1],
+        )
         expected = jax.jit(fn)(q)
         with on_mesh(kind, cpu_devices):
             assert_agree(jax.jit(fn)(*placed([q], [spec])), expected)

@@ -23,7 +23,9 @@ def assert_alike(transform, *args):
 
 
 def mapped(args, axes):
-    return [x if a is None else np.stack([x, x[::-1], x], a) for x, a in zip(args, axes, strict=True)]
+    return [
+        x if a is None else np.stack([x, x[::-1], x], a) for x, a in zip(args, axes, strict=True)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,9 @@ def test_derivative_rules_of_the_score_function_are_honoured():
     q, k, v, slopes, bias, *_ = inputs(groups=4)
 
     def score(scores, slopes, bias):
-        return clipping_gradients(scores + bias) * jax.lax.stop_gradient(slopes) + jax.nn.relu(scores * 0)
+        return clipping_gradients(scores + bias) * jax.lax.stop_gradient(slopes) + jax.nn.relu(
+            scores * 0
+        )
 
     def fused(q, slopes, bias):
         return [ck.attention(q, k, v, score=lambda s: score(s, slopes, bias), precision="highest")]

@@ -10,7 +10,7 @@ from attention_cases import CASES, CAUSAL, cache_lengths, documents, scattered, 
 from attention_oracle import Case, check
 from support import assert_same_bits, launches, run
 
-from ck_jax._plan.attention import hopper, select
+from ck_jax._plan.attention import hopper, hopper_tiling, select
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,11 @@ def far_below(scores):
 OWN_CASES = {
     "long causal": Case(**LONG, heads=3, width=128, options=CAUSAL),
     "long atomic": Case(**LONG, heads=4, groups=2, width=128, options=ATOMIC | CAUSAL),
-    "atomic, ragged": Case(queries=197, keys=333, width=56, dtype="float16", options=ATOMIC),
+    "split queries": Case(batch=1, queries=1500, keys=77, heads=3, groups=1, width=64),
+    "split, masked": Case(batch=1, queries=900, keys=100, heads=4, groups=1, mask=scattered),
+    "atomic, ragged": Case(
+        queries=197, keys=333, width=120, value_width=64, dtype="float16", options=ATOMIC
+    ),
     "atomic, masked": Case(**LONG, width=128, mask=documents, options=ATOMIC),
     "atomic, capped": Case(queries=150, width=128, score=soft_cap, options=ATOMIC | CAUSAL),
     "width 72": Case(queries=300, keys=450, width=72),
@@ -56,9 +60,10 @@ ALL_CASES = OWN_CASES | {name: case for name, case in CASES.items() if is_for_ho
 
 
 @pytest.fixture(autouse=True)
-def needs_hopper():
+def needs_hopper(monkeypatch):
     if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         pytest.skip("needs a Hopper GPU")
+    monkeypatch.setattr(hopper_tiling, "_LEAST_KEYS_FOR_ATOMICS", 0)
 
 
 def step(case, cotangents, *inputs):

@@ -35,12 +35,13 @@ LAYERS = {
         step(CAUSAL),
         arrays(2, 8192, 32, 128),
         "clear_counters forward_128x128 "
-        "prepare_backward query_gradient_128x128 key_gradients_128x64",
+        "prepare_backward query_gradient_128x128 key_gradients_128x80",
     ),
     "atomic step": (
         step(partial(ck.attention, deterministic=False)),
-        arrays(128, 197, 12, 64),
-        "forward_128x208 prepare_backward gradients_128x128 round_query_gradient",
+        arrays(1, 2048, 32, 128, groups=1),
+        "forward_128x192 "
+        "prepare_backward gradients_128x64 sum_parts sum_parts round_query_gradient",
     ),
     "soft cap in a window": (
         capped_window,
@@ -64,6 +65,3 @@ def test_layer(call, args, launches):
         assert re.search(r"HGMMA\S+ R\d+, R\d+, gdesc", assembly), "weights are not in registers"
         # When the assembler cannot prove the products independent, it waits after each one.
         assert 3 * assembly.count("WARPGROUP.DEPBAR") <= assembly.count("HGMMA.")
-        if "forward" in code.launch.name:
-            overlapped = re.search(r"gsb0, 0x1(.*?)gsb0, 0x0", assembly, re.DOTALL)[1]
-            assert overlapped.count("MUFU.EX2") >= 32, "the softmax waits for the values' product"

@@ -1,9 +1,9 @@
 """Plans Hopper's attention kernels, `kernels/attention/hopper`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.dtypes import CPP_TYPES, HALVES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
     CONSUMER_ROWS,
@@ -105,9 +105,7 @@ class _Builder:
         statistics = self._allocate((*shape, statistics_count(problem), padded), "float32")
         dq, dk, dv = (result.buffer for result in problem.results)
         members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
-        members |= _writable(dq=dq, dk=dk, dv=dv) | Members(
-            constants={"padded_queries": padded, "adds_query_gradient": adds}
-        )
+        members |= Members(constants={"padded_queries": padded, "adds_query_gradient": adds})
         if adds:
             totals = self._allocate((*shape, padded, last.qk.columns), "float32")
             members |= _writable(dq_totals=totals)
@@ -116,7 +114,6 @@ class _Builder:
         small = members | Members(
             arguments={**saved, "scale": problem.spec.scale},
             constants={
-                "threads": _WARPGROUP_THREADS,
                 "m": problem.m,
                 "heads": self._heads,
                 "head_dim": problem.head_dim,
@@ -129,10 +126,33 @@ class _Builder:
         for tiling in tilings:
             box = (tiling.step_rows, tiling.statistics, 1, 1)
             maps = {"statistics_map": _tensor_map(statistics, box)} if tiling.statistics else {}
-            self._add_pass(tiling, members | Members(maps))
+            results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
+            self._add_gradient_pass(tiling, members | Members(maps), results)
         if adds:
             blocks = queries // CONSUMER_ROWS * (last.qk.columns // CONSUMER_ROWS)
+            small |= _writable(dq=dq)
             self._add_small(small, "atomic_query_gradient.h", "round_query_gradient", blocks)
+
+    def _add_gradient_pass(
+        self, tiling: Tiling, members: Members, results: Mapping[str, Buffer]
+    ) -> None:
+        if tiling.splits == 1:
+            self._add_pass(tiling, members | _writable(**results))
+            return
+        parts = {
+            name: self._allocate((*x.shape[:-3], tiling.splits, *x.shape[-3:]), "float32")
+            for name, x in results.items()
+        }
+        self._add_pass(tiling, members | _writable(**parts))
+        for name, total in results.items():
+            size, part_size = product(total.shape), typical(product(total.shape[-3:]))
+            summing = _writable(total=total) | Members(
+                arguments={"parts": Pointer(parts[name]), "size": size},
+                constants={"splits": tiling.splits, "part_size": part_size},
+                types={"Total": CPP_TYPES[total.dtype]},
+            )
+            blocks = ceil_div(size, 4 * _WARPGROUP_THREADS)
+            self._add_small(summing, "sum_parts.h", "sum_parts", blocks)
 
     def _add_pass(self, tiling: Tiling, members: Members) -> None:
         problem = self.problem
@@ -185,6 +205,7 @@ class _Builder:
         )
 
     def _add_small(self, members: Members, header: str, template: str, blocks: Size) -> None:
+        members |= Members(constants={"threads": _WARPGROUP_THREADS})
         self.launches.append(
             members.launch(
                 f"attention_{template}",

@@ -17,7 +17,7 @@ Pass: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradien
 CONSUMER_ROWS = 64
 _CONTROL_BYTES = 1024  # barriers and the descriptions of work, padded to the tiles' alignment
 _MOST_STAGES = 4
-_MERGE_STEPS = 2  # what merging the parts of split keys costs, counted in steps
+_MERGE_STEPS = 2  # what the launch costs that merges a split's parts, counted in steps
 _LEAST_KEYS_FOR_ATOMICS = 1024  # that a query sees on average
 _STEP_OVERHEAD = 24  # what a step costs beside its rows, counted in rows
 
@@ -45,7 +45,7 @@ class Tiling:
     tile_rows: int  # fewer than 64 for each consumer, where they share rows and part the columns
     tile_tokens: int
     packed_heads: int = 1  # heads of one group that share a tile
-    splits: int = 1  # of the keys, among blocks
+    splits: int = 1  # of a resident tile's steps, among blocks
     ping_pong: bool = False
     statistics: int = 0  # floats that are streamed with each query
     resident_stages: int = 1
@@ -88,7 +88,7 @@ def forward_tiling(problem: AttentionProblem, arch: Architecture, spare: int) ->
     if is_decoding or problem.spec.is_causal or problem.spec.mask:
         most = min(most, 128)
     tiling = _with_best_step(replace(base, ping_pong=not is_decoding), problem.n, most, arch)
-    return tiling and replace(tiling, splits=_splits(problem, tiling, arch))
+    return tiling and _with_splits(tiling, problem, arch)
 
 
 def backward_tilings(
@@ -101,7 +101,7 @@ def backward_tilings(
     sums = (qk.columns + vo.columns) // 2
     if not spare and _gains_by_atomics(problem):
         one_pass = _with_stages(replace(keys, kind="gradients", step_rows=CONSUMER_ROWS), arch)
-        return one_pass and (one_pass,)
+        return one_pass and (_with_splits(one_pass, problem, arch),)
 
     if sums > 160:
         halved = (
@@ -115,7 +115,7 @@ def backward_tilings(
     # The scores and their gradients take a register for each token of a step.
     first = _with_best_step(queries, problem.n, 192 - spare - queries.qk.columns // 2, arch)
     second = _with_best_step(keys, problem.m, 208 - spare - sums, arch)
-    return (first, second) if first and second else None
+    return first and second and tuple(_with_splits(x, problem, arch) for x in (first, second))
 
 
 def _gains_by_atomics(problem: AttentionProblem) -> bool:
@@ -170,20 +170,30 @@ def _with_stages(tiling: Tiling, arch: Architecture) -> Tiling | None:
     return tiling
 
 
-def _splits(problem: AttentionProblem, tiling: Tiling, arch: Architecture) -> int:
-    """Into how many parts to cut the keys, so that the last wave of blocks ends soonest."""
-    sequences = typical(problem.batch_count) // tiling.packed_heads
-    works = sequences * ceil_div(problem.m, tiling.tile_tokens)
-    keys = min(problem.n, problem.m) if problem.spec.is_causal else problem.n
-    steps = ceil_div(keys, tiling.step_rows)
-    if works >= 2 * arch.cores or problem.m > keys // 2:
-        return 1
+def _with_splits(tiling: Tiling, problem: AttentionProblem, arch: Architecture) -> Tiling:
+    """Cuts the steps of few resident tiles into the number of parts that ends soonest."""
+    heads, is_causal = typical(problem.batch_count), problem.spec.is_causal
+    if tiling.streams_queries:
+        works = heads // problem.group * ceil_div(problem.n, tiling.tile_tokens)
+        steps = problem.group * ceil_div(problem.m, tiling.step_rows)
+    else:
+        works = heads // tiling.packed_heads * ceil_div(problem.m, tiling.tile_tokens)
+        steps = ceil_div(min(problem.n, problem.m) if is_causal else problem.n, tiling.step_rows)
+    if works >= 2 * arch.cores:
+        return tiling
+    # A part's rows are written and read again in float32, which takes about as long as this many
+    # steps do.
+    rows = tiling.tile_tokens * tiling.packed_heads * (1 + tiling.streams_queries)
+    traffic = 2 * rows / tiling.step_rows
 
-    def time(splits: int) -> int:
-        merging = _MERGE_STEPS * (splits > 1)
-        return ceil_div(works * splits, arch.cores) * (ceil_div(steps, splits) + 1) + merging
+    def time(splits: int) -> float:
+        longest = ceil_div(steps, splits) + 1 + traffic * (splits > 1)
+        waves: float = ceil_div(works * splits, arch.cores)
+        if is_causal:  # tiles are half as long on average, and short ones fill the gaps
+            waves = max(1, 0.6 * works * splits / arch.cores)
+        return waves * longest + _MERGE_STEPS * (splits > 1)
 
-    return min(range(1, max(1, min(steps // 2, arch.cores)) + 1), key=time)
+    return replace(tiling, splits=min(range(1, min(steps, arch.cores) + 1), key=time))
 
 
 def _padded(size: int, unit: int) -> int:

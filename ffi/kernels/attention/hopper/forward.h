@@ -82,7 +82,7 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consume
   const int part = work.batch * Problem::splits + work.split;
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    store_row(result, half, problem.result + rows.number(part, half) * Problem::value_dim,
+    store_row(result, half, problem.result + rows.number(work, half) * Problem::value_dim,
               Problem::value_dim, rows.exists[half]);
     if (rows.exists[half] && first_column_of_lane() == 0) {
       const i64 at = i64(flat_head<Problem>(part, rows.head[half])) * Problem::m + rows.token[half];

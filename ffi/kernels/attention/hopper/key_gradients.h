@@ -76,7 +76,7 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
   for (int half = 0; half < 2; ++half) {
     const auto store_part = [&](const auto& sums, auto* array, int width) {
       const int first = part * 2 * sums.count;
-      store_row(sums, half, array + rows.number(work.batch, half) * width + first, width - first,
+      store_row(sums, half, array + rows.number(work, half) * width + first, width - first,
                 rows.exists[half]);
     };
     store_part(dk, problem.dk, Problem::head_dim);

@@ -52,7 +52,7 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
   result.scale_rows({f32(problem.scale), f32(problem.scale)});
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    store_row(result, half, problem.dq + rows.number(work.batch, half) * Problem::head_dim,
+    store_row(result, half, problem.dq + rows.number(work, half) * Problem::head_dim,
               Problem::head_dim, rows.exists[half]);
   }
 }

@@ -9,7 +9,7 @@ namespace ck::hopper::attention {
 // A resident tile: number `tile` along the tokens, of the heads from `head` on.
 struct alignas(16) Work {
   int batch, head, tile;
-  int split;  // which part of the keys, where blocks share them
+  int split;  // which part of its steps, where blocks share them
   int first_step, steps;
 };
 
@@ -69,17 +69,14 @@ struct Schedule {
     work.head = sequence % head_tiles * Problem::packed_heads;
     work.split = sequence / head_tiles % Problem::splits;
     work.batch = sequence / head_tiles / Problem::splits;
-    if constexpr (Problem::streams_queries) {
-      CK_NO_UNROLL
-      for (int member = 0; member < Problem::group; ++member) {
-        work.steps += visits(problem, work, work.head * Problem::group + member).count();
-      }
-    } else {
-      const int count = visits(problem, work, work.head).count();
-      const int share = ceil_div(u32(count), Problem::splits);
-      work.first_step = work.split * share;
-      work.steps = max(min(share, count - work.first_step), 0);
-    }
+    constexpr int members = Problem::streams_queries ? Problem::group : 1;
+    int count = 0;
+    CK_NO_UNROLL
+    for (int i = 0; i < members; ++i)
+      count += visits(problem, work, work.head * members + i).count();
+    const int share = ceil_div(u32(count), Problem::splits);
+    work.first_step = work.split * share;
+    work.steps = max(min(share, count - work.first_step), 0);
     return work;
   }
 };
@@ -97,7 +94,10 @@ class Walk {
 
   CK_DEVICE Step next() {
     if constexpr (Problem::streams_queries && Problem::group > 1) {
-      for (; position_ == tiles_.count(); position_ = 0) tiles_ = visits(problem_, work_, ++head_);
+      while (position_ >= tiles_.count()) {
+        position_ -= tiles_.count();
+        tiles_ = visits(problem_, work_, ++head_);
+      }
     }
     const ScoreTile tile = tiles_[position_++];
     const int head = Problem::streams_queries ? head_ : u32(head_) / Problem::group;

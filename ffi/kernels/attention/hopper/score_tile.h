@@ -28,10 +28,10 @@ struct Rows {
     }
   }
 
-  // The row's number in an array of (batch, token, head).
-  CK_DEVICE i64 number(int batch, int half) const {
-    return (i64(batch) * Problem::resident_length + token[half]) * Problem::resident_heads +
-           head[half];
+  // The row's number in a result of (batch, split, token, head).
+  CK_DEVICE i64 number(const Work& work, int half) const {
+    const i64 part = work.batch * Problem::splits + work.split;
+    return (part * Problem::resident_length + token[half]) * Problem::resident_heads + head[half];
   }
 };
 
