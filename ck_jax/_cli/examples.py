@@ -233,6 +233,16 @@ def _block(scale: Scale) -> Example:
     return Example(fn, inputs, plain)
 
 
+def _attention(scale: Scale) -> Example:
+    q = Input((scale.images // 2, 16 * scale.side, scale.width // 128, 64), scale.dtype)
+    fn, plain = (
+        functools.partial(attend, is_causal=True)
+        for attend in (ck.attention, jax.nn.dot_product_attention)
+    )
+    # The probabilities are rounded, and the first queries' outputs are far above the typical size.
+    return Example(fn, (q,) * 3, plain, tolerance=2**-3)
+
+
 # By name: how to make an example, and the transformations to run it under.
 EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "add + layer norm": (_add_and_norm, ("jit", "vmap", "grad")),
@@ -245,5 +255,6 @@ EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "GEMM of 4 rows": (_decoding, ("jit",)),
     "GEMM, int4 weights": (_int4_decoding, ("jit",)),
     "GEMM, int8": (_int8_gemm, ("jit",)),
+    "attention": (_attention, ("jit",)),
     "patches, GEMM, norm": (_block, ("vmap",)),
 }

@@ -16,6 +16,8 @@ from ck_jax._rules.chips import device_architecture
 # Agreement is a check for a wrong kernel, not for its last bits: plain JAX rounds as it goes.
 AGREEMENT = 2**-4
 
+EMULATOR = "emulate:gfx942"  # for the kernels that the CPU lacks
+
 
 def kernel_backend() -> str:
     """The backend that runs only kernels: the emulator's if the user chose that."""

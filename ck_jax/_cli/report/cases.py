@@ -176,6 +176,27 @@ _GEMMS = {
 }
 
 
+def _attention(
+    queries: int, keys: int, width: int, dtype: str = "bfloat16", **options: Any
+) -> Case:
+    def fn(q: Array, k: Array, v: Array) -> Any:
+        return ck.attention(q, k, v, precision="highest", **options)
+
+    shapes = (2, queries, 4, width), *[(2, keys, 2, width)] * 2
+    under, tolerance = "step" if queries > 1 else "jit", 4 * TOLERANCES[dtype]
+    return _check(fn, *shapes, under=under, dtype=dtype, tolerance=tolerance)
+
+
+_ATTENTION = {
+    "attention, causal, step": _attention(_M, _M, 128, is_causal=True),
+    "attention, float16, capped, in a window, step": _attention(
+        _M, _K, 40, "float16", score=jnp.tanh, mask=lambda i, j: abs(i - j) < 70
+    ),
+    "attention, float32, step": _attention(_N, _M, 64, "float32"),
+    "attention of 1 query": _attention(1, 2056, 64),
+}
+
+
 def _plain_block(x: Array, gamma: Array, beta: Array, up: Array, bias: Array, down: Array) -> Array:
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     normalized = (jax.nn.standardize(wide) * gamma + beta).astype(x.dtype)
@@ -216,4 +237,7 @@ _TIMED = {
     **{f"large {name}": _timed(make) for name, (make, _) in EXAMPLES.items()},
 }
 
-CASES = _ROWS | _REARRANGEMENTS | _GEMMS | _TIMED
+CASES = _ROWS | _REARRANGEMENTS | _GEMMS | _ATTENTION | _TIMED
+
+# The CPU has no kernel for these, so there they run in the emulator.
+ONLY_FOR_GPUS = {*_ATTENTION, "large attention"}

@@ -15,8 +15,8 @@ import jax
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._cli import trial
-from ck_jax._cli.programs import kernel_architecture, kernel_backend
-from ck_jax._cli.report.cases import CASES
+from ck_jax._cli.programs import EMULATOR, kernel_architecture, kernel_backend
+from ck_jax._cli.report.cases import CASES, ONLY_FOR_GPUS
 from ck_jax._cli.report.findings import (
     COMPILED,
     COMPILING,
@@ -57,6 +57,8 @@ class _Trial:
     """One case, from compiling to its outcome."""
 
     def __init__(self, name: str, backend: str, connection: Connection) -> None:
+        if name in ONLY_FOR_GPUS and backend == "kernel" and not on_gpu():
+            backend = EMULATOR
         self._name, self._backend, self._connection = name, backend, connection
         self._row = Row()
 
