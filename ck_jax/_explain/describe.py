@@ -83,7 +83,7 @@ def _attention(spec: AttentionSpec, inputs: Sequence[Any]) -> Work:
     return Work(
         "attention",
         f"{_type(q)}, {_type(k)}",
-        ", ".join(filter(None, (*features, spec.score and _fused(spec.score)))),
+        ", ".join(filter(None, (*features, _fused(spec.score) if spec.score else ""))),
         2 * passes * scores * (elements(q.shape[-1:]) + elements(v.shape[-1:])),
     )
 

@@ -59,8 +59,9 @@ def sharded_like(x: jax.Array, other: Any) -> jax.Array:
 
 
 def varying_like(x: jax.Array, other: Any) -> jax.Array:
-    """`x`, typed as varying over all the Manual mesh axes over which `other` does."""
-    own, theirs = (jax.typeof(y).manual_axis_type.varying for y in (x, other))
+    """`x`, typed as varying over all the Manual mesh axes over which an array or type does."""
+    aval = other if isinstance(other, jax.core.ShapedArray) else jax.typeof(other)
+    own, theirs = jax.typeof(x).manual_axis_type.varying, aval.manual_axis_type.varying
     return lax.pcast(x, tuple(sorted(theirs - own)), to="varying") if theirs - own else x
 
 

@@ -30,6 +30,13 @@ def by_bucket(scores, table):
     return scores + table[buckets].transpose(2, 0, 1)
 
 
+def by_blocks(scores, table):
+    return (
+        scores
+        + table[jnp.arange(scores.shape[-2])[:, None] % 3, jnp.arange(scores.shape[-1]) // 64]
+    )
+
+
 def everything(scores, cap, slopes, of_rows, of_columns, bias):
     return alibi(soft_cap(scores * of_rows, 2 + cap**2), slopes) + of_columns + bias
 
@@ -98,6 +105,8 @@ CASES = {
     "shared bias": Case(queries=131, score=jnp.add, arrays=(("T", "S"),), options=CAUSAL),
     "table": Case(queries=260, score=by_distance, arrays=(("H", "L"),)),
     "buckets": Case(score=by_bucket, arrays=((9, "H"),), options=CAUSAL),
+    "other table": Case(keys=300, score=by_blocks, arrays=((3, 5),)),
+    "windows": Case(batch=19, queries=49, keys=49, score=jnp.add, arrays=(("H", "T", "S"),)),
     "no products": Case(score=lambda s, b: jax.lax.stop_gradient(s) * 0 + b, arrays=(("S",),)),
     "window": Case(queries=520, keys=520, width=64, mask=window),
     "documents": Case(queries=400, keys=400, width=64, mask=documents, options=CAUSAL),

@@ -36,6 +36,11 @@ def test_every_feature_at_once():
         run_and_check(replace(CASES["everything"], queries=70, keys=80, heads=2, groups=1), calls=5)
 
 
+def test_a_table_by_distance_over_several_folds():
+    with emulate("gfx942"):
+        run_and_check(replace(CASES["table"], batch=1, queries=260, keys=20), calls=3)
+
+
 FUNCTIONS = [
     {},
     {"score": soft_cap},

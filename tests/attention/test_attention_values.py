@@ -12,7 +12,7 @@ from support import assert_close, assert_same_bits, custom_calls, f64, random_ar
 
 import ck_jax as ck
 from ck_jax._ops.attention import cudnn
-from ck_jax._ops.attention.plain_gradients import add_sorted
+from ck_jax._ops.attention.tables import add_sorted
 
 
 def test_kernels_of_a_step():

@@ -67,7 +67,7 @@ class Call:
         parts = dict(zip(self.names, self.function.arrays(scaled, *leaves), strict=True))
         scores = parts.get("score", scaled)
         if spec.is_causal:
-            scores = jnp.where(jnp.tri(*scaled.shape[-2:], dtype=bool), scores, -jnp.inf)
+            scores = jnp.where(jnp.tri(q.shape[1], k.shape[1], dtype=bool), scores, -jnp.inf)
         if "mask" in parts:
             scores = jnp.where(parts["mask"], scores, -jnp.inf)
         maximum = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)

@@ -6,9 +6,10 @@ takes it from there to the arrays.
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -16,30 +17,32 @@ import numpy as np
 
 from ck_jax._fusion.program import Builder, Node, Program, Result
 from ck_jax._fusion.region import NoKernelError
-from ck_jax._fusion.shards import sharded_like
+from ck_jax._fusion.shards import sharded_like, varying_like
 from ck_jax._fusion.trace import Function, closed_trace, dependents
+from ck_jax._ops.attention import tables
+from ck_jax._ops.attention.operation import Attention, TableGradient
 from ck_jax._ops.attention.programs import fused
-from ck_jax._plan.attention.spec import GIVEN
+from ck_jax._plan.attention.spec import GIVEN, AttentionSpec
 from ck_jax._rules.autodiff import Arrays, of_active
 
-# Runs a "captured" pass with this score program and its operands. For a table's gradient it also
-# gets the table's last two sizes, and the axis along which it is gathered.
-Pass: TypeAlias = Callable[[Program, Arrays, tuple[Any, int] | None], Arrays]
+
+class Passes(Protocol):
+    """The backward passes of one call."""
+
+    @property
+    def spec(self) -> AttentionSpec: ...
+
+    @property
+    def unit(self) -> jax.Array | None:
+        """What each head's cotangents have been divided by."""
+
+    def run(self, operation: Attention, operands: Arrays) -> Arrays:
+        """Runs a pass, given the operands of its score program."""
 
 
-def gradients(
-    score: Function,
-    leaves: Arrays,
-    active: Sequence[bool],
-    unit: jax.Array | None,
-    run: Pass,
-    varying: Callable[[jax.Array], jax.Array],
-) -> Arrays:
-    """The cotangents of the `active` leaves of `score`.
-
-    The passes' cotangents have been divided by `unit`. `varying` types an array as their results.
-    Raises `NoKernelError` if no pass gives them.
-    """
+def gradients(score: Function, leaves: Arrays, active: Sequence[bool], passes: Passes) -> Arrays:
+    """The cotangents of the `active` leaves of `score`. May raise `NoKernelError`."""
+    scores, unit = score.inputs[0].aval, passes.unit
     moving, count = list(itertools.compress(leaves, active)), len(leaves)
     fixed = [*leaves] if unit is None else [*leaves, unit]
     moved = dependents(score, itertools.compress(score.inputs[1:], active))
@@ -51,7 +54,7 @@ def gradients(
         y, tangent = jax.jvp(fn, [*itertools.compress(arrays, active)], [*arrays[len(fixed) :]])
         return y, tangent if unit is None else tangent * arrays[count]
 
-    linear = fused(with_tangent, score.inputs[0].aval, GIVEN["score"], [*fixed, *moving])
+    linear = fused(with_tangent, scores, GIVEN["score"], [*fixed, *moving])
     loading = closed_trace(linear.operands, *fixed, *moving)
     reached = dependents(loading, loading.inputs[len(fixed) :])
     is_tangent = [value in reached for value in loading.outputs]
@@ -59,11 +62,12 @@ def gradients(
     tangents = {
         k: x for k, x in enumerate(operands, GIVEN["score"]) if is_tangent[k - GIVEN["score"]]
     }
-    found = dict(_of_operands(linear.program, operands, tangents, run))
+    found = dict(_of_operands(linear.program, operands, tangents, passes, scores.shape[-2]))
 
     def tangent_operands(*arrays: jax.Array) -> Arrays:
         return [
-            varying(x) for x in itertools.compress(linear.operands(*fixed, *arrays), is_tangent)
+            varying_like(x, scores)
+            for x in itertools.compress(linear.operands(*fixed, *arrays), is_tangent)
         ]
 
     primals, pull = jax.vjp(tangent_operands, *moving)
@@ -71,48 +75,42 @@ def gradients(
 
 
 def _of_operands(
-    program: Program, operands: Arrays, tangents: dict[int, jax.Array], run: Pass
+    program: Program, operands: Arrays, tangents: dict[int, jax.Array], passes: Passes, queries: Any
 ) -> Iterator[tuple[int, jax.Array]]:
     """Yields each tangent operand's cotangent, which may yet lack some sums."""
     terms, wide = _Terms(program, set(tangents)), program.inputs[0]
 
-    def run_for(results: Sequence[Result], table: tuple[Any, int] | None = None) -> Arrays:
+    def run(results: Sequence[Result], make: Any = Attention, **options: Any) -> Arrays:
         whole = replace(program, nodes=tuple(terms.nodes))
         own, kept = whole.pruned([program.results[0], *results], GIVEN["score"])
-        return run(own, [operands[k - GIVEN["score"]] for k in kept[GIVEN["score"] :]], table)
+        spec = replace(passes.spec, kind="captured", score=own, **options)
+        return passes.run(
+            make(spec), [operands[k - GIVEN["score"]] for k in kept[GIVEN["score"] :]]
+        )
 
-    passes: dict[tuple[int, ...], dict[int, Result]] = {}
+    def summed(k: int, axes: tuple[int, ...], dtype: str = wide) -> Result:
+        return Result(terms.of(k), dtype, collapsed=axes, summed=axes)
+
+    def of_table(k: int, index: int, axis: int) -> jax.Array:
+        shape, steady = tangents[k].shape, tables.steady_axes(program, index, operands)
+        if axis == -1 and tables.follows_diagonals(program, index, operands):
+            (sums,) = run([summed(k, tuple(a for a in steady if a < -2))], by_diagonal=True)
+            return tables.from_diagonals(sums, queries, shape[-1], program, index, operands)
+        results = summed(k, ()), Result(index, program.nodes[index].dtype, collapsed=steady)
+        return run(results, partial(TableGradient, table=shape[-2:], axis=axis))[0]
+
+    alike: dict[tuple[int, ...], dict[int, Result]] = {}
     readers = {node.operand: node for node in program.nodes}
     for k, x in tangents.items():
-        node, term = readers[k], Result(terms.of(k), wide)
-        if node.op == "gather":
-            same = _steady_axes(program, node.args[0], operands)
-            index = Result(node.args[0], program.nodes[node.args[0]].dtype, collapsed=same)
-            yield k, run_for([term, index], (x.shape[-2:], node.pair[1]))[0]
+        if readers[k].op == "gather":
+            yield k, of_table(k, readers[k].args[0], readers[k].pair[1])
             continue
         lacking = tuple(axis for axis in range(-4, 0) if x.shape[axis] == 1)
         # A pass keeps an entry for each query or each key of each head, unless the array has both.
-        summed = (max(lacking),) if {-2, -1} & {*lacking} else lacking
-        dtype = x.dtype.name if summed == lacking else wide
-        passes.setdefault(summed, {})[k] = replace(
-            term, dtype=dtype, collapsed=summed, summed=summed
-        )
-    for results in passes.values():
-        yield from zip(results, run_for(list(results.values())), strict=True)
-
-
-def _steady_axes(program: Program, root: int, operands: Arrays) -> tuple[int, ...]:
-    """The axes of the scores along which a node has one value."""
-    varying: set[Any] = set()
-    for node in (program.nodes[i] for i in program.ancestors([root])):
-        if (k := node.operand) is None:
-            varying.update([node.param] * (node.op == "index"))
-        elif k < GIVEN["score"]:
-            return ()
-        else:
-            sizes = enumerate(operands[k - GIVEN["score"]].shape, -4)
-            varying.update(a for a, n in sizes if n != 1 and a != program.gathered.get(k))
-    return tuple(axis for axis in range(-4, 0) if axis not in varying)
+        axes = (max(lacking),) if {-2, -1} & {*lacking} else lacking
+        alike.setdefault(axes, {})[k] = summed(k, axes, x.dtype.name if axes == lacking else wide)
+    for results in alike.values():
+        yield from zip(results, run(list(results.values())), strict=True)
 
 
 def _summed_like(total: jax.Array, x: jax.Array) -> jax.Array:

@@ -45,9 +45,9 @@ def run(spec: AttentionSpec, *operands: jax.Array) -> list[jax.Array]:
     lead = operands[0].shape[:-3]
     arrays = [x.reshape(-1, *x.shape[-3:]) for x in operands[:4]]
 
-    def attend(*qkv: jax.Array) -> Any:
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> Any:
         mask = CudnnMask.CAUSAL if spec.is_causal else CudnnMask.NO_MASK
-        return cudnn_attention(*qkv, scale=spec.scale, mask_type=mask, return_residual=True)
+        return cudnn_attention(q, k, v, scale=spec.scale, mask_type=mask, return_residual=True)
 
     if spec.kind == "forward":
         out, logsumexp = attend(*arrays)

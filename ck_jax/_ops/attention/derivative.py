@@ -7,20 +7,18 @@ own, taken of `Call.whole`, which stores the scores.
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.program import Program
 from ck_jax._fusion.region import NoKernelError
-from ck_jax._fusion.shards import sharded_like, varying_like
+from ck_jax._fusion.shards import sharded_like
 from ck_jax._fusion.trace import free_values
 from ck_jax._ops.attention import captured, float16, plain
 from ck_jax._ops.attention.call import Call
-from ck_jax._ops.attention.operation import Attention, TableGradient
+from ck_jax._ops.attention.operation import Attention
 from ck_jax._ops.attention.programs import fused
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec, Saved
 from ck_jax._rules.autodiff import Arrays, Derivative, Mapped, differentiable, of_active
@@ -126,7 +124,7 @@ class _Passes:
     def of_inputs(self) -> Arrays:
         """The cotangents of q, k and v, divided by `unit`."""
         if "score" not in self.call.names:
-            return self.call.run(Attention(self.spec), self.first, self.leaves)
+            return self.run(Attention(self.spec), [])
         function = self.call.part("score")
 
         def pulled(scaled: jax.Array, cotangent: jax.Array, unit: Any, *leaves: Any) -> Arrays:
@@ -137,8 +135,7 @@ class _Passes:
         others = list(self.leaves) if self.unit is None else [self.unit, *self.leaves]
         fn = pulled if self.unit is not None else lambda x, g, *leaves: pulled(x, g, 1, *leaves)
         score = fused(fn, function.inputs[0].aval, GIVEN["score"], others)
-        operation = Attention(replace(self.spec, score=score.program))
-        return self.call.run(operation, [*self.first, *score.operands(*others)], self.leaves)
+        return self.run(Attention(replace(self.spec, score=score.program)), score.operands(*others))
 
     def of_leaves(self, active: Sequence[bool]) -> Arrays:
         """The cotangents of the `active` leaves. Those that only the mask reads get zeros."""
@@ -149,14 +146,9 @@ class _Passes:
             read = free_values(score.steps, score.outputs)
             reaches = [has and x in read for has, x in zip(active, score.inputs[1:], strict=True)]
         if any(reaches):
-            varying = partial(varying_like, other=self.first[0])
-            found = iter(
-                captured.gradients(score, self.leaves, reaches, self.unit, self._run, varying)
-            )
+            found = iter(captured.gradients(score, self.leaves, reaches, self))
         pairs = itertools.compress(zip(self.leaves, reaches, strict=True), active)
         return [next(found) if has else jnp.zeros_like(x) for x, has in pairs]
 
-    def _run(self, program: Program, operands: Arrays, table: tuple[Any, int] | None) -> Arrays:
-        spec = replace(self.spec, kind="captured", score=program)
-        operation = TableGradient(spec, *table) if table else Attention(spec)
+    def run(self, operation: Attention, operands: Arrays) -> Arrays:
         return self.call.run(operation, [*self.first, *operands], self.leaves)

@@ -67,7 +67,8 @@ class Attention(Operation):
         if spec.kind == "backward":
             return [(shape, spec.out_dtype, _OF_TOKENS) for shape in (q, k, v)]
         assert spec.score
-        axes = list(enumerate((batch, heads, m, k[1]), -4))
+        lengths = (1, m + k[1] - 1) if spec.by_diagonal else (m, k[1])
+        axes = list(enumerate((batch, heads, *lengths), -4))
         return [
             (tuple(1 if axis in y.summed else n for axis, n in axes), y.dtype, _OF_SCORES)
             for y in spec.score.results[1:]
@@ -109,7 +110,7 @@ class Attention(Operation):
 
 @dataclass(frozen=True)
 class TableGradient(Attention):
-    """The gradient of a table that the score function gathers from.
+    """The gradient of a table that the score function gathers from, by any index.
 
     That function's results are the score, the gradient's term, and the index that it is added at.
     """

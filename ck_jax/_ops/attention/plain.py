@@ -160,13 +160,6 @@ class Tile:
         d_p = self.dropped(products(self.spec, self.rows.of(d_out, _TOKENS), v))
         return p, jnp.where(self.visible, p * (d_p * self.spec.dropout_scale - delta), 0)
 
-    def added(self, total: jax.Array, term: jax.Array) -> jax.Array:
-        """Adds this tile's `term` to an array that broadcasts to the scores."""
-        corner = [0] * (total.ndim - 2) + [self.rows.start, self.columns.start]
-        corner = list(map(jnp.int32, corner))  # clamped to 0 along an axis of size 1
-        updated = lax.dynamic_slice(total, corner, term.shape) + term
-        return lax.dynamic_update_slice(total, updated, corner)
-
     @property
     def _row(self) -> jax.Array:
         return self.rows.positions.reshape(*[1] * (self.operands.q.ndim - 2), self.rows.size, 1)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._fusion.program import Result
+from ck_jax._ops.attention import tables
 from ck_jax._ops.attention.plain import Tile, for_each_tile, zeros
 from ck_jax._plan.attention.spec import AttentionSpec
 
@@ -22,22 +23,41 @@ def of_arrays(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) 
     spec = replace(spec, score=replace(program, results=unsummed))
 
     def step(tile: Tile, totals: list[jax.Array]) -> list[jax.Array]:
-        bands = [tile.rows.of(total, -2) for total in totals]
-        empty = [jnp.zeros_like(tile.columns.of(band, -1)) for band in bands]
+        rows, columns = tile.rows, tile.columns
+        corner, size = [rows.start, columns.start], [rows.size, columns.size]
+        if spec.by_diagonal:
+            corner = [0, columns.start - (rows.start + rows.size) + operands[0].shape[-3]]
+            size = [1, rows.size + columns.size - 1]
+        # Along a summed axis, the corner is clamped to 0.
+        corner = [*map(jnp.int32, [0] * (operands[0].ndim - 2) + corner)]
+        size = [1 if axis in stored[0].summed else n for axis, n in enumerate(size, -2)]
+        parts = [lax.dynamic_slice(y, corner, (*y.shape[:-2], *size)) for y in totals]
 
-        def sums() -> list[jax.Array]:
-            terms = (jnp.where(tile.visible, term, 0) for term in _results(tile))
+        def added() -> list[jax.Array]:
+            sums = (
+                jnp.where(tile.visible, x, 0).sum(stored[0].summed, keepdims=True)
+                for x in _results(tile)
+            )
             return [
-                jnp.broadcast_to(term.sum(y.summed, keepdims=True), zero.shape)
-                for term, y, zero in zip(terms, stored, empty, strict=True)
+                y + (_diagonal_sums(x) if spec.by_diagonal else x)
+                for x, y in zip(sums, parts, strict=True)
             ]
 
-        return list(map(tile.added, totals, tile.unless_hidden(sums, empty)))
+        updates = zip(totals, tile.unless_hidden(added, parts), strict=True)
+        return [lax.dynamic_update_slice(total, part, corner) for total, part in updates]
 
     totals = for_each_tile(
         spec, operands, step, [zeros(s, program.inputs[0], operands[0]) for s in shapes]
     )
     return [total.astype(y.dtype) for total, y in zip(totals, stored, strict=True)]
+
+
+def _diagonal_sums(x: jax.Array) -> jax.Array:
+    """Read back in rows that are shorter by one, each padded row lies one further to the right."""
+    *lead, m, n = x.shape
+    padded = jnp.pad(jnp.flip(x, -2), [(0, 0)] * (x.ndim - 1) + [(0, m)])
+    flat = padded.reshape(*lead, m * (m + n))[..., : m * (m + n - 1)]
+    return flat.reshape(*lead, m, m + n - 1).sum(-2, keepdims=True)
 
 
 def of_table(spec: AttentionSpec, shape: Any, axis: int, *operands: jax.Array) -> jax.Array:
@@ -49,12 +69,12 @@ def of_table(spec: AttentionSpec, shape: Any, axis: int, *operands: jax.Array) -
     def step(tile: Tile, total: jax.Array) -> jax.Array:
         def added() -> jax.Array:
             term, index = _results(tile)
-            index = jnp.clip(index.astype(int), 0, shape[axis] - 1).astype(jnp.int32)
+            index = tables.clamped(index, shape[axis])
             index = index * columns + tile.columns.positions if axis == -2 else index
             shared = [axis for axis in range(-4, 0) if index.shape[axis] == 1]
             term = jnp.where(tile.visible, term, 0).sum(shared, keepdims=True)
             pairs = (jnp.broadcast_to(x, (*lead, *term.shape[-4:])) for x in (index, term))
-            add = _add_in_order if spec.deterministic else _add
+            add = tables.add_in_order if spec.deterministic else tables.add
             return jax.vmap(add)(total, *(x.reshape(len(total), -1) for x in pairs))
 
         return tile.unless_hidden(added, total)
@@ -66,23 +86,3 @@ def _results(tile: Tile) -> list[jax.Array]:
     """Those of the score program, after the score."""
     scaled = tile.scaled_products()
     return tile.evaluate("score", scaled, tile.cotangents(scaled)[1])[1:]
-
-
-def _add(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
-    return total.at[index].add(terms, mode="drop")
-
-
-def _add_in_order(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
-    return lax.platform_dependent(total, index, terms, cpu=_add, default=add_sorted)
-
-
-def add_sorted(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
-    """A GPU's scatter adds atomically, in any order. So each entry gets one finished sum."""
-    index, terms = lax.sort((index, terms), num_keys=1, is_stable=True)
-
-    def running(left: Any, right: Any) -> Any:
-        return right[0], jnp.where(left[0] == right[0], left[1] + right[1], right[1])
-
-    _, sums = lax.associative_scan(running, (index, terms))
-    is_last = jnp.append(index[1:] != index[:-1], True)
-    return _add(total, jnp.where(is_last, index, len(total)), sums)

@@ -61,6 +61,9 @@ class AttentionSpec:
     deterministic: bool = True
     moves_logsumexp: bool = False  # whether `delta` holds a cotangent of the log-sum-exp
 
+    # In "captured": the gradients are also summed where j - i is the same, to (..., 1, T + S - 1).
+    by_diagonal: bool = False
+
     # From a scaled product and the score's cotangent to the score. Then comes, in "backward", the
     # scaled product's cotangent. In "captured" come gradients, all summed along the same axes:
     # along S, along T, or along any of B and H.

@@ -7,12 +7,13 @@ from typing import Literal, TypeVar
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.captured import gradient_members, score_sums
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.tiles import tile_lists
 from ck_jax._plan.attention.tiling import WAVES, Pass, Tiling, stage_bytes, tilings
-from ck_jax._plan.gemm.members import Members, dynamic_bytes, matrix_members
+from ck_jax._plan.gemm.members import Members, dynamic_bytes
 from ck_jax._plan.gemm.units import Unit, unit_for
 from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
@@ -47,7 +48,7 @@ class _Planner:
             pack = self._packed_heads(tiling)
             queries = tiling.own_lines(self.unit) // pack
             blocks = problem.batch_count // pack * ceil_div(problem.m, queries)
-            wanted = _BLOCKS_PER_CORE * self.arch.cores // typical(blocks)
+            wanted = self._wanted_blocks // typical(blocks)
             parts = max(min(wanted, problem.n // _FEWEST_KEYS), 1)
             buffers = part_buffers(problem, parts, problem.first_scratch) if parts > 1 else ()
             rows = product(problem.results[1].buffer.shape[-3:])
@@ -98,21 +99,24 @@ class _Planner:
         assert problem.spec.score
         summed, count = problem.spec.score.results[1].summed, len(problem.results)
         by_line, owns_keys = summed in ((-1,), (-2,)), summed == (-2,)
-        members = attention_members(problem) | _gradient_members(problem)
-        members |= Members(constants={"owns_keys": owns_keys})
         tiles = 2 + count * (1 if by_line else 2)
         work = Pass((problem.head_dim, problem.value_dim), (), tiles, owns_keys)
         for tiling in self._tilings(work):
-            owners = ceil_div(problem.n if owns_keys else problem.m, tiling.own_lines(self.unit))
+            own_lines, members = tiling.own_lines(self.unit), attention_members(problem)
             if by_line:
+                members |= gradient_members(problem.results)
+                members |= Members(constants={"owns_keys": owns_keys})
+                owners = ceil_div(problem.n if owns_keys else problem.m, own_lines)
                 grid = (problem.batch_count * owners,)
-                plan = self._then(Plan(()), "line_sums", work, tiling, members, grid)
+                yield self._then(Plan(()), "line_sums", work, tiling, members, grid)
             else:
-                kept = product(problem.batch_of(problem.results))
-                grid = (kept * owners * ceil_div(problem.n, tiling.lines),)
-                own = members | _sharer_members(problem)
-                plan = Plan((self._launch("score_sums", work, tiling, own, grid),))
-            yield plan
+                sums = score_sums(problem, own_lines, tiling.lines, self._wanted_blocks)
+                launch = self._launch("score_sums", work, tiling, members | sums.members, sums.grid)
+                yield Plan((launch, *sums.finish), sums.scratch)
+
+    @property
+    def _wanted_blocks(self) -> int:
+        return _BLOCKS_PER_CORE * self.arch.cores
 
     def _tilings(self, work: Pass) -> list[Tiling]:
         if found := tilings(self.problem, work, self.unit, self.arch):
@@ -188,27 +192,3 @@ def _storing_parts(problem: AttentionProblem, buffers: Sequence[Buffer]) -> Atte
         strides = (*(stride * buffer.shape[-4] for stride in outer), of_group, of_head)
         results.append(replace(matrix, buffer=buffer, batch_strides=strides))
     return replace(problem, results=tuple(results))
-
-
-def _gradient_members(problem: AttentionProblem) -> Members:
-    members = Members(constants={"gradients": len(problem.results)})
-    for i, matrix in enumerate(problem.results):
-        members |= matrix_members(f"gradient{i}", f"Gradient{i}", [matrix], writable=True)
-        method = f"CK_DEVICE Gradient{i} gradient(Index<{i}>, i64 batch) const"
-        members |= Members(code=f"{method} {{ return gradient{i}(batch); }}\n")
-    return members
-
-
-def _sharer_members(problem: AttentionProblem) -> Members:
-    """`sharer(kept, i)`: the i-th of the `sharers` heads that add to one matrix of a gradient."""
-    is_kept = [size != 1 for size in problem.batch_of(problem.results)]
-    lines = ["i64 batch = 0, stride = 1;"]
-    for axis, kept in reversed(list(enumerate(is_kept))):
-        counter, size = "kept" if kept else "i", f"u32(batch_size{axis})"
-        lines.append(
-            f"batch += {counter} % {size} * stride, {counter} /= {size}, stride *= {size};"
-        )
-    body = "".join(f"  {line}\n" for line in (*lines, "return batch;"))
-    sharers = product(size for size, kept in zip(problem.batch, is_kept, strict=True) if not kept)
-    code = f"CK_DEVICE i64 sharer(u32 kept, u32 i) const {{\n{body}}}\n"
-    return Members(arguments={"sharers": sharers}, code=code)

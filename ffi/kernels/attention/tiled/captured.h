@@ -58,7 +58,10 @@ CK_DEVICE void tiled_line_sums(const Problem& problem) {
 }
 
 // A sum for each query and key, over the heads and the batch entries that share the array. A block
-// owns one tile of the scores, and walks over those.
+// owns one tile of the sums, and walks over those; the grid's second axis divides them into parts.
+//
+// For sums along diagonals, the queries are also cut into `folds` of `fold_rows`. Each fold is laid
+// over the first, moved up and to the left alike, so that j - i stays the same.
 template <class Problem>
 CK_DEVICE void tiled_score_sums(const Problem& problem) {
   using T = typename Problem::Accumulator;
@@ -66,34 +69,68 @@ CK_DEVICE void tiled_score_sums(const Problem& problem) {
   using Pass = Cotangents<Problem, false>;
   using Keys = typename Pass::Others;
   constexpr int run = Wave::run;
-  const int m = problem.m, n = problem.n;
-  const u32 down = ceil_div(m, Problem::own_lines), across = ceil_div(n, Problem::tile_lines);
-  const Owner owner = block_owner<Problem>(across, true);
-  const int first = owner.batch % down * Problem::own_lines,
-            start = owner.tile * Problem::tile_lines;
-  const auto sharer = [&](int i) { return problem.sharer(owner.batch / down, i); };
+  const int m = problem.m, n = problem.n, rows = problem.fold_rows, folds = problem.folds;
+  const int shift = (folds - 1) * rows, columns = n + shift;
+  const u32 down = ceil_div(rows, Problem::own_lines);
+  const Owner owner = block_owner<Problem>(ceil_div(columns, Problem::tile_lines), true);
+  const int top = owner.batch % down * Problem::own_lines, left = owner.tile * Problem::tile_lines;
+
+  // Find the folds in which the tile lies within the scores, and this part's share of the steps.
+  const int first_fold = ceil_div(max(shift - left, 0), rows);
+  const int end_fold = min(ceil_div(m - top, rows), ceil_div(columns - left, rows));
+  const bool is_hidden = Problem::is_causal && left - shift >= top + Problem::own_lines;
+  const int sharers = problem.sharers, steps = is_hidden ? 0 : (end_fold - first_fold) * sharers;
+  const int part = block_index_y(), share = ceil_div(steps, int(problem.parts));
+  const auto moved = [&](int i) { return (first_fold + (part * share + i) / sharers) * rows; };
+  const auto head = [&](int i) { return problem.sharer(owner.batch / down, part * share + i); };
 
   typename Wave::Values sums[Problem::gradients] = {};
-  const bool is_hidden = Problem::is_causal && start >= first + Problem::own_lines;
   const auto step_at = [&](int i) {
-    return typename Keys::Step{problem.k(sharer(i)), problem.v(sharer(i)), start, n, true};
+    const int start = left - shift + moved(i);
+    return typename Keys::Step{problem.k(head(i)), problem.v(head(i)), start, n, true};
   };
-  Keys::run(is_hidden ? 0 : problem.sharers, step_at, [&](int i, int, bool, auto& stage) {
-    for_each_term<Problem>(Pass(problem, sharer(i), first), start, true, stage,
-                           [&](int which, int r, int c, T term) { sums[which][r][c] += term; });
-  });
+  const auto add = [&](int i, int start, bool, auto& stage) {
+    const Pass pass(problem, head(i), top + moved(i));
+    for_each_term<Problem>(pass, start, true, stage, [&](int which, int r, int c, T term) {
+      if (pass.exists(r)) sums[which][r][c] += term;
+    });
+  };
+  Keys::run(steps > 0 ? min(share, steps - part * share) : 0, step_at, add);
 
   static_for<Problem::gradients>([&](auto which) {
-    const auto gradient = problem.gradient(which, sharer(0));
+    auto gradient = problem.gradient(which, problem.sharer(owner.batch / down, 0));
+    gradient.offset += part * problem.part_stride;
     using Stored = typename decltype(gradient)::Element;
     CK_UNROLL
     for (int i = 0; i < Wave::rows * Wave::columns; i += run) {
       const int r = i / Wave::columns, c = i % Wave::columns;
-      const int query = first + Wave::row(r), key = start + Wave::column(c);
+      const int row = top + Wave::row(r), column = left + Wave::column(c);
       const auto values = convert<Stored>(Pass::part(sums[which], r, c));
-      gradient.write(gradient.index(query, key), values, query < m ? n - key : 0);
+      gradient.write(gradient.index(row, column), values, row < rows ? columns - column : 0);
     }
   });
+}
+
+// Adds up the parts of one gradient, and with `by_diagonal` each diagonal of its fold.
+template <class Problem>
+CK_DEVICE void finish_score_sums(const Problem& problem) {
+  const i64 entry = i64{block_index()} * Problem::threads + thread_index();
+  if (entry >= problem.entries) return;
+  const int rows = problem.rows, columns = problem.columns;
+  typename Problem::Accumulator sum = 0;
+  for (int part = 0; part < problem.parts; ++part) {
+    const auto* sums = problem.sums + part * problem.part_stride;
+    if constexpr (Problem::by_diagonal) {
+      const int first = entry % problem.diagonals + problem.first_diagonal;
+      sums += entry / problem.diagonals * rows * columns;
+      for (int row = max(-first, 0); row < min(rows, columns - first); ++row) {
+        sum += load(sums + i64{row} * columns + (first + row));
+      }
+    } else {
+      sum += load(sums + entry);
+    }
+  }
+  store(problem.gradient + entry, convert<typename Problem::Gradient>(sum));
 }
 
 }  // namespace ck
