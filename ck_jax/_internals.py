@@ -22,7 +22,8 @@ from jax._src.interpreters.mlir import _lowerings, lower_jaxpr_to_module
 from jax._src.interpreters.pxla import lower_sharding_computation
 from jax._src.lax.control_flow.loops import _scan_impl as scan_as_while
 from jax._src.lib import xla_client
-from jax._src.xla_bridge import register_plugin_callbacks
+from jax._src.sharding_impls import ShardingContext
+from jax._src.xla_bridge import local_devices, register_plugin_callbacks
 from jax.interpreters.ad import (
     Zero,
     defjvp,
@@ -70,6 +71,7 @@ __all__ = [
     "lower_fun",
     "lowering_rule",
     "mem_kind_to_space",
+    "on_one_device",
     "partial_eval_jaxpr_custom_rules",
     "primitive_jvps",
     "primitive_transposes",
@@ -84,6 +86,15 @@ __all__ = [
 def is_export(ctx: Any) -> bool:
     """Whether the lowering rule with the context `ctx` runs for `jax.export`."""
     return ctx.module_context.lowering_parameters.for_export
+
+
+def on_one_device(ctx: Any) -> Any:
+    """Returns a lowering rule's context, in which `custom_partitioning` lowers to its plain body.
+
+    JAX tells that rule the devices only if it has seen the call before lowering began.
+    """
+    one = ShardingContext(1, (local_devices()[0],))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=one))
 
 
 def _local_of(function: Any, name: str) -> Any:

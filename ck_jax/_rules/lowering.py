@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
-from ck_jax._internals import SPMDAxisContext, is_export, lower_fun
+from ck_jax._internals import SPMDAxisContext, is_export, lower_fun, on_one_device
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._plan.launch import Buffer, Plan
@@ -111,6 +111,7 @@ def lower(
         if may_call_library and (library := operation.library(avals, arch)):
             if backend.inquiry is not None:  # `explain` may lower where there is no such library
                 raise UnsupportedError(f"{library.name} runs it, and is faster on {arch.name}")
+            ctx = on_one_device(ctx)
             return through(library.run)
         if batch is not None:
             offer = partial(run, partitioned=len(batch.outer) + 1)

@@ -1,5 +1,7 @@
 """Attention's values and gradients, element by element, against float64."""
 
+import re
+import sys
 from dataclasses import replace
 
 import jax
@@ -13,6 +15,7 @@ from support import assert_close, assert_same_bits, custom_calls, f64, random_ar
 import ck_jax as ck
 from ck_jax._ops.attention import cudnn
 from ck_jax._ops.attention.tables import add_sorted
+from ck_jax._rules import lowering
 
 
 def test_kernels_of_a_step():
@@ -77,6 +80,30 @@ def test_cudnn_runs_what_it_can_do_as_promised(groups, monkeypatch):
             check(case, run(step, *case.inputs(), calls=own_calls), cotangents=(d_out, 0 * d_lse))
             assert len(custom_calls(case.step, case.cotangents(), *case.inputs())) == 1
     jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("arch", "options", "expected"),
+    [
+        ("sm_80", {"deterministic": False}, {"fmhaSoftmax", "fmhaSoftmaxBackward"}),
+        ("sm_100", {}, {"fmhaSoftmax", "ck_jax_attention"}),
+        ("sm_80", {"mask": np.True_, "deterministic": False}, {"ck_jax_attention"}),
+        ("gfx1030", {}, set()),
+    ],
+)
+def test_what_auto_lowers_to(arch, options, expected, monkeypatch):
+    """JAX's checks for cuDNN pass here, and no kernel is compiled."""
+    module = sys.modules[cudnn.cudnn_attention.__module__]
+    monkeypatch.setattr(module, "check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(module, "check_compute_capability", lambda _: True)
+    monkeypatch.setattr(lowering, "_code_objects", lambda plan, _: [b"code"] * len(plan.launches))
+    monkeypatch.setattr(lowering, "spills", lambda *_: False)
+    monkeypatch.setattr(lowering.ahead, "compile_program_of", lambda *_: None)
+    step = jax.grad(lambda q: ck.attention(q, q, q, **options).astype(float).sum())
+    with ck.backend("auto", arch=arch):
+        traced = jax.jit(step).trace(jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16))
+    text = traced.lower(lowering_platforms=("rocm" if "gfx" in arch else "cuda",)).as_text()
+    assert set(re.findall(r"fmhaSoftmax(?:Backward)?|ck_jax_attention", text)) == expected
 
 
 @pytest.mark.gpu
