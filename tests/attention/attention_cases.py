@@ -86,6 +86,7 @@ CASES = {
     "causal": Case(queries=300, keys=300, width=128, options=CAUSAL),
     "more queries": Case(queries=290, keys=33, dtype="float16", options=CAUSAL),
     "more keys": Case(queries=90, keys=530, heads=3, groups=1, options=CAUSAL),
+    "few keys": Case(batch=1, queries=800, keys=20, width=8, options=CAUSAL),
     "one key": Case(keys=1),
     "widest": Case(batch=1, queries=130, keys=140, width=256),
     "wider values": Case(width=16, value_width=200),
@@ -106,7 +107,9 @@ CASES = {
     "table": Case(queries=260, score=by_distance, arrays=(("H", "L"),)),
     "buckets": Case(score=by_bucket, arrays=((9, "H"),), options=CAUSAL),
     "other table": Case(keys=300, score=by_blocks, arrays=((3, 5),)),
-    "windows": Case(batch=19, queries=49, keys=49, score=jnp.add, arrays=(("H", "T", "S"),)),
+    "windows": Case(
+        batch=19, heads=1, queries=49, keys=49, score=jnp.add, arrays=(("H", "T", "S"),)
+    ),
     "no products": Case(score=lambda s, b: jax.lax.stop_gradient(s) * 0 + b, arrays=(("S",),)),
     "window": Case(queries=520, keys=520, width=64, mask=window),
     "documents": Case(queries=400, keys=400, width=64, mask=documents, options=CAUSAL),

@@ -1,28 +1,17 @@
 """Lays out the gradients of captured arrays for `kernels/attention/tiled/captured.h`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import Matrix, dense_matrix
-from ck_jax._plan.launch import Buffer, Launch, Pointer
-from ck_jax._plan.sizes import Size, ceil_div, product, typical
+from ck_jax._plan.launch import Buffer, Launch, Pointer, instantiate
+from ck_jax._plan.sizes import Size, ceil_div, product
 
 _FOLD_ROWS = 128  # a multiple of both sides of every tile
-_FEWEST_STEPS = 4  # of a part
 _THREADS = 128
-
-
-@dataclass(frozen=True)
-class ScoreSums:
-    """What a plan needs around `tiled_score_sums`."""
-
-    members: Members
-    grid: tuple[Size, int]
-    finish: tuple[Launch, ...]
-    scratch: tuple[Buffer, ...]
 
 
 def gradient_members(matrices: Sequence[Matrix]) -> Members:
@@ -35,59 +24,74 @@ def gradient_members(matrices: Sequence[Matrix]) -> Members:
     return members
 
 
-def score_sums(problem: AttentionProblem, tile_m: int, tile_n: int, wanted: int) -> ScoreSums:
-    """Divides each tile's sum into parts, until there are about `wanted` blocks."""
-    by_diagonal, kept = problem.spec.by_diagonal, problem.batch_of(problem.results)
-    rows = min(problem.m, _FOLD_ROWS) if by_diagonal else problem.m
-    folds = ceil_div(problem.m, rows)
-    columns = problem.n + (folds - 1) * rows
-    blocks = product(kept) * ceil_div(rows, tile_m) * ceil_div(columns, tile_n)
-    sharers = product(size for size, own in zip(problem.batch, kept, strict=True) if own == 1)
-    parts = max(min(wanted // typical(blocks), typical(sharers) * folds // _FEWEST_STEPS), 1)
-    layout = {"parts": parts, "part_stride": product((*kept, rows, columns))}
+@dataclass(frozen=True)
+class Fold:
+    """The matrix of sums that `tiled_score_sums` gives, over which `count` bands of queries lie."""
 
-    stored, finish, scratch = list(problem.results), [], []
-    for i, result in enumerate(problem.results if by_diagonal or parts > 1 else ()):
-        sums = Buffer(problem.first_scratch + i, (parts, *kept, rows, columns), problem.accumulate)
-        first_part = dense_matrix(sums)
-        stored[i] = Matrix(sums, rows, columns, columns, first_part.batch_strides[1:])
-        scratch.append(sums)
-        finish.append(_finish(problem, sums, result.buffer, Members(layout), folds))
-    members = Members({**layout, "fold_rows": rows, "folds": folds, "sharers": sharers})
-    members |= gradient_members(stored) | Members(code=_sharer(kept))
-    return ScoreSums(members, (blocks, parts), tuple(finish), tuple(scratch))
+    problem: AttentionProblem
+    rows: int
+    count: int
 
+    @staticmethod
+    def of(problem: AttentionProblem) -> "Fold":
+        rows = min(problem.m, _FOLD_ROWS) if problem.spec.by_diagonal else problem.m
+        return Fold(problem, rows, ceil_div(problem.m, rows))
 
-def _sharer(kept: Sequence[Size]) -> str:
-    """The method that gives the i-th of the heads that add to one matrix, counting round."""
-    lines = ["i64 batch = 0, stride = 1;"]
-    for axis in reversed(range(len(kept))):
-        counter, size = "i" if kept[axis] == 1 else "matrix", f"u32(batch_size{axis})"
-        lines.append(
-            f"batch += {counter} % {size} * stride, {counter} /= {size}, stride *= {size};"
+    @property
+    def columns(self) -> int:
+        return self.problem.n + (self.count - 1) * self.rows
+
+    @property
+    def kept(self) -> tuple[Size, ...]:
+        """The batch of these matrices."""
+        return self.problem.batch_of(self.problem.results)
+
+    @property
+    def sharers(self) -> Size:
+        """How many heads add to each."""
+        return product(n for n, own in zip(self.problem.batch, self.kept, strict=True) if own == 1)
+
+    def matrix(self, result: Matrix) -> Matrix:
+        return dense_matrix(replace(result.buffer, shape=(*self.kept, self.rows, self.columns)))
+
+    def members(self, parts: int) -> Members:
+        """Its sizes, and `sharer(matrix, i)`: the i-th head that adds to one, counting round."""
+        lines = ["i64 batch = 0, stride = 1;"]
+        for axis, own in reversed(list(enumerate(self.kept))):
+            counter, size = "i" if own == 1 else "matrix", f"u32(batch_size{axis})"
+            lines.append(f"batch += {counter} % {size} * stride;")
+            lines.append(f"{counter} /= {size}, stride *= {size};")
+        body = "".join(f"  {line}\n" for line in (*lines, "return batch;"))
+        return Members(
+            arguments={
+                "fold_rows": self.rows,
+                "folds": self.count,
+                "sharers": self.sharers,
+                "parts": parts,
+                "part_stride": product((*self.kept, self.rows, self.columns)),
+            },
+            code=f"CK_DEVICE i64 sharer(u32 matrix, u32 i) const {{\n{body}}}\n",
         )
-    body = "".join(f"  {line}\n" for line in (*lines, "return batch;"))
-    return f"CK_DEVICE i64 sharer(u32 matrix, u32 i) const {{\n{body}}}\n"
 
-
-def _finish(
-    problem: AttentionProblem, sums: Buffer, gradient: Buffer, layout: Members, folds: int
-) -> Launch:
-    (rows, columns), entries = sums.shape[-2:], product(gradient.shape)
-    members = layout | Members(
-        arguments={
-            "sums": Pointer(sums),
-            "gradient": Pointer(gradient, writable=True),
-            "entries": entries,
-            "rows": rows,
-            "columns": columns,
-            "diagonals": gradient.shape[-1],
-            "first_diagonal": (folds - 1) * rows - (problem.m - 1),  # its column in the first row
-        },
-        constants={"threads": _THREADS, "by_diagonal": problem.spec.by_diagonal},
-        types={"Accumulator": CPP_TYPES[sums.dtype], "Gradient": CPP_TYPES[gradient.dtype]},
-    )
-    header, grid = "kernels/attention/tiled/captured.h", (ceil_div(entries, _THREADS),)
-    return members.launch(
-        "attention_finish", header, "finish_score_sums", grid=grid, block=_THREADS
-    )
+    def diagonal_sums(self, parts: Buffer, gradient: Buffer) -> Launch:
+        entries = product(gradient.shape)
+        return instantiate(
+            "attention_diagonals",
+            "kernels/attention/tiled/captured.h",
+            "sum_diagonals",
+            arguments={
+                "sums": Pointer(parts),
+                "gradient": Pointer(gradient, writable=True),
+                "parts": parts.shape[0],
+                "part_stride": parts.shape[1],
+                "rows": self.rows,
+                "columns": self.columns,
+                "entries": entries,
+                "diagonals": gradient.shape[-1],
+                "first_column": (self.count - 1) * self.rows - (self.problem.m - 1),
+            },
+            constants={"threads": _THREADS},
+            types={"Accumulator": CPP_TYPES[parts.dtype]},
+            grid=(ceil_div(entries, _THREADS),),
+            block=_THREADS,
+        )

@@ -7,9 +7,10 @@ from typing import Literal, TypeVar
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.attention.captured import gradient_members, score_sums
+from ck_jax._plan.attention.captured import Fold, gradient_members
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
+from ck_jax._plan.attention.parts import adding_parts, in_parts
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.tiles import tile_lists
 from ck_jax._plan.attention.tiling import WAVES, Pass, Tiling, stage_bytes, tilings
@@ -21,7 +22,7 @@ from ck_jax._plan.sizes import Size, ceil_div, product, typical
 A = TypeVar("A")
 B = TypeVar("B")
 
-_FEWEST_KEYS = 256  # of a part of the keys that has a block to itself
+_FEWEST_LINES = 256  # of a part that has a block to itself
 _BLOCKS_PER_CORE = 2
 
 
@@ -48,8 +49,7 @@ class _Planner:
             pack = self._packed_heads(tiling)
             queries = tiling.own_lines(self.unit) // pack
             blocks = problem.batch_count // pack * ceil_div(problem.m, queries)
-            wanted = self._wanted_blocks // typical(blocks)
-            parts = max(min(wanted, problem.n // _FEWEST_KEYS), 1)
+            parts = self._parts(blocks, problem.n)
             buffers = part_buffers(problem, parts, problem.first_scratch) if parts > 1 else ()
             rows = product(problem.results[1].buffer.shape[-3:])
             members = attention_members(_storing_parts(problem, buffers)) | Members(
@@ -88,11 +88,26 @@ class _Planner:
             blocks = problem.batch_count * ceil_div(problem.m, tiling.own_lines(self.unit))
             plan = self._then(Plan(()), "query_gradient", of_q, tiling, members, (blocks,))
             for gives, own in chosen.items():
-                wanted = Members(constants={f"gives_d_{x}": x in gives for x in "kv"})
-                tiles = ceil_div(problem.n, own.own_lines(self.unit))
-                grid = (product(problem.batch[:-1]) * tiles,)
-                plan = self._then(plan, "key_gradients", passes[gives], own, members | wanted, grid)
+                plan = self._with_key_gradients(plan, gives, passes[gives], own)
             yield plan
+
+    def _with_key_gradients(self, plan: Plan, gives: str, work: Pass, tiling: Tiling) -> Plan:
+        """With few keys, as in cross-attention, several blocks share the queries of each tile."""
+        problem = self.problem
+        blocks = product(problem.batch[:-1]) * ceil_div(problem.n, tiling.own_lines(self.unit))
+        parts = self._parts(blocks, problem.m)
+        shared = ["qkv".index(name) for name in gives if parts > 1]
+        stored = list(problem.results)
+        for i in shared:
+            plan, stored[i] = in_parts(problem, plan, stored[i], parts)
+        members = attention_members(replace(problem, results=tuple(stored))) | Members(
+            arguments={"parts": parts, "part_lines": product(problem.batch[:-1]) * problem.n},
+            constants={f"gives_d_{name}": name in gives for name in "kv"},
+        )
+        plan = self._then(plan, "key_gradients", work, tiling, members, (blocks, parts))
+        for i in shared:
+            plan = adding_parts(problem, self.arch, plan, stored[i], problem.results[i])
+        return plan
 
     def captured(self) -> Iterator[Plan]:
         problem = self.problem
@@ -102,21 +117,46 @@ class _Planner:
         tiles = 2 + count * (1 if by_line else 2)
         work = Pass((problem.head_dim, problem.value_dim), (), tiles, owns_keys)
         for tiling in self._tilings(work):
-            own_lines, members = tiling.own_lines(self.unit), attention_members(problem)
             if by_line:
-                members |= gradient_members(problem.results)
+                members = attention_members(problem) | gradient_members(problem.results)
                 members |= Members(constants={"owns_keys": owns_keys})
-                owners = ceil_div(problem.n if owns_keys else problem.m, own_lines)
+                owners = ceil_div(
+                    problem.n if owns_keys else problem.m, tiling.own_lines(self.unit)
+                )
                 grid = (problem.batch_count * owners,)
                 yield self._then(Plan(()), "line_sums", work, tiling, members, grid)
             else:
-                sums = score_sums(problem, own_lines, tiling.lines, self._wanted_blocks)
-                launch = self._launch("score_sums", work, tiling, members | sums.members, sums.grid)
-                yield Plan((launch, *sums.finish), sums.scratch)
+                yield self._score_sums(work, tiling)
 
-    @property
-    def _wanted_blocks(self) -> int:
-        return _BLOCKS_PER_CORE * self.arch.cores
+    def _score_sums(self, work: Pass, tiling: Tiling) -> Plan:
+        problem, plan = self.problem, Plan(())
+        fold = Fold.of(problem)
+        down, across = (
+            ceil_div(fold.rows, tiling.own_lines(self.unit)),
+            ceil_div(fold.columns, tiling.lines),
+        )
+        blocks = product(fold.kept) * down * across
+        parts = self._parts(blocks, typical(fold.sharers) * fold.count * tiling.lines)
+        results = list(map(fold.matrix, problem.results))
+        stored = list(results)
+        for i, result in enumerate(results if parts > 1 or problem.spec.by_diagonal else ()):
+            plan, stored[i] = in_parts(problem, plan, result, parts)
+        members = attention_members(problem) | gradient_members(stored) | fold.members(parts)
+        plan = replace(
+            plan, launches=(self._launch("score_sums", work, tiling, members, (blocks, parts)),)
+        )
+        for copies, result in zip(stored, problem.results, strict=True):
+            if problem.spec.by_diagonal:
+                summing = fold.diagonal_sums(copies.buffer, result.buffer)
+                plan = replace(plan, launches=(*plan.launches, summing))
+            elif parts > 1:
+                plan = adding_parts(problem, self.arch, plan, copies, result)
+        return plan
+
+    def _parts(self, blocks: Size, lines: int) -> int:
+        """Into how many parts to cut the `lines` that each block walks over, to fill the chip."""
+        wanted = _BLOCKS_PER_CORE * self.arch.cores // typical(blocks)
+        return max(min(wanted, lines // _FEWEST_LINES), 1)
 
     def _tilings(self, work: Pass) -> list[Tiling]:
         if found := tilings(self.problem, work, self.unit, self.arch):

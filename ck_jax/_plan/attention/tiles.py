@@ -6,13 +6,14 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.members import function_members, shape_members
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import dense_matrix
 from ck_jax._plan.launch import Buffer, Launch
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.sizes import ceil_div, typical
 
 _HEADER = "kernels/attention/tile_lists.h"
 _THREADS = 256
@@ -58,6 +59,8 @@ def tile_lists(
         "lists", "Lists", [dense_matrix(lists)], writable=True, any_shape=True
     )
     count = problem.batch_count * owners
+    if typical(count * most) > arch.most_blocks(_THREADS):
+        raise UnsupportedError("the mask has more tiles than one launch can hold")
     launches = (
         classify.launch(
             "attention_classify", _HEADER, "classify_tile", grid=(count * most,), block=_THREADS

@@ -32,7 +32,8 @@ CK_DEVICE void tiled_query_gradient(const Problem& problem) {
   }
 }
 
-// Gives the gradient of k, of v, or both if the registers hold both.
+// Gives the gradient of k, of v, or both if the registers hold both. The grid's second axis divides
+// the queries into parts, each with a copy of the results.
 template <class Problem>
 CK_DEVICE void tiled_key_gradients(const Problem& problem) {
   using Wave = WaveRows<Problem>;
@@ -45,23 +46,26 @@ CK_DEVICE void tiled_key_gradients(const Problem& problem) {
 
   typename Wave::template Sums<k_width> k_sums = {};
   typename Wave::template Sums<v_width> v_sums = {};
+  const auto add = [&](int start, bool is_partial, auto& stage) {
+    typename Wave::Values pulled;
+    auto kept = pass.compute(start, stage, [&](const typename Pass::Point& at) {
+      Pass::put(pulled, at.r, at.c, pass.scores.pull(at.query, at.key, at.products, at.cotangents));
+    });
+    if (is_partial) pass.hide(start, kept, pulled);
+    if constexpr (of_v) Wave::template add_weighted<v_width>(kept, stage.second, v_sums);
+    if constexpr (of_k) Wave::template add_weighted<k_width>(pulled, stage.first, k_sums);
+  };
+  const int part = block_index_y();
   CK_NO_UNROLL
   for (int head = 0; head < Problem::group; ++head) {
     pass.turn_to(first_head + head);
-    pass.for_each_tile([&](int start, bool is_partial, auto& stage) {
-      typename Wave::Values pulled;
-      auto kept = pass.compute(start, stage, [&](const typename Pass::Point& at) {
-        Pass::put(pulled, at.r, at.c,
-                  pass.scores.pull(at.query, at.key, at.products, at.cotangents));
-      });
-      if (is_partial) pass.hide(start, kept, pulled);
-      if constexpr (of_v) Wave::template add_weighted<v_width>(kept, stage.second, v_sums);
-      if constexpr (of_k) Wave::template add_weighted<k_width>(pulled, stage.first, k_sums);
-    });
+    pass.for_each_tile(add, part, problem.parts);
   }
 
-  const auto d_k = problem.d_k(first_head);
-  const auto d_v = problem.d_v(first_head);
+  auto d_k = problem.d_k(first_head);
+  auto d_v = problem.d_v(first_head);
+  d_k.offset += part * problem.part_lines * k_width;
+  d_v.offset += part * problem.part_lines * v_width;
   const f64 v_factor = problem.dropout_scale / (1 << weight_exponent<Problem>);
   CK_UNROLL
   for (int r = 0; r < Wave::rows; ++r) {

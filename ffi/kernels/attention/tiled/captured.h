@@ -111,26 +111,21 @@ CK_DEVICE void tiled_score_sums(const Problem& problem) {
   });
 }
 
-// Adds up the parts of one gradient, and with `by_diagonal` each diagonal of its fold.
+// Adds up each diagonal of all the parts of a fold. The first meets row 0 at `first_column`.
 template <class Problem>
-CK_DEVICE void finish_score_sums(const Problem& problem) {
+CK_DEVICE void sum_diagonals(const Problem& problem) {
   const i64 entry = i64{block_index()} * Problem::threads + thread_index();
   if (entry >= problem.entries) return;
   const int rows = problem.rows, columns = problem.columns;
+  const int first = entry % problem.diagonals + problem.first_column;
+  const auto* fold = problem.sums + entry / problem.diagonals * rows * columns;
   typename Problem::Accumulator sum = 0;
-  for (int part = 0; part < problem.parts; ++part) {
-    const auto* sums = problem.sums + part * problem.part_stride;
-    if constexpr (Problem::by_diagonal) {
-      const int first = entry % problem.diagonals + problem.first_diagonal;
-      sums += entry / problem.diagonals * rows * columns;
-      for (int row = max(-first, 0); row < min(rows, columns - first); ++row) {
-        sum += load(sums + i64{row} * columns + (first + row));
-      }
-    } else {
-      sum += load(sums + entry);
+  for (int part = 0; part < problem.parts; ++part, fold += problem.part_stride) {
+    for (int row = max(-first, 0); row < min(rows, columns - first); ++row) {
+      sum += load(fold + i64{row} * columns + (first + row));
     }
   }
-  store(problem.gradient + entry, convert<typename Problem::Gradient>(sum));
+  store(problem.gradient + entry, sum);
 }
 
 }  // namespace ck

@@ -99,19 +99,21 @@ class Cotangents {
   CK_DEVICE bool exists(int r) const { return first_ + Wave::row(r) < end_; }
   CK_DEVICE bool wave_has_rows() const { return first_ + Wave::first_row() < end_; }
 
-  // Calls `body(start, is_partial, stage)` for each tile of other lines that meets the own ones.
+  // Calls `body(start, is_partial, stage)` for each tile of other lines that meets the own ones,
+  // or for that `part` of those tiles.
   template <class Body>
-  CK_DEVICE void for_each_tile(const Body& body) const {
+  CK_DEVICE void for_each_tile(const Body& body, int part = 0, int parts = 1) const {
     constexpr int own_lines = Problem::own_lines, lines = Problem::tile_lines;
     const auto each = [&](int, int start, bool is_partial, typename Others::Stage& stage) {
       if (wave_has_rows()) body(start, is_partial, stage);
     };
     const auto stream = [&](const auto& tiles, auto first, auto second, int end, auto... rider) {
+      const int share = ceil_div(tiles.count(), parts), skipped = part * share;
       const auto step_at = [&](int i) {
-        const ScoreTile tile = tiles[i];
+        const ScoreTile tile = tiles[skipped + i];
         return typename Others::Step{first, second, tile.index * lines, end, tile.is_partial};
       };
-      Others::run(tiles.count(), step_at, each, rider...);
+      Others::run(min(share, tiles.count() - skipped), step_at, each, rider...);
     };
     if constexpr (owns_keys) {
       stream(QueryTiles<Problem, lines, own_lines>(problem_, batch_, first_ / own_lines),
