@@ -2,6 +2,7 @@
 
 from benchmarks.case import Suite
 from benchmarks.suites import (
+    attention,
     blocks,
     close_calls,
     costs,
@@ -29,6 +30,8 @@ SUITES: dict[str, Suite] = {
     "gemm-models": gemm.MODELS,
     "blocks": blocks.SUITE,
     "heads": heads.SUITE,
+    "attention": attention.SUITE,
+    "attention-decoding": attention.DECODING,
     "stacked": stacked.SUITE,
     "experts": experts.SUITE,
     "experts-decoding": experts.DECODING,

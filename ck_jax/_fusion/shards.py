@@ -53,6 +53,18 @@ def resharded(x: jax.Array, along: Sequence[Any], mesh: Any = None) -> jax.Array
     return jax.sharding.reshard(x, NamedSharding(mesh or aval.sharding.mesh, PartitionSpec(*along)))
 
 
+def sharded_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, sharded as `other` is, which has the same rank."""
+    return resharded(x, entries(jax.typeof(other)))
+
+
+def varying_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, typed as varying over all the Manual mesh axes over which an array or type does."""
+    aval = other if isinstance(other, jax.core.ShapedArray) else jax.typeof(other)
+    own, theirs = jax.typeof(x).manual_axis_type.varying, aval.manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(theirs - own)), to="varying") if theirs - own else x
+
+
 def gathered(x: jax.Array, axis: int) -> jax.Array:
     """`x` with all of `axis` on each device."""
     along = list(entries(jax.typeof(x)))

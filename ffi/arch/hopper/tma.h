@@ -1,4 +1,4 @@
-// Hopper's tensor memory accelerator (TMA): boxes of a 3-D tensor, to and from shared memory.
+// Hopper's tensor memory accelerator (TMA): boxes of a tensor, to and from shared memory.
 // One thread issues a copy. Parts of a box outside the tensor read as zeros and are not written.
 
 #pragma once
@@ -42,6 +42,16 @@ CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, BoxOrigin at, Ba
         "l"(&map), "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(arrived.address), "h"(ranks)
         : "memory");
   }
+}
+
+// The same for a tensor of four axes, the fastest first.
+CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, const int (&at)[4],
+                        Barrier arrived) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(arrived.address)
+      : "memory");
 }
 
 // Each thread that wrote shared memory calls this before TMA may read it.
