@@ -6,6 +6,7 @@ A planner weighs its kernel's own time. This adds what the kernel would cost the
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import launch_kernel
@@ -14,8 +15,10 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
+from ck_jax._ops.attention.operation import Attention
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.gemm.untimed import is_timed
+from ck_jax._recognize.attention import Attention as FoundAttention
 from ck_jax._recognize.editor import FLOATS
 from ck_jax._recognize.loss.head import Logits
 from ck_jax._recognize.loss.tail import Sum
@@ -26,6 +29,7 @@ from ck_jax._rules.primitives import PRIMITIVES
 # 8192x2048x128256 and 1.08x at 4096x2048x151936, but level at 8192x4096x32000.
 _LEAST_SURPLUS = 2**28  # of the logits over the weights
 _MOST_FEATURES = 3072
+_SHORTEST_ATTENTION = 128
 
 
 def is_for_gpu(backend: Backend) -> bool:
@@ -111,3 +115,16 @@ def _is_timed(backend: Backend) -> bool:
         )
     except UnsupportedError:
         return False
+
+
+def attention_pays(found: FoundAttention, backend: Backend) -> bool:
+    """Whether to replace attention. XLA's passes over few scores cost less than whole tiles."""
+    if backend.demands_kernel:
+        return True
+    (_, queries, _, _), (_, keys, _, _), _ = (x.shape for x in found.inputs)
+    avals = tuple(jax.core.ShapedArray(x.shape, jnp.dtype(found.dtype)) for x in found.inputs)
+    return (
+        found.dtype in HALVES
+        and min(queries, keys) >= _SHORTEST_ATTENTION
+        and lowering.expected_obstacle(Attention(found.spec), avals, backend) is None
+    )

@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._recognize import embeddings, loss, pools, products
+from ck_jax._recognize import attention, embeddings, loss, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
@@ -40,6 +40,7 @@ _ENTERED = ("cond", "jit", "remat2", "scan", "shard_map", "while")
 def rewritten(program: ClosedJaxpr, backend: Backend) -> Callable[..., list[jax.Array]]:
     """Returns the function that `program` computes, fused."""
     function = _with_cheaper_gradients(inlined(program.jaxpr, _is_plain_call), backend)
+    function = attention.replaced(function, backend, is_pinned, costs.attention_pays)
     function = loss.replaced(function, backend, is_pinned, costs.loss_pays)
     boundaries = boundaries_of(function.steps)
     runs = list(_segments(function.steps, boundaries))

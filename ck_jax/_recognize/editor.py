@@ -15,6 +15,12 @@ from ck_jax._fusion.trace import Function, Step, Value, makers_of, needed, splic
 
 FLOATS = (*HALVES, "float32", "float64")
 
+# Steps that mean the same without roundings. A comparison would have to see its operands rounded.
+_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "select_n", "square", "integer_pow"}
+    | {"tanh", "logistic", "erf", "sqrt", "rsqrt", "convert_element_type", "copy", "stop_gradient"}
+)
+
 
 class Editor:
     """Collects replacements, which must come in the order of the function's steps."""
@@ -84,6 +90,10 @@ def only_elementwise(function: Function) -> Function:
 
 def reshaped(x: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
     return x if x.shape == shape else shards.reshape(x, shape)
+
+
+def is_arithmetic(step: Step) -> bool:
+    return step.name in _ARITHMETIC and step.outputs[0].dtype in FLOATS
 
 
 def is_float_cast(step: Step) -> bool:

@@ -32,14 +32,8 @@ from ck_jax._ops.loss.pointwise import Pointwise, separated
 from ck_jax._ops.loss.products import Head
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._recognize import products
-from ck_jax._recognize.editor import FLOATS
+from ck_jax._recognize.editor import FLOATS, is_arithmetic
 from ck_jax._rules.sharding import spans_devices
-
-# Steps that mean the same without roundings. A comparison would have to see the logits rounded.
-_ARITHMETIC = frozenset(
-    {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "select_n", "square", "integer_pow"}
-    | {"tanh", "logistic", "erf", "sqrt", "rsqrt", "convert_element_type", "copy", "stop_gradient"}
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +65,7 @@ def found(function: Function, value: Value) -> Logits | None:
     inner = makers_of(own).keys() - {value}
     others = (v for step in function.steps if step not in own for v in step.inputs)
     is_closed = inner.isdisjoint([*others, *function.outputs])
-    if not is_closed or not all(_is_move(s) or _is_arithmetic(s) for s in own[1:]):
+    if not is_closed or not all(_is_move(s) or is_arithmetic(s) for s in own[1:]):
         return None
     moves = [step for step in own[1:] if _is_move(step)]
     axes: list[Any] = [len(value.shape) - 1]  # that of the classes, before each move and after all
@@ -103,7 +97,7 @@ def _products_behind(value: Value, makers: Mapping[Value, Step]) -> set[Step]:
         seen.add(step)
         if step.name == "dot_general":
             dots.add(step)
-        elif _is_move(step) or _is_arithmetic(step):
+        elif _is_move(step) or is_arithmetic(step):
             pending += (v for v in step.inputs if v.shape and v.aval.size >= value.aval.size)
     return dots
 
@@ -111,10 +105,6 @@ def _products_behind(value: Value, makers: Mapping[Value, Step]) -> set[Step]:
 def _is_move(step: Step) -> bool:
     adds_units = steps.is_broadcast(step) and step.inputs[0].aval.size == step.outputs[0].aval.size
     return steps.is_reshape(step) or step.name in ("transpose", "slice") or adds_units
-
-
-def _is_arithmetic(step: Step) -> bool:
-    return step.name in _ARITHMETIC and step.outputs[0].dtype in FLOATS
 
 
 def _class_axis_before(move: Step, axis: int) -> int | None:

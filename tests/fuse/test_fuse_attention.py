@@ -1,0 +1,241 @@
+"""`ck.fuse` finds attention by its arithmetic, and keeps its meaning."""
+
+import math
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from fuse_checks import gradients, references_for_kernels
+from jax.extend.core import jaxprs_in_params
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+from support import has_gpu, random_array
+
+import ck_jax as ck
+
+B, T, H, G, D = 2, 10, 4, 2, 8
+Q, K, V = (random_array((B, T, heads, D), seed=seed) for seed, heads in enumerate((H, G, G)))
+BIAS = random_array((H, T, T), seed=3)
+ARGS = Q, K, V, BIAS
+PADDING = np.arange(T) >= np.array([[0], [3]])  # on the left, so that some queries see no key
+LOWEST = np.finfo("float32").min
+
+
+@pytest.fixture(autouse=True)
+def exact_products():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def calls_in(fn, *args):
+    """Returns the specs of attention's calls, with the shapes of q and k."""
+
+    def walk(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "ck_attention":
+                yield eqn.params["operation"].spec, *(x.aval.shape for x in eqn.invars[:2])
+            for inner in jaxprs_in_params(eqn.params):
+                yield from walk(inner)
+
+    return [*walk(jax.make_jaxpr(ck.fuse(fn))(*args).jaxpr)]
+
+
+def assert_same_step(fn, *args, error=2e-5, step=gradients):
+    with references_for_kernels() if not has_gpu() else ck.backend("kernel"):
+        actual = jax.jit(step(ck.fuse(fn)))(*args)
+    expected = jax.jit(step(fn))(*args)
+    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
+    for y, z in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        y, z = np.asarray(y, float), np.asarray(z, float)
+        np.testing.assert_allclose(y, z, rtol=error, atol=error * np.sqrt(np.nanmean(z**2)))
+
+
+def repeated(x):
+    return jnp.repeat(x, H // G, 2)
+
+
+def by_hand(score, softmax=jax.nn.softmax):
+    """Heads first, with repeated keys and values."""
+
+    def attend(q, k, v, bias):
+        q, k, v = (x.transpose(0, 2, 1, 3) for x in (q, repeated(k), repeated(v)))
+        return softmax(score(q @ k.mT / math.sqrt(D), bias)) @ v
+
+    return attend
+
+
+def causal():
+    return jnp.tril(jnp.ones((T, T), bool))
+
+
+def distances():
+    return jnp.arange(T)[:, None] - jnp.arange(T)
+
+
+def in_flax(q, k, v, _):
+    options = {"dropout_rate": 0.25, "dropout_rng": jax.random.key(1), "broadcast_dropout": False}
+    mask = nn.make_causal_mask(q[..., 0, 0])
+    return nn.dot_product_attention(q, repeated(k), repeated(v), mask=mask, **options)
+
+
+def in_equinox(q, k, v, _):
+    layer = eqx.nn.MultiheadAttention(2, D, dropout_p=0.5, key=jax.random.key(0))
+    attend = jax.vmap(lambda q, k, v: layer(q, k, v, causal(), key=jax.random.key(1)))
+    return attend(q[:, :, 0], k[:, :, 0], v[:, :, 1])
+
+
+def grouped(q, k, v, bias):
+    """The groups are merged for the softmax, and the batch is merged with them for the products."""
+    q, k, v = (x.transpose(0, 2, 1, 3).reshape(B * G, -1, T, D) for x in (q, k, v))
+    scores = jnp.einsum("nrtd,nsd->nrts", q, k[:, 0]).reshape(B, H, T, T)
+    scores = 5 * jnp.tanh(scores / 5) + bias
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1)[..., None]))
+    weights = (weights / weights.sum(-1, keepdims=True)).reshape(B * G, -1, T, T)
+    return jnp.einsum("nrts,nsd->nrtd", weights, v[:, 0])
+
+
+# Each with whether it is causal, and which functions its kernel has.
+FORMS = {
+    "jax.nn": (lambda q, k, v, _: jax.nn.dot_product_attention(q, k, v, is_causal=True), True, []),
+    "jax.nn, a window and lengths": (
+        lambda q, k, v, _: jax.nn.dot_product_attention(
+            q, k, v, local_window_size=(2, 1), key_value_seq_lengths=jnp.array([T, 4])
+        ),
+        False,
+        ["mask"],
+    ),
+    "jax.nn, a bias as low as the filling": (
+        lambda q, k, v, bias: jax.nn.dot_product_attention(
+            q, k, v, jnp.where(PADDING[:, None, None], bias, LOWEST), is_causal=True
+        ),
+        False,
+        ["score"],
+    ),
+    "Flax": (in_flax, True, ["dropout"]),
+    "Equinox": (in_equinox, True, ["dropout"]),
+    "wholly masked rows": (
+        by_hand(lambda s, _: jnp.where(causal() & PADDING[:, None, None], s, -1e9)),
+        True,
+        ["mask"],
+    ),
+    "ALiBi": (
+        by_hand(
+            lambda s, b: s - b[:, :1, :1] * distances() + jnp.where(distances() < 0, -jnp.inf, 0)
+        ),
+        True,
+        ["score"],
+    ),
+    "a mild filling": (by_hand(lambda s, _: jnp.where(causal(), s, -3)), False, ["score"]),
+    "strictly earlier keys": (
+        by_hand(lambda s, _: jnp.where(distances() > 0, s, LOWEST)),
+        True,
+        ["mask"],
+    ),
+    "grouped": (grouped, False, ["score"]),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_forms_of_attention(name):
+    fn, is_causal, functions = FORMS[name]
+    ((spec, q, k),) = calls_in(fn, *ARGS)
+    assert (spec.is_causal, [*spec.programs]) == (is_causal, functions)
+    assert name == "Equinox" or (q, k) == (Q.shape, K.shape)
+    assert_same_step(fn, *ARGS)
+
+
+def test_a_row_of_minus_infinity_gives_nan():
+    fn = by_hand(lambda s, _: jnp.where(causal() & PADDING[:, None, None], s, -jnp.inf))
+    assert calls_in(fn, *ARGS)
+    assert_same_step(fn, *ARGS, step=lambda fn: fn)
+
+
+def test_bfloat16_runs_in_a_kernel():
+    def fn(q, k, v):
+        return jax.nn.dot_product_attention(q, k[:, :7], v[:, :7])
+
+    args = [jnp.asarray(x, "bfloat16") for x in (Q, K, V)]
+    report = ck.explain(ck.fuse(fn), *args)
+    assert report.kernel_flops == report.flops > 0
+    np.testing.assert_allclose(np.float32(ck.fuse(fn)(*args)), fn(Q, K, V), atol=2**-5)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto, "shard_map"])
+def test_the_batch_and_the_heads_may_be_sharded(cpu_devices, kind):
+    def fn(q, k, v, padding):
+        scores = jnp.einsum("btgd,bsgd->bgts", q, k)
+        weights = jax.nn.softmax(jnp.where(causal() & padding[:, None, None], scores, LOWEST))
+        return jnp.einsum("bgts,bsgd->btgd", weights, v)
+
+    spec, types = P("a", None, "b"), (AxisType.Auto if kind == "shard_map" else kind,) * 2
+    specs = spec, spec, spec, P("a")
+    with jax.set_mesh(jax.make_mesh((2, 2), ("a", "b"), types, devices=cpu_devices)):
+        *args, padding = jax.device_put((Q[:, :, :G], K, V, PADDING), specs)
+        fn = jax.shard_map(fn, in_specs=specs, out_specs=spec) if kind == "shard_map" else fn
+        assert calls_in(lambda *args: fn(*args, padding), *args)
+        assert_same_step(lambda *args: fn(*args, padding), *args)
+
+
+def test_a_softmax_over_the_queries_is_no_attention():
+    def fn(q, k, v):
+        return jax.nn.softmax(q @ k.T, 0) @ v
+
+    args = jnp.ones((2, 1)), jnp.log(jnp.array([[1.0], [3.0]])), jnp.array([[0.0], [4.0]])
+    assert not calls_in(fn, *args)
+    with references_for_kernels():
+        np.testing.assert_allclose(ck.fuse(fn)(*args), [[2], [2]], rtol=1e-6)
+
+
+def with_weights(q, k, v, _):
+    weights = jax.nn.softmax(q[0, :, 0] @ k[0, :, 0].T)
+    return weights @ v[0, :, 0], weights
+
+
+def other_sums(scores):
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1)[..., None, :]
+
+
+NEAR_MISSES = {
+    "over the heads": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s, 1)),
+    "transposed": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s).mT),
+    "symmetric scores": by_hand(lambda s, _: s + s.mT),
+    "another row's sum": by_hand(lambda s, _: s, other_sums),
+    "a gate after it": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s) * BIAS),
+    "constant weights": by_hand(lambda s, _: s, lambda s: jax.lax.stop_gradient(jax.nn.softmax(s))),
+    "the weights are a result": with_weights,
+    "exempt": ck.backend("xla")(by_hand(lambda s, _: s)),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_left_alone(name):
+    assert not calls_in(NEAR_MISSES[name], *ARGS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "deterministic"),
+    [
+        ("", False),
+        ("--xla_gpu_deterministic_ops=true", True),
+        ("--xla_gpu_deterministic_ops=false", False),
+    ],
+)
+def test_it_adds_atomically_unless_xla_may_not(monkeypatch, flags, deterministic):
+    jax.devices()  # XLA reads its flags once
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    ((spec, *_),) = calls_in(by_hand(lambda s, _: s), *ARGS)
+    assert spec.deterministic == deterministic
+
+
+@pytest.mark.parametrize(
+    ("arch", "length", "is_found"),
+    [("sm_90", 512, True), ("sm_90", 8, False), (None, 512, has_gpu())],
+)
+def test_auto_takes_only_what_is_faster(arch, length, is_found):
+    x = jax.ShapeDtypeStruct((8, length, 12, 64), "bfloat16")
+    with ck.backend("auto", arch=arch):
+        assert bool(calls_in(jax.nn.dot_product_attention, x, x, x)) == is_found
