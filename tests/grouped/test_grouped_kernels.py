@@ -71,7 +71,7 @@ def test_types_layouts_and_tilings(case):
     case.check_with(*BAD_SIZES)
 
 
-def test_more_groups_than_a_wave_has_lanes():
+def test_more_groups_than_a_block_has_threads():
     Grouped(300, 64, 32, sizes=(1, 2, 0) * 90).check_with((0,) * 269 + (LARGEST,), (LARGEST,) * 270)
 
 

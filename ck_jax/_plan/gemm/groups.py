@@ -11,6 +11,7 @@ from ck_jax._plan.launch import Argument, Buffer, Launch, Pointer
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 _SPAN_WORDS = 4  # of a `GroupSpan`
+_THREADS = 256  # each further group of a thread's adds 0.35 us on an H200
 _LONGEST_AXIS = 2**31 - 1024  # spans count in 32 bits
 
 
@@ -69,7 +70,7 @@ def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: in
     slots = row_tiles(problem, tile_m) if cuts_rows else problem.groups
     table = Buffer(index, (*outer[:-1], slots, _SPAN_WORDS), "int32")
     is_cpu = arch.vendor == "cpu"
-    threads = 1 if is_cpu else arch.wave_size
+    threads = 1 if is_cpu else _THREADS
     members = matrix_members("sizes", "Sizes", [problem.group_sizes]) | Members(
         arguments={
             "table": Pointer(table, writable=True),

@@ -110,8 +110,13 @@ def _most_rows(stream: Stream) -> int:
     b = stream.problem.b[0]
     is_as_stored = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
     is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and stream.problem.spec.transpose_b)
-    if not (stream.arch.family == "hopper" and is_as_stored and is_readable):
+    if stream.arch.family != "hopper":
         return _MOST_ROWS
+    if not (is_as_stored and is_readable):
+        return 2 * _MOST_ROWS if stream.problem.spec.ragged and bits(b.dtype) <= 8 else _MOST_ROWS
+    # With 16 rows a group, on an H200: 311 us to 303 for 128 experts, and 680 to 741 for 8.
+    if stream.problem.spec.ragged:
+        return 16
     # A batch fills the chip with its tiles: 108 us to 114 for 320 products of 32x1728x256.
     return 16 if typical(stream.problem.batch_count) >= 32 else 32
 

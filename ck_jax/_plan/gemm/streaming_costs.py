@@ -14,7 +14,8 @@ _SHORT_PIECE = 6.5  # bytes lost on each piece of a row that is shorter than a c
 _CORE_RATE = 71.0  # the most that one core takes from the L2
 _LATENCY = 690.0
 _ROUND = 1200.0  # between one block's last load and the first of the block that replaces it
-_TAIL = 0.5  # of a block's time
+_TAIL = 0.25  # of a block's time
+_MORE_GROUPS = 1.1  # than were estimated, which the chip should still hold at once
 _DRAIN = 0.0059  # for each byte that a core has in flight at the end
 _ISSUE = 0.2  # of one wave's instruction, with a core's four schedulers busy
 _LOAD_ISSUE = 2.8  # instructions that a load is worth
@@ -55,7 +56,8 @@ def time(stream: Stream, layout: Layout) -> float:
     )
     main_loop = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
     # With groups, nobody knows how full the last round is. A few blocks cannot keep memory busy.
-    tail = _TAIL * wave_steps * _LATENCY if problem.spec.ragged else 0
+    has_tail = problem.spec.ragged and blocks * _MORE_GROUPS > cores * layout.blocks_per_core
+    tail = _TAIL * wave_steps * _LATENCY if has_tail else 0
     sums = core_blocks * layout.strips * rows * strip_columns
     return float(
         _LAUNCH * (1 if stream.runs_epilogue(layout) else 2)

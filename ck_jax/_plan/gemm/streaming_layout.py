@@ -20,6 +20,7 @@ _REGISTERS = {16: 128, 12: 168, 8: 255}
 # The weights that a lane requests at once. On the H100, twice as many words cost up to 9%.
 _MOST_WORDS = 32
 _FEWEST_VALUES = 32
+_TALLEST_GROUP_TILE = 64
 
 _SLAB_BYTES = 64 * 1024  # of a core; the rest of its memory is the cache that loads land in
 
@@ -126,8 +127,9 @@ class Stream:
             widths = [lines * count for count in (1, 2, 4)]
         else:
             widths = [load // weight_bits for load in (128, 64, 32) if load >= lines * weight_bits]
-        # Some groups have more rows than the mean.
-        m = min(rows_per_matrix(self.problem) * (2 if spec.ragged else 1), typical(self.problem.m))
+        m = typical(self.problem.m)
+        if spec.ragged:  # some groups have more rows than the mean
+            m = min(2 * rows_per_matrix(self.problem), m, _TALLEST_GROUP_TILE)
         heights = {unit.columns * ceil_div(m, tiles * unit.columns) for tiles in (1, 2, 4)}
         for tile_m, columns, runs in itertools.product(sorted(heights), widths, (1, 2, 4, 8)):
             step = Step(tile_m, columns, k_run, runs * k_run * self.k_groups)

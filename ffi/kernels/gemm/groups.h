@@ -11,27 +11,19 @@
 
 namespace ck {
 
-// The sum of `x` over the lanes before this one.
-template <int lanes>
-CK_DEVICE i64 sum_of_earlier_lanes(i64 x, int lane) {
-  i64 total = x;
-  CK_UNROLL
-  for (int distance = 1; distance < lanes; distance *= 2) {
-    const i64 earlier = shuffle(total, max(lane - distance, 0));
-    if (lane >= distance) total += earlier;
-  }
-  return total - x;
-}
+// Sums of a value over the threads before this one, and over all.
+struct PrefixSum {
+  i64 earlier, all;
+};
 
-// Each lane takes some neighbouring groups. Along M, the rows that are left form one more.
-// The loops stay rolled: the kernel's time is mostly that of fetching its code.
-template <class Problem>
-CK_DEVICE void write_spans(const Problem& problem, i64 batch, int lane) {
-  constexpr int lanes = Problem::threads;
+// Each thread takes some neighbouring groups. Along M, the rows that are left form one more.
+template <class Problem, class Scan>
+CK_DEVICE void write_spans(const Problem& problem, i64 batch, int thread, Scan prefix_sum) {
+  constexpr int threads = Problem::threads;
   constexpr bool cuts_rows = Problem::tile_m != 0;
   const int groups = problem.groups, extent = problem.extent;
-  const int share = ceil_div(groups + cuts_rows, lanes);
-  const int first = lane * share, last = min(first + share, groups + cuts_rows);
+  const int share = ceil_div(groups + cuts_rows, threads);
+  const int first = thread * share, last = min(first + share, groups + cuts_rows);
   const auto sizes = problem.sizes(batch);
   const auto size_of = [&](int group) {
     return group < groups ? max(load(sizes.address(sizes.offset + group)), 0) : extent;
@@ -40,7 +32,7 @@ CK_DEVICE void write_spans(const Problem& problem, i64 batch, int lane) {
   i64 own = 0;
   CK_NO_UNROLL
   for (int group = first; group < last; ++group) own += size_of(group);
-  const int start = min(sum_of_earlier_lanes<lanes>(own, lane), i64{extent});
+  const int start = min(prefix_sum(own).earlier, i64{extent});
   const auto for_each_group = [&](auto body) {
     CK_NO_UNROLL
     for (int group = first, begin = start; group < last; ++group) {
@@ -53,35 +45,64 @@ CK_DEVICE void write_spans(const Problem& problem, i64 batch, int lane) {
   GroupSpan* spans = reinterpret_cast<GroupSpan*>(problem.table) + batch * problem.slots;
   if constexpr (cuts_rows) {
     constexpr i64 tile_m = Problem::tile_m;
-    i64 tiles = 0;
-    for_each_group([&](GroupSpan whole) { tiles += ceil_div(whole.end - whole.begin, tile_m); });
-    int slot = sum_of_earlier_lanes<lanes>(tiles, lane);
+    i64 own_tiles = 0;
+    for_each_group(
+        [&](GroupSpan whole) { own_tiles += ceil_div(whole.end - whole.begin, tile_m); });
+    const PrefixSum tiles = prefix_sum(own_tiles);
+    GroupSpan* next = spans + tiles.earlier;
     for_each_group([&](GroupSpan whole) {
       CK_NO_UNROLL
       for (i64 row = whole.begin; row < whole.end; row += tile_m) {
         const int end = min(row + tile_m, i64{whole.end});
-        store(spans + slot++, GroupSpan{whole.group, int(row), end, whole.has_product});
+        store(next++, GroupSpan{whole.group, int(row), end, whole.has_product});
       }
     });
-    const int used = shuffle(slot, lanes - 1);
     CK_NO_UNROLL
-    for (i64 idle = used + lane; idle < problem.slots; idle += lanes) store(spans + idle, {});
+    for (i64 idle = tiles.all + thread; idle < problem.slots; idle += threads) {
+      store(spans + idle, {});
+    }
   } else {
     for_each_group([&](GroupSpan whole) { store(spans + whole.group, whole); });
   }
 }
 
 #if defined(CK_NVIDIA) || defined(CK_AMD) || defined(CK_EMULATED)
+template <int threads>
+CK_DEVICE PrefixSum block_prefix_sum(i64 x) {
+  constexpr int waves = threads / wave_size;
+  const int lane = lane_index(), wave = thread_index() / u32{wave_size};
+  i64 in_wave = x;
+  CK_UNROLL
+  for (int distance = 1; distance < wave_size; distance *= 2) {
+    const i64 earlier = shuffle(in_wave, max(lane - distance, 0));
+    if (lane >= distance) in_wave += earlier;
+  }
+
+  auto& totals = shared<Vec<i64, waves>>();
+  if (lane == wave_size - 1) store(&totals[wave], in_wave);
+  sync_block();
+  const auto of_waves = load(&totals);
+  sync_block();
+  PrefixSum sum = {in_wave - x, 0};
+  CK_UNROLL
+  for (int i = 0; i < waves; ++i) {
+    sum.earlier += i < wave ? of_waves[i] : 0;
+    sum.all += of_waves[i];
+  }
+  return sum;
+}
+
 template <class Problem>
 CK_DEVICE void tabulate_groups(const Problem& problem) {
   await_previous_kernel();
   release_next_kernel();
-  write_spans(problem, block_index(), lane_index());
+  write_spans(problem, block_index(), thread_index(),
+              [](i64 x) { return block_prefix_sum<Problem::threads>(x); });
 }
 #else
 template <class Problem>
 CK_DEVICE void tabulate_groups(const Problem& problem, i64 task) {
-  write_spans(problem, task, 0);
+  write_spans(problem, task, 0, [](i64 x) { return PrefixSum{0, x}; });
 }
 #endif
 
