@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from ck_jax._internals import jaxpr_being_lowered

@@ -9,7 +9,12 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
-from ck_jax._plan.gemm.hopper_groups import covers_groups, factor_members, sliding_from_above
+from ck_jax._plan.gemm.hopper_groups import (
+    after_gathering,
+    covers_groups,
+    factor_members,
+    sliding_from_above,
+)
 from ck_jax._plan.gemm.hopper_operands import (
     Repacker,
     factors,
@@ -48,6 +53,12 @@ _UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
     if arch.family != "hopper" or not _is_covered(problem):
+        return
+    if gathered := after_gathering(problem):
+        copy, remainder = gathered
+        for plan in hopper_plans(remainder, arch):
+            launches, scratch = (*copy.launches, *plan.launches), (*copy.scratch, *plan.scratch)
+            yield replace(plan, launches=launches, scratch=scratch)
         return
     costs = CostModel(problem, arch)
     ranked = itertools.islice(ranked_configurations(costs), _RANKED_PLANS)

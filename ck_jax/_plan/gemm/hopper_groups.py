@@ -5,12 +5,17 @@
 
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
-from ck_jax._plan.gemm.hopper_operands import Factor, tma_members
+from ck_jax._fusion.dtypes import CPP_TYPES, HALVES, bits
+from ck_jax._plan.gemm.groups import rows_per_matrix
+from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, tma_members
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import TensorMap
 from ck_jax._plan.sizes import Size, product, typical
+
+# A row is gathered again for each column of tiles. With 16384 rows of 4096 and 28672 columns, that
+# took 6.6 ms on an H200, and 5.6 ms from a copy. At 2048 columns it cost nothing.
+_WIDE = 8192
 
 
 def covers_groups(problem: GemmProblem) -> bool:
@@ -26,10 +31,28 @@ def covers_groups(problem: GemmProblem) -> bool:
         for x in matrices
     )
     if spec.ragged == "k":
-        return is_small and spec.multiply in ("bfloat16", "float16")
+        return is_small and spec.multiply in HALVES
     # A group's tiles begin at any row, and an index map has boxes only at aligned ones.
     keeps_rows = all(x.buffer.shape[-2] in (1, problem.m) for x in problem.results)
     return is_small and keeps_rows and -2 not in spec.epilogue.mapped_axes
+
+
+def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
+    """Returns what copies the gathered rows, and the problem that is left, if a copy pays."""
+    spec, numbers = problem.spec, problem.gathered_rows
+    is_wide = typical(problem.n) * spec.accumulators >= _WIDE and rows_per_matrix(problem) >= 256
+    if not (numbers and spec.ragged == "m" and spec.multiply in HALVES and is_wide):
+        return None
+    if problem.batch_count != 1 or numbers.buffer.stack:
+        return None
+    repacker = Repacker(problem)
+    return repacker, replace(
+        problem,
+        spec=replace(spec, gathers=None),
+        a=repacker.gathered(problem.a, numbers),
+        gathered_rows=None,
+        first_scratch=problem.first_scratch + 1,
+    )
 
 
 def factor_members(

@@ -57,9 +57,15 @@ class Repacker:
         copies = tuple(self._copy(matrix, dtype, transposes) for matrix in factor.matrices)
         return Factor(copies, factor.k_major or transposes)
 
-    def _copy(self, matrix: Matrix, dtype: str, transposes: bool) -> Matrix:
+    def gathered(self, matrix: Matrix, numbers: Matrix) -> Matrix:
+        """Returns a copy of the rows with these `numbers`, in the type that is multiplied."""
+        return self._copy(matrix, self.problem.spec.multiply, False, numbers)
+
+    def _copy(
+        self, matrix: Matrix, dtype: str, transposes: bool, numbers: Matrix | None = None
+    ) -> Matrix:
         *batch, stored_rows, _ = matrix.buffer.shape
-        rows, columns = matrix.rows, matrix.columns
+        rows, columns = (numbers or matrix).rows, matrix.columns
         new_rows, new_columns = (columns, rows) if transposes else (rows, columns)
         # Rows of whole cache lines cost the main loop the fewest requests.
         line, vector = 1024 // bits(dtype), 128 // bits(dtype)
@@ -92,6 +98,8 @@ class Repacker:
             },
             types={"From": CPP_TYPES[matrix.dtype], "To": CPP_TYPES[dtype]},
         )
+        if numbers:
+            members |= Members({"row_numbers": Pointer(numbers.buffer), "stored_rows": matrix.rows})
         members |= layer_members("from", [matrix])
         layer = "from_layer()" if matrix.buffer.stack else "0"
         members |= Members(code=f"CK_DEVICE i64 layer() const {{ return {layer}; }}\n")

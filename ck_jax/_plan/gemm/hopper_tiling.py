@@ -44,7 +44,10 @@ _BAND_HEIGHT = 2048
 _LONE_SPLITS = 4
 _LONE_TILE = 128 * 192
 
-_TALL_GROUP = 1024  # rows
+# Groups of this many rows repay clusters that share B, which leave more rows idle: 2.6 ms against
+# 3.0 at 8 x 2048 x 4096 x 14336. Bands of this height took 5% less than taller ones, which span
+# more groups.
+_TALL_GROUP = 1024
 
 
 @dataclass(frozen=True)
@@ -223,7 +226,8 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     if problem.spec.ragged:
         cluster_m, cluster_n = _cluster_for_groups(problem, down, across)
     is_resident = n * accumulators * depth_bytes(problem) <= _RESIDENT_BYTES and m > n
-    return cluster_m, cluster_n, 1 if is_resident else _BAND_HEIGHT // (tile_m * cluster_m)
+    height = _TALL_GROUP if problem.spec.ragged == "m" else _BAND_HEIGHT
+    return cluster_m, cluster_n, 1 if is_resident else height // (tile_m * cluster_m)
 
 
 def _cluster_for_groups(problem: GemmProblem, down: int, across: int) -> tuple[int, int]:

@@ -165,8 +165,16 @@ class TileScheduler {
       const u32 unit = u32(tile.row_tile) / Schedule::cluster_m;
       const GroupSpan span = span_at(grid_.group_table, tile.batch * grid_.rows + unit);
       tile.group = span.group;
-      tile.row = span.begin + u32(tile.row_tile) % Schedule::cluster_m * Schedule::tile_m;
+      tile.row = span.begin;
       tile.row_end = span.end;
+      if constexpr (Schedule::cluster_m > 1) {
+        // Half tiles take half the time, so a cluster's blocks share a short span evenly.
+        const bool is_short = 2 * (span.end - span.begin) <= Schedule::cluster_m * Schedule::tile_m;
+        const int share = Schedule::tile_m / (is_short ? 2 : 1);
+        tile.row =
+            min(span.begin + int(u32(tile.row_tile) % Schedule::cluster_m) * share, span.end);
+        tile.row_end = min(int(tile.row) + share, span.end);
+      }
       if (!span.has_product) tile.k.end = tile.k.steps = 0;
     } else {
       const GroupSpan span = span_at(grid_.group_table, tile.batch);

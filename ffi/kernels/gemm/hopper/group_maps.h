@@ -67,7 +67,7 @@ struct GatherMap {
   CK_DEVICE void confine(const Tile& tile) {
     if constexpr (k_major) {
       begin = tile.row;
-      end = max(tile.row_end, tile.row);  // the lower tile of a cluster may have no rows
+      end = tile.row_end;
     } else {
       first_column = is_a ? tile.row : tile.column;
       lead = lead_of(tile.k);

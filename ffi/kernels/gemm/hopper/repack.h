@@ -3,12 +3,27 @@
 //
 // The problem has `matrices` of `rows` x `columns` in one `layer` of `from`, read `width` values at
 // a time, and their copies at `to`, whose rows are `pitch` values apart. Nothing reads the padding.
+// If it has `row_numbers`, those say which of its `stored_rows` each row is.
 
 #pragma once
 
 #include "kernels/gemm/matrix.h"
 
 namespace ck::hopper {
+
+template <class Problem, class = void>
+constexpr bool picks_rows = false;
+template <class Problem>
+constexpr bool picks_rows<Problem, decltype(void(Problem::stored_rows))> = true;
+
+template <class Problem>
+CK_DEVICE i64 source_row(const Problem& problem, i64 row) {
+  if constexpr (picks_rows<Problem>) {
+    return layer_at(problem.row_numbers + min(row, problem.rows - 1), problem.stored_rows);
+  } else {
+    return row;
+  }
+}
 
 // A thread moves a patch whose copy is whole 16-byte vectors.
 template <class Problem>
@@ -39,7 +54,7 @@ CK_DEVICE void repack(const Problem& problem) {
   CK_UNROLL
   for (int r = 0; r < height; ++r) {
     lines[r] = convert_run<To, breadth>(source.template read<breadth>(
-        source.index(row + r, column), row + r < problem.rows ? count : 0));
+        source.index(source_row(problem, row + r), column), row + r < problem.rows ? count : 0));
   }
 
   CK_UNROLL
