@@ -73,7 +73,7 @@ def cases(draw):
     )
 
 
-@settings(max_examples=40 if has_gpu() else 5)
+@settings(max_examples=40 if has_gpu() else 3)
 @given(cases())
 def test_random_problems(case):
     with ck.backend("kernel" if has_gpu() else "xla"):

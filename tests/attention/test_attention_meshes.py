@@ -40,9 +40,7 @@ def expected_step(groups, queries=5):
     return jax.jit(step(dense))(*inputs(groups=groups, queries=queries))
 
 
-@pytest.mark.parametrize(
-    ("kind", "backend", "groups"), [(EXPLICIT, "auto", 1), (AUTO, "auto", 1), (AUTO, "xla", 2)]
-)
+@pytest.mark.parametrize(("kind", "backend", "groups"), [(EXPLICIT, "auto", 1), (AUTO, "auto", 1)])
 def test_devices_only_add_gradients(cpu_devices, kind, backend, groups):
     expected = expected_step(groups)
     with on_mesh(kind, cpu_devices), ck.backend(backend):

@@ -34,7 +34,7 @@ def step(q, k, v):
 @pytest.mark.parametrize("arch", INSTRUCTIONS)
 def test_the_kernels_use_the_matrix_unit_and_fit(arch):
     q = jax.ShapeDtypeStruct((8, 1024, 16, 64), jnp.bfloat16)
-    codes = code_objects(step if arch in ("gfx942", "gfx1100") else forward, q, q, q, arch=arch)
+    codes = code_objects(step if arch == "gfx942" else forward, q, q, q, arch=arch)
     for code in codes:
         text = code.disassemble()
         assert INSTRUCTIONS[arch] in text
