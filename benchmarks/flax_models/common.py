@@ -7,12 +7,14 @@ import jax.numpy as jnp
 
 DTYPE = jnp.bfloat16
 
+# Within `with_cudnn(True)`, attention takes the fastest way that JAX offers on NVIDIA's GPUs.
+with_cudnn = jax.make_user_context(False)
+
 
 def attention(
     query: jax.Array, key: jax.Array, value: jax.Array, is_causal: bool = False, **_: Any
 ) -> jax.Array:
-    """Attends with cuDNN on NVIDIA's GPUs, which is the fastest way that JAX offers."""
-    has_cudnn = "cuda" in jax.devices()[0].client.platform_version.lower()
+    has_cudnn = with_cudnn.value and "cuda" in jax.devices()[0].client.platform_version.lower()
     return jax.nn.dot_product_attention(
         query, key, value, is_causal=is_causal, implementation="cudnn" if has_cudnn else None
     )

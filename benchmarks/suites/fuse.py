@@ -11,7 +11,7 @@ from flax import linen, nnx
 
 import ck_jax as ck
 from benchmarks.case import Case, Function
-from benchmarks.flax_models.common import cross_entropy
+from benchmarks.flax_models.common import cross_entropy, with_cudnn
 from benchmarks.flax_models.convnext import ConvNeXt
 from benchmarks.flax_models.dit import DiT
 from benchmarks.flax_models.gpt2 import GPT2
@@ -67,9 +67,19 @@ def _step(transform: Function, loss: Function, tree: Any, *arrays: jax.Array) ->
     return results, _with_vectors_joined(gradients)
 
 
+def _at_its_best(loss: Function) -> Function:
+    """The rival has cuDNN's attention, while `ck.fuse` is given JAX's default."""
+
+    def best(*args: Any) -> Any:
+        with with_cudnn(True):
+            return loss(*args)
+
+    return best
+
+
 def _training(name: str, loss: Function, parameters: Any, state: Any, *batch: Input) -> Case:
     inputs, tree = jax.tree.flatten((*jax.tree.map_with_path(_random, (parameters, state)), *batch))
-    ours, plain = (functools.partial(_step, f, loss, tree) for f in (ck.fuse, lambda fn: fn))
+    ours, plain = (functools.partial(_step, f, loss, tree) for f in (ck.fuse, _at_its_best))
     case = Case(name, tuple(inputs), ours, (plain,), tolerance=_TOLERANCE, is_deep=True)
     return replace(case, typical_error=_AFTER_BATCH_NORMS) if state else case
 

@@ -15,7 +15,7 @@ _REMEDIES = {
     UNDER_XLA: "Leave out ck.backend('xla'), or unset CK_JAX_BACKEND.",
     PLAIN_PRODUCT: "Use ck.gemm, ck.einsum or ck.dot_general, and fuse the work that follows.",
     PLAIN_CONVOLUTION: "ck.image_to_column and ck.gemm compute it, but store every window.",
-    ATTENTION: "Use ck.attention, which never stores the scores.",
+    ATTENTION: "Use ck.attention, which never stores the scores, or ck.fuse.",
     "passes through a custom_vjp": "Give that function a custom_jvp instead.",
     "scores are stored whole": "Keep to elementwise steps in `score`.",
     "a head is .* wide|heads this wide": "Use narrower heads.",

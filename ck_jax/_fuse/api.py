@@ -27,7 +27,7 @@ def switched_off() -> Any:
 
 
 def fuse(fn: Callable[P, R]) -> Callable[P, R]:
-    """Returns `fn` with its matrix products and norms, and the work around them, in our kernels.
+    """Returns `fn` with its products, norms, attention and loss, and the work around, in kernels.
 
     The result takes and gives what `fn` does, and its values and gradients differ by rounding
     alone. Apply it inside the other transformations, as in `jax.jit(jax.grad(ck.fuse(loss)))`.

@@ -6,30 +6,15 @@ A planner weighs its kernel's own time. This adds what the kernel would cost the
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import launch_kernel
 from ck_jax._engine.parts import Kernel
-from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
-from ck_jax._ops.attention.operation import Attention
-from ck_jax._plan.architectures import architecture
-from ck_jax._plan.gemm.untimed import is_timed
-from ck_jax._recognize.attention import Attention as FoundAttention
-from ck_jax._recognize.editor import FLOATS
-from ck_jax._recognize.loss.head import Logits
-from ck_jax._recognize.loss.tail import Sum
-from ck_jax._rules import chips, lowering
+from ck_jax._rules import lowering
 from ck_jax._rules.primitives import PRIMITIVES
-
-# A loss's step on an H200, over XLA's, by tokens x D x classes: 1.52x at 16384x768x50257, 1.20x at
-# 8192x2048x128256 and 1.08x at 4096x2048x151936, but level at 8192x4096x32000.
-_LEAST_SURPLUS = 2**28  # of the logits over the weights
-_MOST_FEATURES = 3072
-_SHORTEST_ATTENTION = 128
 
 
 def is_for_gpu(backend: Backend) -> bool:
@@ -84,47 +69,3 @@ def helps_a_backward(kernel: Kernel, parts: Function, reasons: dict[Kernel, str 
     while step and step.name in ("reshape", "squeeze"):
         step = makers.get(step.inputs[0])
     return isinstance(step, Kernel) and bool(step.products) and not reasons[step]
-
-
-def loss_pays(logits: Logits, total: Sum | None, backend: Backend) -> bool:
-    """Whether to replace a loss. Only a step of three products and no pass is faster than XLA's.
-
-    Its float32 gradient of the weights costs more than few tokens' passes do.
-    """
-    if backend.demands_kernel:
-        return True
-    (*_, classes), (x, _, *leaves) = logits.value.shape, logits.arguments
-    tokens, depth = rough_size(x.shape[:-1]), x.shape[-1]
-    learnt = [leaf for leaf in leaves if leaf not in logits.constants and leaf.dtype in FLOATS]
-    return (
-        _is_timed(backend)
-        and logits.backward.multiply == "bfloat16"
-        and total is not None
-        and total.coefficients.mean is None
-        and all(leaf.aval.size == classes == leaf.shape[-1] for leaf in learnt)
-        and depth <= min(tokens // 2, _MOST_FEATURES)
-        and (tokens - depth) * classes >= _LEAST_SURPLUS
-    )
-
-
-def _is_timed(backend: Backend) -> bool:
-    try:
-        named = architecture(backend.arch) if backend.arch not in (None, "cpu") else None
-        return is_for_gpu(backend) and is_timed(
-            named or chips.device_architecture(chips.default_device())
-        )
-    except UnsupportedError:
-        return False
-
-
-def attention_pays(found: FoundAttention, backend: Backend) -> bool:
-    """Whether to replace attention. XLA's passes over few scores cost less than whole tiles."""
-    if backend.demands_kernel:
-        return True
-    (_, queries, _, _), (_, keys, _, _), _ = (x.shape for x in found.inputs)
-    avals = tuple(jax.core.ShapedArray(x.shape, jnp.dtype(found.dtype)) for x in found.inputs)
-    return (
-        found.dtype in HALVES
-        and min(queries, keys) >= _SHORTEST_ATTENTION
-        and lowering.expected_obstacle(Attention(found.spec), avals, backend) is None
-    )

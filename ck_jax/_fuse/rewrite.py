@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ck_jax import _source
 from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fuse import costs, segment, streams, unmapped
+from ck_jax._fuse import costs, segment, softmaxes, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
 from ck_jax._fusion.trace import (
     Function,
@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._recognize import attention, embeddings, loss, pools, products
+from ck_jax._recognize import embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
@@ -40,8 +40,7 @@ _ENTERED = ("cond", "jit", "remat2", "scan", "shard_map", "while")
 def rewritten(program: ClosedJaxpr, backend: Backend) -> Callable[..., list[jax.Array]]:
     """Returns the function that `program` computes, fused."""
     function = _with_cheaper_gradients(inlined(program.jaxpr, _is_plain_call), backend)
-    function = attention.replaced(function, backend, is_pinned, costs.attention_pays)
-    function = loss.replaced(function, backend, is_pinned, costs.loss_pays)
+    function = softmaxes.replaced(function, backend)
     boundaries = boundaries_of(function.steps)
     runs = list(_segments(function.steps, boundaries))
     last_reads = {v: k for k, run in enumerate(runs) for step in run for v in step.inputs}

@@ -1,5 +1,6 @@
 """`ck.fuse` finds attention by its arithmetic, and keeps its meaning."""
 
+import contextlib
 import math
 
 import equinox as eqx
@@ -12,7 +13,7 @@ from fuse_checks import gradients, references_for_kernels
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import has_gpu, random_array
+from support import gpu_sweep, has_gpu, random_array
 
 import ck_jax as ck
 
@@ -44,7 +45,7 @@ def calls_in(fn, *args):
 
 
 def assert_same_step(fn, *args, error=2e-5, step=gradients):
-    with references_for_kernels() if not has_gpu() else ck.backend("kernel"):
+    with contextlib.nullcontext() if has_gpu() else references_for_kernels():
         actual = jax.jit(step(ck.fuse(fn)))(*args)
     expected = jax.jit(step(fn))(*args)
     assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
@@ -144,7 +145,13 @@ def test_forms_of_attention(name):
     ((spec, q, k),) = calls_in(fn, *ARGS)
     assert (spec.is_causal, [*spec.programs]) == (is_causal, functions)
     assert name == "Equinox" or (q, k) == (Q.shape, K.shape)
-    assert_same_step(fn, *ARGS)
+
+
+@pytest.mark.parametrize(
+    ("name",), gpu_sweep([("Flax",), ("wholly masked rows",), ("grouped",)], FORMS)
+)
+def test_attention_keeps_its_values_and_gradients(name):
+    assert_same_step(FORMS[name][0], *ARGS)
 
 
 def test_a_row_of_minus_infinity_gives_nan():
@@ -163,7 +170,7 @@ def test_bfloat16_runs_in_a_kernel():
     np.testing.assert_allclose(np.float32(ck.fuse(fn)(*args)), fn(Q, K, V), atol=2**-5)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto, "shard_map"])
+@pytest.mark.parametrize(("kind",), gpu_sweep([(AxisType.Explicit,)], (AxisType.Auto, "shard_map")))
 def test_the_batch_and_the_heads_may_be_sharded(cpu_devices, kind):
     def fn(q, k, v, padding):
         scores = jnp.einsum("btgd,bsgd->bgts", q, k)

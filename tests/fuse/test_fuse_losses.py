@@ -7,7 +7,7 @@ import optax
 import pytest
 from fuse_checks import assert_same_step, assert_unchanged, gradients
 from jax.interpreters.partial_eval import dce_jaxpr
-from support import random_array
+from support import gpu_sweep, random_array
 
 import ck_jax as ck
 
@@ -100,6 +100,12 @@ LOSSES = {
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_reduced_loss_takes_three_products(name):
     assert products_in_step(LOSSES[name], *ARGS) == 3
+
+
+@pytest.mark.parametrize(
+    ("name",), gpu_sweep([("optax, smoothed",), ("under vmap",), ("z-loss",)], LOSSES)
+)
+def test_a_loss_keeps_its_value_and_gradients(name):
     assert_same_step(LOSSES[name], *ARGS, error=2e-5)
 
 
@@ -112,6 +118,7 @@ def test_results_beside_the_loss_keep_their_gradients():
     assert_same_step(loss, *ARGS, error=2e-5)
 
 
+@pytest.mark.gpu
 def test_second_derivatives():
     def step(fuse):
         first = jax.grad(lambda *args: jnp.sin(fuse(learnt_weights)(*args)), (0, 1, 2))
@@ -120,7 +127,7 @@ def test_second_derivatives():
     assert_unchanged(step, *ARGS, error=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["fill", "clip"])
+@pytest.mark.parametrize(("mode",), gpu_sweep([("fill",)], ("fill", "clip")))
 def test_labels_out_of_range_give_what_the_original_gives(mode):
     def losses(x, w, b):
         return picked(jax.nn.log_softmax(x @ w), ODD_LABELS, mode=mode)
@@ -129,7 +136,7 @@ def test_labels_out_of_range_give_what_the_original_gives(mode):
     assert_same_step(losses, *ARGS, error=2e-5)
 
 
-@pytest.mark.parametrize("filling", [-np.inf, np.finfo("float32").min])
+@pytest.mark.parametrize(("filling",), gpu_sweep([(-np.inf,)], (-np.inf, np.finfo("float32").min)))
 def test_a_one_hot_times_a_masked_logit_gives_what_the_original_gives(filling):
     def losses(x, w, b):
         logits = jnp.where(jnp.arange(CLASSES) < 10, x @ w, filling)

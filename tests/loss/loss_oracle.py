@@ -1,11 +1,8 @@
 """The loss in plain JAX, and a comparison of values and gradients with it in float64."""
 
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from support import assert_same_bits, random_array
 from support.float64 import assert_like_float64
 
@@ -13,12 +10,6 @@ import ck_jax as ck
 
 # The relative error of a step, by the type that the gradients' products take their operands in.
 ERRORS = {"float32": 3e-6, "float64": 1e-14, "bfloat16": 2**-6, "float16": 2**-9}
-
-
-def cases(everywhere, *axes):
-    """Returns all combinations of `axes`. Only a GPU runs those not listed `everywhere`."""
-    others = (case for case in itertools.product(*axes) if case not in everywhere)
-    return [*everywhere, *(pytest.param(*case, marks=pytest.mark.gpu) for case in others)]
 
 
 def plain_loss(

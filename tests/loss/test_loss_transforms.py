@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from loss_oracle import cases, our_loss, plain_loss, problem, with_gradients
-from support import f64, random_array
+from loss_oracle import our_loss, plain_loss, problem, with_gradients
+from support import f64, gpu_sweep, random_array
 
 import ck_jax as ck
 
@@ -75,7 +75,8 @@ EVERYWHERE = [(name, "mean") for name in TRANSFORMS if name not in ("second orde
 
 
 @pytest.mark.parametrize(
-    ("name", "reduction"), cases([*EVERYWHERE, ("second order", None)], TRANSFORMS, ("mean", None))
+    ("name", "reduction"),
+    gpu_sweep([*EVERYWHERE, ("second order", None)], TRANSFORMS, ("mean", None)),
 )
 def test_transformations(name, reduction):
     dtype = "bfloat16" if reduction else "float32"

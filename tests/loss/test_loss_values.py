@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from loss_oracle import assert_step, cases, our_loss, plain_loss, problem, with_gradients
-from support import assert_same_bits, f64, random_array
+from loss_oracle import assert_step, our_loss, plain_loss, problem, with_gradients
+from support import assert_same_bits, f64, gpu_sweep, random_array
 from support.float64 import in_float64
 
 import ck_jax as ck
@@ -21,7 +21,7 @@ def capped(bias):
 
 @pytest.mark.parametrize(
     ("dtype", "reduction"),
-    cases([("bfloat16", "mean")], ("bfloat16", "float32"), ("mean", None)),
+    gpu_sweep([("bfloat16", "mean")], ("bfloat16", "float32"), ("mean", None)),
 )
 def test_a_step_runs_in_kernels(dtype, reduction):
     x, w, labels = problem((256,), DEPTH, 64, dtype)
@@ -75,7 +75,7 @@ def check_options(name, dtype, reduction):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "reduction"), cases(EVERYWHERE, [*OPTIONS][:-1], DTYPES, ("mean", None))
+    ("name", "dtype", "reduction"), gpu_sweep(EVERYWHERE, [*OPTIONS][:-1], DTYPES, ("mean", None))
 )
 def test_options(references, name, dtype, reduction):
     check_options(name, dtype, reduction)
@@ -96,7 +96,7 @@ def test_float64(references, x64):
     assert loss.dtype == np.float64
 
 
-@pytest.mark.parametrize(("dtype",), cases([("bfloat16",)], ("bfloat16", "float32")))
+@pytest.mark.parametrize(("dtype",), gpu_sweep([("bfloat16",)], ("bfloat16", "float32")))
 def test_known_values(references, dtype):
     def step(x, w, labels, cotangent, **options):
         x, w, labels = jnp.asarray(x, dtype), jnp.asarray(w, dtype), jnp.asarray(labels)
@@ -130,7 +130,7 @@ def test_a_label_beyond_the_vocabulary_gives_nan(references):
     assert np.isnan(our_loss(x, w, np.int8([1, 2, CLASSES])))
 
 
-@pytest.mark.parametrize(("reduction",), cases([("mean",)], ("mean", None)))
+@pytest.mark.parametrize(("reduction",), gpu_sweep([("mean",)], ("mean", None)))
 def test_logits_far_apart_and_masked(references, reduction):
     """The middle logit says nothing of a row's maximum, and an ignored row has nothing but -inf."""
     x, w, labels = problem((40,), DEPTH, CLASSES, "bfloat16")

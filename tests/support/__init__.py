@@ -1,6 +1,6 @@
 """What all tests share: seeded data, the comparison with float64, and counts of custom calls."""
 
-from support.backends import SUITE_BACKEND, emulate, has_gpu, on_cpu
+from support.backends import SUITE_BACKEND, emulate, gpu_sweep, has_gpu, on_cpu
 from support.calls import custom_calls, launches, run
 from support.compare import assert_close, assert_same_bits, ulp
 from support.data import f64, random_array, rounded
@@ -12,6 +12,7 @@ __all__ = [
     "custom_calls",
     "emulate",
     "f64",
+    "gpu_sweep",
     "has_gpu",
     "launches",
     "on_cpu",

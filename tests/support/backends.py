@@ -1,9 +1,11 @@
 """Where a test runs, when that is not simply the suite's backend on the default device."""
 
 import contextlib
+import itertools
 import os
 
 import jax
+import pytest
 
 import ck_jax as ck
 
@@ -12,6 +14,12 @@ SUITE_BACKEND = os.environ["CK_JAX_BACKEND"]
 
 def has_gpu():
     return jax.default_backend() != "cpu"
+
+
+def gpu_sweep(everywhere, *axes):
+    """Returns all combinations of `axes`. Only a GPU runs those not listed `everywhere`."""
+    others = (case for case in itertools.product(*axes) if case not in everywhere)
+    return [*everywhere, *(pytest.param(*case, marks=pytest.mark.gpu) for case in others)]
 
 
 @contextlib.contextmanager

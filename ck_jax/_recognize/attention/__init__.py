@@ -66,18 +66,15 @@ class Attention:
 
 
 def replaced(
-    function: Function,
-    backend: Backend,
-    is_pinned: Callable[[Step], bool],
-    pays: Callable[[Attention, Backend], bool],
+    function: Function, backend: Backend, takes: Callable[[list[Step], Attention], bool]
 ) -> Function:
-    """Returns the same function, with a `Call` in place of each attention that `pays`."""
+    """Returns the function, with a `Call` in place of each attention that the caller `takes`."""
     if not any(step.name == "exp" for step in function.steps):
         return function
     graph, calls = softmax.Graph.of(function), dict[Step, Step]()
     for first in (step for step in function.steps if step.name == "dot_general"):
         found, steps = _found(graph, first) or (None, [])
-        if found and not any(map(is_pinned, [first, *steps])) and pays(found, backend):
+        if found and takes([first, *steps], found):
             inputs = [*(x.value for x in found.inputs), *found.arrays]
             run = partial(_run, found, first, backend)
             calls.setdefault(steps[-1], Call(first.eqn, inputs, steps[-1].outputs, fn=run))

@@ -24,38 +24,30 @@ from ck_jax._recognize.loss.head import Logits
 from ck_jax._recognize.loss.rows import Reduced
 from ck_jax._recognize.loss.tail import Sum
 
+# Is given the steps that would go, from the product on.
+Takes = Callable[[list[Step], Logits, Sum | None], bool]
 
-def replaced(
-    function: Function,
-    backend: Backend,
-    is_pinned: Callable[[Step], bool],
-    pays: Callable[[Logits, Sum | None, Backend], bool],
-) -> Function:
-    """Returns the same function, with a `Call` in place of each such loss that `pays`."""
+
+def replaced(function: Function, backend: Backend, takes: Takes) -> Function:
+    """Returns the function, with a `Call` in place of each such loss that the caller `takes`."""
     if not any(step.name == "log" for step in function.steps):
         return function
     for step in function.steps:
         if step.name == "exp" and step in function.steps:
-            function = _with_loss(function, step, backend, is_pinned, pays) or function
+            function = _with_loss(function, step, backend, takes) or function
     return function
 
 
-def _with_loss(
-    function: Function,
-    power: Step,
-    backend: Backend,
-    is_pinned: Callable[[Step], bool],
-    pays: Callable[[Logits, Sum | None, Backend], bool],
-) -> Function | None:
+def _with_loss(function: Function, power: Step, backend: Backend, takes: Takes) -> Function | None:
     logits = head.found(function, rows.unshifted(power.inputs[0], makers_of(function.steps)))
     reduced = logits and rows.reduced(function, logits.value)
-    if not logits or not reduced or any(map(is_pinned, [*logits.steps, *reduced.replaced])):
+    if not logits or not reduced:
         return None
     small = tail.with_squares(reduced.function, reduced.statistics)
     if small is None:
         return None
     total = tail.linear_sum(small, reduced.statistics)
-    if not pays(logits, total, backend):
+    if not takes([*logits.steps, *reduced.replaced], logits, total):
         return None
     small = total.function if total else small
     inputs = [*logits.arguments, reduced.labels, *jax.tree.leaves(total and total.coefficients)]

@@ -1,0 +1,94 @@
+"""Replaces the attention and the losses of a body that pay, and tells `explain` of the others.
+
+They span steps that would part one segment from the next, so they are found first.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+
+from ck_jax import _source
+from ck_jax._backend import Backend
+from ck_jax._errors import UnsupportedError
+from ck_jax._fuse.boundaries import is_pinned
+from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.trace import Function, Step
+from ck_jax._ops.attention.operation import Attention
+from ck_jax._plan.architectures import architecture
+from ck_jax._plan.gemm.untimed import is_timed
+from ck_jax._recognize import attention, loss
+from ck_jax._recognize.editor import FLOATS
+from ck_jax._recognize.loss.head import Logits
+from ck_jax._recognize.loss.tail import Sum
+from ck_jax._rules import chips, lowering
+
+# A loss's step on an H200, over XLA's, by tokens x D x classes: 1.52x at 16384x768x50257, 1.20x at
+# 8192x2048x128256 and 1.08x at 4096x2048x151936, but level at 8192x4096x32000.
+_LEAST_SURPLUS = 2**28  # of the logits over the weights
+_MOST_FEATURES = 3072
+_SHORTEST_ATTENTION = 128
+_NOTABLE = 2**24  # scores or logits, whose memory may be worth a slower step
+
+
+def replaced(function: Function, backend: Backend) -> Function:
+    """Returns the same function, with a `Call` in place of each."""
+
+    def is_taken(steps: list[Step], op: str, reason: str | None) -> bool:
+        if any(map(is_pinned, steps)):
+            return False
+        if reason and steps[0].outputs[0].aval.size >= _NOTABLE:
+            line = _source.line_of(steps[0].eqn.source_info.traceback) or backend.line
+            advice = f"fuse leaves this softmax to XLA: {reason}. ck.{op} would need less memory."
+            replace(backend, line=line).advise(advice)
+        return reason is None
+
+    def takes_attention(steps: list[Step], found: attention.Attention) -> bool:
+        reason = None if backend.demands_kernel else _why_not_attention(found, backend)
+        return is_taken(steps, "attention", reason)
+
+    def takes_loss(steps: list[Step], logits: Logits, total: Sum | None) -> bool:
+        reason = None if backend.demands_kernel else _why_not_the_loss(logits, total, backend)
+        return is_taken(steps, "linear_cross_entropy", reason)
+
+    return loss.replaced(
+        attention.replaced(function, backend, takes_attention), backend, takes_loss
+    )
+
+
+def _why_not_attention(found: attention.Attention, backend: Backend) -> str | None:
+    (_, queries, _, _), (_, keys, _, _), _ = (x.shape for x in found.inputs)
+    if found.dtype not in HALVES:
+        return f"it is as fast in {found.dtype}"
+    if min(queries, keys) < _SHORTEST_ATTENTION:
+        return "it is as fast on so short a sequence"
+    avals = tuple(jax.core.ShapedArray(x.shape, jnp.dtype(found.dtype)) for x in found.inputs)
+    return lowering.expected_obstacle(Attention(found.spec), avals, backend)
+
+
+def _why_not_the_loss(logits: Logits, total: Sum | None, backend: Backend) -> str | None:
+    """Only a step of three products with no pass between them is faster than XLA's."""
+    (x, _, *leaves), classes = logits.arguments, logits.value.shape[-1]
+    tokens, depth = x.aval.size // x.shape[-1], x.shape[-1]
+    learnt = [leaf for leaf in leaves if leaf not in logits.constants and leaf.dtype in FLOATS]
+    if not _is_timed(backend):
+        return "our loss has not been timed on this device"
+    if total is None:
+        return "the first result is no weighted sum of the losses, so ours takes a fourth product"
+    if logits.backward.multiply != "bfloat16":
+        return "ours is faster only for a product that takes and gives bfloat16"
+    is_by_class = all(leaf.aval.size == classes == leaf.shape[-1] for leaf in learnt)
+    if total.coefficients.mean is not None or not is_by_class:
+        return "ours takes a pass for label smoothing, or for a factor that may be learnt"
+    if depth > min(tokens // 2, _MOST_FEATURES) or (tokens - depth) * classes < _LEAST_SURPLUS:
+        return "its passes over these logits cost less than our float32 gradient of the weights"
+    return None
+
+
+def _is_timed(backend: Backend) -> bool:
+    try:
+        if backend.arch is None:
+            return is_timed(chips.device_architecture(chips.default_device()))
+        return backend.arch != "cpu" and is_timed(architecture(backend.arch))
+    except UnsupportedError:
+        return False
