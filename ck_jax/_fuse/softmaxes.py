@@ -43,9 +43,9 @@ def replaced(function: Function, backend: Backend) -> Function:
             replace(backend, line=line).advise(advice)
         return reason is None
 
-    def takes_attention(steps: list[Step], found: attention.Attention) -> bool:
+    def takes_attention(found: attention.Attention) -> bool:
         reason = None if backend.demands_kernel else _why_not_attention(found, backend)
-        return is_taken(steps, "attention", reason)
+        return is_taken(found.steps, "attention", reason)
 
     def takes_loss(steps: list[Step], logits: Logits, total: Sum | None) -> bool:
         reason = None if backend.demands_kernel else _why_not_the_loss(logits, total, backend)

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._fusion.reducers import finite_or_zero
+from ck_jax._fusion.shards import varying_like
 from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels
 from ck_jax._rules.autodiff import of_active
@@ -93,15 +94,10 @@ def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
         )
 
     guess = finite_or_zero(_middle_logits(chunk) + _BELOW)
-    unwritten = jax.tree.map(lambda y: _unwritten(y, guess), jax.eval_shape(attempt, guess))
+    kinds = jax.eval_shape(attempt, guess)
+    unwritten = jax.tree.map(lambda y: varying_like(lax.empty(y.shape, y.dtype), guess), kinds)
     start = spread_like(True, guess[0]), guess, guess, unwritten
     return lax.while_loop(lambda state: state[0], retried, start)[2:]
-
-
-def _unwritten(kind: Any, like: jax.Array) -> jax.Array:
-    varying = tuple(sorted(jax.typeof(like).manual_axis_type.varying))
-    array = lax.empty(kind.shape, kind.dtype)
-    return lax.pcast(array, varying, to="varying") if varying else array
 
 
 def _middle_logits(chunk: Chunk) -> jax.Array:

@@ -17,7 +17,7 @@ from jax import lax
 from ck_jax._engine.linearize import with_tangents
 from ck_jax._fusion import steps
 from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.shards import entries, resharded
+from ck_jax._fusion.shards import entries, resharded, varying_like
 from ck_jax._fusion.trace import (
     Function,
     Step,
@@ -89,9 +89,7 @@ def separated(function: Function, product: Value) -> tuple[Pointwise, Function] 
 
 def spread_like(x: Any, model: jax.Array) -> jax.Array:
     """Returns `x` broadcast to the shape of `model`, and sharded and varying as that is."""
-    aval, x = jax.typeof(model), jnp.asarray(x)
-    if missing := aval.manual_axis_type.varying - jax.typeof(x).manual_axis_type.varying:
-        x = lax.pcast(x, tuple(sorted(missing)), to="varying")
+    aval, x = jax.typeof(model), varying_like(jnp.asarray(x), model)
     if x.shape == aval.shape:
         return resharded(x, entries(aval), aval.sharding.mesh)
     sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None

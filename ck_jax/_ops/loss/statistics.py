@@ -8,7 +8,7 @@ while it has each chunk at hand, and the backward only scales those.
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -17,7 +17,7 @@ from jax import lax
 
 from ck_jax._backend import Backend
 from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import entries, reshape, resharded, without
+from ck_jax._fusion.shards import entries, reshape, resharded, varying_like, without
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss import passes
 from ck_jax._ops.loss.passes import Coefficients
@@ -111,12 +111,7 @@ def _sum(a: jax.Array | None, b: jax.Array | None) -> jax.Array | None:
 
 def _varying_alike(arrays: Arrays) -> list[jax.Array]:
     """Under `shard_map`, JAX then adds up the gradient of a shared array, and does so once."""
-    own = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    missing = (tuple(sorted(frozenset().union(*own) - names)) for names in own)
-    return [
-        lax.pcast(x, names, to="varying") if names else x
-        for x, names in zip(arrays, missing, strict=True)
-    ]
+    return [reduce(varying_like, arrays, x) for x in arrays]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

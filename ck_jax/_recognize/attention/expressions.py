@@ -28,7 +28,7 @@ class Expression:
 
     @property
     def name(self) -> str | None:
-        return self.step and self.step.name
+        return self.step.name if self.step else None
 
     def walk(self) -> Iterator["Expression"]:
         """Yields all that it is made of, and itself, each once."""
@@ -99,9 +99,9 @@ class Evaluator:
             array = jnp.asarray(array, x.value.aval.dtype)
             return axes.arranged(array, x.layout, self.wanted, is_thin=True)
         assert x.step is not None
-        operands, eqn = map(self, x.operands), x.step.eqn
+        operands, eqn = [*map(self, x.operands)], x.step.eqn
         if x.reads_scores:  # which are not rounded
-            operands = (y.astype(self.scores.dtype) if is_float(y.dtype) else y for y in operands)
+            operands = [y.astype(self.scores.dtype) if is_float(y.dtype) else y for y in operands]
         if eqn.params.get("sharding"):
             eqn = eqn.replace(params={**eqn.params, "sharding": None})
         return replace(x.step, eqn=eqn)(*jnp.broadcast_arrays(*operands))[0]

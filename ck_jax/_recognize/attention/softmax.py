@@ -64,9 +64,9 @@ def followed(graph: Graph, first: Step, layout: Layout) -> tuple[list[Step], Val
                 if is_last and is_hidden and state.kind == "probabilities"
                 else None
             )
-        if len(step.outputs) != 1 or (state := walk.after(step, given)) is None:
+        if len(step.outputs) != 1 or (made := walk.after(step, given)) is None:
             return None
-        walk.states[step.outputs[0]] = state
+        walk.states[step.outputs[0]] = made
         for position in graph.readers.get(step.outputs[0], ()):
             heapq.heappush(pending, position)
     return None
