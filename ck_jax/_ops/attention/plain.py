@@ -17,7 +17,6 @@ from ck_jax._plan.sizes import ceil_div
 
 T = TypeVar("T")
 
-_TILE = 256  # queries, and keys unless there are few queries
 _TOKENS = -3  # the axis of q, k, v and their gradients that counts them
 
 
@@ -169,8 +168,10 @@ class Tile:
         return self.columns.positions.reshape(*[1] * (self.operands.q.ndim - 1), self.columns.size)
 
 
-def _keys_per_tile(queries: Any) -> int:
-    return _TILE * max(_TILE // queries, 1) if isinstance(queries, int) else _TILE
+def _tile_shape(queries: Any) -> tuple[int, int]:
+    """The most queries and keys of a tile. On a GPU, each tile costs some twenty launches."""
+    side = 256 if jax.default_backend() == "cpu" else 512
+    return side, side * max(side // queries, 1) if isinstance(queries, int) else side
 
 
 def for_each_tile(
@@ -178,11 +179,12 @@ def for_each_tile(
 ) -> T:
     roles = spec.by_role(operands)
     m, n = roles.q.shape[_TOKENS], roles.k.shape[_TOKENS]
+    tile_m, tile_n = _tile_shape(m)
 
     def band(rows: Span, carry: T) -> T:
-        return _loop(n, _keys_per_tile(m), lambda c, x: body(Tile(spec, roles, rows, c), x), carry)
+        return _loop(n, tile_n, lambda c, x: body(Tile(spec, roles, rows, c), x), carry)
 
-    return _loop(m, _TILE, band, start)
+    return _loop(m, tile_m, band, start)
 
 
 def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:
@@ -190,6 +192,7 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
     roles = spec.by_role(operands)
     wide = accumulate_type(roles.q.dtype.name)
     *lead, m, heads, width = shapes[0]
+    tile_m, tile_n = _tile_shape(m)
 
     def step(rows: Span, columns: Span, carry: Any) -> Any:
         tile = Tile(spec, roles, rows, columns)
@@ -212,7 +215,7 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
         weight = zeros((*lead, heads, rows.size, 1), wide, roles.q)
         start = zeros((*lead, rows.size, heads, width), wide, roles.q), weight - jnp.inf, weight
         every_row = rows._replace(first_new=0)
-        sums = _loop(roles.k.shape[_TOKENS], _keys_per_tile(m), partial(step, every_row), start)
+        sums = _loop(roles.k.shape[_TOKENS], tile_n, partial(step, every_row), start)
         out, *statistics = normalized(*sums)
         parts = [(out * spec.dropout_scale).astype(spec.out_dtype), *statistics]
         return [
@@ -221,7 +224,7 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
         ]
 
     types = zip(shapes, (spec.out_dtype, wide, wide), strict=True)
-    return _loop(m, _TILE, band, [zeros(*own, roles.q) for own in types])
+    return _loop(m, tile_m, band, [zeros(*own, roles.q) for own in types])
 
 
 def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:

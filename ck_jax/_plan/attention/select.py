@@ -8,7 +8,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper import hopper_plans
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.tiled import tiled_plans
-from ck_jax._plan.attention.untimed import why_xla_is_safer
+from ck_jax._plan.attention.verdicts import why_xla_is_faster
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
@@ -23,5 +23,5 @@ def attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[P
     if arch.vendor == "cpu":
         raise UnsupportedError("on the CPU, XLA runs it tile by tile")
     plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    verdict = why_xla_is_safer(problem, arch)
+    verdict = why_xla_is_faster(problem, arch)
     return (replace(plan, slower_than_xla=verdict) for plan in plans) if verdict else plans

@@ -14,6 +14,7 @@ WAVES = 4
 _MOST_TRIES = 3
 _REGISTERS = 250  # of a lane. CDNA has twice as many, but then only one wave on each SIMD
 _ADDRESS_REGISTERS = 52  # and all else that is not counted
+_WHOLE_DEPTH_REGISTERS = 52  # for RDNA 3's right operands, of which each lane holds all of k
 _FUNCTION_REGISTERS = 8  # for each array that a function reads
 
 
@@ -84,4 +85,5 @@ def _registers(
     in_flight = 0 if is_async else stage_bytes(problem, work, tiling.lines) / 4 / WAVES
     arrays = sum(map(len, problem.captured.values()))
     others = _ADDRESS_REGISTERS + _FUNCTION_REGISTERS * min(arrays, 6)
+    others += _WHOLE_DEPTH_REGISTERS * (unit.kind == "wmma" and unit.k_per_lane == unit.depth)
     return (rows * (own + sums) + in_flight) / arch.wave_size + others

@@ -114,6 +114,7 @@ class WaveRows {
           Unit::multiply(fragment(a, i % bands, i / bands), b[i / bands], sums[i % bands][j]);
         }
       }
+      limit_lookahead();
     }
     Values values;
     for_each_value([&](int r, int c) {
@@ -139,6 +140,7 @@ class WaveRows {
           Unit::multiply(fragment(a, i % bands, step), b[i / bands],
                          sums[i % bands][j + i / bands]);
         }
+        limit_lookahead();
       }
     }
   }
@@ -197,6 +199,11 @@ class WaveRows {
   static constexpr int sharers = Unit::columns / per_line;
   static constexpr int supplied = Unit::k_groups == 1 ? Unit::columns : per_line;
   static CK_DEVICE int apart() { return Unit::c_row(1, 0) == 0 ? 1 : Unit::rows; }
+
+  // RDNA's fragments are large, and its compiler would read so many ahead that it spills.
+  static CK_DEVICE void limit_lookahead() {
+    if constexpr (is_amd && wave_size == 32) keep_order();
+  }
 
   static CK_DEVICE int lane() { return thread_index() % u32{wave_size}; }
 
