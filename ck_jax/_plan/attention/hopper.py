@@ -7,11 +7,11 @@ from ck_jax._fusion.dtypes import CPP_TYPES, HALVES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
     CONSUMER_ROWS,
+    STATISTICS,
     Tiling,
     Width,
     backward_tilings,
     forward_tiling,
-    statistics_count,
 )
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
@@ -29,7 +29,7 @@ _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they d
 _TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
     consumers ping_pong streams_queries step_rows tile_rows tile_tokens packed_heads splits
-    resident_stages qk_stages vo_stages workspace_bytes shared_bytes
+    resident_stages qk_stages vo_stages workspace_bytes shared_bytes consumer_registers
 """
 
 
@@ -102,7 +102,7 @@ class _Builder:
         adds = last.kind == "gradients"
         padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
         shape = (*problem.q.buffer.shape[:-3], self._heads)
-        statistics = self._allocate((*shape, statistics_count(problem), padded), "float32")
+        statistics = self._allocate((*shape, STATISTICS, padded), "float32")
         dq, dk, dv = (result.buffer for result in problem.results)
         members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
         members |= Members(constants={"padded_queries": padded, "adds_query_gradient": adds})
@@ -124,8 +124,8 @@ class _Builder:
         queries = problem.batch_count * padded
         self._add_small(small, "prepare.h", "prepare_backward", queries // _WARPGROUP_THREADS)
         for tiling in tilings:
-            box = (tiling.step_rows, tiling.statistics, 1, 1)
-            maps = {"statistics_map": _tensor_map(statistics, box)} if tiling.statistics else {}
+            box = (tiling.step_rows, STATISTICS, 1, 1)
+            maps = {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
             results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
             self._add_gradient_pass(tiling, members | Members(maps), results)
         if adds:
@@ -197,8 +197,9 @@ class _Builder:
                 f"attention_hopper_{tiling.kind}_{tiling.tile_rows}x{tiling.step_rows}",
                 f"{_FOLDER}/{template}.h",
                 f"hopper::attention::{template}",
-                grid=(minimum(sequences * tiles, self.arch.cores),),
+                grid=(minimum(sequences * tiles, self.arch.cores * tiling.blocks_per_core),),
                 block=(tiling.consumers + 1) * _WARPGROUP_THREADS,
+                blocks_per_core=tiling.blocks_per_core,
                 shared_bytes=tiling.shared_bytes,
                 overlaps=True,
             )
@@ -244,7 +245,7 @@ class _Builder:
         is_uneven = self.problem.spec.mask is not None or (
             self.problem.spec.is_causal and tiles > 1
         )
-        return is_uneven and typical(sequences) * tiles > self.arch.cores
+        return is_uneven and typical(sequences) * tiles > self.arch.cores * tiling.blocks_per_core
 
     def _section(self, tiling: Tiling) -> int:
         """How many sequences take turns. Even work needs no order, and shares most with 1."""

@@ -3,6 +3,7 @@
 `kernels/attention/hopper/pipeline.h` explains the passes, and their resident and streamed tiles.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
@@ -15,6 +16,10 @@ from ck_jax._plan.sizes import ceil_div, typical
 Pass: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradients"]
 
 CONSUMER_ROWS = 64
+STATISTICS = 3  # floats for each query, as in statistics.h
+_RESERVED_BYTES = 1024  # of shared memory, by the driver for each block
+_LONGEST_STEP = 128  # on an H200, 4096 keys take 397 us in steps of 128, and 407 in steps of 192
+_MOST_SUMMED_COLUMNS = 320  # of dK and dV together, in the registers of one consumer
 _CONTROL_BYTES = 1024  # barriers and the descriptions of work, padded to the tiles' alignment
 _MOST_STAGES = 4
 _MERGE_STEPS = 2  # what the launch costs that merges a split's parts, counted in steps
@@ -46,8 +51,7 @@ class Tiling:
     tile_tokens: int
     packed_heads: int = 1  # heads of one group that share a tile
     splits: int = 1  # of a resident tile's steps, among blocks
-    ping_pong: bool = False
-    statistics: int = 0  # floats that are streamed with each query
+    ping_pong: bool = True
     resident_stages: int = 1
     qk_stages: int = 2
     vo_stages: int = 2
@@ -57,6 +61,19 @@ class Tiling:
         return self.kind in ("key_gradients", "gradients")
 
     @property
+    def blocks_per_core(self) -> int:
+        """A lone consumer would leave the core idle whenever it waits."""
+        return 2 if self.consumers == 1 else 1
+
+    @property
+    def consumer_registers(self) -> int:
+        return {1: 232, 2: 240, 3: 160}[self.consumers]
+
+    def fits(self, arch: Architecture) -> bool:
+        reserved = _RESERVED_BYTES * (self.blocks_per_core - 1)
+        return self.blocks_per_core * self.shared_bytes + reserved <= arch.shared_bytes
+
+    @property
     def workspace_bytes(self) -> int:
         """Two tiles of the scores' gradients, which the consumers trade."""
         return 2 * 2 * self.tile_rows * self.step_rows if self.kind == "gradients" else 0
@@ -64,7 +81,8 @@ class Tiling:
     @property
     def shared_bytes(self) -> int:
         resident = self.qk.row_bytes + (self.kind != "forward") * self.vo.row_bytes
-        streamed_qk = _padded(self.step_rows * (self.qk.row_bytes + 4 * self.statistics), 1024)
+        statistics = 4 * STATISTICS * self.streams_queries
+        streamed_qk = _padded(self.step_rows * (self.qk.row_bytes + statistics), 1024)
         return (
             self.resident_stages * self.tile_rows * resident
             + self.qk_stages * streamed_qk
@@ -74,20 +92,15 @@ class Tiling:
         )
 
 
-def statistics_count(problem: AttentionProblem) -> int:
-    """As `Statistics::count`."""
-    return 3 if problem.spec.score else 2
-
-
 def forward_tiling(problem: AttentionProblem, arch: Architecture, spare: int) -> Tiling | None:
     """Returns the best tiling that leaves `spare` registers to the user's functions, if any."""
     base = _over_queries("forward", problem)
     # The scores and their rounded copy take three registers for every four keys.
-    most = (208 - spare - base.vo.columns // 2) * 4 // 3
-    is_decoding = base.consumers == 1
-    if is_decoding or problem.spec.is_causal or problem.spec.mask:
-        most = min(most, 128)
-    tiling = _with_best_step(replace(base, ping_pong=not is_decoding), problem.n, most, arch)
+    most = (base.consumer_registers - 32 - spare - base.vo.columns // 2) * 4 // 3
+    is_plain = not (problem.spec.is_causal or problem.spec.programs)
+    if not (is_plain and problem.n <= most):  # a single step spares the rescaling
+        most = min(most, _LONGEST_STEP)
+    tiling = _with_best_step(base, problem.n, most, arch)
     return tiling and _with_splits(tiling, problem, arch)
 
 
@@ -95,27 +108,21 @@ def backward_tilings(
     problem: AttentionProblem, arch: Architecture, spare: int
 ) -> tuple[Tiling, ...] | None:
     """Returns the passes of a backward, as `forward_tiling` does."""
-    qk, vo = _width(problem.head_dim), _width(problem.value_dim)
-    rows = 2 * CONSUMER_ROWS
-    keys = Tiling("key_gradients", qk, vo, 2, 0, rows, rows, statistics=statistics_count(problem))
-    sums = (qk.columns + vo.columns) // 2
-    if not spare and _gains_by_atomics(problem):
+    queries, keys = _over_queries("query_gradient", problem), _over_keys(problem)
+    if not spare and keys.consumers == 2 and _gains_by_atomics(problem):
         one_pass = _with_stages(replace(keys, kind="gradients", step_rows=CONSUMER_ROWS), arch)
         return one_pass and (_with_splits(one_pass, problem, arch),)
 
-    if sums > 160:
-        halved = (
-            Width(_padded(x.columns, 64), 32 if _padded(x.columns, 64) % 128 else 64)
-            for x in (qk, vo)
-        )
-        qk, vo = halved
-        keys = replace(keys, qk=qk, vo=vo, tile_rows=CONSUMER_ROWS, tile_tokens=CONSUMER_ROWS)
-        sums = (qk.columns + vo.columns) // 4
-    queries = _over_queries("query_gradient", problem)
-    # The scores and their gradients take a register for each token of a step.
-    first = _with_best_step(queries, problem.n, 192 - spare - queries.qk.columns // 2, arch)
-    second = _with_best_step(keys, problem.m, 208 - spare - sums, arch)
-    return first and second and tuple(_with_splits(x, problem, arch) for x in (first, second))
+    def with_step(tiling: Tiling, length: int, columns: int) -> Tiling | None:
+        # The scores and their gradients take a register for each token of a step.
+        most = tiling.consumer_registers - 32 - spare - columns // 2
+        stepped = _with_best_step(tiling, length, min(most, _LONGEST_STEP), arch)
+        return stepped and _with_splits(stepped, problem, arch)
+
+    parts = keys.consumers * CONSUMER_ROWS // keys.tile_rows
+    first = with_step(queries, problem.n, queries.qk.columns)
+    second = with_step(keys, problem.m, (keys.qk.columns + keys.vo.columns) // parts)
+    return first and second and (first, second)
 
 
 def _gains_by_atomics(problem: AttentionProblem) -> bool:
@@ -141,6 +148,19 @@ def _over_queries(kind: Pass, problem: AttentionProblem) -> Tiling:
     return Tiling(kind, qk, vo, consumers, 0, rows, min(rows // packed, problem.m), packed)
 
 
+def _over_keys(problem: AttentionProblem) -> Tiling:
+    """A tiling with resident keys, and no step yet."""
+    qk, vo = _width(problem.head_dim), _width(problem.value_dim)
+    if qk.columns + vo.columns > _MOST_SUMMED_COLUMNS:
+        # Each consumer takes half of the columns, which must begin a box.
+        padded = (_padded(x.columns, 64) for x in (qk, vo))
+        qk, vo = (Width(columns, math.gcd(columns // 2, 64)) for columns in padded)
+        return Tiling("key_gradients", qk, vo, 2, 0, CONSUMER_ROWS, CONSUMER_ROWS)
+    consumers = 1 if problem.n <= CONSUMER_ROWS and max(qk.columns, vo.columns) <= 128 else 2
+    rows = consumers * CONSUMER_ROWS
+    return Tiling("key_gradients", qk, vo, consumers, 0, rows, rows)
+
+
 def _width(values: int) -> Width:
     columns = _padded(values, 16)
     return Width(columns, 64 if _padded(columns, 32) % 64 == 0 else 32)
@@ -158,14 +178,14 @@ def _with_best_step(base: Tiling, length: int, most: int, arch: Architecture) ->
 
 def _with_stages(tiling: Tiling, arch: Architecture) -> Tiling | None:
     """Spends the shared memory that is left, on the stages that hide the most."""
-    if tiling.shared_bytes > arch.shared_bytes:
+    if not tiling.fits(arch):
         return None
     # A backward holds its streamed "qk" tile to the end of a step, and so reloads it late.
     wishes = ["qk_stages", "vo_stages"] * (_MOST_STAGES - 2)
     wishes.insert(0 if tiling.kind == "forward" else 2, "resident_stages")
     for name in wishes:
         deeper = replace(tiling, **{name: getattr(tiling, name) + 1})
-        if deeper.shared_bytes <= arch.shared_bytes:
+        if deeper.fits(arch):
             tiling = deeper
     return tiling
 
@@ -179,7 +199,8 @@ def _with_splits(tiling: Tiling, problem: AttentionProblem, arch: Architecture) 
     else:
         works = heads // tiling.packed_heads * ceil_div(problem.m, tiling.tile_tokens)
         steps = ceil_div(min(problem.n, problem.m) if is_causal else problem.n, tiling.step_rows)
-    if works >= 2 * arch.cores:
+    blocks = arch.cores * tiling.blocks_per_core
+    if works >= 2 * blocks:
         return tiling
     # A part's rows are written and read again in float32, which takes about as long as this many
     # steps do.
@@ -188,12 +209,12 @@ def _with_splits(tiling: Tiling, problem: AttentionProblem, arch: Architecture) 
 
     def time(splits: int) -> float:
         longest = ceil_div(steps, splits) + 1 + traffic * (splits > 1)
-        waves: float = ceil_div(works * splits, arch.cores)
+        waves: float = ceil_div(works * splits, blocks)
         if is_causal:  # tiles are half as long on average, and short ones fill the gaps
-            waves = max(1, 0.6 * works * splits / arch.cores)
+            waves = max(1, 0.6 * works * splits / blocks)
         return waves * longest + _MERGE_STEPS * (splits > 1)
 
-    return replace(tiling, splits=min(range(1, min(steps, arch.cores) + 1), key=time))
+    return replace(tiling, splits=min(range(1, min(steps, blocks) + 1), key=time))
 
 
 def _padded(size: int, unit: int) -> int:

@@ -49,9 +49,12 @@ struct Ring {
   CK_DEVICE void await_filled() const { filled().wait(position.lap); }
 
   // A reading warp is done with this stage, and moves on.
-  CK_DEVICE void release() {
-    if (lane_index() == 0) emptied().arrive();
-    position.advance();
+  CK_DEVICE void release(bool does = true) {
+    if (does & (lane_index() == 0)) emptied().arrive();
+    auto next = position;
+    next.advance();
+    position.stage = does ? next.stage : position.stage;
+    position.lap = does ? next.lap : position.lap;
   }
 };
 

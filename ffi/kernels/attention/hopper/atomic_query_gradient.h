@@ -96,7 +96,7 @@ CK_DEVICE void round_query_gradient(const Problem& problem) {
     const Vec<f32, 4> four =
         load_vec_once<4>(problem.dq_totals + place_in_totals(block_index(), i));
     CK_UNROLL
-    for (int j = 0; j < 4; ++j) sums[i + j] = four[j] * f32(problem.scale);
+    for (int j = 0; j < 4; ++j) sums[i + j] = four[j];
   }
 
   constexpr u32 blocks_down = Problem::padded_queries / wgmma_rows;
@@ -107,7 +107,7 @@ CK_DEVICE void round_query_gradient(const Problem& problem) {
   for (int half = 0; half < 2; ++half) {
     const int token = down % blocks_down * wgmma_rows + row_of_lane(half);
     const i64 row = (batch * Problem::m + token) * Problem::heads + head;
-    store_row(sums, half, problem.dq + row * Problem::head_dim + column, Problem::head_dim - column,
+    store_row(sums, half, problem.scale, problem.dq + row * Problem::head_dim + column, Problem::head_dim - column,
               token < Problem::m);
   }
 }

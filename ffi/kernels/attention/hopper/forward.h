@@ -12,6 +12,93 @@
 namespace ck::hopper::attention {
 
 template <class Problem>
+CK_DEVICE void store_results(const Problem& problem, const Work& work, int consumer, const Softmax& softmax, const Sums<Problem::vo_columns>& result) {
+  const Rows<Problem> rows(work, consumer * wgmma_rows);
+  const Softmax::Totals totals = softmax.finish();
+  const f32 kept = problem.dropout_scale;
+  const int part = work.batch * Problem::splits + work.split;
+  CK_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    store_row(result, half, totals.reciprocal[half] * kept, problem.result + rows.number(work, half) * Problem::value_dim,
+              Problem::value_dim, rows.exists[half]);
+    if (rows.exists[half] && first_column_of_lane() == 0) {
+      const i64 at = i64(flat_head<Problem>(part, rows.head[half])) * Problem::m + rows.token[half];
+      store(problem.result_maximum + at, totals.maximum[half]);
+      store(problem.result_log_sum + at, totals.log_sum[half]);
+    }
+  }
+}
+
+template <class Problem>
+CK_DEVICE void attend_all(Pipeline<Problem>& pipeline, int consumer) {
+  const Problem& problem = pipeline.problem;
+  const Turns<Problem> turns(consumer);
+  const Softmax fresh(ScoreTiles<Problem>::remaining_scale(problem));
+  Softmax softmax = fresh;
+  Weights<typename Problem::Element, Problem::step_rows> weights = {};
+  Sums<Problem::vo_columns> result = {};
+  bool has_sums = false;
+  Work unfinished = {};  // whose last weights have yet to meet their values; none if it has no steps
+
+  for (Work work; pipeline.await_work(work);) {
+    if ((Problem::has_mask || Problem::splits > 1) && work.steps == 0) {
+      pipeline.resident.release();
+      Sums<Problem::vo_columns> zeros = {};
+      store_results(problem, work, consumer, fresh, zeros);
+      continue;
+    }
+    const Rows<Problem> rows(work, consumer * wgmma_rows);
+    const ScoreTiles<Problem> tiles(problem, rows, work.batch, rows.head);
+    const auto queries = pipeline.resident_qk().from(consumer * wgmma_rows, 0);
+    Walk<Problem> walk(problem, work);
+
+    int left = work.steps;
+    CK_NO_UNROLL
+    do {
+      const Step step = walk.next();
+      const bool has_values = unfinished.steps > 0;
+      Sums<Problem::step_rows> scores;
+      const auto keys = pipeline.await_qk();
+      turns.await();
+      start_dot_products(scores, queries, keys);
+      // A block's first step sums whatever the stage holds, since a branch would serialize the products.
+      start_weighted_sums(result, weights, pipeline.await_vo(has_values), has_sums);
+      turns.pass();
+
+      await_products<1>();
+      scores.pin();
+      pipeline.qk.release();
+      if (left == 1) pipeline.resident.release();
+      has_sums = left != work.steps;
+      if (left == work.steps) {
+        await_products<0>();
+        result.pin();
+        if (has_values) store_results(problem, unfinished, consumer, softmax, result);
+        softmax = fresh;
+        unfinished = work;
+      }
+      tiles.score(step, scores);
+      const Vec<f32, 2> factors = softmax.weigh(scores);
+      tiles.drop(step, scores);
+
+      await_products<0>();
+      result.pin();
+      scores.pin();
+      pipeline.vo.release(has_values);
+      weights.round(scores);
+      result.scale_rows(factors);
+    } while (--left > 0);
+  }
+
+  if (unfinished.steps > 0) {
+    start_weighted_sums(result, weights, pipeline.await_vo(), has_sums);
+    await_products<0>();
+    result.pin();
+    store_results(problem, unfinished, consumer, softmax, result);
+  }
+}
+
+template <class Problem>
 CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consumer,
                       const Turns<Problem>& turns) {
   const Problem& problem = pipeline.problem;
@@ -59,14 +146,7 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consume
       scores.pin();
       pipeline.vo.release();
       weights.round(scores);
-#if CK_LAZY
-      if (any_lane(factors[0] != 1 || factors[1] != 1)) {
-        keep_branch();
-        result.scale_rows(factors);
-      }
-#else
       result.scale_rows(factors);
-#endif
     }
 
     pipeline.resident.release();
@@ -76,27 +156,18 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consume
     pipeline.vo.release();
   }
 
-  const Softmax::Totals totals = softmax.finish();
-  const f32 kept = problem.dropout_scale;
-  result.scale_rows({totals.reciprocal[0] * kept, totals.reciprocal[1] * kept});
-  const int part = work.batch * Problem::splits + work.split;
-  CK_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    store_row(result, half, problem.result + rows.number(work, half) * Problem::value_dim,
-              Problem::value_dim, rows.exists[half]);
-    if (rows.exists[half] && first_column_of_lane() == 0) {
-      const i64 at = i64(flat_head<Problem>(part, rows.head[half])) * Problem::m + rows.token[half];
-      store(problem.result_maximum + at, totals.maximum[half]);
-      store(problem.result_log_sum + at, totals.log_sum[half]);
-    }
-  }
+  store_results(problem, work, consumer, softmax, result);
 }
 
 template <class Problem>
 CK_DEVICE void forward(const Problem& problem) {
   Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
+#if CK_FLAT
+ attend_all(pipeline, consumer);
+#else
     const Turns<Problem> turns(consumer);
     for (Work work; pipeline.await_work(work);) attend(pipeline, work, consumer, turns);
+#endif
   });
 }
 

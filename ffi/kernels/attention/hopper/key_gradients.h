@@ -39,15 +39,8 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
     start_dot_products(scores, keys, queries);
     const auto cotangents = pipeline.await_vo();
     start_dot_products(gradients, values, cotangents);
-    const f32* statistics = pipeline.statistics() + first_column_of_lane();
-    tiles.differentiate(step, scores, gradients, [&](int i) {
-      const f32* pair = statistics + scores.column(i - i % 2);
-      Statistics<Problem> own;
-      CK_UNROLL
-      for (int k = 0; k < own.count; ++k)
-        own.values[k] = load_vec<2>(pair + k * Problem::step_rows)[i % 2];
-      return own;
-    });
+    const StreamedStatistics<Problem> statistics{pipeline.statistics()};
+    tiles.differentiate(step, scores, gradients, statistics, statistics.has_origins());
 
     Weights<typename Problem::Element, Problem::step_rows> probabilities, weights;
     probabilities.round(scores);
@@ -70,17 +63,15 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
   }
   pipeline.resident.release();
 
-  dk.scale_rows({f32(problem.scale), f32(problem.scale)});
-  dv.scale_rows({f32(problem.dropout_scale), f32(problem.dropout_scale)});
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const auto store_part = [&](const auto& sums, auto* array, int width) {
+    const auto store_part = [&](const auto& sums, f32 factor, auto* array, int width) {
       const int first = part * 2 * sums.count;
-      store_row(sums, half, array + rows.number(work, half) * width + first, width - first,
+      store_row(sums, half, factor, array + rows.number(work, half) * width + first, width - first,
                 rows.exists[half]);
     };
-    store_part(dk, problem.dk, Problem::head_dim);
-    store_part(dv, problem.dv, Problem::value_dim);
+    store_part(dk, problem.scale, problem.dk, Problem::head_dim);
+    store_part(dv, problem.dropout_scale, problem.dv, Problem::value_dim);
   }
 }
 

@@ -1,5 +1,5 @@
 // What the three passes share: persistent blocks, in which one thread finds work and issues the TMA
-// loads, and two or three warpgroups consume them.
+// loads, and up to three warpgroups consume them.
 //
 // A piece of work keeps a tile of one side *resident*, and *streams* the other side past it:
 //
@@ -17,6 +17,9 @@
 #include "kernels/attention/hopper/schedule.h"
 #include "kernels/attention/hopper/statistics.h"
 
+#ifndef CK_EARLY
+#define CK_EARLY 2
+#endif
 namespace ck::hopper::attention {
 
 template <class Problem>
@@ -30,7 +33,7 @@ struct Pipeline {
   using StreamedQk = QkTile<Problem::step_rows>;
   using StreamedVo = VoTile<Problem::step_rows>;
 
-  // A step's statistics follow its Q: one row for each kind.
+  // A step's statistics follow its Q.
   static constexpr int statistics_bytes =
       Problem::streams_queries ? sizeof(Statistics<Problem>) * Problem::step_rows : 0;
   static constexpr int resident_bytes =
@@ -67,7 +70,7 @@ struct Pipeline {
   CK_DEVICE ResidentQk resident_qk() const { return {uniform(resident.stage())}; }
   CK_DEVICE ResidentVo resident_vo() const { return {resident_qk().start + ResidentQk::bytes}; }
   CK_DEVICE StreamedQk await_qk() const { return {await_stage(qk)}; }
-  CK_DEVICE StreamedVo await_vo() const { return {await_stage(vo)}; }
+  CK_DEVICE StreamedVo await_vo(bool waits = true) const { return {await_stage(vo, waits)}; }
   CK_DEVICE SharedAddress workspace() const { return resident.start + ring_bytes; }
 
   CK_DEVICE const f32* statistics() const {
@@ -91,21 +94,21 @@ struct Pipeline {
     sync_block();
     await_previous_kernel();
 
-    // The producer needs few registers. A lone consumer has all that a thread can use anyway.
+    // The producer needs few registers. A block with one consumer shares its core with another.
     if (warp < warpgroup_warps) {
-      if constexpr (Problem::consumers > 1) shrink_registers<Problem::consumers == 2 ? 24 : 32>();
+      shrink_registers<Problem::consumers == 3 ? 32 : 24>();
       if (warp == 0 && elect_lane()) produce();
     } else {
-      if constexpr (Problem::consumers > 1) grow_registers<Problem::consumers == 2 ? 240 : 160>();
+      grow_registers<Problem::consumer_registers>();
       consume(*this, warp / warpgroup_warps - 1);
     }
   }
 
  private:
   template <class AnyRing>
-  static CK_DEVICE SharedAddress await_stage(const AnyRing& ring) {
+  static CK_DEVICE SharedAddress await_stage(const AnyRing& ring, bool waits = true) {
     const SharedAddress stage = uniform(ring.stage());
-    ring.await_filled();
+    if (waits) ring.await_filled();
     return stage;
   }
 
@@ -122,13 +125,17 @@ struct Pipeline {
 
   CK_DEVICE void produce() {
     const Schedule<Problem> schedule{problem};
-    for (u32 number = block_index(); number < u32(problem.sequences) * Problem::tiles;
-         number = schedule.after(number)) {
+    for (u32 number = block_index(); number < u32(problem.sequences) * Problem::tiles;) {
       const Work work = schedule[number];
       load_resident(work);
       Walk<Problem> walk(problem, work);
+      // The next work is claimed late, for balance, but in time for the counter's answer.
+      int left = work.steps;
       CK_NO_UNROLL
-      for (int n = 0; n < work.steps; ++n) load_step(work.batch, walk.next());
+      for (; left > CK_EARLY; --left) load_step(work.batch, walk.next());
+      number = schedule.after(number);
+      CK_NO_UNROLL
+      for (; left > 0; --left) load_step(work.batch, walk.next());
     }
     resident.await_emptied();
     store(&memory.work[resident.position.stage].steps, -1);
@@ -178,12 +185,12 @@ class Turns {
   }
 
   CK_DEVICE void await() const {
-    if constexpr (Problem::ping_pong) await_named<2 * warpgroup_threads>(1 + consumer_);
+    if constexpr (Problem::ping_pong && Problem::consumers > 1) await_named<2 * warpgroup_threads>(1 + consumer_);
   }
 
   CK_DEVICE void pass() const {
     const int next = consumer_ == Problem::consumers - 1 ? 0 : consumer_ + 1;
-    if constexpr (Problem::ping_pong) arrive_at_named<2 * warpgroup_threads>(1 + next);
+    if constexpr (Problem::ping_pong && Problem::consumers > 1) arrive_at_named<2 * warpgroup_threads>(1 + next);
   }
 
  private:

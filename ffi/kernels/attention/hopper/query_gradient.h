@@ -30,6 +30,8 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
     }
   }
 
+  const bool has_origins = any_lane(statistics[0].origin() != 0 || statistics[1].origin() != 0);
+
   CK_NO_UNROLL
   for (int left = work.steps; left > 0; --left) {
     const Step step = walk.next();
@@ -37,7 +39,7 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
     const auto keys = pipeline.await_qk();
     start_dot_products(scores, queries, keys);
     start_dot_products(gradients, cotangents, pipeline.await_vo());
-    tiles.differentiate(step, scores, gradients, [&](int i) { return statistics[scores.half(i)]; });
+    tiles.differentiate(step, scores, gradients, [&](int i) { return statistics[scores.half(i)]; }, has_origins);
     pipeline.vo.release();
 
     Weights<typename Problem::Element, Problem::step_rows> weights;
@@ -49,10 +51,9 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
   }
   pipeline.resident.release();
 
-  result.scale_rows({f32(problem.scale), f32(problem.scale)});
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    store_row(result, half, problem.dq + rows.number(work, half) * Problem::head_dim,
+    store_row(result, half, problem.scale, problem.dq + rows.number(work, half) * Problem::head_dim,
               Problem::head_dim, rows.exists[half]);
   }
 }

@@ -74,15 +74,16 @@ class ScoreTiles {
 
   // Takes two groups of dot products that are under way: of Q with K in `tile`, and then of dO with
   // V in `gradients`. Leaves the kept probabilities in the first, and the scaled products'
-  // cotangents in the second. `statistics(i)` are those of the query of sum `i`.
+  // cotangents in the second. `statistics(i)` are those of the query of sum `i`, and `has_origins` tells whether any of the warp's may have an origin.
   template <class StatisticsOf>
   CK_DEVICE void differentiate(const Step& step, Tile& tile, Tile& gradients,
-                               StatisticsOf statistics) const {
+                               StatisticsOf statistics, bool has_origins) const {
     if constexpr (Problem::has_score || Problem::has_dropout) {
       // Slopes and dropout's bits would need registers of their own to wait for the second group.
       await_products<0>();
       tile.pin();
       gradients.pin();
+      if (!Problem::has_score && has_origins) move_to_origins(tile, statistics);
       for_runs(step, [&](int i, const auto& scores, int query, int key) {
         const Run products = take(tile, i);
         Run probabilities = Problem::has_score ? scores.score(query, key, products) : products;
@@ -91,6 +92,7 @@ class ScoreTiles {
         for (int j = 0; j < run; ++j) {
           const Statistics<Problem> own = statistics(i + j);
           if constexpr (Problem::has_dropout) cotangents[j] *= f32(problem_.dropout_scale);
+          if constexpr (Problem::has_score) probabilities[j] = own.from_origin(probabilities[j]);
           probabilities[j] = own.probability(probabilities[j], remaining_scale(problem_));
           cotangents[j] = probabilities[j] * (cotangents[j] - own.delta());
         }
@@ -101,15 +103,13 @@ class ScoreTiles {
     } else {
       await_products<1>();
       tile.pin();
+      if (has_origins) move_to_origins(tile, statistics);
       hide(step, -infinity<f32>(), tile);
       CK_UNROLL
       for (int i = 0; i < Tile::count; ++i) {
         tile[i] = statistics(i).probability(tile[i], remaining_scale(problem_));
       }
       tile.pin();
-#if !CK_NOFENCE
-      fence_schedule();  // or the assembler waits for the second group before the exponentials
-#endif
       await_products<0>();
       gradients.pin();
       CK_UNROLL
@@ -120,6 +120,18 @@ class ScoreTiles {
   }
 
  private:
+  // Shifts unscaled products. Only enormous scores need this.
+  template <class StatisticsOf>
+  CK_DEVICE void move_to_origins(Tile& tile, StatisticsOf statistics) const {
+    keep_branch();
+    const f32 scale = problem_.scale, reciprocal = native::reciprocal(scale);
+    CK_UNROLL
+    for (int i = 0; i < Tile::count; ++i) {
+      const Statistics<Problem> own = statistics(i);
+      if (own.origin() != 0) tile[i] = own.from_origin(tile[i] * scale) * reciprocal;
+    }
+  }
+
   template <class... Tiles>
   CK_DEVICE void hide(const Step& step, f32 fill, Tiles&... tiles) const {
     if (!step.is_partial) return;

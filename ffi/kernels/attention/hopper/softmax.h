@@ -8,10 +8,17 @@
 
 namespace ck::hopper::attention {
 
+using math::detail::ln_2;
+using math::detail::log2_e;
+
+// One FMA scales and shifts a score, but keeps the rounding error of the offset. Where that is
+// large, as under a bias of -1e30, the maximum must be subtracted first.
+CK_DEVICE bool is_large_offset(f32 offset) { return math::abs(offset) > 1024; }
+
 class Softmax {
  public:
   // The softmax is that of the scores times `scale`, which is positive.
-  CK_DEVICE explicit Softmax(f32 scale) : scale_(scale), to_binary_(scale * math::detail::log2_e) {}
+  CK_DEVICE explicit Softmax(f32 scale) : scale_(scale), to_binary_(scale * log2_e) {}
 
   // Turns scores into weights, relative to the largest score so far. Returns the factors by which
   // the earlier weights shrink.
@@ -20,21 +27,16 @@ class Softmax {
     Vec<f32, 2> factors, origin, offset;
     CK_UNROLL
     for (int half = 0; half < 2; ++half) {
-      f32 largest = native::at_least(row_maximum(scores, half), maximum_[half]);
-#if CK_LAZY == 2
-      if ((largest - maximum_[half]) * to_binary_ < 4) largest = maximum_[half];
-#endif
+      const f32 largest = native::at_least(row_maximum(scores, half), maximum_[half]);
       origin[half] = largest == -infinity<f32>() ? 0 : largest;
       factors[half] = native::exp2((maximum_[half] - origin[half]) * to_binary_);
       offset[half] = origin[half] * to_binary_;
       maximum_[half] = largest;
     }
-    // One FMA scales and shifts a score, but keeps the rounding error of the offset. Where that is
-    // large, as under a bias of -1e30, the subtraction comes first.
-    if (any_lane(max(math::abs(offset[0]), math::abs(offset[1])) > largest_offset)) {
+    if (any_lane(is_large_offset(offset[0]) || is_large_offset(offset[1]))) {
       keep_branch();
       CK_UNROLL
-      for (int i = 0; i < scores.count; ++i) scores[i] -= origin[scores.half(i)];
+      for (int i = 0; i < scores.count; ++i) scores[i] = __fsub_rn(scores[i], origin[scores.half(i)]);
       offset = {};
     }
     CK_UNROLL
@@ -59,14 +61,12 @@ class Softmax {
       totals.reciprocal[half] = total == 0 ? 0 : native::reciprocal(total);
       totals.maximum[half] = total == 0 ? 0 : maximum_[half] * scale_;
       totals.log_sum[half] =
-          total == 0 ? infinity<f32>() : native::log2(total) * math::detail::ln_2;
+          total == 0 ? infinity<f32>() : native::log2(total) * ln_2;
     }
     return totals;
   }
 
  private:
-  static constexpr f32 largest_offset = 1024;
-
   // Two chains for each row hide the latency of the comparisons.
   template <int Columns>
   static CK_DEVICE f32 row_maximum(const Sums<Columns>& scores, int half) {
