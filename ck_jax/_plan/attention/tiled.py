@@ -7,12 +7,14 @@ from typing import Literal, TypeVar
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.captured import Fold, gradient_members
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
+from ck_jax._plan.attention.parts import adding_parts, in_parts
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.tiles import tile_lists
 from ck_jax._plan.attention.tiling import WAVES, Pass, Tiling, stage_bytes, tilings
-from ck_jax._plan.gemm.members import Members, dynamic_bytes, matrix_members
+from ck_jax._plan.gemm.members import Members, dynamic_bytes
 from ck_jax._plan.gemm.units import Unit, unit_for
 from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
@@ -20,7 +22,7 @@ from ck_jax._plan.sizes import Size, ceil_div, product, typical
 A = TypeVar("A")
 B = TypeVar("B")
 
-_FEWEST_KEYS = 256  # of a part of the keys that has a block to itself
+_FEWEST_LINES = 256  # of a part that has a block to itself
 _BLOCKS_PER_CORE = 2
 
 
@@ -47,8 +49,7 @@ class _Planner:
             pack = self._packed_heads(tiling)
             queries = tiling.own_lines(self.unit) // pack
             blocks = problem.batch_count // pack * ceil_div(problem.m, queries)
-            wanted = _BLOCKS_PER_CORE * self.arch.cores // typical(blocks)
-            parts = max(min(wanted, problem.n // _FEWEST_KEYS), 1)
+            parts = self._parts(blocks, problem.n)
             buffers = part_buffers(problem, parts, problem.first_scratch) if parts > 1 else ()
             rows = product(problem.results[1].buffer.shape[-3:])
             members = attention_members(_storing_parts(problem, buffers)) | Members(
@@ -87,32 +88,75 @@ class _Planner:
             blocks = problem.batch_count * ceil_div(problem.m, tiling.own_lines(self.unit))
             plan = self._then(Plan(()), "query_gradient", of_q, tiling, members, (blocks,))
             for gives, own in chosen.items():
-                wanted = Members(constants={f"gives_d_{x}": x in gives for x in "kv"})
-                tiles = ceil_div(problem.n, own.own_lines(self.unit))
-                grid = (product(problem.batch[:-1]) * tiles,)
-                plan = self._then(plan, "key_gradients", passes[gives], own, members | wanted, grid)
+                plan = self._with_key_gradients(plan, gives, passes[gives], own)
             yield plan
+
+    def _with_key_gradients(self, plan: Plan, gives: str, work: Pass, tiling: Tiling) -> Plan:
+        """With few keys, as in cross-attention, several blocks share the queries of each tile."""
+        problem = self.problem
+        blocks = product(problem.batch[:-1]) * ceil_div(problem.n, tiling.own_lines(self.unit))
+        parts = self._parts(blocks, problem.m)
+        shared = ["qkv".index(name) for name in gives if parts > 1]
+        stored = list(problem.results)
+        for i in shared:
+            plan, stored[i] = in_parts(problem, plan, stored[i], parts)
+        members = attention_members(replace(problem, results=tuple(stored))) | Members(
+            arguments={"parts": parts, "part_lines": product(problem.batch[:-1]) * problem.n},
+            constants={f"gives_d_{name}": name in gives for name in "kv"},
+        )
+        plan = self._then(plan, "key_gradients", work, tiling, members, (blocks, parts))
+        for i in shared:
+            plan = adding_parts(problem, self.arch, plan, stored[i], problem.results[i])
+        return plan
 
     def captured(self) -> Iterator[Plan]:
         problem = self.problem
         assert problem.spec.score
         summed, count = problem.spec.score.results[1].summed, len(problem.results)
         by_line, owns_keys = summed in ((-1,), (-2,)), summed == (-2,)
-        members = attention_members(problem) | _gradient_members(problem)
-        members |= Members(constants={"owns_keys": owns_keys})
         tiles = 2 + count * (1 if by_line else 2)
         work = Pass((problem.head_dim, problem.value_dim), (), tiles, owns_keys)
         for tiling in self._tilings(work):
-            owners = ceil_div(problem.n if owns_keys else problem.m, tiling.own_lines(self.unit))
             if by_line:
+                members = attention_members(problem) | gradient_members(problem.results)
+                members |= Members(constants={"owns_keys": owns_keys})
+                owners = ceil_div(
+                    problem.n if owns_keys else problem.m, tiling.own_lines(self.unit)
+                )
                 grid = (problem.batch_count * owners,)
-                plan = self._then(Plan(()), "line_sums", work, tiling, members, grid)
+                yield self._then(Plan(()), "line_sums", work, tiling, members, grid)
             else:
-                kept = product(problem.batch_of(problem.results))
-                grid = (kept * owners * ceil_div(problem.n, tiling.lines),)
-                own = members | _sharer_members(problem)
-                plan = Plan((self._launch("score_sums", work, tiling, own, grid),))
-            yield plan
+                yield self._score_sums(work, tiling)
+
+    def _score_sums(self, work: Pass, tiling: Tiling) -> Plan:
+        problem, plan = self.problem, Plan(())
+        fold = Fold.of(problem)
+        down, across = (
+            ceil_div(fold.rows, tiling.own_lines(self.unit)),
+            ceil_div(fold.columns, tiling.lines),
+        )
+        blocks = product(fold.kept) * down * across
+        parts = self._parts(blocks, typical(fold.sharers) * fold.count * tiling.lines)
+        results = list(map(fold.matrix, problem.results))
+        stored = list(results)
+        for i, result in enumerate(results if parts > 1 or problem.spec.by_diagonal else ()):
+            plan, stored[i] = in_parts(problem, plan, result, parts)
+        members = attention_members(problem) | gradient_members(stored) | fold.members(parts)
+        plan = replace(
+            plan, launches=(self._launch("score_sums", work, tiling, members, (blocks, parts)),)
+        )
+        for copies, result in zip(stored, problem.results, strict=True):
+            if problem.spec.by_diagonal:
+                summing = fold.diagonal_sums(copies.buffer, result.buffer)
+                plan = replace(plan, launches=(*plan.launches, summing))
+            elif parts > 1:
+                plan = adding_parts(problem, self.arch, plan, copies, result)
+        return plan
+
+    def _parts(self, blocks: Size, lines: int) -> int:
+        """Into how many parts to cut the `lines` that each block walks over, to fill the chip."""
+        wanted = _BLOCKS_PER_CORE * self.arch.cores // typical(blocks)
+        return max(min(wanted, lines // _FEWEST_LINES), 1)
 
     def _tilings(self, work: Pass) -> list[Tiling]:
         if found := tilings(self.problem, work, self.unit, self.arch):
@@ -188,27 +232,3 @@ def _storing_parts(problem: AttentionProblem, buffers: Sequence[Buffer]) -> Atte
         strides = (*(stride * buffer.shape[-4] for stride in outer), of_group, of_head)
         results.append(replace(matrix, buffer=buffer, batch_strides=strides))
     return replace(problem, results=tuple(results))
-
-
-def _gradient_members(problem: AttentionProblem) -> Members:
-    members = Members(constants={"gradients": len(problem.results)})
-    for i, matrix in enumerate(problem.results):
-        members |= matrix_members(f"gradient{i}", f"Gradient{i}", [matrix], writable=True)
-        method = f"CK_DEVICE Gradient{i} gradient(Index<{i}>, i64 batch) const"
-        members |= Members(code=f"{method} {{ return gradient{i}(batch); }}\n")
-    return members
-
-
-def _sharer_members(problem: AttentionProblem) -> Members:
-    """`sharer(kept, i)`: the i-th of the `sharers` heads that add to one matrix of a gradient."""
-    is_kept = [size != 1 for size in problem.batch_of(problem.results)]
-    lines = ["i64 batch = 0, stride = 1;"]
-    for axis, kept in reversed(list(enumerate(is_kept))):
-        counter, size = "kept" if kept else "i", f"u32(batch_size{axis})"
-        lines.append(
-            f"batch += {counter} % {size} * stride, {counter} /= {size}, stride *= {size};"
-        )
-    body = "".join(f"  {line}\n" for line in (*lines, "return batch;"))
-    sharers = product(size for size, kept in zip(problem.batch, is_kept, strict=True) if not kept)
-    code = f"CK_DEVICE i64 sharer(u32 kept, u32 i) const {{\n{body}}}\n"
-    return Members(arguments={"sharers": sharers}, code=code)
