@@ -27,7 +27,7 @@ def far_below(scores):
 OWN_CASES = {
     "long causal": Case(**LONG, heads=3, width=128, options=CAUSAL),
     "long atomic": Case(**LONG, heads=4, groups=2, width=128, options=ATOMIC | CAUSAL),
-    "split queries": Case(batch=1, queries=1500, keys=77, heads=3, groups=1, width=64),
+    "split queries": Case(queries=1500, keys=77, heads=3, groups=1, width=64),
     "split, masked": Case(batch=1, queries=900, keys=100, heads=4, groups=1, mask=scattered),
     "atomic, ragged": Case(
         queries=197, keys=333, width=120, value_width=64, dtype="float16", options=ATOMIC

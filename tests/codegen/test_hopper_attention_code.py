@@ -40,15 +40,15 @@ LAYERS = {
     "atomic step": (
         step(partial(ck.attention, deterministic=False)),
         arrays(1, 2048, 32, 128, groups=1),
-        "forward_128x192 "
-        "prepare_backward gradients_128x64 sum_parts sum_parts round_query_gradient",
+        "forward_128x128 "
+        "prepare_backward gradients_128x64 ck_sum_finish ck_sum_finish round_query_gradient",
     ),
     "soft cap in a window": (
         capped_window,
         arrays(1, 4096, 16, 256, groups=8),
         "clear_counters classify list forward_128x80",
     ),
-    "decoding": (ck.attention, arrays(1, 1, 32, 128, 32768, 8), "forward_64x128 merge"),
+    "decoding": (ck.attention, arrays(1, 1, 32, 128, 32768, 8), "forward_64x32 merge"),
 }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, HALVES
+from ck_jax._fusion.dtypes import HALVES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
     CONSUMER_ROWS,
@@ -16,9 +16,11 @@ from ck_jax._plan.attention.hopper_tiling import (
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
 from ck_jax._plan.attention.problem import AttentionProblem
+from ck_jax._plan.attention.soft_cap import with_inner_factor_in_scale, without_outer_factor
 from ck_jax._plan.attention.tiles import tile_lists
 from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
+from ck_jax._plan.rows import reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 _FOLDER = "kernels/attention/hopper"
@@ -28,7 +30,7 @@ _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they d
 # A tenth of the instructions, and errors far below the rounding of the probabilities to 16 bits.
 _TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
-    consumers ping_pong streams_queries step_rows tile_rows tile_tokens packed_heads splits
+    consumers streams_queries step_rows tile_rows tile_tokens packed_heads splits
     resident_stages qk_stages vo_stages workspace_bytes shared_bytes consumer_registers
 """
 
@@ -112,7 +114,7 @@ class _Builder:
 
         saved = {name: Pointer(x.buffer) for name, x in problem.saved._asdict().items()}
         small = members | Members(
-            arguments={**saved, "scale": problem.spec.scale},
+            arguments={**saved, "gradient_scale": problem.spec.scale},
             constants={
                 "m": problem.m,
                 "heads": self._heads,
@@ -125,7 +127,9 @@ class _Builder:
         self._add_small(small, "prepare.h", "prepare_backward", queries // _WARPGROUP_THREADS)
         for tiling in tilings:
             box = (tiling.step_rows, STATISTICS, 1, 1)
-            maps = {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
+            maps = (
+                {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
+            )
             results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
             self._add_gradient_pass(tiling, members | Members(maps), results)
         if adds:
@@ -140,19 +144,15 @@ class _Builder:
             self._add_pass(tiling, members | _writable(**results))
             return
         parts = {
-            name: self._allocate((*x.shape[:-3], tiling.splits, *x.shape[-3:]), "float32")
-            for name, x in results.items()
+            name: self._allocate((tiling.splits, product(total.shape)), "float32")
+            for name, total in results.items()
         }
         self._add_pass(tiling, members | _writable(**parts))
         for name, total in results.items():
-            size, part_size = product(total.shape), typical(product(total.shape[-3:]))
-            summing = _writable(total=total) | Members(
-                arguments={"parts": Pointer(parts[name]), "size": size},
-                constants={"splits": tiling.splits, "part_size": part_size},
-                types={"Total": CPP_TYPES[total.dtype]},
-            )
-            blocks = ceil_div(size, 4 * _WARPGROUP_THREADS)
-            self._add_small(summing, "sum_parts.h", "sum_parts", blocks)
+            flat = replace(total, shape=(1, product(total.shape)))
+            summing = reduce_partials(parts[name], flat, "sum", self.arch, self._next_scratch)
+            self.launches += summing.launches
+            self.scratch += summing.scratch
 
     def _add_pass(self, tiling: Tiling, members: Members) -> None:
         problem = self.problem
@@ -173,9 +173,9 @@ class _Builder:
         self.scratch += listed.scratch
 
         sequences, tiles = self._work(tiling)
-        members |= _compiled_in(attention_members(problem, _TANH) | listed.members)
+        members |= _compiled_in(_score_members(problem) | listed.members)
         members |= self._tensor_maps(tiling) | Members(
-            arguments={"sequences": sequences},
+            arguments={"sequences": sequences, "batches": product(problem.batch[:-2])},
             constants={
                 "heads": self._heads,
                 "resident_heads": self._resident(tiling).shape[-2],
@@ -271,6 +271,16 @@ class _Builder:
     def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
         self.scratch.append(Buffer(self._next_scratch, shape, dtype))
         return self.scratch[-1]
+
+
+def _score_members(problem: AttentionProblem) -> Members:
+    """What `Scores` needs, and the factors that the softmax and the gradients still lack."""
+    spec, outer = without_outer_factor(with_inner_factor_in_scale(problem.spec))
+    scales = {
+        "softmax_scale": outer if spec.score else spec.scale,
+        "gradient_scale": problem.spec.scale,
+    }
+    return attention_members(replace(problem, spec=spec), _TANH) | Members(scales)
 
 
 def _writable(**buffers: Buffer) -> Members:

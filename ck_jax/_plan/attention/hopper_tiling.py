@@ -4,7 +4,6 @@
 """
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -22,6 +21,10 @@ _LONGEST_STEP = 128  # on an H200, 4096 keys take 397 us in steps of 128, and 40
 _MOST_SUMMED_COLUMNS = 320  # of dK and dV together, in the registers of one consumer
 _CONTROL_BYTES = 1024  # barriers and the descriptions of work, padded to the tiles' alignment
 _MOST_STAGES = 4
+_LEAST_CACHE = 512  # keys, from which on few queries are bound by the memory's speed
+# More bytes in flight slow the memory down: an H200 reads a cache of 1 GiB in 247 us with two
+# stages of this size, and in 259 us with two of thrice that.
+_DECODING_STEP_BYTES = 16 * 1024
 _MERGE_STEPS = 2  # what the launch costs that merges a split's parts, counted in steps
 _LEAST_KEYS_FOR_ATOMICS = 1024  # that a query sees on average
 _STEP_OVERHEAD = 24  # what a step costs beside its rows, counted in rows
@@ -51,7 +54,6 @@ class Tiling:
     tile_tokens: int
     packed_heads: int = 1  # heads of one group that share a tile
     splits: int = 1  # of a resident tile's steps, among blocks
-    ping_pong: bool = True
     resident_stages: int = 1
     qk_stages: int = 2
     vo_stages: int = 2
@@ -67,7 +69,7 @@ class Tiling:
 
     @property
     def consumer_registers(self) -> int:
-        return {1: 232, 2: 240, 3: 160}[self.consumers]
+        return 232 if self.consumers == 1 else 240
 
     def fits(self, arch: Architecture) -> bool:
         reserved = _RESERVED_BYTES * (self.blocks_per_core - 1)
@@ -101,6 +103,9 @@ def forward_tiling(problem: AttentionProblem, arch: Architecture, spare: int) ->
     if not (is_plain and problem.n <= most):  # a single step spares the rescaling
         most = min(most, _LONGEST_STEP)
     tiling = _with_best_step(base, problem.n, most, arch)
+    if base.consumers == 1 and problem.n >= _LEAST_CACHE:
+        rows = _DECODING_STEP_BYTES // (base.qk.row_bytes + base.vo.row_bytes) // 16 * 16
+        tiling = replace(base, step_rows=min(rows, _LONGEST_STEP // 2))
     return tiling and _with_splits(tiling, problem, arch)
 
 
@@ -168,7 +173,7 @@ def _width(values: int) -> Width:
 
 def _with_best_step(base: Tiling, length: int, most: int, arch: Architecture) -> Tiling | None:
     """The tiling that fits, and covers `length` streamed tokens soonest, `most` at a time."""
-    steps: Iterable[int] = sorted(
+    steps = sorted(
         range(16, min(most, 256) + 1, 16),
         key=lambda rows: ceil_div(length, rows) * (rows + _STEP_OVERHEAD),
     )

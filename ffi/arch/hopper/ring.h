@@ -49,12 +49,14 @@ struct Ring {
   CK_DEVICE void await_filled() const { filled().wait(position.lap); }
 
   // A reading warp is done with this stage, and moves on.
-  CK_DEVICE void release(bool does = true) {
-    if (does & (lane_index() == 0)) emptied().arrive();
-    auto next = position;
+  CK_DEVICE void release() { release_if(true); }
+
+  // With no branch, which would part the instructions around it.
+  CK_DEVICE void release_if(bool is_done) {
+    if (is_done & (lane_index() == 0)) emptied().arrive();
+    RingPosition<Stages> next = position;
     next.advance();
-    position.stage = does ? next.stage : position.stage;
-    position.lap = does ? next.lap : position.lap;
+    position = {is_done ? next.stage : position.stage, is_done ? next.lap : position.lap};
   }
 };
 

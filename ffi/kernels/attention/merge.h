@@ -25,27 +25,36 @@ CK_DEVICE void merge_parts(const Problem& problem) {
   const i64 first = batch * parts * part_rows;
   const int column = thread % runs * run;
 
-  // A part with no visible key has a `log_sum` of infinity.
+  // The loads of a batch of parts are in flight together. A part with no visible key has a
+  // `log_sum` of infinity, and so has the padding of the last batch.
+  const auto for_parts = [&](const auto& use) {
+    constexpr int together = ceil_div(parts, ceil_div(parts, 16));
+    for (int begin = 0; begin < parts; begin += together) {
+      CK_UNROLL
+      for (int i = 0; i < together; ++i) {
+        const i64 start = first + min(begin + i, parts - 1) * part_rows;
+        const T log_sum = load(problem.part_log_sum + start + statistic);
+        use(start, load(problem.part_maximum + start + statistic),
+            begin + i < parts ? log_sum : infinity<T>());
+      }
+    }
+  };
+
   T maximum = -infinity<T>();
-  for (int part = 0; part < parts; ++part) {
-    const i64 at = first + part * part_rows + statistic;
-    const T own = load(problem.part_maximum + at);
-    if (load(problem.part_log_sum + at) != infinity<T>()) maximum = max(maximum, own);
-  }
+  for_parts([&](i64, T own, T log_sum) {
+    maximum = max(maximum, log_sum == infinity<T>() ? maximum : own);
+  });
 
   T total = 0;
   Vec<T, run> sums = {};
-  for (int part = 0; part < parts; ++part) {
-    const i64 start = first + part * part_rows;
-    const T own = load(problem.part_maximum + start + statistic);
-    const T log_sum = load(problem.part_log_sum + start + statistic);
-    const T weight = log_sum == infinity<T>() ? 0 : math::exp((own - maximum) + log_sum);
+  for_parts([&](i64 start, T own, T log_sum) {
+    const T weight = math::exp(log_sum == infinity<T>() ? -log_sum : (own - maximum) + log_sum);
     const auto values =
         load_vec<run>(problem.part_out + (start + within) * Problem::width + column);
     total += weight;
     CK_UNROLL
     for (int i = 0; i < run; ++i) sums[i] += weight * values[i];
-  }
+  });
 
   const bool is_empty = total == 0;
   CK_UNROLL

@@ -107,8 +107,8 @@ CK_DEVICE void round_query_gradient(const Problem& problem) {
   for (int half = 0; half < 2; ++half) {
     const int token = down % blocks_down * wgmma_rows + row_of_lane(half);
     const i64 row = (batch * Problem::m + token) * Problem::heads + head;
-    store_row(sums, half, problem.scale, problem.dq + row * Problem::head_dim + column, Problem::head_dim - column,
-              token < Problem::m);
+    store_row(sums, half, problem.gradient_scale, problem.dq + row * Problem::head_dim + column,
+              Problem::head_dim - column, token < Problem::m);
   }
 }
 

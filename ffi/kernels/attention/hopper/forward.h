@@ -1,7 +1,8 @@
 // Attention's forward pass on Hopper. `_plan/attention/hopper.py` generates its `Problem`.
 //
-// A consumer starts a step's scores together with the previous step's weighted values, and takes
-// the softmax of the scores while the values are still being summed.
+// A consumer starts a step's scores together with the previous step's weighted values, even where
+// those belong to its previous tile of queries. So one loop body serves every step, and the user's
+// functions are compiled once.
 
 #pragma once
 
@@ -11,16 +12,38 @@
 
 namespace ck::hopper::attention {
 
+// Ping-pong: two consumers start their products in turn, so that each one's exponentials run while
+// the tensor cores serve the other.
+template <int Consumers>
+class Turns {
+ public:
+  CK_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+    if (consumer == 1) pass();
+  }
+
+  CK_DEVICE void await() const {
+    if constexpr (Consumers == 2) await_named<2 * warpgroup_threads>(1 + consumer_);
+  }
+
+  CK_DEVICE void pass() const {
+    if constexpr (Consumers == 2) arrive_at_named<2 * warpgroup_threads>(2 - consumer_);
+  }
+
+ private:
+  int consumer_;
+};
+
 template <class Problem>
-CK_DEVICE void store_results(const Problem& problem, const Work& work, int consumer, const Softmax& softmax, const Sums<Problem::vo_columns>& result) {
+CK_DEVICE void store_results(const Problem& problem, const Work& work, int consumer,
+                             const Softmax& softmax, const Sums<Problem::vo_columns>& sums) {
   const Rows<Problem> rows(work, consumer * wgmma_rows);
   const Softmax::Totals totals = softmax.finish();
-  const f32 kept = problem.dropout_scale;
-  const int part = work.batch * Problem::splits + work.split;
+  const int part = result_part(problem, work);
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    store_row(result, half, totals.reciprocal[half] * kept, problem.result + rows.number(work, half) * Problem::value_dim,
-              Problem::value_dim, rows.exists[half]);
+    store_row(sums, half, totals.reciprocal[half] * f32(problem.dropout_scale),
+              problem.result + rows.number(part, half) * Problem::value_dim, Problem::value_dim,
+              rows.exists[half]);
     if (rows.exists[half] && first_column_of_lane() == 0) {
       const i64 at = i64(flat_head<Problem>(part, rows.head[half])) * Problem::m + rows.token[half];
       store(problem.result_maximum + at, totals.maximum[half]);
@@ -30,21 +53,21 @@ CK_DEVICE void store_results(const Problem& problem, const Work& work, int consu
 }
 
 template <class Problem>
-CK_DEVICE void attend_all(Pipeline<Problem>& pipeline, int consumer) {
+CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
   const Problem& problem = pipeline.problem;
-  const Turns<Problem> turns(consumer);
-  const Softmax fresh(ScoreTiles<Problem>::remaining_scale(problem));
+  const Turns<Problem::consumers> turns(consumer);
+  const Softmax fresh(problem.softmax_scale);
   Softmax softmax = fresh;
   Weights<typename Problem::Element, Problem::step_rows> weights = {};
-  Sums<Problem::vo_columns> result = {};
+  Sums<Problem::vo_columns> sums = {};
   bool has_sums = false;
-  Work unfinished = {};  // whose last weights have yet to meet their values; none if it has no steps
+  Work unfinished =
+      {};  // whose last weights have yet to meet their values; none if it has no steps
 
   for (Work work; pipeline.await_work(work);) {
     if ((Problem::has_mask || Problem::splits > 1) && work.steps == 0) {
       pipeline.resident.release();
-      Sums<Problem::vo_columns> zeros = {};
-      store_results(problem, work, consumer, fresh, zeros);
+      store_results(problem, work, consumer, fresh, {});
       continue;
     }
     const Rows<Problem> rows(work, consumer * wgmma_rows);
@@ -56,24 +79,24 @@ CK_DEVICE void attend_all(Pipeline<Problem>& pipeline, int consumer) {
     CK_NO_UNROLL
     do {
       const Step step = walk.next();
-      const bool has_values = unfinished.steps > 0;
+      const bool has_values = unfinished.steps > 0, is_first = left == work.steps;
       Sums<Problem::step_rows> scores;
       const auto keys = pipeline.await_qk();
       turns.await();
       start_dot_products(scores, queries, keys);
-      // A block's first step sums whatever the stage holds, since a branch would serialize the products.
-      start_weighted_sums(result, weights, pipeline.await_vo(has_values), has_sums);
+      // A block's very first step has no values, and makes sums that are never used.
+      start_weighted_sums(sums, weights, pipeline.await_vo(has_values), has_sums);
       turns.pass();
+      has_sums = !is_first;
 
       await_products<1>();
       scores.pin();
       pipeline.qk.release();
       if (left == 1) pipeline.resident.release();
-      has_sums = left != work.steps;
-      if (left == work.steps) {
+      if (is_first) {
         await_products<0>();
-        result.pin();
-        if (has_values) store_results(problem, unfinished, consumer, softmax, result);
+        sums.pin();
+        if (has_values) store_results(problem, unfinished, consumer, softmax, sums);
         softmax = fresh;
         unfinished = work;
       }
@@ -81,94 +104,29 @@ CK_DEVICE void attend_all(Pipeline<Problem>& pipeline, int consumer) {
       const Vec<f32, 2> factors = softmax.weigh(scores);
       tiles.drop(step, scores);
 
+      // The assembler moves this wait up, and mixes the exponentials with what follows. Holding it
+      // here costs 3 to 6%.
       await_products<0>();
-      result.pin();
+      sums.pin();
       scores.pin();
-      pipeline.vo.release(has_values);
+      pipeline.vo.release_if(has_values);
       weights.round(scores);
-      result.scale_rows(factors);
+      sums.scale_rows(factors);
     } while (--left > 0);
   }
 
   if (unfinished.steps > 0) {
-    start_weighted_sums(result, weights, pipeline.await_vo(), has_sums);
+    start_weighted_sums(sums, weights, pipeline.await_vo(), has_sums);
     await_products<0>();
-    result.pin();
-    store_results(problem, unfinished, consumer, softmax, result);
+    sums.pin();
+    store_results(problem, unfinished, consumer, softmax, sums);
   }
-}
-
-template <class Problem>
-CK_DEVICE void attend(Pipeline<Problem>& pipeline, const Work& work, int consumer,
-                      const Turns<Problem>& turns) {
-  const Problem& problem = pipeline.problem;
-  const Rows<Problem> rows(work, consumer * wgmma_rows);
-  const ScoreTiles<Problem> tiles(problem, rows, work.batch, rows.head);
-  const auto queries = pipeline.resident_qk().from(consumer * wgmma_rows, 0);
-  Walk<Problem> walk(problem, work);
-  Softmax softmax(tiles.remaining_scale(problem));
-  Sums<Problem::step_rows> scores;
-  Weights<typename Problem::Element, Problem::step_rows> weights;
-  Sums<Problem::vo_columns> result;
-  result.fill(0);
-
-  const auto weigh = [&](const Step& step) {
-    scores.pin();
-    pipeline.qk.release();
-    tiles.score(step, scores);
-    const Vec<f32, 2> factors = softmax.weigh(scores);
-    tiles.drop(step, scores);
-    return factors;
-  };
-
-  if (work.steps == 0) {
-    pipeline.resident.release();
-  } else {
-    const Step first = walk.next();
-    start_dot_products(scores, queries, pipeline.await_qk());
-    await_products<0>();
-    weigh(first);
-    weights.round(scores);
-
-    CK_NO_UNROLL
-    for (int left = work.steps - 1; left > 0; --left) {
-      const Step step = walk.next();
-      const auto keys = pipeline.await_qk();
-      turns.await();
-      start_dot_products(scores, queries, keys);
-      start_weighted_sums(result, weights, pipeline.await_vo());
-      turns.pass();
-
-      await_products<1>();
-      const Vec<f32, 2> factors = weigh(step);
-      await_products<0>();
-      result.pin();
-      scores.pin();
-      pipeline.vo.release();
-      weights.round(scores);
-      result.scale_rows(factors);
-    }
-
-    pipeline.resident.release();
-    start_weighted_sums(result, weights, pipeline.await_vo());
-    await_products<0>();
-    result.pin();
-    pipeline.vo.release();
-  }
-
-  store_results(problem, work, consumer, softmax, result);
 }
 
 template <class Problem>
 CK_DEVICE void forward(const Problem& problem) {
-  Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
-#if CK_FLAT
- attend_all(pipeline, consumer);
-#else
-    const Turns<Problem> turns(consumer);
-    for (Work work; pipeline.await_work(work);) attend(pipeline, work, consumer, turns);
-#endif
-  });
+  Pipeline<Problem>(problem).run(
+      [](Pipeline<Problem>& pipeline, int consumer) { attend(pipeline, consumer); });
 }
 
 }  // namespace ck::hopper::attention

@@ -67,10 +67,11 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
   for (int half = 0; half < 2; ++half) {
     const auto store_part = [&](const auto& sums, f32 factor, auto* array, int width) {
       const int first = part * 2 * sums.count;
-      store_row(sums, half, factor, array + rows.number(work, half) * width + first, width - first,
-                rows.exists[half]);
+      store_row(sums, half, factor,
+                array + rows.number(result_part(problem, work), half) * width + first,
+                width - first, rows.exists[half]);
     };
-    store_part(dk, problem.scale, problem.dk, Problem::head_dim);
+    store_part(dk, problem.gradient_scale, problem.dk, Problem::head_dim);
     store_part(dv, problem.dropout_scale, problem.dv, Problem::value_dim);
   }
 }

@@ -1,5 +1,5 @@
 // What the three passes share: persistent blocks, in which one thread finds work and issues the TMA
-// loads, and up to three warpgroups consume them.
+// loads, and one or two warpgroups consume them.
 //
 // A piece of work keeps a tile of one side *resident*, and *streams* the other side past it:
 //
@@ -17,9 +17,6 @@
 #include "kernels/attention/hopper/schedule.h"
 #include "kernels/attention/hopper/statistics.h"
 
-#ifndef CK_EARLY
-#define CK_EARLY 2
-#endif
 namespace ck::hopper::attention {
 
 template <class Problem>
@@ -70,7 +67,7 @@ struct Pipeline {
   CK_DEVICE ResidentQk resident_qk() const { return {uniform(resident.stage())}; }
   CK_DEVICE ResidentVo resident_vo() const { return {resident_qk().start + ResidentQk::bytes}; }
   CK_DEVICE StreamedQk await_qk() const { return {await_stage(qk)}; }
-  CK_DEVICE StreamedVo await_vo(bool waits = true) const { return {await_stage(vo, waits)}; }
+  CK_DEVICE StreamedVo await_vo(bool is_due = true) const { return {await_stage(vo, is_due)}; }
   CK_DEVICE SharedAddress workspace() const { return resident.start + ring_bytes; }
 
   CK_DEVICE const f32* statistics() const {
@@ -96,7 +93,7 @@ struct Pipeline {
 
     // The producer needs few registers. A block with one consumer shares its core with another.
     if (warp < warpgroup_warps) {
-      shrink_registers<Problem::consumers == 3 ? 32 : 24>();
+      shrink_registers<24>();
       if (warp == 0 && elect_lane()) produce();
     } else {
       grow_registers<Problem::consumer_registers>();
@@ -106,9 +103,9 @@ struct Pipeline {
 
  private:
   template <class AnyRing>
-  static CK_DEVICE SharedAddress await_stage(const AnyRing& ring, bool waits = true) {
+  static CK_DEVICE SharedAddress await_stage(const AnyRing& ring, bool is_due = true) {
     const SharedAddress stage = uniform(ring.stage());
-    if (waits) ring.await_filled();
+    if (is_due) ring.await_filled();
     return stage;
   }
 
@@ -129,13 +126,9 @@ struct Pipeline {
       const Work work = schedule[number];
       load_resident(work);
       Walk<Problem> walk(problem, work);
-      // The next work is claimed late, for balance, but in time for the counter's answer.
-      int left = work.steps;
       CK_NO_UNROLL
-      for (; left > CK_EARLY; --left) load_step(work.batch, walk.next());
+      for (int n = 0; n < work.steps; ++n) load_step(work.batch, walk.next());
       number = schedule.after(number);
-      CK_NO_UNROLL
-      for (; left > 0; --left) load_step(work.batch, walk.next());
     }
     resident.await_emptied();
     store(&memory.work[resident.position.stage].steps, -1);
@@ -173,28 +166,6 @@ struct Pipeline {
     StreamedVo{vo.stage()}.load(problem.streamed_vo, at, vo.filled());
     vo.position.advance();
   }
-};
-
-// Ping-pong: the consumers start their products in turn, so that each one's exponentials run while
-// the tensor cores serve the others.
-template <class Problem>
-class Turns {
- public:
-  CK_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == Problem::consumers - 1) pass();
-  }
-
-  CK_DEVICE void await() const {
-    if constexpr (Problem::ping_pong && Problem::consumers > 1) await_named<2 * warpgroup_threads>(1 + consumer_);
-  }
-
-  CK_DEVICE void pass() const {
-    const int next = consumer_ == Problem::consumers - 1 ? 0 : consumer_ + 1;
-    if constexpr (Problem::ping_pong && Problem::consumers > 1) arrive_at_named<2 * warpgroup_threads>(1 + next);
-  }
-
- private:
-  int consumer_;
 };
 
 }  // namespace ck::hopper::attention

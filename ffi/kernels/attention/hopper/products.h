@@ -111,10 +111,11 @@ CK_DEVICE void start_dot_products(Sums<Right::rows>& sums, Left left, Right righ
   commit_products();
 }
 
-// Starts a group of products that adds the weighted rows of `tile` to `sums`, or unless `add`, puts them there.
+// Starts a group of products that adds the weighted rows of `tile` to `sums`, or unless `add`, puts
+// them there.
 template <int Columns, class T, class Tile>
-CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& weights,
-                                   Tile tile, bool add = true) {
+CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& weights, Tile tile,
+                                   bool add = true) {
   const u64 b = tile.down_columns();
   weights.pin();
   sums.pin();
@@ -127,10 +128,12 @@ CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& 
   commit_products();
 }
 
-// Scales, rounds and stores the first `width` columns, a multiple of 8, of the lane's row `half`, if it
-// `exists`. Neighbouring lanes trade pairs of 16-bit values, so that each store fills its sectors.
+// Scales, rounds and stores the first `width` columns, a multiple of 8, of the lane's row `half`,
+// if it `exists`. Neighbouring lanes trade pairs of 16-bit values, so that each store fills its
+// sectors.
 template <int Columns, class T>
-CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row, int width, bool exists) {
+CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row, int width,
+                         bool exists) {
   const auto pair = [&](int column) {
     const int i = column / 2 + 2 * half;
     return convert<T>(Vec<f32, 2>{sums[i] * factor, sums[i + 1] * factor});
@@ -145,25 +148,6 @@ CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row
       const u32 received = shuffle_xor(is_odd ? left : right, 1);
       fours[column / 16] = {is_odd ? received : left, is_odd ? right : received};
     }
-#if CK_NOSTORE
-    u32 all = 0; for (auto& f : fours) all ^= f[0] ^ f[1];
-    if (all != 0x12345678) return;
-#endif
-#if CK_WIDE
-    const bool up = lane_index() & 2;
-    Vec<u32, 4> eights[Columns / 32];
-    CK_UNROLL
-    for (int c = 0; c < Columns / 32; ++c) {
-      u32 l[2] = {fours[2 * c][0], fours[2 * c][1]}, r[2] = {fours[2 * c + 1][0], fours[2 * c + 1][1]}; opaque(l[0]); opaque(l[1]);
-      const u32 a = shuffle_xor(up ? l[0] : r[0], 2), b = shuffle_xor(up ? l[1] : r[1], 2);
-      eights[c] = {up ? a : l[0], up ? b : l[1], up ? r[0] : a, up ? r[1] : b};
-    }
-    if (exists) {
-    CK_UNROLL
-    for (int c = 0; c < Columns / 32; ++c) store_vec(row + lane_index() % 4 * 8 + 32 * c, bit_cast<Vec<T, 8>>(eights[c]));
-    }
-    return;
-#endif
     if (!exists) return;
     CK_UNROLL
     for (int column = 0; column < Columns; column += 16) {

@@ -39,7 +39,8 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
     const auto keys = pipeline.await_qk();
     start_dot_products(scores, queries, keys);
     start_dot_products(gradients, cotangents, pipeline.await_vo());
-    tiles.differentiate(step, scores, gradients, [&](int i) { return statistics[scores.half(i)]; }, has_origins);
+    tiles.differentiate(
+        step, scores, gradients, [&](int i) { return statistics[scores.half(i)]; }, has_origins);
     pipeline.vo.release();
 
     Weights<typename Problem::Element, Problem::step_rows> weights;
@@ -53,7 +54,8 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
 
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    store_row(result, half, problem.scale, problem.dq + rows.number(work, half) * Problem::head_dim,
+    store_row(result, half, problem.gradient_scale,
+              problem.dq + rows.number(result_part(problem, work), half) * Problem::head_dim,
               Problem::head_dim, rows.exists[half]);
   }
 }

@@ -25,6 +25,14 @@ CK_DEVICE u32 flat_head(int batch, int head) {
   return batch * Problem::heads + head;
 }
 
+// Which matrix of the results a piece of work fills. A forward's splits follow the batch, as
+// `merge.h` reads them, and a backward's lead, as all partial sums do.
+template <class Problem>
+CK_DEVICE int result_part(const Problem& problem, const Work& work) {
+  if constexpr (Problem::is_backward) return work.split * int(problem.batches) + work.batch;
+  return work.batch * Problem::splits + work.split;
+}
+
 // The streamed tiles that a resident tile meets in one head of Q.
 template <class Problem>
 CK_DEVICE auto visits(const Problem& problem, const Work& work, int head) {

@@ -28,9 +28,8 @@ struct Rows {
     }
   }
 
-  // The row's number in a result of (batch, split, token, head).
-  CK_DEVICE i64 number(const Work& work, int half) const {
-    const i64 part = work.batch * Problem::splits + work.split;
+  // The row's number in a result of (part, token, head).
+  CK_DEVICE i64 number(i64 part, int half) const {
     return (part * Problem::resident_length + token[half]) * Problem::resident_heads + head[half];
   }
 };
@@ -43,11 +42,6 @@ class ScoreTiles {
   using Run = Vec<f32, run>;
 
  public:
-  // What the softmax must still multiply by. Without a score function, it scales for free.
-  static CK_DEVICE f32 remaining_scale(const Problem& problem) {
-    return Problem::has_score ? 1 : f32(problem.scale);
-  }
-
   // `heads` are those of Q, for the lane's two rows.
   CK_DEVICE ScoreTiles(const Problem& problem, const Rows<Problem>& rows, int batch,
                        const int (&heads)[2])
@@ -56,7 +50,7 @@ class ScoreTiles {
         of_half_{{problem, flat_head<Problem>(batch, heads[0])},
                  {problem, flat_head<Problem>(batch, heads[1])}} {}
 
-  // Turns dot products into what the softmax takes.
+  // Turns dot products into scores that lack only the factor `softmax_scale`, which is free there.
   CK_DEVICE void score(const Step& step, Tile& tile) const {
     if constexpr (Problem::has_score) {
       for_runs(step, [&](int i, const auto& scores, int query, int key) {
@@ -74,7 +68,8 @@ class ScoreTiles {
 
   // Takes two groups of dot products that are under way: of Q with K in `tile`, and then of dO with
   // V in `gradients`. Leaves the kept probabilities in the first, and the scaled products'
-  // cotangents in the second. `statistics(i)` are those of the query of sum `i`, and `has_origins` tells whether any of the warp's may have an origin.
+  // cotangents in the second. `statistics(i)` are those of the query of sum `i`, and `has_origins`
+  // tells whether any of the warp's may have an origin.
   template <class StatisticsOf>
   CK_DEVICE void differentiate(const Step& step, Tile& tile, Tile& gradients,
                                StatisticsOf statistics, bool has_origins) const {
@@ -93,7 +88,7 @@ class ScoreTiles {
           const Statistics<Problem> own = statistics(i + j);
           if constexpr (Problem::has_dropout) cotangents[j] *= f32(problem_.dropout_scale);
           if constexpr (Problem::has_score) probabilities[j] = own.from_origin(probabilities[j]);
-          probabilities[j] = own.probability(probabilities[j], remaining_scale(problem_));
+          probabilities[j] = own.probability(probabilities[j], problem_.softmax_scale);
           cotangents[j] = probabilities[j] * (cotangents[j] - own.delta());
         }
         put(tile, i, scores.drop(query, key, probabilities));
@@ -107,9 +102,11 @@ class ScoreTiles {
       hide(step, -infinity<f32>(), tile);
       CK_UNROLL
       for (int i = 0; i < Tile::count; ++i) {
-        tile[i] = statistics(i).probability(tile[i], remaining_scale(problem_));
+        tile[i] = statistics(i).probability(tile[i], problem_.softmax_scale);
       }
       tile.pin();
+      // The assembler would wait before the exponentials, which pays only if the group is short.
+      if constexpr (Problem::vo_columns > 64) fence_schedule();
       await_products<0>();
       gradients.pin();
       CK_UNROLL

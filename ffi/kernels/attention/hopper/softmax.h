@@ -36,7 +36,8 @@ class Softmax {
     if (any_lane(is_large_offset(offset[0]) || is_large_offset(offset[1]))) {
       keep_branch();
       CK_UNROLL
-      for (int i = 0; i < scores.count; ++i) scores[i] = __fsub_rn(scores[i], origin[scores.half(i)]);
+      for (int i = 0; i < scores.count; ++i)
+        scores[i] = __fsub_rn(scores[i], origin[scores.half(i)]);
       offset = {};
     }
     CK_UNROLL
@@ -60,8 +61,7 @@ class Softmax {
       total += shuffle_xor(total, 2);
       totals.reciprocal[half] = total == 0 ? 0 : native::reciprocal(total);
       totals.maximum[half] = total == 0 ? 0 : maximum_[half] * scale_;
-      totals.log_sum[half] =
-          total == 0 ? infinity<f32>() : native::log2(total) * ln_2;
+      totals.log_sum[half] = total == 0 ? infinity<f32>() : native::log2(total) * ln_2;
     }
     return totals;
   }

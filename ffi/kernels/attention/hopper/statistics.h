@@ -60,7 +60,8 @@ struct StreamedStatistics {
   }
 
   CK_DEVICE bool has_origins() const {
-    const auto four = load_vec<4>(rows + Own::origin_kind * queries + min(4 * lane_index(), queries - 4));
+    const auto four =
+        load_vec<4>(rows + Own::origin_kind * queries + min(4 * lane_index(), queries - 4));
     return any_lane((four[0] != 0) | (four[1] != 0) | (four[2] != 0) | (four[3] != 0));
   }
 };
