@@ -45,6 +45,9 @@ OWN_CASES = {
     "grouped window": Case(**LONG, heads=4, groups=1, width=128, mask=window),
     "lowest bias": Case(queries=140, keys=400, width=64, score=far_below),
     "split keys": Case(batch=1, queries=1, keys=5000, heads=7, groups=1, width=128),
+    "wide decoding": Case(queries=1, keys=1500, heads=4, groups=2, width=256),
+    "few queries": Case(queries=40, keys=197, width=64),
+    "few wide keys": Case(queries=100, keys=50, width=160),
     "empty splits": Case(queries=2, keys=3000, heads=4, groups=1, width=64, mask=cache_lengths),
     "packed tiles": Case(queries=50, keys=900, heads=12, groups=2, width=64),
     "packed causal": Case(queries=60, keys=60, heads=6, groups=2, width=128, options=CAUSAL),
@@ -106,3 +109,15 @@ def test_a_nan_stays_in_its_batch_entry(name):
     assert_same_bits(actual[0][0], wanted[0][0])
     assert all(np.isfinite(np.float32(y[0])).all() for y in actual)
     assert np.isnan(np.float32(actual[0][1])).all()
+
+
+def test_an_export_serves_any_batch():
+    case = Case(queries=300, keys=300, heads=4, groups=2, width=64, options=CAUSAL)
+    (batch,) = jax.export.symbolic_shape("batch")
+    args = case.cotangents(), *case.inputs()
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype), args)
+    exported = jax.export.export(jax.jit(case.step), disabled_checks=ck.export_safety_checks())(
+        *types
+    )
+    for own in case, replace(case, batch=31):
+        check(own, exported.call(own.cotangents(), *own.inputs()))

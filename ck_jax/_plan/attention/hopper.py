@@ -32,6 +32,7 @@ _TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
     consumers streams_queries step_rows tile_rows tile_tokens packed_heads splits
     resident_stages qk_stages vo_stages workspace_bytes shared_bytes consumer_registers
+    blocks_per_core
 """
 
 

@@ -24,7 +24,7 @@ _MOST_STAGES = 4
 _LEAST_CACHE = 512  # keys, from which on few queries are bound by the memory's speed
 # More bytes in flight slow the memory down: an H200 reads a cache of 1 GiB in 247 us with two
 # stages of this size, and in 259 us with two of thrice that.
-_DECODING_STEP_BYTES = 16 * 1024
+_DECODING_STEP_BYTES = 32 * 1024  # of all the blocks on a core
 _MERGE_STEPS = 2  # what the launch costs that merges a split's parts, counted in steps
 _LEAST_KEYS_FOR_ATOMICS = 1024  # that a query sees on average
 _STEP_OVERHEAD = 24  # what a step costs beside its rows, counted in rows
@@ -64,12 +64,15 @@ class Tiling:
 
     @property
     def blocks_per_core(self) -> int:
-        """A lone consumer would leave the core idle whenever it waits."""
-        return 2 if self.consumers == 1 else 1
+        """A lone consumer would leave the core idle whenever it waits.
+
+        Two blocks start with 128 registers a thread, and the assembler fits each `wgmma` to those.
+        """
+        return 2 if self.consumers == 1 and max(self.qk.columns, self.vo.columns) <= 128 else 1
 
     @property
     def consumer_registers(self) -> int:
-        return 232 if self.consumers == 1 else 240
+        return 232 if self.blocks_per_core == 2 else 240
 
     def fits(self, arch: Architecture) -> bool:
         reserved = _RESERVED_BYTES * (self.blocks_per_core - 1)
@@ -100,11 +103,13 @@ def forward_tiling(problem: AttentionProblem, arch: Architecture, spare: int) ->
     # The scores and their rounded copy take three registers for every four keys.
     most = (base.consumer_registers - 32 - spare - base.vo.columns // 2) * 4 // 3
     is_plain = not (problem.spec.is_causal or problem.spec.programs)
-    if not (is_plain and problem.n <= most):  # a single step spares the rescaling
+    takes_one_step = is_plain and base.consumers == 2 and problem.n <= most  # as ViT's 197 keys do
+    if not takes_one_step:
         most = min(most, _LONGEST_STEP)
     tiling = _with_best_step(base, problem.n, most, arch)
     if base.consumers == 1 and problem.n >= _LEAST_CACHE:
-        rows = _DECODING_STEP_BYTES // (base.qk.row_bytes + base.vo.row_bytes) // 16 * 16
+        step_bytes = _DECODING_STEP_BYTES // base.blocks_per_core
+        rows = step_bytes // (base.qk.row_bytes + base.vo.row_bytes) // 16 * 16
         tiling = replace(base, step_rows=min(rows, _LONGEST_STEP // 2))
     return tiling and _with_splits(tiling, problem, arch)
 
@@ -161,7 +166,7 @@ def _over_keys(problem: AttentionProblem) -> Tiling:
         padded = (_padded(x.columns, 64) for x in (qk, vo))
         qk, vo = (Width(columns, math.gcd(columns // 2, 64)) for columns in padded)
         return Tiling("key_gradients", qk, vo, 2, 0, CONSUMER_ROWS, CONSUMER_ROWS)
-    consumers = 1 if problem.n <= CONSUMER_ROWS and max(qk.columns, vo.columns) <= 128 else 2
+    consumers = 1 if problem.n <= CONSUMER_ROWS else 2
     rows = consumers * CONSUMER_ROWS
     return Tiling("key_gradients", qk, vo, consumers, 0, rows, rows)
 

@@ -91,12 +91,13 @@ struct Pipeline {
     sync_block();
     await_previous_kernel();
 
-    // The producer needs few registers. A block with one consumer shares its core with another.
+    // The producer needs few registers. A core with a lone consumer has enough for both.
+    constexpr bool moves_registers = Problem::consumers * Problem::blocks_per_core > 1;
     if (warp < warpgroup_warps) {
-      shrink_registers<24>();
+      if constexpr (moves_registers) shrink_registers<24>();
       if (warp == 0 && elect_lane()) produce();
     } else {
-      grow_registers<Problem::consumer_registers>();
+      if constexpr (moves_registers) grow_registers<Problem::consumer_registers>();
       consume(*this, warp / warpgroup_warps - 1);
     }
   }

@@ -140,19 +140,26 @@ CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row
   };
   if constexpr (sizeof(T) == 2) {
     const bool is_odd = lane_index() % 2;
-    const int first = is_odd * 8 + lane_index() % 4 / 2 * 4;
-    Vec<u32, 2> fours[Columns / 16];
+    int first = is_odd * 8 + lane_index() % 4 / 2 * 4;
+    opaque(first);  // or each store computes its whole address
+    // A branch for each store would be slow, and one for all would take too many registers.
+    constexpr int chunk = 64;
     CK_UNROLL
-    for (int column = 0; column < Columns; column += 16) {
-      const u32 left = bit_cast<u32>(pair(column)), right = bit_cast<u32>(pair(column + 8));
-      const u32 received = shuffle_xor(is_odd ? left : right, 1);
-      fours[column / 16] = {is_odd ? received : left, is_odd ? right : received};
-    }
-    if (!exists) return;
-    CK_UNROLL
-    for (int column = 0; column < Columns; column += 16) {
-      if (column + 16 <= width || column + first < width) {
-        store_vec(row + (i64{first} + column), bit_cast<Vec<T, 4>>(fours[column / 16]));
+    for (int begin = 0; begin < Columns; begin += chunk) {
+      const int end = min(begin + chunk, Columns);
+      Vec<u32, 2> fours[chunk / 16];
+      CK_UNROLL
+      for (int column = begin; column < end; column += 16) {
+        const u32 left = bit_cast<u32>(pair(column)), right = bit_cast<u32>(pair(column + 8));
+        const u32 received = shuffle_xor(is_odd ? left : right, 1);
+        fours[column % chunk / 16] = {is_odd ? received : left, is_odd ? right : received};
+      }
+      if (!exists) continue;
+      CK_UNROLL
+      for (int column = begin; column < end; column += 16) {
+        if (column + 16 <= width || column + first < width) {
+          store_vec(row + first + column, bit_cast<Vec<T, 4>>(fours[column % chunk / 16]));
+        }
       }
     }
   } else if (exists) {
