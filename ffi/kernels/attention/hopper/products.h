@@ -111,10 +111,11 @@ CK_DEVICE void start_dot_products(Sums<Right::rows>& sums, Left left, Right righ
   commit_products();
 }
 
-// Starts a group of products that adds the weighted rows of `tile` to `sums`.
+// Starts a group of products that adds the weighted rows of `tile` to `sums`, or unless `add`, puts
+// them there.
 template <int Columns, class T, class Tile>
-CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& weights,
-                                   Tile tile) {
+CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& weights, Tile tile,
+                                   bool add = true) {
   const u64 b = tile.down_columns();
   weights.pin();
   sums.pin();
@@ -122,34 +123,43 @@ CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& 
   CK_UNROLL
   for (int k = 0; k < Tile::rows; k += wgmma_depth) {
     multiply_async<T, false>(sums.values, weights.words[k / wgmma_depth],
-                             advance_descriptor(b, Tile::offset(k, 0)), true);
+                             advance_descriptor(b, Tile::offset(k, 0)), add || k > 0);
   }
   commit_products();
 }
 
-// Rounds and stores the first `width` columns, a multiple of 8, of the lane's row `half`, if it
-// `exists`. Neighbouring lanes trade pairs of 16-bit values, so that each store fills its sectors.
+// Scales, rounds and stores the first `width` columns, a multiple of 8, of the lane's row `half`,
+// if it `exists`. Neighbouring lanes trade pairs of 16-bit values, so that each store fills its
+// sectors.
 template <int Columns, class T>
-CK_DEVICE void store_row(const Sums<Columns>& sums, int half, T* row, int width, bool exists) {
+CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row, int width,
+                         bool exists) {
   const auto pair = [&](int column) {
     const int i = column / 2 + 2 * half;
-    return convert<T>(Vec<f32, 2>{sums[i], sums[i + 1]});
+    return convert<T>(Vec<f32, 2>{sums[i] * factor, sums[i + 1] * factor});
   };
   if constexpr (sizeof(T) == 2) {
     const bool is_odd = lane_index() % 2;
-    const int first = is_odd * 8 + lane_index() % 4 / 2 * 4;
-    Vec<u32, 2> fours[Columns / 16];
+    int first = is_odd * 8 + lane_index() % 4 / 2 * 4;
+    opaque(first);  // or each store computes its whole address
+    // A branch for each store would be slow, and one for all would take too many registers.
+    constexpr int chunk = 64;
     CK_UNROLL
-    for (int column = 0; column < Columns; column += 16) {
-      const u32 left = bit_cast<u32>(pair(column)), right = bit_cast<u32>(pair(column + 8));
-      const u32 received = shuffle_xor(is_odd ? left : right, 1);
-      fours[column / 16] = {is_odd ? received : left, is_odd ? right : received};
-    }
-    if (!exists) return;
-    CK_UNROLL
-    for (int column = 0; column < Columns; column += 16) {
-      if (column + 16 <= width || column + first < width) {
-        store_vec(row + (i64{first} + column), bit_cast<Vec<T, 4>>(fours[column / 16]));
+    for (int begin = 0; begin < Columns; begin += chunk) {
+      const int end = min(begin + chunk, Columns);
+      Vec<u32, 2> fours[chunk / 16];
+      CK_UNROLL
+      for (int column = begin; column < end; column += 16) {
+        const u32 left = bit_cast<u32>(pair(column)), right = bit_cast<u32>(pair(column + 8));
+        const u32 received = shuffle_xor(is_odd ? left : right, 1);
+        fours[column % chunk / 16] = {is_odd ? received : left, is_odd ? right : received};
+      }
+      if (!exists) continue;
+      CK_UNROLL
+      for (int column = begin; column < end; column += 16) {
+        if (column + 16 <= width || column + first < width) {
+          store_vec(row + first + column, bit_cast<Vec<T, 4>>(fours[column % chunk / 16]));
+        }
       }
     }
   } else if (exists) {
