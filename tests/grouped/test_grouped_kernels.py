@@ -92,7 +92,7 @@ def first_plan(case, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-@pytest.mark.parametrize(("rows", "streams"), [(8, True), (512, True), (16384, False)])
+@pytest.mark.parametrize(("rows", "streams"), [(8, True), (512, True), (32768, False)])
 def test_the_rows_of_a_group_choose_the_loop(arch, rows, streams):
     plan = first_plan(Grouped(rows, 2048, 768, sizes=(0,) * 128), arch)
     assert plan.launches[1].name.startswith("gemm_streaming") == streams

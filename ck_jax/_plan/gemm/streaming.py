@@ -17,6 +17,9 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, typical
 
 _MOST_ROWS = 64
+# Rows of a group. Hopper's own kernel first widens all experts: with 192 rows of int4 for each of
+# 128, it takes 782 us on an H200, and this one 660.
+_MOST_ON_NARROW_EXPERTS = 192
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
 _RIVALS = 4  # plans for the tuner to race
 
@@ -107,15 +110,15 @@ def _is_possible(stream: Stream) -> bool:
 
 def _most_rows(stream: Stream) -> int:
     """Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored."""
-    b = stream.problem.b[0]
+    b, spec = stream.problem.b[0], stream.problem.spec
     is_as_stored = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
-    is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and stream.problem.spec.transpose_b)
+    is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and spec.transpose_b)
     if stream.arch.family != "hopper":
         return _MOST_ROWS
     if not (is_as_stored and is_readable):
-        return 2 * _MOST_ROWS if stream.problem.spec.ragged and bits(b.dtype) <= 8 else _MOST_ROWS
-    # With 16 rows a group, on an H200: 311 us to 303 for 128 experts, and 680 to 741 for 8.
-    if stream.problem.spec.ragged:
+        return _MOST_ON_NARROW_EXPERTS if spec.ragged and bits(b.dtype) <= 8 else _MOST_ROWS
+    # On an H200, 128 experts of 16 rows take 311 us to its 303, and of 32 rows 395 to 305.
+    if spec.ragged:
         return 16
     # A batch fills the chip with its tiles: 108 us to 114 for 320 products of 32x1728x256.
     return 16 if typical(stream.problem.batch_count) >= 32 else 32
