@@ -81,3 +81,13 @@ def test_a_compiler_s_error_reaches_the_caller(compiler):
     compiler.compile = fail
     with pytest.raises(CompileError, match="out of registers"):
         lower()
+
+
+def test_a_call_that_becomes_other_calls_compiles_beside_the_rest(compiler):
+    def layer(x, weights, experts):
+        return ck.moe(x, weights, weights, experts, experts * 1.0, activation=jnp.tanh)
+
+    types = X, jax.ShapeDtypeStruct((4, 32, 32), X.dtype), jax.ShapeDtypeStruct((8, 2), int)
+    with ck.backend("emulate:gfx942"), jax.default_device(jax.devices("cpu")[0]):
+        jax.jit(layer).lower(*types)
+    assert len(compiler.sources) == 3  # two products, and the launch that tabulates their groups

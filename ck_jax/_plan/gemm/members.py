@@ -95,12 +95,12 @@ def factor_members(problem: GemmProblem, *, any_shape: bool = False) -> Members:
 
 
 def _gather_members(problem: GemmProblem) -> Members:
-    """Which factor is gathered, and if one is, its `row_numbers(batch)` and its `last_row`."""
-    members = Members(constants={f"gathers_{side}": problem.spec.gathers == side for side in "ab"})
+    """If a factor is `gathered`: which one, its `row_numbers(batch)` and its `last_row`."""
     if problem.gathered_rows is None:
-        return members
+        return Members()
     stored = problem.a if problem.spec.gathers == "a" else problem.b[0]
-    members |= Members({"last_row": minimum(stored.rows, 2**31) - 1})
+    side = f"static constexpr char gathered = '{problem.spec.gathers}';\n"
+    members = Members({"last_row": minimum(stored.rows, 2**31) - 1}, code=side)
     return members | matrix_members("row_numbers", "RowNumbers", [problem.gathered_rows])
 
 

@@ -184,32 +184,38 @@ class GatheredMap : public StridedMap<AnyMatrix, k_major> {
   i32 last_row_;
 };
 
+// Which factor has its rows gathered: 'a', 'b' or none.
+template <class Problem, class = void>
+constexpr char gathered_factor = 0;
+template <class Problem>
+constexpr char gathered_factor<Problem, decltype(void(Problem::gathered))> = Problem::gathered;
+
 // The maps of one product of the batch. `which` picks a matrix of a pair.
 // `_plan/gemm/members.py` generates the members of `Problem` that are used here.
 template <class Problem>
 struct Factors {
   static constexpr bool a_k_major = !Problem::transpose_a, b_k_major = Problem::transpose_b;
+  static constexpr bool gathers_a = gathered_factor<Problem> == 'a';
+  static constexpr bool gathers_b = gathered_factor<Problem> == 'b';
   template <bool is_gathered, class AnyMatrix, bool k_major>
   using Map =
       Conditional<is_gathered, GatheredMap<AnyMatrix, k_major>, StridedMap<AnyMatrix, k_major>>;
-  using A = Map<Problem::gathers_a, typename Problem::A, a_k_major>;
-  using B = Map<Problem::gathers_b, typename Problem::B, b_k_major>;
+  using A = Map<gathers_a, typename Problem::A, a_k_major>;
+  using B = Map<gathers_b, typename Problem::B, b_k_major>;
 
   const Problem& problem;
   i64 batch;
   int group = 0;  // whose B is meant, if M is ragged
 
-  CK_DEVICE A a() const { return map<Problem::gathers_a, a_k_major>(problem.a(batch)); }
+  CK_DEVICE A a() const { return map<gathers_a, a_k_major>(problem.a(batch)); }
   CK_DEVICE B b(int which) const {
     if constexpr (ragged_axis<Problem> == Ragged::m) {
       return B(problem.b(batch, which, group));
     } else {
-      return map<Problem::gathers_b, b_k_major>(problem.b(batch, which));
+      return map<gathers_b, b_k_major>(problem.b(batch, which));
     }
   }
-  CK_DEVICE auto a_scales() const {
-    return map<Problem::gathers_a, a_k_major>(problem.a_scale(batch));
-  }
+  CK_DEVICE auto a_scales() const { return map<gathers_a, a_k_major>(problem.a_scale(batch)); }
   CK_DEVICE auto b_scales(int which) const {
     if constexpr (ragged_axis<Problem> == Ragged::m) {
       return strided_map<b_k_major>(problem.b_scale(batch, which, group));

@@ -60,8 +60,8 @@ class ColumnScales {
 template <class Problem>
 class RowScales {
   using Lane = Lanes<Problem>;
-  using Scales =
-      typename Factors<Problem>::template Map<Problem::gathers_a, typename Problem::AScale, true>;
+  using Scales = typename Factors<Problem>::template Map<Factors<Problem>::gathers_a,
+                                                         typename Problem::AScale, true>;
   static constexpr int rows = Lane::row_tiles * Lane::sum_rows;
 
  public:
