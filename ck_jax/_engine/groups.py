@@ -70,7 +70,9 @@ class _Grouper:
         late = makers_of(self.waiting).keys()
         if not joins or not late.isdisjoint(free_values(own, ())):
             self.close()
-        self.group += [step for step in own if step not in self.group]
+        # What an earlier kernel of the group takes from outside cannot be made after it.
+        given = set(free_values(self.group, ()))
+        self.group += [s for s in own if s not in self.group and given.isdisjoint(s.outputs)]
 
     def close(self) -> None:
         self.units += [self.group, *self.waiting] if self.group else []
