@@ -5,8 +5,11 @@ No other module imports them. A JAX that drops one fails here, by its name, and
 """
 
 import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from jax._src import pjit, traceback_util
 from jax._src.checkify import checkify_jaxpr, error_checks
 from jax._src.config import eager_constant_folding
 from jax._src.core import mem_kind_to_space
@@ -44,6 +47,7 @@ __all__ = [
     "SPMDAxisContext",
     "Zero",
     "apply_primitive",
+    "around_tracing",
     "bdim_at_front",
     "checkify_jaxpr",
     "coordinator",
@@ -106,6 +110,18 @@ def lower_for_each_device(primitive: Any) -> None:
     if primitive not in prim_requires_devices_during_lowering:
         prim_requires_devices_during_lowering.add(primitive)
         jaxpr_has_prim_requiring_devices.cache_clear()
+
+
+def around_tracing(context: Callable[[Sequence[Any]], AbstractContextManager[Any]]) -> None:
+    """From now on, `jax.jit` traces within the `context` of its in_shardings and out_shardings."""
+    trace = pjit._trace_for_jit
+
+    def within(function: Any, jit: Any, *args: Any, **kwargs: Any) -> Any:
+        with context([*jit.in_shardings_leaves, *jit.out_shardings_leaves]):
+            return trace(function, jit, *args, **kwargs)
+
+    traceback_util.register_exclusion(__file__)  # or every error under `jit` would show it
+    pjit._trace_for_jit = within  # type: ignore[assignment]
 
 
 def coordinator() -> Any:

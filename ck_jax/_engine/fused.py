@@ -28,7 +28,7 @@ from ck_jax._engine.linearize import LinearMap
 from ck_jax._engine.merging import partition_merged
 from ck_jax._engine.partition import is_product, partition
 from ck_jax._engine.residuals import linearize
-from ck_jax._fusion.shards import meshes_of
+from ck_jax._fusion.meshes import jit_devices, meshes_of
 from ck_jax._fusion.sorter import Transposition
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import Function, Traced, Value, needed, splice
@@ -98,7 +98,7 @@ def is_partitioned(args: Any) -> bool:
 
     It must not be a nested `jit` then, or XLA would gather a weight again for the backward.
     """
-    meshes = meshes_of(x for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
+    meshes = meshes_of(jax.typeof(x) for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
     return any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
 
 
@@ -121,9 +121,13 @@ def _run_group(backend: Backend, group: Function, *args: jax.Array) -> Arrays:
 
 
 def _with_derivative(function: Function, backend: Backend) -> Callable[..., Arrays]:
-    return differentiable(
-        partial(_forward, function, backend), partial(_linearize, function, backend)
-    )
+    devices = jit_devices.value  # JAX may take the derivative after that `jit` has been traced
+
+    def linearized(args: Arrays, active: Sequence[bool]) -> tuple[Arrays, Arrays, Derivative]:
+        with jit_devices(devices):
+            return _linearize(function, backend, args, active)
+
+    return differentiable(partial(_forward, function, backend), linearized)
 
 
 def _forward(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
@@ -148,21 +152,23 @@ def _linearize(
     values = grouped(parts, partial(_run_group, backend), joins=False).arrays(*args)
     count = len(function.outputs)
     residuals = [*itertools.compress(args, reads), *values[count:]]
-    return values[:count], residuals, _FusedDerivative(linear, backend)
+    return values[:count], residuals, _FusedDerivative(linear, backend, jit_devices.value)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _FusedDerivative(Derivative):
     linear: LinearMap
     backend: Backend
+    devices: int
 
     def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
         return self.linear.push(residuals, tangents)
 
     def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
-        backward = self.linear.transposed([c is not None for c in cotangents])
         given = [c for c in cotangents if c is not None]
-        return _with_derivative(backward, self.backend)(*residuals, *given)
+        with jit_devices(self.devices):
+            backward = self.linear.transposed([c is not None for c in cotangents])
+            return _with_derivative(backward, self.backend)(*residuals, *given)
 
     def reached_from(self, marked: Sequence[bool]) -> Sequence[bool]:
         return self.linear.reached_from(marked)

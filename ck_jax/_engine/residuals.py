@@ -26,9 +26,11 @@ from ck_jax._engine.linearize import LinearMap, trace_jvp
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import unmarked
 from ck_jax._fusion import dtypes, markers
+from ck_jax._fusion.meshes import has_auto_axes, meshes_of
 from ck_jax._fusion.trace import Function, Step, Value, dependents, free_values, needed, splice
 from ck_jax._internals import zeros_like_aval
 from ck_jax._plan.gemm.spec import unmerged
+from ck_jax._rules.operation import leading_units
 
 _SUMS = ("add", "add_any", "sub")
 _SCALINGS = ("mul", "div", "neg")
@@ -84,16 +86,19 @@ def linearize(function: Function, active: Sequence[bool]) -> Linearization:
 def _unmerged(
     saved: Iterable[Value], products: Iterable[Step]
 ) -> tuple[list[Value], list[Step], list[Step]]:
-    """Returns the values with an einsum's merged axes apart, and the steps there and back.
+    """Returns the values as the partitioner sees them on Auto axes, and the steps there and back.
 
-    XLA might have to gather a merged array that `scan` or `checkpoint` holds for the backward.
+    An einsum's merged axes are apart then, and a weight has no batch axes of size 1. XLA cannot
+    cancel reshapes across a `scan`, a `checkpoint` or a `jit`, and might gather the array again.
     """
     shapes: dict[Any, Any] = {}
     for product in products:
         spec = product.eqn.params["spec"]
         arrays = (*product.inputs[:2], product.outputs[0])
         for value, merged in zip(arrays, spec.merged_axes, strict=True):
-            shapes |= {value.shape: unmerged(value.shape, merged)} if any(merged) else {}
+            units = leading_units(value.shape) if has_auto_axes(meshes_of([value.aval])) else 0
+            if units or any(merged):
+                shapes[value.shape] = unmerged(value.shape[units:], merged)
     kept, cuts, merges = [], [], []
     for value in saved:
         apart = value

@@ -4,7 +4,7 @@ Without such axes, each of these functions leaves the sharding alone.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -38,11 +38,6 @@ def is_on_current_mesh(aval: Any) -> bool:
     """False for the values inside `jax.sharding.auto_axes`, whose mesh has other axis types."""
     meshes = aval.sharding.mesh, jax.sharding.get_abstract_mesh()
     return len({mesh.axis_types for mesh in meshes if not mesh.empty}) < 2
-
-
-def meshes_of(arrays: Iterable[jax.Array]) -> list[Any]:
-    """The context's mesh, and those of the arrays. Any of them may be empty."""
-    return [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
 
 
 def resharded(x: jax.Array, along: Sequence[Any]) -> jax.Array:

@@ -184,6 +184,11 @@ class Space:
         fitting = [s for s in shapes if s != self.shape and regroup(self.parts, s) is not None]
         return replace(self, views=tuple(dict.fromkeys([*self.views, *fitting])))
 
+    def is_mixed_by(self, shape: Sequence[Any]) -> bool:
+        """Whether a reshape to `shape` merges a mere part of an axis with another axis."""
+        merges = (group for group in regroup(self.parts, shape) or () if len(group) > 1)
+        return any(part not in self.parts for group in merges for part in group)
+
     def complete(self, shape: Sequence[Any], known: Layout) -> Layout | None:
         """`known`, with the dimensions that a broadcast has added filled in by their position."""
         if all(group or size == 1 for size, group in zip(shape, known, strict=True)):

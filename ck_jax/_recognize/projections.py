@@ -20,6 +20,7 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Function, Step, Value, dependents, makers_of, needed, splice
 from ck_jax._recognize.editor import is_float_cast
 from ck_jax._recognize.products import before_rounding
+from ck_jax._rules.sharding import spans_devices
 
 # Float32 weights are copied anyway, by their cast. Others take about as long as 450 rows do.
 _FEWEST_ROWS_IF_CAST, _FEWEST_ROWS = 4096, 16384
@@ -59,9 +60,7 @@ def _is_dense(step: Step) -> bool:
     x, weights = step.inputs
     is_static = all(isinstance(n, int) and n for n in (*x.shape, *weights.shape))
     contracts = step.eqn.params["dimension_numbers"] == (((len(x.shape) - 1,), (0,)), ((), ()))
-    # XLA would have to move sharded weights to join them, and may shard what shows no mesh.
-    mesh = jax.sharding.get_abstract_mesh()
-    is_whole = mesh.are_all_axes_manual if mesh.axis_names else jax.device_count() == 1
+    is_whole = not spans_devices(step.outputs[0].aval)  # or joining would move the weights
     is_float = jnp.issubdtype(x.aval.dtype, jnp.floating) and x.dtype == weights.dtype
     return is_static and contracts and is_whole and is_float and not step.outputs[0].aval.weak_type
 

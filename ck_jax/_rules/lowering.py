@@ -15,6 +15,7 @@ from jax.extend.mlir import ir
 
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
+from ck_jax._fusion.meshes import jit_devices
 from ck_jax._internals import SPMDAxisContext, lower_fun
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture
@@ -70,14 +71,13 @@ def lower(
     sliced: Mapping[int, layers.Layer] | None = None,
 ) -> Any:
     """Lowers one call. A kernel reads the operands at the positions in `sliced` in place."""
+    run = partial(_bind, primitive, backend)
+    avals, devices = ctx.avals_in, automatic_devices(ctx)
 
     def through(function: Callable[..., Any]) -> Any:
-        with jax.enable_x64(operation.needs_x64([*ctx.avals_in, *ctx.avals_out])):
+        with jax.enable_x64(operation.needs_x64([*avals, *ctx.avals_out])), jit_devices(devices):
             return lower_fun(function, multiple_results=True)(ctx, *values)
 
-    run = partial(_bind, primitive, backend)
-    avals = ctx.avals_in
-    devices = automatic_devices(ctx)
     is_explicit = bool(sharding.mesh_of(avals).explicit_axes)
     if (is_explicit or devices > 1) and operation.counts_positions():
         return through(lambda *operands: run(*operation.reading_positions(operands)))

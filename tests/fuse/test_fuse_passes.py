@@ -8,7 +8,6 @@ import pytest
 from fuse_checks import references_for_kernels
 from jax import lax
 from jax.extend.core import jaxprs_in_params
-from jax.sharding import PartitionSpec as P
 from support import SUITE_BACKEND, custom_calls, random_array, run
 from support.float64 import assert_like_float64
 
@@ -95,16 +94,11 @@ def heads(x, wq, wk, wv, bq, bv):
     return dense(wq) + bq, dense(wk), bv + dense(wv)
 
 
-def on_one_device(fn):
-    mesh = jax.make_mesh((1,), ("x",), (jax.sharding.AxisType.Auto,))
-    return jax.shard_map(fn, mesh=mesh, in_specs=P(), out_specs=P())
-
-
 @pytest.mark.parametrize(("rows", "calls"), [(16, 3), (2**14, 1)])
 def test_many_rows_join_the_projections_of_one_input(rows, calls):
     shapes = (2, rows // 2, 8), (8, 2, 4), (8, 1, 4), (8, 1, 4), (2, 4), (1, 4)
     args = [random_array(shape, seed=k) for k, shape in enumerate(shapes)]
-    fused = on_one_device(ck.fuse(heads))
+    fused = ck.fuse(heads)
     assert len(custom_calls(fused, *args)) == calls
     if calls == 1:
         assert_like_float64(run(step(fused), *args), step(heads), *args, error=2**-16)
@@ -184,13 +178,13 @@ def test_layers_that_each_cast_their_input_store_it_once_and_add_its_gradient_wi
 
     x = jax.ShapeDtypeStruct((rows, 8), jnp.float32)
     weights = [jnp.eye(8, dtype=jnp.bfloat16) * scale for scale in (1, 2**-9, -1)]
-    fused = on_one_device(ck.fuse(lambda x, *weights: layers(norm(x), *weights)))
+    fused = ck.fuse(lambda x, *weights: layers(norm(x), *weights))
     with lowering.watching() as lowered:
         assert len(custom_calls(fused, x, *weights)) == calls
     assert {len(call.results) for call in lowered if call.operation.name == "norm"} == {1}
 
     def total(x):
-        return sum(y.astype("f4").sum() for y in on_one_device(ck.fuse(layers))(x, *weights))
+        return sum(y.astype("f4").sum() for y in ck.fuse(layers)(x, *weights))
 
     with references_for_kernels():
         assert (jax.jit(jax.grad(total))(jnp.ones(x.shape)) == 2**-9).all()
@@ -201,3 +195,18 @@ def test_auto_leaves_16_bit_norms_to_xla_on_the_cpu(dtype, count):
     x = jax.ShapeDtypeStruct((512, 256), dtype)
     with jax.default_device(jax.devices("cpu")[0]), ck.backend("auto", arch="cpu"):
         assert str(jax.make_jaxpr(ck.fuse(norm))(x)).count("ck_norm[") == count
+
+
+def test_a_rotation_s_tables_may_serve_a_norm_and_then_a_product():
+    def rotated(y):
+        angles = jnp.arange(16.0)[:, None, None] * jnp.arange(8.0) / 16
+        first, second = jnp.split(y, 2, -1)
+        return y * jnp.cos(angles) + jnp.concatenate([-second, first], -1) * jnp.sin(angles)
+
+    def layers(x, wq, wk):
+        q, k = (dot(x, w).reshape(4, 16, 4, 8) for w in (wq, wk))
+        return rotated(norm(q)), rotated(k)
+
+    with references_for_kernels():
+        actual = jax.jit(step(ck.fuse(layers)))(X, W, W.T)
+    assert_like_float64(actual, step(layers), X, W, W.T, error=2**-16)

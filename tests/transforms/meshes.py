@@ -42,14 +42,14 @@ class Transfer(NamedTuple):
         return math.prod(self.shape) * bits // 8
 
 
-def partitioned(fn, *args):
-    """Compiles `fn`, and lists its transfers as XLA's partitioner left them.
+def partitioned(fn, *args, **shardings):
+    """Compiles `fn` with the `shardings` of `jax.jit`, and lists the partitioner's transfers.
 
     The final program would not do: on a CPU, later passes widen 16-bit collectives to float32.
     """
     with tempfile.TemporaryDirectory() as folder:
         dump = {"xla_dump_to": folder, "xla_dump_hlo_pass_re": "spmd-partitioning"}
-        compiled = jax.jit(fn).lower(*args).compile(UNOPTIMIZED | dump)
+        compiled = jax.jit(fn, **shardings).lower(*args).compile(UNOPTIMIZED | dump)
         (text,) = (path.read_text() for path in Path(folder).glob("*.after_spmd-partitioning.*"))
     transfers = [
         Transfer(kind, dtype, tuple(map(int, re.findall(r"\d+", shape))))

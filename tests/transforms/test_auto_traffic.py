@@ -139,6 +139,16 @@ def test_slices_leave_the_heads_sharded(fn, terms, spec):
     assert len(kernel_operands(compare(ck.fuse(fn), fn, terms, [P("x"), spec]))) >= 3
 
 
+def test_the_cotangent_of_transposed_heads_stays_sharded():
+    def attended(p, v, w):
+        """The groups are mapped, as by `jax.nn.dot_product_attention`."""
+        heads = jax.vmap(lambda p: jnp.einsum("bhts,bshk->bthk", p, v), 2, 3)(p[:, :, None])
+        return jnp.einsum("bthk,hkd->btd", heads.reshape(v.shape), w)
+
+    specs = [P("x", "y"), P("x", None, "y"), P("y")]
+    assert kernel_operands(compare(ck.fuse(attended), attended, "bhdd bdhk hkd", specs))
+
+
 def rms_norm(x, gamma):
     return x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gamma
 

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 
 import ck_jax as ck
 from ck_jax import _internals as internals
+from ck_jax._fusion.meshes import jit_devices
 
 
 def test_one_module_imports_private_names():
@@ -35,6 +36,14 @@ def test_is_under_jit_sees_through_other_transformations():
     gradients(jax.numpy.ones(2))
     jax.jit(gradients).trace(jax.numpy.ones(2))
     assert seen == [False, True]
+
+
+def test_the_shardings_of_a_jit_reach_its_trace_and_that_of_a_nested_one(cpu_devices):
+    seen, inner = [], jax.jit(lambda x: seen.append(jit_devices.value))
+    everywhere = jax.NamedSharding(jax.sharding.Mesh(cpu_devices, "x"), jax.P())
+    for shardings in ({}, {"in_shardings": everywhere}, {"out_shardings": everywhere}):
+        jax.jit(lambda x: inner(x) or x, **shardings).trace(1.0)
+    assert seen == [1, 4]  # the last two share the nested trace
 
 
 def test_a_partitioner_of_custom_calls_can_be_registered():
