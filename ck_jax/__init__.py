@@ -5,7 +5,7 @@ from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._explain import explain
 from ck_jax._fuse.api import fuse
 from ck_jax._fuse.compare import compare
-from ck_jax._fusion import meshes as _meshes
+from ck_jax._fusion import jit_shardings as _jit_shardings
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.experts.grouped import grouped_gemm
@@ -22,7 +22,7 @@ from ck_jax._rules.primitives import export_safety_checks
 
 _checks.register()
 _eager.register()
-_meshes.register()
+_jit_shardings.register()
 _stacks.register()
 
 __all__ = [

@@ -20,9 +20,8 @@ from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.plain import Sides
 from ck_jax._fusion import markers
 from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.meshes import meshes_of
 from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import entries, gathered, permuted, resharded
+from ck_jax._fusion.shards import entries, gathered, meshes_of, permuted, resharded
 from ck_jax._fusion.trace import type_of
 from ck_jax._internals import (
     Zero,
@@ -54,7 +53,7 @@ def contract(
     An `unrounded` side is a tangent or a cotangent. It may lie far outside the range of the type
     that is multiplied in, so rounding it is left to `cotangents.py`.
     """
-    if out_sharding is None and not meshes_of(map(jax.typeof, factors)):
+    if out_sharding is None and all(mesh.empty for mesh in meshes_of(factors)):
         shape = spec.accumulator_shape([x.shape for x in factors])
         aval = jax.core.ShapedArray(shape, jnp.dtype(spec.accumulate))
     else:  # JAX's own rules say how the product is sharded

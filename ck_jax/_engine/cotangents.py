@@ -20,8 +20,7 @@ from ck_jax._engine.contract import contract_p
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Call, Kernel
 from ck_jax._fusion import steps
-from ck_jax._fusion.meshes import meshes_of
-from ck_jax._fusion.shards import following
+from ck_jax._fusion.shards import following, meshes_of
 from ck_jax._fusion.trace import Function, Step, Value, dependents, free_values, needed, splice
 from ck_jax._fusion.widening import without_round_trips
 from ck_jax._plan.gemm.spec import GemmSpec
@@ -178,7 +177,7 @@ class _Rewriter:
         sources = free_values(body, [x])
         anchor = next((s for s in marks if not set(sources).isdisjoint(s.outputs)), None)
         # On a mesh, the kernel might have to gather the row.
-        if anchor and axes == (-1,) and all(mesh.size == 1 for mesh in meshes_of([x.aval])):
+        if anchor and axes == (-1,) and meshes_of([x.aval])[0].size <= 1:
             space = anchor.eqn.params["space"]
             if space.shape == x.shape and space.row in ((), axes):
                 marked = replace(

@@ -28,7 +28,8 @@ from ck_jax._engine.linearize import LinearMap
 from ck_jax._engine.merging import partition_merged
 from ck_jax._engine.partition import is_product, partition
 from ck_jax._engine.residuals import linearize
-from ck_jax._fusion.meshes import jit_devices, meshes_of
+from ck_jax._fusion.jit_shardings import jit_devices
+from ck_jax._fusion.shards import meshes_of
 from ck_jax._fusion.sorter import Transposition
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import Function, Traced, Value, needed, splice
@@ -98,7 +99,7 @@ def is_partitioned(args: Any) -> bool:
 
     It must not be a nested `jit` then, or XLA would gather a weight again for the backward.
     """
-    meshes = meshes_of(jax.typeof(x) for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
+    meshes = meshes_of(x for x in jax.tree.leaves(args) if isinstance(x, jax.Array))
     return any(mesh.auto_axes or mesh.explicit_axes for mesh in meshes)
 
 

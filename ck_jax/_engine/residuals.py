@@ -26,7 +26,7 @@ from ck_jax._engine.linearize import LinearMap, trace_jvp
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import unmarked
 from ck_jax._fusion import dtypes, markers
-from ck_jax._fusion.meshes import has_auto_axes, meshes_of
+from ck_jax._fusion.shards import has_auto_axes
 from ck_jax._fusion.trace import Function, Step, Value, dependents, free_values, needed, splice
 from ck_jax._internals import zeros_like_aval
 from ck_jax._plan.gemm.spec import unmerged
@@ -96,7 +96,7 @@ def _unmerged(
         spec = product.eqn.params["spec"]
         arrays = (*product.inputs[:2], product.outputs[0])
         for value, merged in zip(arrays, spec.merged_axes, strict=True):
-            units = leading_units(value.shape) if has_auto_axes(meshes_of([value.aval])) else 0
+            units = leading_units(value.shape) if has_auto_axes([value.aval]) else 0
             if units or any(merged):
                 shapes[value.shape] = unmerged(value.shape[units:], merged)
     kept, cuts, merges = [], [], []

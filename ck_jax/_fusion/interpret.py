@@ -12,9 +12,9 @@ from jax import lax
 
 from ck_jax._fusion import casts, elementwise, mapping, markers
 from ck_jax._fusion.index_map import IndexMap, Level, Maps
-from ck_jax._fusion.meshes import meshes_of
 from ck_jax._fusion.program import MOMENTS, REDUCTIONS, Node, Program, Result
 from ck_jax._fusion.reducers import REDUCERS
+from ck_jax._fusion.shards import meshes_of
 
 
 def space_of(
@@ -174,7 +174,7 @@ def _reduce(node: Node, x: jax.Array, *others: jax.Array) -> jax.Array:
 
 
 def _store(result: Result, y: jax.Array, shape: list[Any]) -> jax.Array:
-    if result.summed and y.size and any(mesh.size > 1 for mesh in meshes_of([jax.typeof(y)])):
+    if result.summed and y.size and meshes_of([y])[0].size > 1:
         y = REDUCERS[result.reducer].along(y, result.summed)
     elif result.summed:
         y = _reduce(Node(result.reducer, y.dtype.name, param=result.summed), y)

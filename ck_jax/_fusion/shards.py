@@ -4,12 +4,14 @@ Without such axes, each of these functions leaves the sharding alone.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from ck_jax._fusion.jit_shardings import jit_devices
 
 
 def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
@@ -38,6 +40,23 @@ def is_on_current_mesh(aval: Any) -> bool:
     """False for the values inside `jax.sharding.auto_axes`, whose mesh has other axis types."""
     meshes = aval.sharding.mesh, jax.sharding.get_abstract_mesh()
     return len({mesh.axis_types for mesh in meshes if not mesh.empty}) < 2
+
+
+def meshes_of(arrays: Iterable[Any]) -> list[Any]:
+    """The meshes of some arrays or abstract values, and then the context's.
+
+    If none shows, the one mesh has an Auto axis over the devices of the `jit`, or else is empty.
+    """
+    avals = (x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x) for x in arrays)
+    meshes = [*(aval.sharding.mesh for aval in avals), jax.sharding.get_abstract_mesh()]
+    if all(mesh.empty for mesh in meshes) and jit_devices.value > 1:
+        return [AbstractMesh((jit_devices.value,), ("devices",), (AxisType.Auto,))]
+    return [mesh for mesh in meshes if not mesh.empty] or meshes[-1:]
+
+
+def has_auto_axes(arrays: Iterable[Any]) -> bool:
+    """Whether XLA may shard the arrays in ways that their types do not show."""
+    return any(mesh.shape[name] > 1 for mesh in meshes_of(arrays) for name in mesh.auto_axes)
 
 
 def resharded(x: jax.Array, along: Sequence[Any]) -> jax.Array:

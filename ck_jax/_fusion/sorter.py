@@ -13,9 +13,8 @@ from ck_jax._fusion import dtypes, moves, steps
 from ck_jax._fusion.access import is_in_place
 from ck_jax._fusion.coordinates import View, axes_under
 from ck_jax._fusion.homes import Home, home_after
-from ck_jax._fusion.meshes import has_auto_axes, meshes_of
 from ck_jax._fusion.region import Exit, Frame
-from ck_jax._fusion.shards import entries, is_on_current_mesh
+from ck_jax._fusion.shards import entries, has_auto_axes, is_on_current_mesh
 from ck_jax._fusion.space import Layout, Space, is_ordered, ordered, parts_of, regroup
 from ck_jax._fusion.trace import Function, Step, Value, dependents, expanded, makers_of, needed
 
@@ -123,7 +122,7 @@ class Sorter:
             for group, entry in zip(layout, entries(value.aval), strict=True)
             for part in (group if entry else ())
         )
-        is_auto = has_auto_axes(meshes_of(value.aval for value in self.placed))
+        is_auto = has_auto_axes(value.aval for value in self.placed)
         return Frame(self.space, is_gemm, frozenset(axes_under(sharded)), is_auto)
 
     def exit_of(self, value: Value, frame: Frame) -> Exit:

@@ -15,10 +15,9 @@ from ck_jax._fusion.attempts import Attempt, attempts
 from ck_jax._fusion.coordinates import View, axes_under, is_plain
 from ck_jax._fusion.demand import views_read
 from ck_jax._fusion.flatten import flatten
-from ck_jax._fusion.meshes import has_auto_axes, meshes_of
 from ck_jax._fusion.narrowing import rounding_first
 from ck_jax._fusion.region import SHARDED, NoKernelError, Region
-from ck_jax._fusion.shards import is_on_current_mesh
+from ck_jax._fusion.shards import has_auto_axes, is_on_current_mesh
 from ck_jax._fusion.sorter import Sorter, Transposition, closing_reductions
 from ck_jax._fusion.space import Layout, Space, axes_of, parts_of
 from ck_jax._fusion.trace import (
@@ -128,7 +127,7 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
     """The split, with the steps that the attempt has spelled out. May raise `NoKernelError`."""
     function = attempt.function
     shapes = _reshaped_shapes(function, own, _misfits(own, attempt.space))
-    if has_auto_axes(meshes_of(value.aval for value in own)):  # XLA would gather such an array
+    if has_auto_axes(value.aval for value in own):  # XLA would gather such an array
         shapes = [shape for shape in shapes if not attempt.space.is_mixed_by(shape)]
     space = attempt.space.viewed_as(shapes)
     seeds, inner = _seeds(own, space), own if produced else ()

@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.meshes import jit_devices
+from ck_jax._fusion.jit_shardings import jit_devices
 from ck_jax._internals import SPMDAxisContext, lower_fun
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture

@@ -17,9 +17,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax._fusion.casts import convert
 from ck_jax._fusion.dtypes import name_of
-from ck_jax._fusion.meshes import meshes_of
 from ck_jax._fusion.reducers import REDUCERS
-from ck_jax._fusion.shards import entries, mesh_axes, resharded, without
+from ck_jax._fusion.shards import entries, mesh_axes, meshes_of, resharded, without
 from ck_jax._internals import defvectorized, register_lowering
 from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Signature, keeps_blocks
 
@@ -40,8 +39,8 @@ def defers_sums(aval: Any) -> bool:
 
 def spans_devices(aval: Any) -> bool:
     """Whether the array is known to lie on a mesh whose Explicit or Auto axes could split it."""
-    meshes = meshes_of([aval])[:1]
-    return any(m.shape[name] > 1 for m in meshes for name in (*m.auto_axes, *m.explicit_axes))
+    mesh = meshes_of([aval])[0]
+    return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def fits(signature: Signature, avals: Sequence[Any], label: Hashable, names: Sequence[Any]) -> bool:

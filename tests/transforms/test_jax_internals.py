@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 
 import ck_jax as ck
 from ck_jax import _internals as internals
-from ck_jax._fusion.meshes import jit_devices
+from ck_jax._fusion.jit_shardings import jit_devices
 
 
 def test_one_module_imports_private_names():

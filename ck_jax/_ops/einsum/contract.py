@@ -13,8 +13,7 @@ from jax.sharding import NamedSharding
 
 from ck_jax._backend import Backend
 from ck_jax._fusion import dtypes
-from ck_jax._fusion.meshes import has_auto_axes, meshes_of
-from ck_jax._fusion.shards import entries, reshape
+from ck_jax._fusion.shards import entries, has_auto_axes, meshes_of, reshape
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.einsum import labels, mapping
 from ck_jax._ops.einsum.folding import fold
@@ -174,8 +173,8 @@ def _choose(
 
 def _is_on_auto_mesh(pair: Sequence[_Operand]) -> bool:
     """Whether it is left to XLA alone which of the axes are sharded."""
-    meshes = meshes_of(jax.typeof(x.values) for x in pair)
-    return has_auto_axes(meshes) and not any(mesh.explicit_axes for mesh in meshes)
+    arrays = [x.values for x in pair]
+    return has_auto_axes(arrays) and not any(mesh.explicit_axes for mesh in meshes_of(arrays))
 
 
 def _merged(chosen: mapping.GemmMapping, sizes: Mapping[Label, Any]) -> Merged:
