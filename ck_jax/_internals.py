@@ -42,44 +42,6 @@ from jax.interpreters.xla import apply_primitive
 HloSharding = xla_client.HloSharding
 register_custom_call_partitioner = xla_client.register_custom_call_partitioner
 
-__all__ = [
-    "HloSharding",
-    "SPMDAxisContext",
-    "Zero",
-    "apply_primitive",
-    "around_tracing",
-    "bdim_at_front",
-    "checkify_jaxpr",
-    "coordinator",
-    "dce_jaxpr",
-    "dce_rules",
-    "defjvp",
-    "defjvp2",
-    "defvectorized",
-    "devices_being_lowered_for",
-    "eager_constant_folding",
-    "error_checks",
-    "fancy_primitive_batchers",
-    "instantiate_zeros",
-    "ir_attribute",
-    "is_export",
-    "is_undefined_primal",
-    "is_under_jit",
-    "jaxpr_being_lowered",
-    "lower_for_each_device",
-    "lower_fun",
-    "lowering_rule",
-    "mem_kind_to_space",
-    "partial_eval_jaxpr_custom_rules",
-    "primitive_jvps",
-    "primitive_transposes",
-    "register_custom_call_partitioner",
-    "register_lowering",
-    "register_plugin_callbacks",
-    "scan_as_while",
-    "zeros_like_aval",
-]
-
 
 def is_export(ctx: Any) -> bool:
     """Whether the lowering rule with the context `ctx` runs for `jax.export`."""

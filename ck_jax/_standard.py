@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
 
 import ck_jax as ck
 from ck_jax._errors import UnsupportedError
+from ck_jax._fusion.trace import nested_equations
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch
 
@@ -51,19 +51,11 @@ def _gemms(arch: Architecture) -> Iterator[_Call]:
         yield partial(ck.gemm, transpose_b=transpose_b), [((rows, 128), dtype), ((128, 128), dtype)]
 
 
-def _bound(jaxpr: Any) -> Iterator[Any]:
-    for eqn in jaxpr.eqns:
-        if "operation" in eqn.params:
-            yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _bound(inner)
-
-
 def launches(arch: Architecture) -> Iterator[Launch]:
     for function, types in itertools.chain(_norms(arch), _rearranges(), _gemms(arch)):
         with ck.backend("kernel"):
             traced = jax.make_jaxpr(function)(*itertools.starmap(jax.ShapeDtypeStruct, types))
-        (eqn,) = _bound(traced.jaxpr)
+        (eqn,) = (eqn for eqn in nested_equations([traced.jaxpr]) if "operation" in eqn.params)
         avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
         buffers = [Buffer(k, aval.shape, aval.dtype.name) for k, aval in enumerate(avals)]
         count = len(eqn.invars)

@@ -75,12 +75,9 @@ class View(NamedTuple):
         """The view of a slice of this array, with `size` elements along `dim`."""
         parts = joined(self.layout[dim])
         source: Any = parts[0].axis if parts else None
+        taken = start, stride, size
         is_shifted = isinstance(source, Shifted) and source.whole == parts
-        if is_shifted and (source.start, source.stride, size_of(source.parts)) == (
-            start,
-            stride,
-            size,
-        ):
+        if is_shifted and (source.start, source.stride, size_of(source.parts)) == taken:
             return self.replacing(dim, source.parts)
         window = Window(parts, start, stride, size)
         return View(self.replacing(dim, window.whole).layout, (*self.windows, window))

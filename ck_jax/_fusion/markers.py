@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec
 
 from ck_jax._fusion import casts
 from ck_jax._fusion.dtypes import needs_x64
+from ck_jax._fusion.shards import entries
 from ck_jax._internals import (
     Zero,
     apply_primitive,
@@ -140,14 +141,9 @@ def true_divide(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _reduced(x: Any, *_: Any, axes: tuple[int, ...]) -> Any:
-    spec = getattr(x.sharding.spec, "partitions", x.sharding.spec)
-    kept = [dim - x.ndim not in axes for dim in range(x.ndim)]
-    return x.update(
-        shape=tuple(size if keep else 1 for size, keep in zip(x.shape, kept, strict=True)),
-        sharding=x.sharding.update(
-            spec=PartitionSpec(*(s if keep else None for s, keep in zip(spec, kept, strict=True)))
-        ),
-    )
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape, -x.ndim))
+    along = (None if axis in axes else entry for axis, entry in enumerate(entries(x), -x.ndim))
+    return x.update(shape=shape, sharding=x.sharding.update(spec=PartitionSpec(*along)))
 
 
 def row_size(x: jax.Array, axes: tuple[int, ...]) -> Any:

@@ -100,11 +100,9 @@ class _Body:
             results = [self._reshape(self._part(inputs[0], ranges), self.step.outputs[0].shape)]
         else:
             results = [self._updated(inputs[0], inputs[2 if "scatter" in name else 1], ranges)]
-        return (
-            None
-            if results is None
-            else self.steps + copies(self.step.eqn, results, self.step.outputs)
-        )
+        if results is None:
+            return None
+        return self.steps + copies(self.step.eqn, results, self.step.outputs)
 
     def _add(
         self, kind: str | Primitive, inputs: Sequence[Value], shape: Iterable[Any], **params: Any

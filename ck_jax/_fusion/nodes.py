@@ -141,11 +141,8 @@ class Nodes:
         return self.flat_index(digits)
 
     def _coordinate(self, coordinate: Coordinate) -> int:
-        position, start, stride = (
-            self.position(coordinate.parts),
-            coordinate.start,
-            coordinate.stride,
-        )
+        position = self.position(coordinate.parts)
+        start, stride = coordinate.start, coordinate.stride
         if isinstance(coordinate, Shifted):
             return self.integer("add", self.integer("mul", position, stride), start)
         return self.integer("div", self.integer("add", position, -start), stride)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from ck_jax import _source
 from ck_jax._fusion.dtypes import name_of
@@ -78,6 +78,17 @@ class Step:
 def scopes(eqn: JaxprEqn) -> tuple[str, ...]:
     """Returns the named scopes around `eqn`, without those of transformations."""
     return tuple(x.name for x in eqn.source_info.name_stack.stack if type(x).__name__ == "Scope")
+
+
+def nested_equations(jaxprs: Iterable[Any]) -> Iterator[JaxprEqn]:
+    """Yields the equations of `jaxprs` at any depth. A body that is used again comes only once."""
+    bodies, seen = list(jaxprs), set()
+    for body in bodies:
+        if body not in seen:
+            seen.add(body)
+            for eqn in body.eqns:
+                yield eqn
+                bodies += jaxprs_in_params(eqn.params)
 
 
 def is_placed(eqn: JaxprEqn) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import steps
+from ck_jax._fusion import dtypes, steps
 from ck_jax._fusion.trace import Function, Step, Value, needed, renamed, splice
 
 
@@ -63,7 +63,7 @@ def with_wide_scatters(function: Function) -> Function:
     """
 
     def widened(step: Step) -> list[Step]:
-        if step.name != "scatter-add" or step.outputs[0].dtype not in ("bfloat16", "float16"):
+        if step.name != "scatter-add" or step.outputs[0].dtype not in dtypes.HALVES:
             return [step]
         params = step.eqn.params
         options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
+from ck_jax._fusion.trace import nested_equations
 from ck_jax._internals import jaxpr_being_lowered
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
@@ -29,17 +30,12 @@ def compile_program_of(plan: Plan, arch: Architecture) -> None:
         return
     if any(needs_compiling(launch, arch) for launch in plan.launches):
         _done.setdefault(program, set()).add(arch)
-        calls = {_description(eqn): eqn for eqn in _calls(program, set())}
+        calls = {_description(eqn): eqn for eqn in nested_equations([program]) if _is_call(eqn)}
         compile_all((x for eqn in calls.values() for x in _launches(eqn, arch)), arch)
 
 
-def _calls(jaxpr: Any, seen: set[Any]) -> Iterator[JaxprEqn]:
-    seen.add(jaxpr)
-    for eqn in jaxpr.eqns:
-        if isinstance(eqn.params.get("operation"), Operation):
-            yield eqn
-        for body in jaxprs_in_params(eqn.params):
-            yield from () if body in seen else _calls(body, seen)
+def _is_call(eqn: JaxprEqn) -> bool:
+    return isinstance(eqn.params.get("operation"), Operation)
 
 
 def _description(eqn: JaxprEqn) -> tuple[Any, ...]:

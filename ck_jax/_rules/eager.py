@@ -47,7 +47,8 @@ def _has_kernel(operation: Operation, avals: Sequence[Any], device: Any, is_shar
         return False
     try:
         choose = lowering.choose_shared_plan if is_shared else lowering.choose_plan
-        choose(operation, operands, results, chips.device_architecture(device), Backend("auto"))
+        arch = chips.device_architecture(device)
+        choose(lowering.Call(operation, operands, results, arch), Backend("auto"))
     except UnsupportedError:
         return False
     return True

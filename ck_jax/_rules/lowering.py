@@ -29,13 +29,15 @@ from ck_jax._runtime.spills import spills
 
 _TYPICAL_SYMBOLIC_SIZE = 256
 
+Buffers: TypeAlias = tuple[Buffer, ...]
+
 
 class Call(NamedTuple):
     """An operation, and all that its plans depend on."""
 
     operation: Operation
-    operands: tuple[Buffer, ...]
-    results: tuple[Buffer, ...]
+    operands: Buffers
+    results: Buffers
     arch: Architecture
 
 
@@ -112,7 +114,7 @@ def lower(
         if sliced:
             operands, results = layers.stacked_buffers(operands, results, sliced)
         choose = choose_shared_plan if hosts.share_program(ctx, backend) else choose_plan
-        plan, code = choose(operation, operands, results, arch, backend)
+        plan, code = choose(Call(operation, tuple(operands), tuple(results), arch), backend)
     except UnsupportedError as error:
         reason = f"{operation.name}: {error}"
     else:
@@ -173,28 +175,28 @@ def automatic_devices(ctx: Any) -> int:
 @functools.lru_cache(maxsize=256)
 def expected_obstacle(operation: Operation, avals: Sequence[Any], backend: Backend) -> str | None:
     """Why this call would run in XLA on the default device, if its plans tell. Nothing compiles."""
+    buffers = whole_buffers(operation, avals)
     try:
         if backend.arch in (None, "cpu"):
             arch = CPU if backend.arch else chips.device_architecture(chips.default_device())
         else:
             arch = architecture(backend.arch, emulated=backend.name == "emulate")
-        operands, results = whole_buffers(operation, avals)
-        plan = next(_tuned_plans(operation, operands, results, arch, is_forecast=True), None)
+        plan = next(_tuned_plans(Call(operation, *buffers, arch), is_forecast=True), None)
         reason = plan.slower_than_xla if plan else f"there is no kernel for {arch.name}"
         reason = None if plan and backend.demands_kernel else reason
     except UnsupportedError as error:
         reason = str(error)
     if hosts.are_several():
-        forecast = "forecast", whole_buffers(operation, avals), chips.default_device().device_kind
+        forecast = "forecast", buffers, chips.default_device().device_kind
         hosts.agree(operation, backend, forecast, "XLA" if reason else "a kernel", reason)
     return reason and f"{operation.name}: {reason}"
 
 
-def whole_buffers(operation: Operation, avals: Sequence[Any]) -> tuple[list[Buffer], list[Buffer]]:
+def whole_buffers(operation: Operation, avals: Sequence[Any]) -> tuple[Buffers, Buffers]:
     """The operands and results of a call on one device, with a guess for each symbolic size."""
     types = [*avals, *sharding.result_avals(operation, avals)]
     shapes = [[n if isinstance(n, int) else _TYPICAL_SYMBOLIC_SIZE for n in x.shape] for x in types]
-    buffers = [Buffer(k, tuple(shapes[k]), x.dtype.name) for k, x in enumerate(types)]
+    buffers = tuple(Buffer(k, tuple(shapes[k]), x.dtype.name) for k, x in enumerate(types))
     return buffers[: len(avals)], buffers[len(avals) :]
 
 
@@ -227,19 +229,14 @@ def _buffers(
     return buffers[: len(ctx.avals_in)], buffers[len(ctx.avals_in) :]
 
 
-def _tuned_plans(
-    operation: Operation,
-    operands: Sequence[Buffer],
-    results: Sequence[Buffer],
-    arch: Architecture,
-    is_forecast: bool = False,
-) -> Iterator[Plan]:
+def _tuned_plans(call: Call, is_forecast: bool = False) -> Iterator[Plan]:
     """Returns the call's plans, led by the tuner's winner. Stacks are tuned as their layers are."""
+    operation, operands, results, arch = call
     inputs, outputs = layers.sliced_buffers(operands, results)
     for calls, watcher in _watchers:
-        calls.append(call := Call(operation, inputs, outputs, arch))
+        calls.append(Call(operation, inputs, outputs, arch))
         if watcher:
-            watcher(call, is_forecast)
+            watcher(calls[-1], is_forecast)
     plans, untuned = itertools.tee(operation.plans(inputs, outputs, arch))
     tuned = ranking.winner_first(plans, (*inputs, *outputs), arch, operation.plans)
     if not any(x.stack for x in operands):
@@ -249,16 +246,10 @@ def _tuned_plans(
     return layers.stacked_plans(tuned, twins, operands)
 
 
-def choose_plan(
-    operation: Operation,
-    operands: Sequence[Buffer],
-    results: Sequence[Buffer],
-    arch: Architecture,
-    backend: Backend,
-) -> tuple[Plan, list[bytes]]:
+def choose_plan(call: Call, backend: Backend) -> tuple[Plan, list[bytes]]:
     """The best plan whose code objects can be had, and those."""
-    failure = None
-    for plan in _tuned_plans(operation, operands, results, arch):
+    failure, arch = None, call.arch
+    for plan in _tuned_plans(call):
         if plan.slower_than_xla and not backend.demands_kernel:
             raise failure or UnsupportedError(plan.slower_than_xla)
         ahead.compile_program_of(plan, arch)
@@ -272,21 +263,15 @@ def choose_plan(
     raise failure or UnsupportedError(f"there is no kernel for {arch.name}")
 
 
-def choose_shared_plan(
-    operation: Operation,
-    operands: Sequence[Buffer],
-    results: Sequence[Buffer],
-    arch: Architecture,
-    backend: Backend,
-) -> tuple[Plan, list[bytes]]:
+def choose_shared_plan(call: Call, backend: Backend) -> tuple[Plan, list[bytes]]:
     """As `choose_plan`, for a program that several hosts must lower alike."""
-    agree = partial(hosts.agree, operation, backend, (operands, results, arch))
+    agree = partial(hosts.agree, call.operation, backend, call[1:])
     try:
-        plan, code = choose_plan(operation, operands, results, arch, backend)
+        plan, code = choose_plan(call, backend)
     except UnsupportedError as error:
         agree("XLA", error)
         raise
-    agree(hosts.identify(plan, code, arch))
+    agree(hosts.identify(plan, code, call.arch))
     return plan, code
 
 

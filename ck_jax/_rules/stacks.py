@@ -8,7 +8,7 @@ Only arrays that are constant during the loop count as stacks. XLA would have to
 one that the loop updates, to keep it for a GEMM that runs after the update.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -21,7 +21,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in
 from jax.extend.core.primitives import scan_p, while_p
 from jax.extend.mlir.dialects import stablehlo
 
-from ck_jax._fusion.trace import is_placed
+from ck_jax._fusion.trace import is_placed, nested_equations
 from ck_jax._internals import lower_fun, lowering_rule, register_lowering, scan_as_while
 from ck_jax._rules import chips, lowering, primitives, scan_outputs
 from ck_jax._rules.layers import Layer, Operand
@@ -81,17 +81,7 @@ def _may_gain(ctx: Any, params: dict[str, Any]) -> bool:
 
 def _holds(primitive: Primitive, params: dict[str, Any]) -> bool:
     """Returns whether `primitive` occurs, at any depth, in the jaxprs among `params`."""
-    seen = set()
-
-    def equations(params: dict[str, Any]) -> Iterator[JaxprEqn]:
-        for jaxpr in jaxprs_in_params(params):
-            if id(jaxpr) not in seen:
-                seen.add(id(jaxpr))
-                for eqn in jaxpr.eqns:
-                    yield eqn
-                    yield from equations(eqn.params)
-
-    return any(eqn.primitive is primitive for eqn in equations(params))
+    return any(eqn.primitive is primitive for eqn in nested_equations(jaxprs_in_params(params)))
 
 
 def _retraced(body: Any, origins: Sequence[Origin | None]) -> Any:

@@ -29,6 +29,17 @@ def folder() -> Path:
     return Path(os.path.expanduser(os.environ.get("CK_JAX_CACHE_DIR") or default))
 
 
+def publish(path: Path, content: bytes) -> None:
+    """Writes a file so that a reader sees either the old one or all of the new."""
+    descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(unfinished, path)
+    finally:
+        Path(unfinished).unlink(missing_ok=True)
+
+
 def _is_private(status: os.stat_result) -> bool:
     """Whether only this user, or root, can have written it. Entries are run as native code."""
     shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -110,13 +121,7 @@ class Cache:
             if not _is_private(root.stat()):
                 _warn_once(root, "other users can write to it")
                 return
-            descriptor, unfinished = tempfile.mkstemp(_UNFINISHED, dir=root)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_seal(key, content) + content)
-                os.replace(unfinished, root / (key + _ENTRY))
-            finally:
-                Path(unfinished).unlink(missing_ok=True)
+            publish(root / (key + _ENTRY), _seal(key, content) + content)
             # Listing the folder is slow, so only the first write and every few megabytes do it.
             self._bytes_until_trim -= len(content)
             if self._bytes_until_trim <= 0:

@@ -11,9 +11,7 @@ import functools
 import hashlib
 import json
 import math
-import os
 import re
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -137,13 +135,7 @@ def add(winners: Mapping[str, Winner]) -> None:
     file = path()
     merged = {name: asdict(winner) for name, winner in (read(file) | dict(winners)).items()}
     file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=file.parent)
-    try:
-        with open(descriptor, "w") as stream:
-            json.dump({"version": VERSION, "winners": merged}, stream, indent=1)
-        os.replace(draft, file)
-    finally:
-        Path(draft).unlink(missing_ok=True)
+    cache.publish(file, json.dumps({"version": VERSION, "winners": merged}, indent=1).encode())
 
 
 @functools.lru_cache(maxsize=1)
