@@ -16,6 +16,7 @@ import hypothesis
 import jax
 import pytest
 from support import compilers, has_gpu, on_cpu
+from support.compiling import take_code_from
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -51,6 +52,15 @@ def cpu_devices():
     """Four CPU devices. On a machine with a GPU, the test's kernels are emulated on them."""
     with on_cpu():
         yield jax.devices("cpu")
+
+
+@pytest.fixture
+def requested(monkeypatch):
+    """The sources whose code lowering asks for. Nothing is compiled, and so nothing can run."""
+    sources = []
+    take_code_from(lambda launch, arch: sources.append(launch.source) or b"code", monkeypatch)
+    monkeypatch.setattr("ck_jax._rules.lowering.spills", lambda code, arch: False)
+    return sources
 
 
 @pytest.fixture

@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from support.compiling import take_code_from
 
 import ck_jax as ck
 from ck_jax import _standard
 from ck_jax._plan.architectures import CPU
-from ck_jax._rules import lowering
 
 
 def array(*shape, dtype="float32"):
@@ -17,19 +17,6 @@ def array(*shape, dtype="float32"):
 def under_auto(fn, *args):
     with ck.backend("auto"):
         return ck.explain(fn, *args, arch="cpu")
-
-
-@pytest.fixture
-def requested(monkeypatch):
-    """The sources whose code lowering asks for. Nothing is compiled."""
-    sources = []
-
-    def record(launch, arch):
-        sources.append(launch.source)
-        return b"code"
-
-    monkeypatch.setattr(lowering, "code_object", record)
-    return sources
 
 
 def fused_norm(x):
@@ -93,15 +80,14 @@ def test_short_rows_use_the_standard_instance_if_their_own_code_cannot_be_had(mo
             raise ck.UnsupportedError("there is no compiler")
         return b"code"
 
-    monkeypatch.setattr(lowering, "code_object", only_standard)
+    take_code_from(only_standard, monkeypatch)
     report = under_auto(ck.rms_norm, array(8192, 24))
     assert (len(report.kernels), report.fallbacks) == (1, [])
 
 
 @pytest.mark.parametrize("arch", ["cpu", "sm_90"])
 @pytest.mark.parametrize("step", [centre, lambda y: y + jnp.tanh(y)], ids=["means", "residuals"])
-def test_the_code_of_a_chain_grows_only_in_proportion(step, arch, requested, monkeypatch):
-    monkeypatch.setattr(lowering, "spills", lambda *_: False)
+def test_the_code_of_a_chain_grows_only_in_proportion(step, arch, requested):
     for count in (12, 24):
         ck.explain(repeating(step, count), array(1024, 1024), arch=arch)
     short, long = map(len, requested)

@@ -30,7 +30,7 @@ def _assembly(kernel, command, level, folder):
 
 
 @needs_gcc
-def test_every_stage_of_a_norm_with_many_operands_is_vectorised(tmp_path):
+def test_every_stage_of_a_norm_with_many_operands_is_vectorised(tmp_path, requested):
     x, gamma = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((8, 512), (512,)))
 
     def norm(x, residual, gamma, beta):
@@ -55,7 +55,7 @@ def test_every_stage_of_a_norm_with_many_operands_is_vectorised(tmp_path):
         pytest.param(ARM, "armv8-a", r"fdiv\s+v\d+\.4s", marks=needs_clang),
     ],
 )
-def test_exp_tanh_and_erf_are_vectorised(command, level, division, tmp_path):
+def test_exp_tanh_and_erf_are_vectorised(command, level, division, tmp_path, requested):
     """Only tanh divides for each element, and none calls the C library."""
 
     def norm(x):

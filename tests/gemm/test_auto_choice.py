@@ -35,10 +35,9 @@ CALLS = {
 }
 
 
-@pytest.mark.compilers("hiprtc", "nvrtc")
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("arch", ["gfx942", "sm_89"])
-def test_what_auto_runs(arch, name):
+def test_what_auto_runs(arch, name, requested):
     is_ours, (fn, *args) = CALLS[name]
     with ck.backend("auto"):
         report = ck.explain(fn, *args, arch=arch)
@@ -62,9 +61,8 @@ ON_HOPPER = {
 }
 
 
-@pytest.mark.compilers("nvrtc")
 @pytest.mark.parametrize("name", ON_HOPPER)
-def test_what_auto_runs_on_hopper(name):
+def test_what_auto_runs_on_hopper(name, requested):
     is_ours, (fn, *args) = ON_HOPPER[name]
     with ck.backend("auto"):
         report = ck.explain(fn, *args, arch="sm_90")

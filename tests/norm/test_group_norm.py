@@ -157,9 +157,8 @@ def test_a_nan_stays_in_its_group():
     assert np.isnan(y).sum() == 5 * 4
 
 
-@pytest.mark.compilers("nvrtc")
 @pytest.mark.parametrize("shape", [(1, 512, 512, 128), (1, 128, 512, 512)], ids=["last", "first"])
-def test_one_example_fills_the_gpu(shape):
+def test_one_example_fills_the_gpu(shape, requested):
     norm = partial(ck.group_norm, num_groups=32, channels_first=shape[1] == 128)
     with ck.backend("kernel"):
         report = ck.explain(norm, jax.ShapeDtypeStruct(shape, "bfloat16"), arch="sm_90")

@@ -5,6 +5,7 @@ import functools
 import jax
 import pytest
 from norm_oracle import arrays_of, check, layer, on_grid, rms
+from support.compiling import take_code_from
 
 from ck_jax import _standard
 from ck_jax._errors import UnsupportedError
@@ -25,7 +26,7 @@ def only_standard_instances(monkeypatch):
             raise UnsupportedError("no compiler")
         return compile_any(launch, arch)
 
-    monkeypatch.setattr(lowering, "code_object", compile_standard)
+    take_code_from(compile_standard, monkeypatch)
     yield
     jax.clear_caches()
 

@@ -118,9 +118,8 @@ def test_random_programs(seed):
     _random_sketch(random.Random(seed)).check()
 
 
-@pytest.mark.compilers("nvrtc")
 @pytest.mark.parametrize("name", ["QKV's backward", "skip"])
-def test_a_concatenation_is_read_in_vectors_as_one_operand(name):
+def test_a_concatenation_is_read_in_vectors_as_one_operand(name, requested):
     s = LARGE[name]()
     with ck.backend("kernel"):
         source = ck.explain(s.function, *s.operands, arch="sm_90").kernels[0].source

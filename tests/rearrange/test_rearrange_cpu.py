@@ -73,8 +73,7 @@ def test_gradient_of_a_mean(channels_first):
         (Case((32, 32), (3, 3)), "too small", "too small"),
     ],
 )
-def test_auto_takes_the_kernel_where_it_wins(case, unfold_reason, fold_reason, monkeypatch):
-    monkeypatch.setattr("ck_jax._rules.lowering.code_object", lambda launch, arch: b"code")
+def test_auto_takes_the_kernel_where_it_wins(case, unfold_reason, fold_reason, requested):
     image = jax.ShapeDtypeStruct(case.image_shape, "float32")
     columns = jax.eval_shape(case.unfold, image)
     for fn, x, reason in ((case.unfold, image, unfold_reason), (case.fold, columns, fold_reason)):

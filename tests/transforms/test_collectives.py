@@ -127,13 +127,13 @@ def assert_values(compiled, plain, args):
 
 
 @on_meshes("explicit", "auto")
-@pytest.mark.parametrize("name", LAYOUTS)
 @pytest.mark.parametrize(
-    ("model", "gated", "step"),
+    ("name", "model", "gated", "step"),
     [
-        (two_gemms, False, forward),
-        (two_gemms, True, with_pullback),
-        (one_mlp, False, with_pullback),
+        *((name, two_gemms, True, with_pullback) for name in LAYOUTS),
+        # These two layouts have every kind of transfer that the others have.
+        *((name, two_gemms, False, forward) for name in ("fsdp and tensor", "sequence")),
+        *((name, one_mlp, False, with_pullback) for name in ("fsdp and tensor", "sequence")),
     ],
 )
 def test_narrow_sums_move_no_more_than_plain_jax(mesh, name, model, gated, step):

@@ -51,8 +51,9 @@ CHANGES = {
 @pytest.mark.parametrize("name", CHANGES)
 def test_other_axes_may_change_freely(name, k, block):
     q, expected = changed(CHANGES[name], k, block=block)
-    assert_close(q.dequantize(), expected)
-    assert_close(q.T.dequantize(), expected.T)
+    dense, transposed = jax.jit(lambda q: (q.dequantize(), q.T.dequantize()))(q)
+    assert_close(dense, expected)
+    assert_close(transposed, expected.T)
 
 
 @pytest.mark.parametrize("change", [along_k, lambda xp, a, b: a[len(a) // 2 :]])
