@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import SUITE_BACKEND, f64
-from support.compiling import QUICK, quick_jit
 
 import ck_jax as ck
 from benchmarks import chart, programs, report, result
@@ -111,11 +110,7 @@ def _ours_in_plain_jax(case):
     rng = np.random.default_rng(0)
     arrays = [_random(spec, rng) for spec in case.all_inputs]
     with ck.backend("xla"):
-        return arrays, quick_jit(programs.timed_function(case, case.ours))(*arrays)
-
-
-def _compile_quickly(lowered, options=None, compile_with=jax.stages.Lowered.compile):
-    return compile_with(lowered, QUICK | (options or {}))
+        return arrays, jax.jit(programs.timed_function(case, case.ours))(*arrays)
 
 
 def _assert_agree(actual, expected, case):
@@ -132,8 +127,7 @@ def _assert_agree(actual, expected, case):
 
 
 @pytest.mark.parametrize("case", TINY, ids=lambda case: case.name)
-def test_each_rival_has_our_values(case, monkeypatch):
-    monkeypatch.setattr(jax.stages.Lowered, "compile", _compile_quickly)
+def test_each_rival_has_our_values(case):
     arrays, ours = _ours_in_plain_jax(case)
     for rival in _rivals(case):
         program = programs.compile_plain(case, rival)
