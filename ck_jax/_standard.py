@@ -56,7 +56,7 @@ def launches(arch: Architecture) -> Iterator[Launch]:
         with ck.backend("kernel"):
             traced = jax.make_jaxpr(function)(*itertools.starmap(jax.ShapeDtypeStruct, types))
         (eqn,) = (eqn for eqn in nested_equations([traced.jaxpr]) if "operation" in eqn.params)
-        avals = [var.aval for var in (*eqn.invars, *eqn.outvars)]
+        avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
         buffers = [Buffer(k, aval.shape, aval.dtype.name) for k, aval in enumerate(avals)]
         count = len(eqn.invars)
         try:

@@ -47,7 +47,7 @@ def meshes_of(arrays: Iterable[Any]) -> list[Any]:
 
     If none shows, the one mesh has an Auto axis over the devices of the `jit`, or else is empty.
     """
-    avals = (x if isinstance(x, jax.core.AbstractValue) else jax.typeof(x) for x in arrays)
+    avals = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in arrays)
     meshes = [*(aval.sharding.mesh for aval in avals), jax.sharding.get_abstract_mesh()]
     if all(mesh.empty for mesh in meshes) and jit_devices.value > 1:
         return [AbstractMesh((jit_devices.value,), ("devices",), (AxisType.Auto,))]

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax.extend.core import JaxprEqn
 
 from ck_jax._fusion.trace import nested_equations
@@ -57,7 +58,7 @@ def _launches(eqn: JaxprEqn, arch: Architecture) -> Iterator[Launch]:
                 return eqn.primitive.bind(*operands, **eqn.params | {"operation": inner})
 
             expanded = jax.make_jaxpr(lambda *operands: expand(run, operands))(*avals[:count])
-            for call in _calls(expanded.jaxpr, set()):
+            for call in filter(_is_call, nested_equations([expanded.jaxpr])):
                 yield from _launches(call, arch)
             return
         shapes = [x.sharding.shard_shape(x.shape) for x in avals]
