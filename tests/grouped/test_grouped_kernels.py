@@ -71,7 +71,7 @@ def test_types_layouts_and_tilings(case):
     case.check_with(*BAD_SIZES)
 
 
-def test_more_groups_than_a_wave_has_lanes():
+def test_more_groups_than_a_block_has_threads():
     Grouped(300, 64, 32, sizes=(1, 2, 0) * 90).check_with((0,) * 269 + (LARGEST,), (LARGEST,) * 270)
 
 
@@ -92,7 +92,7 @@ def first_plan(case, arch):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-@pytest.mark.parametrize(("rows", "streams"), [(8, True), (512, True), (16384, False)])
+@pytest.mark.parametrize(("rows", "streams"), [(8, True), (512, True), (32768, False)])
 def test_the_rows_of_a_group_choose_the_loop(arch, rows, streams):
     plan = first_plan(Grouped(rows, 2048, 768, sizes=(0,) * 128), arch)
     assert plan.launches[1].name.startswith("gemm_streaming") == streams
