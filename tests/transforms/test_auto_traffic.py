@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from meshes import AUTO, EXPLICIT, assert_no_more, kernel_operands, partitioned, placed, using_mesh
 from support import random_array
+from support.compiling import quick_jit
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
@@ -59,7 +60,7 @@ def check_uneven(ours, plain, terms, specs):
         return step(ours)(*map(partial(with_nan_padding, zero=zero), xs, specs))
 
     args = arrays(terms, UNEVEN)
-    assert_right(jax.jit(padded)(np.float32(0), *args), plain, args)
+    assert_right(quick_jit(padded)(np.float32(0), *args), plain, args)
 
 
 def layers(subscripts):
@@ -137,6 +138,16 @@ def packed(x, w):
 )
 def test_slices_leave_the_heads_sharded(fn, terms, spec):
     assert len(kernel_operands(compare(ck.fuse(fn), fn, terms, [P("x"), spec]))) >= 3
+
+
+def test_the_cotangent_of_transposed_heads_stays_sharded():
+    def attended(p, v, w):
+        """The groups are mapped, as by `jax.nn.dot_product_attention`."""
+        heads = jax.vmap(lambda p: jnp.einsum("bhts,bshk->bthk", p, v), 2, 3)(p[:, :, None])
+        return jnp.einsum("bthk,hkd->btd", heads.reshape(v.shape), w)
+
+    specs = [P("x", "y"), P("x", None, "y"), P("y")]
+    assert kernel_operands(compare(ck.fuse(attended), attended, "bhdd bdhk hkd", specs))
 
 
 def rms_norm(x, gamma):
