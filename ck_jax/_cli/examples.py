@@ -224,7 +224,7 @@ def _grouped_gemm(scale: Scale) -> Example:
         return ck.grouped_gemm(x, weights, sizes, epilogue=jax.nn.gelu)
 
     inputs = (rows, Input((8, scale.width, scale.width), scale.dtype, scale.width**-0.5))
-    return Example(fn, inputs, lambda x, w: jax.nn.gelu(jax.lax.ragged_dot(x, w, sizes)))
+    return Example(fn, inputs, lambda x, w: jax.nn.gelu(jax.lax.ragged_dot(x, w, jnp.array(sizes))))
 
 
 def _block(scale: Scale) -> Example:
