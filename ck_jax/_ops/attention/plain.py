@@ -82,6 +82,10 @@ class Span(NamedTuple):
     first_new: Any
 
     @property
+    def is_whole(self) -> bool:
+        return isinstance(self.start, int)
+
+    @property
     def positions(self) -> jax.Array:
         return self.start + lax.iota(jnp.int32, self.size)
 
@@ -127,13 +131,15 @@ class Tile:
 
     @cached_property
     def visible(self) -> jax.Array:
-        visible = (self._row >= self.rows.first_new) & (self._column >= self.columns.first_new)
+        visible = jnp.ones((), bool)
+        for span, positions in (self.rows, self._row), (self.columns, self._column):
+            visible = visible if span.is_whole else visible & (positions >= span.first_new)
         if self.spec.is_causal:
             visible &= self._column <= self._row
         return visible & self.evaluate("mask")[0] if self.spec.mask else visible
 
     def unless_hidden(self, compute: Callable[[], T], otherwise: T) -> T:
-        is_whole = isinstance(self.rows.start, int) and isinstance(self.columns.start, int)
+        is_whole = self.rows.is_whole and self.columns.is_whole
         if is_whole or not (self.spec.mask or self.spec.is_causal):
             return compute()
         return lax.cond(self.visible.any(), compute, lambda: otherwise)
@@ -203,6 +209,8 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
             highest = jnp.maximum(maximum, scores.max(-1, keepdims=True))
             p, fading = (jnp.exp(x - finite(highest)) for x in (scores, maximum))
             term = over_keys(spec, tile.dropped(p), columns.of(roles.v, _TOKENS))
+            if columns.is_whole:
+                return term, highest, p.sum(-1, keepdims=True)
             return (
                 total * by_token(fading) + term,
                 highest,
