@@ -10,6 +10,7 @@ from attention_cases import CASES, CAUSAL, cache_lengths, documents, scattered, 
 from attention_oracle import Case, check
 from support import assert_same_bits, launches, run
 
+import ck_jax as ck
 from ck_jax._plan.attention import hopper, hopper_tiling, select
 
 pytestmark = pytest.mark.gpu

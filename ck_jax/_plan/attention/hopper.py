@@ -40,6 +40,7 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
     """Yields ever smaller tiles, until the user's functions fit; none if TMA cannot serve."""
     if arch.family != "hopper" or not _is_covered(problem):
         return
+    choices: list[tuple[Tiling, ...]]
     if problem.spec.kind == "forward":
         forwards = (forward_tiling(problem, arch, spare) for spare in _SPARE_REGISTERS)
         choices = [(tiling,) for tiling in forwards if tiling]
@@ -179,8 +180,8 @@ class _Builder:
             arguments={"sequences": sequences, "batches": product(problem.batch[:-2])},
             constants={
                 "heads": self._heads,
-                "resident_heads": self._resident(tiling).shape[-2],
-                "resident_length": self._resident(tiling).shape[-3],
+                "resident_heads": typical(self._resident(tiling).shape[-2]),
+                "resident_length": typical(self._resident(tiling).shape[-3]),
                 "tiles": tiles,
                 "section": self._section(tiling),
                 "is_dynamic": self._is_dynamic(tiling),

@@ -26,7 +26,7 @@ _LEAST_CACHE = 512  # keys, from which on few queries are bound by the memory's 
 # stages of this size, and in 259 us with two of thrice that.
 _DECODING_STEP_BYTES = 32 * 1024  # of all the blocks on a core
 _MERGE_STEPS = 2  # what the launch costs that merges a split's parts, counted in steps
-_LEAST_KEYS_FOR_ATOMICS = 1024  # that a query sees on average
+_LEAST_KEYS_FOR_ATOMICS = 2048  # that a query sees on average
 _STEP_OVERHEAD = 24  # what a step costs beside its rows, counted in rows
 
 
@@ -121,7 +121,7 @@ def backward_tilings(
     queries, keys = _over_queries("query_gradient", problem), _over_keys(problem)
     if not spare and keys.consumers == 2 and _gains_by_atomics(problem):
         one_pass = _with_stages(replace(keys, kind="gradients", step_rows=CONSUMER_ROWS), arch)
-        return one_pass and (_with_splits(one_pass, problem, arch),)
+        return (_with_splits(one_pass, problem, arch),) if one_pass else None
 
     def with_step(tiling: Tiling, length: int, columns: int) -> Tiling | None:
         # The scores and their gradients take a register for each token of a step.
@@ -132,14 +132,14 @@ def backward_tilings(
     parts = keys.consumers * CONSUMER_ROWS // keys.tile_rows
     first = with_step(queries, problem.n, queries.qk.columns)
     second = with_step(keys, problem.m, (keys.qk.columns + keys.vo.columns) // parts)
-    return first and second and (first, second)
+    return (first, second) if first and second else None
 
 
 def _gains_by_atomics(problem: AttentionProblem) -> bool:
     """Whether two products fewer repay clearing and rounding float32 totals of dQ.
 
-    On an H200 the backward of 8192 causal tokens takes 4718 us to 5150 at a width of 128. At a
-    width of 64, 1024 take 202 to 199, and 198 unmasked ones 270 to 199.
+    On an H200 the backward of 8192 causal tokens takes 4718 us to 5150 at a width of 128, and
+    that of 2048 takes 1498 to 1476. At a width of 64 it was no faster on 198 or 1024 tokens.
     """
     is_wide = _width(problem.head_dim).columns == 128 and problem.value_dim <= 128
     seen = min(problem.m, problem.n) // 2 if problem.spec.is_causal else problem.n
