@@ -130,6 +130,15 @@ def test_a_label_beyond_the_vocabulary_gives_nan(references):
     assert np.isnan(our_loss(x, w, np.int8([1, 2, CLASSES])))
 
 
+def assert_near_float64(model, x, w):
+    """As `assert_step`, whose tolerances would grow with a mask's size."""
+    results = jax.jit(with_gradients(lambda *xs: model(our_loss, *xs)))(x, w)
+    expected = in_float64(with_gradients(lambda *xs: model(plain_loss, *xs)), x, w)
+    np.testing.assert_allclose(results[0], expected[0], rtol=1e-4)
+    for y, z in zip(results[1], expected[1], strict=True):
+        np.testing.assert_allclose(f64(y), z, rtol=2**-6, atol=2**-5 * z[z != 0].std())
+
+
 @pytest.mark.parametrize(("reduction",), gpu_sweep([("mean",)], ("mean", None)))
 def test_logits_far_apart_and_masked(references, reduction):
     """The middle logit says nothing of a row's maximum, and an ignored row has nothing but -inf."""
@@ -142,11 +151,21 @@ def test_logits_far_apart_and_masked(references, reduction):
         mask = np.where(np.arange(40)[:, None] == 4, -np.inf if loss is our_loss else 0, offsets)
         return loss(x, w, labels, epilogue=lambda c: c + mask, reduction=reduction)
 
-    results = jax.jit(with_gradients(lambda *xs: model(our_loss, *xs)))(x, w)
-    expected = in_float64(with_gradients(lambda *xs: model(plain_loss, *xs)), x, w)
-    np.testing.assert_allclose(results[0], expected[0], rtol=1e-4)
-    for y, z in zip(results[1], expected[1], strict=True):
-        np.testing.assert_allclose(f64(y), z, rtol=2**-6, atol=2**-5 * z.std())
+    assert_near_float64(model, x, w)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", ["mean", None])
+def test_a_huge_mask_under_a_temperature(reduction):
+    """Whole tiles hold the mask. Fused with a subtraction, its product would not cancel."""
+    x, w, labels = problem((40,), DEPTH, 1024, "bfloat16")
+    labels = np.where(np.arange(40) == 0, -1, labels % 100)
+    offsets = np.float32(np.where((np.arange(1024) < 100) & (labels[:, None] >= 0), 0, -1e30))
+
+    def model(loss, x, w):
+        return loss(x, w, labels, epilogue=lambda c: (c + offsets) * 1.3, reduction=reduction)
+
+    assert_near_float64(model, x, w)
 
 
 @pytest.mark.parametrize(("dtype", "weight"), [("float16", 2.0**-30), ("bfloat16", 2.0**-100)])

@@ -20,7 +20,7 @@ from jax import lax
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import varying_like
 from ck_jax._ops.loss.pointwise import spread_like
-from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels
+from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels, at_most
 from ck_jax._rules.autodiff import of_active
 
 # How far a row's maximum may lie below and above its shift. Below, terms of e^-57 times the largest
@@ -74,7 +74,7 @@ def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
             epilogue = of_active(chunk.head.epilogue, operands, moving)
             unmasked, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
             logits = chunk.without_padding(unmasked, -jnp.inf)
-            terms = _exp(logits - shift[:, None])
+            terms = _exp(at_most(logits, shift + 2 * _ABOVE) - shift[:, None])
             picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
             matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
             mean = jax.tree.map(lambda y: y.sum(-1), chunk.terms_of_mean(unmasked))
@@ -86,12 +86,8 @@ def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
         _, shift, *_ = state
         peak, *_ = results = attempt(shift)
         distance = finite_or_zero(peak) - shift
-        return (
-            ((distance < -_BELOW) | (distance > _ABOVE)).any(),
-            finite_or_zero(peak),
-            shift,
-            results,
-        )
+        is_far = (distance < -_BELOW) | (distance > _ABOVE)
+        return is_far.any(), finite_or_zero(peak), shift, results
 
     guess = finite_or_zero(_middle_logits(chunk) + _BELOW)
     kinds = jax.eval_shape(attempt, guess)

@@ -11,6 +11,7 @@ from jax import lax
 from ck_jax._backend import Backend
 from ck_jax._engine import anchors, fused, placement, plain
 from ck_jax._engine.contract import contract
+from ck_jax._fusion.markers import with_tangent_of
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import entries
 from ck_jax._fusion.space import Space
@@ -51,6 +52,15 @@ def statistics_of(logits: jax.Array, labels: jax.Array, terms: jax.Array | None)
 def at_labels(x: jax.Array, labels: jax.Array) -> jax.Array:
     """Picks by a sum, which a tile can take and devices can add."""
     return jnp.where(_is_label(x, labels), x, 0).sum(-1)
+
+
+def at_most(logits: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Returns the logits, which lie within their rows' `bounds`, rounded as those were.
+
+    A compiler would fuse their last product into the subtraction that follows. That leaves a huge
+    logit its rounding error, whose exponential overflows.
+    """
+    return with_tangent_of(jnp.minimum(logits, bounds[..., None]), logits)
 
 
 def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
@@ -142,7 +152,7 @@ class Chunk:
             else:
                 (product,) = anchors.rows([stored], Space(stored.shape, sums=True))
             logits, pull = jax.vjp(self.logits, product, *self.leaves)
-            terms = [] if scale is None else [jnp.exp(logits - peak) * scale]
+            terms = [] if scale is None else [jnp.exp(at_most(logits, rows.peak) - peak) * scale]
             if cotangents.chosen is not None:
                 chosen = spread_like(cotangents.chosen[..., None], logits)
                 terms.append(jnp.where(_is_label(logits, self.labels), chosen, 0))

@@ -71,8 +71,11 @@ struct SumExp {
 
  private:
   CK_DEVICE T base() const { return math::is_finite(largest) ? largest : T{0}; }
-  // Rounding the exponent costs accuracy only in terms that are too small to matter.
-  CK_DEVICE T weight(T x) const { return math::exp2((x - base()) * T(1.4426950408889634)); }
+  // Without the minimum, a compiler would fuse a last product of `x` into the subtraction, and
+  // leave the largest value its rounding error, which overflows in a tile that is masked by -1e30.
+  CK_DEVICE T weight(T x) const {
+    return math::exp2((math::minimum(x, largest) - base()) * T(1.4426950408889634));
+  }
 };
 
 template <class T>
