@@ -13,6 +13,7 @@ from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
 from ck_jax._fuse.boundaries import is_pinned
 from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.softmax_rules import rewriting_inside
 from ck_jax._fusion.trace import Function, Step
 from ck_jax._ops.attention.operation import Attention
 from ck_jax._plan.architectures import architecture
@@ -51,9 +52,12 @@ def replaced(function: Function, backend: Backend) -> Function:
         reason = None if backend.demands_kernel else _why_not_the_loss(logits, total, backend)
         return is_taken(steps, "linear_cross_entropy", reason)
 
-    return loss.replaced(
-        attention.replaced(function, backend, takes_attention), backend, takes_loss
-    )
+    def rewrite(body: Function) -> Function:
+        return loss.replaced(
+            attention.replaced(body, backend, takes_attention), backend, takes_loss
+        )
+
+    return rewriting_inside(rewrite, function)
 
 
 def _why_not_attention(found: attention.Attention, backend: Backend) -> str | None:

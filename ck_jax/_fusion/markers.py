@@ -223,7 +223,7 @@ def variance(
 
 def _sum_exp_jvp(t: jax.Array, x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
     peak = reducers.finite_or_zero(keep(lax.stop_gradient(x).max(axes, keepdims=True)))
-    return (jnp.exp(x - peak) * t).sum(axes, keepdims=True)
+    return (jnp.exp(x - peak) * t).sum(axes).reshape(peak.shape)  # whose transpose is no sum
 
 
 _sum_exp_p = _marker("sum_exp", partial(reducers.sum_exp, keepdims=True), _reduced)

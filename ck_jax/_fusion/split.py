@@ -19,6 +19,7 @@ from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.narrowing import rounding_first
 from ck_jax._fusion.region import SHARDED, NoKernelError, Region
 from ck_jax._fusion.shards import has_auto_axes, is_on_current_mesh
+from ck_jax._fusion.softmax_rules import rewriting_inside
 from ck_jax._fusion.sorter import Sorter, Transposition, closing_reductions
 from ck_jax._fusion.space import Layout, Space, axes_of, parts_of
 from ck_jax._fusion.trace import (
@@ -111,7 +112,7 @@ def split(function: Function, space: Space, arguments: int, *, produced: bool = 
     own = function.inputs[:arguments]
     function = reshaping_first(moves.without_empty_parts(function), _misfits(own, space))
     function = rounding_first(function, dependents(function, own))
-    function = with_running_peaks(function) if produced else function
+    function = rewriting_inside(with_running_peaks, function) if produced else function
     refusal = None
     for attempt in attempts(function, space, own, produced):
         try:

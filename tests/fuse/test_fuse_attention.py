@@ -154,6 +154,12 @@ def test_attention_keeps_its_values_and_gradients(name):
     assert_same_step(FORMS[name][0], *ARGS)
 
 
+def test_jax_s_own_rule_for_the_softmax_does_not_hide_it():
+    with jax.softmax_custom_jvp(True):
+        assert calls_in(FORMS["jax.nn"][0], *ARGS)
+        assert "custom_jvp_call" in str(jax.make_jaxpr(ck.fuse(jax.nn.softmax))(Q))
+
+
 def test_a_row_of_minus_infinity_gives_nan():
     fn = by_hand(lambda s, _: jnp.where(causal() & PADDING[:, None, None], s, -jnp.inf))
     assert calls_in(fn, *ARGS)
@@ -206,7 +212,15 @@ def other_sums(scores):
     return weights / weights.sum(-1)[..., None, :]
 
 
+@jax.custom_jvp
+def straight_through(scores):
+    return jax.nn.softmax(scores)
+
+
+straight_through.defjvp(lambda xs, ts: (straight_through(*xs), ts[0]))
+
 NEAR_MISSES = {
+    "a rule of its own": by_hand(lambda s, _: s, straight_through),
     "over the heads": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s, 1)),
     "transposed": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s).mT),
     "symmetric scores": by_hand(lambda s, _: s + s.mT),

@@ -92,9 +92,10 @@ def test_log_sum_exp_takes_any_range(split_k):
 
 def test_equal_large_values_share_the_gradient_of_their_log_sum_exp():
     def loss(b):
-        return ck.gemm(jnp.ones((1, 1)), b, epilogue=lambda c: jax.nn.logsumexp(c, -1)).sum()
+        return ck.gemm(jnp.ones((2, 1)), b, epilogue=lambda c: jax.nn.logsumexp(c, -1)).mean()
 
     np.testing.assert_array_equal(jax.grad(loss)(jnp.full((1, 4), 2.0**40)), [[0.25] * 4])
+    assert not ck.explain(jax.grad(loss), jnp.ones((1, 4))).fallbacks
 
 
 def test_vmap_keeps_each_member_apart():
