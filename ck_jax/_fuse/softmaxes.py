@@ -25,10 +25,12 @@ from ck_jax._recognize.loss.tail import Sum
 from ck_jax._rules import chips, lowering
 
 # A loss's step on an H200, over XLA's, by tokens x D x classes: 1.52x at 16384x768x50257, 1.20x at
-# 8192x2048x128256 and 1.08x at 4096x2048x151936, but level at 8192x4096x32000.
+# 8192x2048x128256 and 1.04x at 8192x4096x65536, but level at 8192x4096x32000.
 _LEAST_SURPLUS = 2**28  # of the logits over the weights
-_MOST_FEATURES = 3072
-_SHORTEST_ATTENTION = 128
+_MOST_FEATURES = 4096
+# Attention's step likewise, by B x T x H x D: 7.7x at 8x1024x12x64 if causal, 1.5x at 64x128x12x64
+# with a mask, and 1.4x at 2x1024x12x64 with a learnt bias. With neither it is 3x at 49 tokens.
+_SHORTEST_PLAIN, _SHORTEST = 48, 128
 _NOTABLE = 2**24  # scores or logits, whose memory may be worth a slower step
 
 
@@ -62,10 +64,14 @@ def replaced(function: Function, backend: Backend) -> Function:
 
 def _why_not_attention(found: attention.Attention, backend: Backend) -> str | None:
     (_, queries, _, _), (_, keys, _, _), _ = (x.shape for x in found.inputs)
+    is_plain = found.dtype == "bfloat16" and not found.arrays
     if found.dtype not in HALVES:
-        return f"it is as fast in {found.dtype}"
-    if min(queries, keys) < _SHORTEST_ATTENTION:
-        return "it is as fast on so short a sequence"
+        return f"ours has not been timed faster in {found.dtype}"
+    if min(queries, keys) < (_SHORTEST_PLAIN if is_plain else _SHORTEST):
+        return "ours has not been timed faster on so short a sequence"
+    scores = found.steps[0].outputs[0].aval.size
+    if any(x.dtype in FLOATS and 2 * x.aval.size > scores for x in found.arrays):
+        return "its bias is as large as its scores"
     avals = tuple(jax.core.ShapedArray(x.shape, jnp.dtype(found.dtype)) for x in found.inputs)
     return lowering.expected_obstacle(Attention(found.spec), avals, backend)
 

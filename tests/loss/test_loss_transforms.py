@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from loss_oracle import our_loss, plain_loss, problem, with_gradients
-from support import f64, gpu_sweep, random_array
+from support import SUITE_BACKEND, f64, gpu_sweep, random_array
 
 import ck_jax as ck
 
@@ -106,6 +106,14 @@ def test_no_array_is_as_large_as_the_logits(name, reduction):
     types = ((8, 1024, 64), "bfloat16"), ((64, 4001), "bfloat16"), ((8, 1024), "int32")
     lowered = jax.jit(jax.grad(fn, (0, 1))).lower(*(jax.ShapeDtypeStruct(*t) for t in types))
     assert largest_array(lowered.as_text("hlo")) <= 8 * 1024 * 4032 // 4
+
+
+@pytest.mark.gpu
+def test_xla_runs_the_first_product_once():
+    """Its GPU compiler would repeat a call whose results a loop both stacks and reads."""
+    with ck.backend(SUITE_BACKEND):
+        lowered = jax.jit(lambda x, w: our_loss(x, w, LABELS)).lower(X, W)
+    assert lowered.compile().as_text().count('custom_call_target="ck_jax_gemm"') == 1
 
 
 # Those of x, of w, and of the bias.

@@ -131,7 +131,7 @@ def test_a_label_beyond_the_vocabulary_gives_nan(references):
 
 
 def assert_near_float64(model, x, w):
-    """As `assert_step`, whose tolerances would grow with a mask's size."""
+    """As `assert_step`, whose tolerances would grow with a mask's size, and take long to find."""
     results = jax.jit(with_gradients(lambda *xs: model(our_loss, *xs)))(x, w)
     expected = in_float64(with_gradients(lambda *xs: model(plain_loss, *xs)), x, w)
     np.testing.assert_allclose(results[0], expected[0], rtol=1e-4)
@@ -160,9 +160,10 @@ def test_a_huge_mask_under_a_temperature(reduction):
     """Whole tiles hold the mask. Fused with a subtraction, its product would not cancel."""
     x, w, labels = problem((40,), DEPTH, 1024, "bfloat16")
     labels = np.where(np.arange(40) == 0, -1, labels % 100)
-    offsets = np.float32(np.where((np.arange(1024) < 100) & (labels[:, None] >= 0), 0, -1e30))
 
     def model(loss, x, w):
+        is_ignored = (labels[:, None] < 0) & (loss is our_loss)  # XLA's own code overflows there
+        offsets = np.float32(np.where((np.arange(1024) >= 100) | is_ignored, -1e30, 0))
         return loss(x, w, labels, epilogue=lambda c: (c + offsets) * 1.3, reduction=reduction)
 
     assert_near_float64(model, x, w)
@@ -232,4 +233,4 @@ def test_more_than_two_to_the_31_logits(reduction):
         return loss(*many, reduction=reduction, dtype="bfloat16").sum()
 
     assert repeats * 64 * 65537 > 2**31
-    assert_step(model, x, w, dtype="bfloat16")
+    assert_near_float64(model, x, w)

@@ -172,7 +172,8 @@ def _loop(
         leaves = [leaf if total is None else spread_like(leaf, total) for leaf, total in pairs]
         rows, gradients = step(Chunk(head, classes, x, w, labels, leaves), rows, factors, sums)
         of_tokens, sums = _by_kind(head, gradients)
-        return sums, (rows, of_tokens)
+        # XLA would run a kernel a second time, to store one of its results straight into the stack.
+        return sums, (jax.tree.map(lax.optimization_barrier, rows), of_tokens)
 
     # The padding has a real token's statistics, and counts for nothing.
     parts = (
