@@ -11,10 +11,10 @@ import pytest
 from attention_cases import CASES, CAUSAL, distance, soft_cap
 from attention_oracle import Case, check, run_and_check
 from support import assert_close, assert_same_bits, custom_calls, f64, random_array, run
+from support.compiling import take_code_from
 
 import ck_jax as ck
-from ck_jax._ops.attention import cudnn
-from ck_jax._ops.attention.tables import add_sorted
+from ck_jax._ops.attention import cudnn, tables
 from ck_jax._rules import lowering
 
 
@@ -96,9 +96,8 @@ def test_what_auto_lowers_to(arch, options, expected, monkeypatch):
     module = sys.modules[cudnn.cudnn_attention.__module__]
     monkeypatch.setattr(module, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(module, "check_compute_capability", lambda _: True)
-    monkeypatch.setattr(lowering, "_code_objects", lambda plan, _: [b"code"] * len(plan.launches))
+    take_code_from(lambda *_: b"code", monkeypatch)
     monkeypatch.setattr(lowering, "spills", lambda *_: False)
-    monkeypatch.setattr(lowering.ahead, "compile_program_of", lambda *_: None)
     step = jax.grad(lambda q: ck.attention(q, q, q, **options).astype(float).sum())
     with ck.backend("auto", arch=arch):
         traced = jax.jit(step).trace(jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16))
@@ -227,10 +226,11 @@ def test_dropout_keeps_its_share_with_no_pattern():
         assert np.abs(lines @ lines.mT / 256 - np.eye(256)).max() < 6 / np.sqrt(256)
 
 
-def test_a_sorted_scatter_adds_every_term():
+@pytest.mark.parametrize("add", [tables.add_sorted, tables.add_by_comparing])
+def test_a_repeatable_scatter_adds_every_term(add):
     index, terms = np.random.default_rng(0).integers(0, 9, 100), random_array((100,))
     assert_close(
-        jax.jit(add_sorted)(np.ones(11, np.float32), index, terms),
+        jax.jit(add)(np.ones(11, np.float32), index, terms),
         1 + np.bincount(index, terms, 11),
     )
 

@@ -17,6 +17,7 @@ from ck_jax._plan.attention.spec import GIVEN
 from ck_jax._rules.autodiff import Arrays
 
 _SCORES = range(-4, 0)
+_MOST_COMPARISONS = 2**28
 
 
 def _axes_of(node: Node, program: Program, operands: Arrays) -> set[Any]:
@@ -81,12 +82,20 @@ def add(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
 
 
 def add_in_order(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
-    """As `add`, with the same bits each time."""
-    return lax.platform_dependent(total, index, terms, cpu=add, default=add_sorted)
+    """As `add`, with the same bits each time. A GPU's scatter adds atomically, in any order."""
+    pairs = total.size * terms.size
+    is_short = isinstance(pairs, int) and pairs <= _MOST_COMPARISONS
+    on_gpu = add_by_comparing if is_short else add_sorted
+    return lax.platform_dependent(total, index, terms, cpu=add, default=on_gpu)
+
+
+def add_by_comparing(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
+    """Each entry looks through all the terms. That is one launch, where sorting takes dozens."""
+    return total + jnp.where(lax.iota(index.dtype, total.size)[:, None] == index, terms, 0).sum(1)
 
 
 def add_sorted(total: jax.Array, index: jax.Array, terms: jax.Array) -> jax.Array:
-    """A GPU's scatter adds atomically, in any order. So each entry gets one finished sum."""
+    """Sorts the terms by their index, so that each entry is given one finished sum."""
     index, terms = lax.sort((index, terms), num_keys=1, is_stable=True)
 
     def running(left: Any, right: Any) -> Any:
