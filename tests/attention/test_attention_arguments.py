@@ -1,5 +1,7 @@
 """The forms that attention's arguments may take, and the errors for those that they may not."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,6 +60,15 @@ def test_a_score_function_that_does_not_fuse_runs_in_xla():
         assert "stored whole" in ck.explain(attend, q).fallbacks[0]
         out = jax.jit(attend)(q)
     assert_close(out, np.einsum("bhts,bshd->bthd", p / p.sum(-1, keepdims=True), q), atol=1e-5)
+
+
+def test_a_mask_that_is_too_long_to_fuse_is_stored_once_for_all_heads():
+    def mask(i, j):
+        return functools.reduce(lambda x, k: x ^ (i - j == k), range(300), i > j)
+
+    with ck.backend("auto"):
+        program = jax.jit(lambda q: ck.attention(q, q, q, mask=mask)).trace(Q).jaxpr
+    assert "bool[1,1,5,5]" in str(program) and "bool[2,4,5,5]" not in str(program)
 
 
 def test_a_head_that_is_too_wide_has_no_kernel():

@@ -46,11 +46,13 @@ def hoisted(
     """Cuts a function into XLA's part and a kernel's.
 
     The kernel's takes the first `given` inputs, and the results of XLA's. With `everything`, it has
-    only the steps that depend on those inputs.
+    only broadcasts, and the steps that depend on those inputs.
     """
     own, others = function.inputs[:given], function.inputs[given:]
     derived = dependents(function, own)
-    pairwise = set() if everything else _pairwise(function.steps, own[0].shape[-2:])
+    pairwise = _pairwise(function.steps, own[0].shape[-2:])
+    if everything:
+        pairwise = {step for step in pairwise if steps.is_free(step) and not steps.is_reshape(step)}
     inside = [s for s in function.steps if s in pairwise or not derived.isdisjoint(s.inputs)]
     inner = needed(inside, function.outputs)
     leaves = [value for value in free_values(inner, function.outputs) if value not in own]
