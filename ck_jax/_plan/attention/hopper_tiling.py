@@ -22,7 +22,7 @@ _MOST_SUMMED_COLUMNS = 320  # of dK and dV together, in the registers of one con
 _CONTROL_BYTES = 1024  # barriers and the descriptions of work, padded to the tiles' alignment
 _MOST_STAGES = 4
 _LEAST_CACHE = 512  # keys, from which on few queries are bound by the memory's speed
-# More bytes in flight slow the memory down: an H200 reads a cache of 1 GiB in 247 us with two
+# More bytes in flight slow the memory down: an H200 reads a cache of 1 GiB in 243 us with two
 # stages of this size, and in 259 us with two of thrice that.
 _DECODING_STEP_BYTES = 32 * 1024  # of all the blocks on a core
 _MERGE_STEPS = 2  # what the launch costs that merges a split's parts, counted in steps
