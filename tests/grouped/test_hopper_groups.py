@@ -78,6 +78,8 @@ def test_every_tiling(width, ping_pong, monkeypatch):
         along_k(m=197, n=461),
         along_k(sizes=(0, 0)),
         along_k(sizes=(-LARGEST, 5, LARGEST, LARGEST), gathers="b"),
+        along_k(m=264, n=8200, gathers="a"),
+        along_k(m=8200, n=72, gathers="b"),
         along_k(batched="abr"),
         along_k(batched="r", gathers="a"),
     ],

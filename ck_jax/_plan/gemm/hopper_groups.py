@@ -16,6 +16,7 @@ from ck_jax._plan.sizes import Size, product, typical
 # A row is gathered again for each column of tiles. With 16384 rows of 4096 and 28672 columns, that
 # took 6.6 ms on an H200, and 5.6 ms from a copy. At 2048 columns it cost nothing.
 _WIDE = 8192
+_FEWEST_ROWS = 256  # for each matrix. With fewer, the time is that of the weights
 
 
 def covers_groups(problem: GemmProblem) -> bool:
@@ -40,16 +41,19 @@ def covers_groups(problem: GemmProblem) -> bool:
 def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
     """Returns what copies the gathered rows, and the problem that is left, if a copy pays."""
     spec, numbers = problem.spec, problem.gathered_rows
-    is_wide = typical(problem.n) * spec.accumulators >= _WIDE and rows_per_matrix(problem) >= 256
-    if not (numbers and spec.ragged == "m" and spec.multiply in HALVES and is_wide):
+    if not numbers or numbers.buffer.stack or spec.multiply not in HALVES:
         return None
-    if problem.batch_count != 1 or numbers.buffer.stack:
+    width = problem.m if spec.gathers == "b" else problem.n * spec.accumulators
+    is_batched = product(problem.batch[:-1]) != 1
+    if is_batched or typical(width) < _WIDE or rows_per_matrix(problem) < _FEWEST_ROWS:
         return None
     repacker = Repacker(problem)
+    copy = repacker.gathered(problem.a if spec.gathers == "a" else problem.b[0], numbers)
     return repacker, replace(
         problem,
         spec=replace(spec, gathers=None),
-        a=repacker.gathered(problem.a, numbers),
+        a=copy if spec.gathers == "a" else problem.a,
+        b=(copy,) if spec.gathers == "b" else problem.b,
         gathered_rows=None,
         first_scratch=problem.first_scratch + 1,
     )
