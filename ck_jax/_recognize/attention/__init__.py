@@ -21,6 +21,8 @@ from ck_jax._engine.parts import Call
 from ck_jax._fusion.shards import entries, resharded
 from ck_jax._fusion.trace import Function, Step, needed
 from ck_jax._ops.attention.api import attend
+from ck_jax._ops.attention.plain import by_token
+from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._recognize.attention import axes, softmax
 from ck_jax._recognize.attention.expressions import Evaluator
 from ck_jax._recognize.attention.match import Attention, matched
@@ -62,8 +64,11 @@ def _run(found: Attention, backend: Backend, *args: jax.Array) -> list[jax.Array
         given = {name: fn for name, fn in functions.items() if fn}
         out, logsumexp = attend(found.spec, given, backend, q, k, v)
         if parts.unseeing:
-            filling = jnp.nan if parts.unseeing == "nan" else _means(v, out)
-            out = jnp.where(logsumexp[..., None] == -jnp.inf, filling, out)
+            is_empty = logsumexp[..., None] == -jnp.inf
+            if found.kept:  # a selection after the softmax may put zeros in place of all its NaNs
+                keeps = by_token(evaluator(out)(found.kept).any(-1, keepdims=True))
+                is_empty &= spread_like(keeps, is_empty)
+            out = jnp.where(is_empty, jnp.nan if parts.unseeing == "nan" else _means(v, out), out)
         result = found.result
         out = axes.arranged(out, result.wanted, result.layout).astype(result.value.aval.dtype)
         return [conform(out, result.value.aval)]

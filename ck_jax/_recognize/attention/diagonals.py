@@ -12,6 +12,7 @@ import numpy as np
 from ck_jax._recognize.attention.axes import Group, atoms, size_of
 from ck_jax._recognize.attention.expressions import Expression
 
+_FARTHEST = 2**28  # an offset beyond this may wrap around at some positions of a diagonal only
 _COMPARISONS: dict[str | None, Callable[..., Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
@@ -87,6 +88,8 @@ class Diagonals:
         if len(operands) < len(x.operands):
             return None
         slopes, values = zip(*operands, strict=True)
+        if any(slopes) and any(abs(own.astype(float)).max() > _FARTHEST for own in values):
+            return None
         if x.name in _SUMS:
             return _Known(int(_SUMS[x.name](*slopes)), _SUMS[x.name](*values))
         if x.name in _COMPARISONS and slopes[0] == slopes[1]:

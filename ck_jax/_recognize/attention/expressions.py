@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from ck_jax._fusion.shards import varying_like
 from ck_jax._fusion.trace import Step, Value, size_in_bits
 from ck_jax._recognize.attention import axes
 from ck_jax._recognize.attention.axes import Layout
+from ck_jax._recognize.editor import FLOATS
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,11 +71,17 @@ class Reader:
         if axes.is_move(step):
             own = axes.before(step, layout)
             return None if own is None else self.read(step.inputs[0], own)
-        if not steps.is_pointwise(step) or step.name in ("name", "reshard"):
+        if not steps.is_pointwise(step) or step.name in ("name", "reshard") or _is_coarse(step):
             return None
         found = Expression(value, (), step, tuple(self.read(x, layout) for x in step.inputs))
         excess = sum(map(size_in_bits, found.arrays)) - size_in_bits(value)
         return found if excess < 0 or (excess == 0 and value.dtype == "bool") else None
+
+
+def _is_coarse(step: Step) -> bool:
+    """Whether it rounds its cotangent to few bits, which must follow the sum over any repeats."""
+    dtype = step.outputs[0].dtype
+    return step.name == "reduce_precision" or (is_float(dtype) and dtype not in FLOATS)
 
 
 @dataclass
@@ -104,4 +112,5 @@ class Evaluator:
             operands = [y.astype(self.scores.dtype) if is_float(y.dtype) else y for y in operands]
         if eqn.params.get("sharding"):
             eqn = eqn.replace(params={**eqn.params, "sharding": None})
+        operands = [reduce(varying_like, operands, y) for y in operands]
         return replace(x.step, eqn=eqn)(*jnp.broadcast_arrays(*operands))[0]

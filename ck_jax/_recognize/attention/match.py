@@ -90,6 +90,8 @@ def matched(graph: softmax.Graph, first: Step) -> Attention | None:
     result = Operand(body[-1].outputs[0], of_result, (batch, queries, heads, width))
     parts = scores.taken_apart(state.scores, Diagonals(queries, key_axis), state.kept is not None)
     dtype = jnp.result_type(q.dtype, k.dtype, dtype).name
+    if dtype != "float64" and any(step.outputs[0].dtype == "float64" for step in body):
+        return None
     spec = AttentionSpec(
         "forward",
         parts.scale,

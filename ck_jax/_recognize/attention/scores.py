@@ -11,6 +11,7 @@ import numpy as np
 
 from ck_jax._recognize.attention.diagonals import Diagonals, constant
 from ck_jax._recognize.attention.expressions import Expression
+from ck_jax._recognize.editor import FLOATS
 
 # Beside any score that a product gives in practice, such a filling has a weight of exactly 0.
 _HIDING = -1e9
@@ -86,7 +87,7 @@ def _mask(x: Expression) -> tuple[Expression, Condition, float] | None:
 def _selection(x: Expression) -> tuple[Expression, Condition, float] | None:
     if x.name == "convert_element_type" and x.operands[0].name == "select_n":
         return _selection(x.operands[0])
-    if x.name != "select_n" or x.operands[0].value.dtype != "bool":
+    if x.name != "select_n" or x.operands[0].value.dtype != "bool" or x.value.dtype not in FLOATS:
         return None
     flags, *cases = x.operands
     limit = max(_HIDING, float(jnp.finfo(x.value.aval.dtype).min) / 2)

@@ -22,6 +22,7 @@ class State(NamedTuple):
     layout: Layout
     scores: Expression
     keys: Group = ()  # over which it runs
+    shift: Value | None = None  # the maximum, after any `stop_gradient`
     kept: Expression | None = None  # by dropout
     factor: float = 1.0  # on the probabilities
 
@@ -81,8 +82,10 @@ class _Walk:
         """Returns the state of the step's result, from those of its operands that are `given`."""
         own = [self.states[value] for value in given]
         state, is_small = own[0], own[0].kind in ("maximum", "sum")
-        if is_float_cast(step) or (step.name == "stop_gradient" and state.kind == "maximum"):
+        if is_float_cast(step):
             return state
+        if (step.name, state.kind) == ("stop_gradient", "maximum"):
+            return state._replace(shift=step.outputs[0])
         if not is_small and step.outputs[0].aval.size > given[0].aval.size:
             return None
         if axes.is_move(step):
@@ -128,18 +131,21 @@ def _reduced(step: Step, state: State) -> State | None:
     if not keys or (state.kind == "exponentials" and set(keys) != set(atoms(state.keys))):
         return None
     layout = tuple(group for axis, group in enumerate(state.layout) if axis not in gone)
-    return State("maximum" if state.kind == "scores" else "sum", layout, state.scores, keys)
+    if state.kind == "scores":
+        return State("maximum", layout, state.scores, keys, step.outputs[0])
+    return state._replace(kind="sum", layout=layout)
 
 
 def _normalized(step: Step, whole: State, row: State) -> State | None:
-    """The maximum's own gradient cancels, so it does not matter whether that is stopped."""
+    """The maximum and its gradient cancel, if the terms and their sum have the same one."""
     kinds: dict[tuple[str, Kind, Kind], Kind] = {
         ("sub", "scores", "maximum"): "shifted",
         ("div", "exponentials", "sum"): "probabilities",
     }
     kind = kinds.get((step.name, whole.kind, row.kind))
-    if kind and whole.scores is row.scores and _agree(row.layout, whole.layout, row.keys):
-        return whole._replace(kind=kind, keys=row.keys)
+    is_own = whole.scores is row.scores and whole.shift in (None, row.shift)
+    if kind and is_own and _agree(row.layout, whole.layout, row.keys):
+        return whole._replace(kind=kind, keys=row.keys, shift=row.shift)
     return None
 
 
