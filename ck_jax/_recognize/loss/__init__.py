@@ -43,11 +43,14 @@ def _with_loss(function: Function, power: Step, backend: Backend, takes: Takes) 
     reduced = logits and rows.reduced(function, logits.value)
     if not logits or not reduced:
         return None
+    steps = [*logits.steps, *reduced.replaced]
+    if len({step.outputs[0].dtype == "float64" for step in steps}) > 1:
+        return None  # the kernels compute all of it in the product's accumulate type
     small = tail.with_squares(reduced.function, reduced.statistics)
     if small is None:
         return None
     total = tail.linear_sum(small, reduced.statistics)
-    if not takes([*logits.steps, *reduced.replaced], logits, total):
+    if not takes(steps, logits, total):
         return None
     small = total.function if total else small
     inputs = [*logits.arguments, reduced.labels, *jax.tree.leaves(total and total.coefficients)]

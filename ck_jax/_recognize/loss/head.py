@@ -16,7 +16,7 @@ from jax import lax
 
 from ck_jax._backend import Backend
 from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import accumulate_type
+from ck_jax._fusion.dtypes import HALVES, accumulate_type
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.trace import (
     Function,
@@ -163,7 +163,7 @@ def _epilogue(
     for start, end, axis in zip(starts, ends, axes, strict=True):
         later = ancestors((step for step in function.steps if step is not start), [end])
         parts = separated(Function((), later, [end]), start.outputs[0])
-        if parts is None:
+        if parts is None or _needs_roundings(parts[0].function):
             return None
         stage, before = parts[0].function, parts[1]
         derived = dependents(function, starts[0].outputs)
@@ -181,6 +181,14 @@ def _epilogue(
                 new += shaping
             leaves.append(leaf)
     return Pointwise(Function(inputs, body, [value]), skips_roundings=True), leaves, new
+
+
+def _needs_roundings(function: Function) -> bool:
+    """Whether a step such as a comparison reads what the epilogue would compute unrounded."""
+    computing = [step for step in function.steps if not steps.only_arranges(step)]
+    halves = (value for step in computing for value in step.outputs if value.dtype in HALVES)
+    unrounded = dependents(function, halves)
+    return any(not is_arithmetic(s) and not unrounded.isdisjoint(s.inputs) for s in computing)
 
 
 def _along_classes(rank: int, leaf: jax.Array) -> list[jax.Array]:

@@ -12,7 +12,7 @@ each row. That number stands for the value, and the reductions of each form are 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -51,8 +51,14 @@ class Reduced:
 
 class _Form(NamedTuple):
     kind: Literal["shifted", "exponential", "sum of exponentials", "terms"]
-    row: Value  # `r`, or the sum of the terms, with size 1 in place of the classes
+    # The sum of the terms, or the summands of `r`, with size 1 in place of the classes. These stay
+    # apart, since a large maximum would absorb the logarithm that is subtracted after it.
+    rows: Sequence[Value]
     sign: int = 1  # of `z`
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.rows[0].shape
 
 
 def unshifted(value: Value, makers: Mapping[Value, Step]) -> Value:
@@ -70,7 +76,7 @@ def reduced(function: Function, logits: Value) -> Reduced | None:
     start, (zero,) = splice(lambda z: [jnp.zeros_like(z[..., :1], dtype)], [logits])
     _, (row,) = splice(lambda r: [r[..., 0]], [zero])
     statistics = Statistics(*(Value(row.aval) for _ in Statistics._fields))
-    rewriter = _Rewriter(function, logits, statistics, start, {logits: _Form("shifted", zero)})
+    rewriter = _Rewriter(function, logits, statistics, start, {logits: _Form("shifted", [zero])})
     if not all(map(rewriter.add, function.steps)) or rewriter.labels is None:
         return None
     if not rewriter.forms.keys().isdisjoint(function.outputs):
@@ -108,7 +114,7 @@ class _Rewriter:
         if is_float_cast(step) or step.name == "copy":
             return self._continue(step, form)
         if step.name == "stop_gradient" and form.kind == "shifted":
-            return self._is_only_a_peak(step) and self._continue(step, form)
+            return self._is_only_a_peak(step) and self._continue(step, form, lax.stop_gradient)
         if form.kind == "sum of exponentials":
             return self._after_sum(step, form)
         if steps.is_reshape(step) and step.outputs[0].shape[-1:] == (self.classes,):
@@ -122,26 +128,20 @@ class _Rewriter:
         if step.name == "neg":
             return self._continue(step, form._replace(sign=-sign), jnp.negative)
         if step.name in ("add", "sub") and (other := self._other_row(step)):
+            other = other if step.name == "add" else self._emit(step, jnp.negative, other)
+            form = form._replace(rows=[*form.rows, other])
             if step.name == "sub" and step.inputs[1] in self.forms:
-                return self._continue(step, form._replace(sign=-sign), lambda r, y: y - r, other)
-            return self._continue(
-                step, form, jnp.add if step.name == "add" else jnp.subtract, other
-            )
+                return self._continue(step, form._replace(sign=-sign), jnp.negative)
+            return self._continue(step, form)
         if step.name == "exp" and sign > 0:
             return self._continue(step, form._replace(kind="exponential"))
         if step.name == "reduce_max" and sign > 0 and _reduces_classes(step):
-            return self._finish(
-                step, lambda r, peak: peak.reshape(r.shape) + r, form.row, rows.peak
-            )
+            return self._finish(step, jnp.asarray, self._shifted(step, form, rows.peak))
         if step.name == "reduce_sum":
             self.has_mean = True
-            total = self._emit(
-                step,
-                lambda r, mean: self.classes * (sign * mean.reshape(r.shape) + r),
-                form.row,
-                rows.mean,
-            )
-            return self._after_terms(step, _Form("terms", total))
+            mean = self._shifted(step, form, rows.mean)
+            total = self._emit(step, lambda mean: self.classes * mean, mean)
+            return self._after_terms(step, _Form("terms", [total]))
         if step.name == "gather":
             return self._gathered(step, form)
         return step.name in ("mul", "select_n") and self._weighted(step, form)
@@ -151,12 +151,12 @@ class _Rewriter:
         return is_sum and self._continue(step, form._replace(kind="sum of exponentials"))
 
     def _after_sum(self, step: Step, form: _Form) -> bool:
-        def logarithm(r: jax.Array, base: jax.Array, log_sum: jax.Array) -> jax.Array:
-            return base.reshape(r.shape) + r + log_sum.reshape(r.shape)
+        def logarithm(base: jax.Array, log_sum: jax.Array) -> jax.Array:
+            return base + log_sum.reshape(base.shape)
 
         if step.name == "log":
             rows = self.statistics
-            return self._finish(step, logarithm, form.row, rows.base, rows.log_sum)
+            return self._finish(step, logarithm, self._shifted(step, form, rows.base), rows.log_sum)
         return (step.name == "abs" or keeps_order(step)) and self._continue(step, form)
 
     def _after_terms(self, step: Step, form: _Form) -> bool:
@@ -165,8 +165,8 @@ class _Rewriter:
         if step.name == "mul" and (other := self._other_row(step)):
             return self._continue(step, form, jnp.multiply, other)
         axes = step.eqn.params.get("axes", ())
-        is_sum = step.name == "reduce_sum" and len(form.row.shape) - 1 in axes
-        return is_sum and self._finish(step, lambda terms: terms.sum(axes), form.row)
+        is_sum = step.name == "reduce_sum" and len(form.shape) - 1 in axes
+        return is_sum and self._finish(step, lambda terms: terms.sum(axes), *form.rows)
 
     def _gathered(self, step: Step, form: _Form) -> bool:
         """Keeps what the gather's mode gives for a label out of range, with its gradient."""
@@ -175,18 +175,18 @@ class _Rewriter:
             return False
         filling = step.eqn.params["fill_value"]
 
-        def picked(r: jax.Array, chosen: jax.Array, labels: jax.Array) -> jax.Array:
-            y = form.sign * chosen.reshape(r.shape) + r
+        def picked(y: jax.Array, labels: jax.Array) -> jax.Array:
             if mode == "CLIP":
                 return y
             outside = jnp.nan if filling is None else filling
             outside = outside if mode == "FILL_OR_DROP" else lax.stop_gradient(y)
-            return jnp.where(self._is_class(labels.reshape(r.shape)), y, outside)
+            return jnp.where(self._is_class(labels.reshape(y.shape)), y, outside)
 
         is_own = self._take_labels(
             step, (source, "clipped"), partial(self._as_labels, True), source
         )
-        return is_own and self._finish(step, picked, form.row, self.statistics.chosen, source)
+        chosen = self._shifted(step, form, self.statistics.chosen)
+        return is_own and self._finish(step, picked, chosen, source)
 
     def _weighted(self, step: Step, form: _Form) -> bool:
         """Takes `target * x`, or `where(is_label, x, 0)`."""
@@ -195,7 +195,7 @@ class _Rewriter:
         if is_selection and not (step.inputs[1:2] == rest and _is_zero(rest[0], self.makers)):
             return False
         found = _target(self.function, target, self.makers)
-        if found is None or step.outputs[0].shape != (*form.row.shape[:-1], self.classes):
+        if found is None or step.outputs[0].shape != (*form.shape[:-1], self.classes):
             return False
         function, before, source = found
         is_sparse = all(steps.only_arranges(s) or s.name in _KEEP_ZEROS for s in function.steps)
@@ -203,22 +203,33 @@ class _Rewriter:
             return False
         self.has_mean |= not is_sparse
         self.steps += [s for s in before.steps if s not in self.function.steps]
-        labels = self._emit(step, partial(_spread, source.dims, form.row.shape), source.value)
+        labels = self._emit(step, partial(_spread, source.dims, form.shape), source.value)
 
-        def terms(r: Any, chosen: Any, mean: Any, labels: Any, *leaves: Any) -> jax.Array:
-            chosen, mean = (form.sign * y.reshape(r.shape) + r for y in (chosen, mean))
+        def terms(chosen: Any, mean: Any, labels: Any, *leaves: Any) -> jax.Array:
             chosen = jnp.where(self._is_class(labels), chosen, 0)
             on, off = (
-                evaluate(function, jnp.full_like(r, is_label, bool), *leaves)[0].astype(r.dtype)
+                evaluate(function, jnp.full_like(mean, is_label, bool), *leaves)[0].astype(
+                    self.wide
+                )
                 for is_label in (True, False)
             )
             # XLA too makes a selection of a one-hot factor, so that 0 hides an infinite logit.
             return on * chosen if is_sparse else (on - off) * chosen + off * self.classes * mean
 
         rows = self.statistics
-        total = self._emit(step, terms, form.row, rows.chosen, rows.mean, labels, *before.outputs)
-        is_own = self._take_labels(step, source, partial(self._as_labels, False), labels)
-        return is_own and self._continue(step, _Form("terms", total))
+        chosen, mean = (self._shifted(step, form, y) for y in (rows.chosen, rows.mean))
+        total = self._emit(step, terms, chosen, mean, labels, *before.outputs)
+        key = source, form.shape
+        is_own = self._take_labels(step, key, partial(self._as_labels, False), labels)
+        return is_own and self._continue(step, _Form("terms", [total]))
+
+    def _shifted(self, at: Step, form: _Form, statistic: Value) -> Value:
+        """Returns `z + r` for one `z` of each row, added in the program's order."""
+
+        def shifted(z: jax.Array, *rows: jax.Array) -> jax.Array:
+            return reduce(jnp.add, rows, (z if form.sign > 0 else -z).reshape(form.shape))
+
+        return self._emit(at, shifted, statistic, *form.rows)
 
     def _take_labels(self, step: Step, key: Any, fn: Callable[..., Any], source: Value) -> bool:
         varying = (value.aval.manual_axis_type.varying for value in (source, self.logits))
@@ -249,7 +260,7 @@ class _Rewriter:
         source = _row_constant(other, self.makers)
         if source is None or wide.shape != step.outputs[0].shape:
             return None
-        shape = self.forms[wide].row.shape
+        shape = self.forms[wide].shape
         return self._emit(
             step, lambda y: _spread(source.dims, shape, y).astype(self.wide), source.value
         )
@@ -266,8 +277,8 @@ class _Rewriter:
         return value
 
     def _continue(self, step: Step, form: _Form, fn: Any = None, *others: Value) -> bool:
-        row = self._emit(step, fn, form.row, *others) if fn else form.row
-        self.forms[step.outputs[0]] = form._replace(row=row)
+        rows = [self._emit(step, fn, row, *others) if fn else row for row in form.rows]
+        self.forms[step.outputs[0]] = form._replace(rows=rows)
         return True
 
     def _finish(self, step: Step, fn: Callable[..., jax.Array], *inputs: Value) -> bool:
