@@ -59,7 +59,8 @@ def replaced(function: Function, backend: Backend) -> Function:
             attention.replaced(body, backend, takes_attention), backend, takes_loss
         )
 
-    return rewriting_inside(rewrite, function)
+    with jax.numpy_dtype_promotion("standard"):  # the program's own casts are looked through
+        return rewriting_inside(rewrite, function)
 
 
 def _why_not_attention(found: attention.Attention, backend: Backend) -> str | None:

@@ -100,7 +100,7 @@ class _Derivative(Derivative):
         if q.dtype == jnp.float16:
             of_groups = float16.cotangent_unit(d_out, d_lse, v)
             unit = plain.by_token(float16.for_heads(of_groups, q.shape[2]))
-            d_out, d_lse = d_out / plain.by_token(unit), d_lse / unit
+            d_out, d_lse = d_out.astype(wide) / plain.by_token(unit), d_lse / unit
         d_out = d_out.astype(q.dtype)
         delta = plain.by_token((d_out.astype(wide) * out.astype(wide)).sum(-1, keepdims=True))
         spec = replace(spec, out_dtype=q.dtype.name if unit is None else wide)

@@ -57,10 +57,12 @@ def step(
         for matrix, slope in zip(matrices, slopes, strict=True)
     )
 
-    x = (chunk.x * factors).astype(chunk.x.dtype)
+    x = (chunk.x.astype(jnp.float32) * factors).astype(chunk.x.dtype)
     dx = chunk.run(lambda: chunk.x_gradient(of_product) * factors * unit) if active[0] else None
     dw = chunk.run(lambda: chunk.w_gradient(x, of_product, sums[1], unit)) if active[1] else None
-    shares = (unit * (matrix * factors).sum(0) for matrix in of_leaves)
+    shares = (
+        unit * (matrix.astype(jnp.float32) * factors).sum(0, keepdims=True) for matrix in of_leaves
+    )
     return rows, [dx, dw, None, *(None if y is None else y + next(shares) for y in sums[3:])]
 
 
@@ -101,7 +103,9 @@ def _middle_logits(chunk: Chunk) -> jax.Array:
     middle = chunk.classes // 2
     column = chunk.w[middle] if chunk.head.spec.transpose_b else chunk.w[:, middle]
     leaves = (leaf[:, middle, None] if leaf.shape[1] != 1 else leaf for leaf in chunk.leaves)
-    product = (chunk.x.astype(jnp.float32) * column).sum(-1, keepdims=True)
+    product = (chunk.x.astype(jnp.float32) * column[None].astype(jnp.float32)).sum(
+        -1, keepdims=True
+    )
     return chunk.head.epilogue(product, *leaves)[:, 0] - 1
 
 
