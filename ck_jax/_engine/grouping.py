@@ -34,7 +34,7 @@ def group_ends(sizes: jax.Array, extent: Any) -> jax.Array:
 
 def group_of(positions: jax.Array, ends: jax.Array) -> jax.Array:
     """Returns the group of each position, or the number of groups after the last."""
-    return (positions[:, None] >= ends).sum(-1, dtype=jnp.int32)
+    return (positions[:, None] >= ends[None]).sum(-1, dtype=jnp.int32)
 
 
 def sizes_within(sizes: jax.Array, positions: jax.Array) -> jax.Array:
@@ -153,7 +153,8 @@ def _product(
     shifts = (tile_ends - tile_counts) * height - (ends - sizes)
     tiles = jnp.arange(jax.core.min_dim(2 * groups, extent), dtype=jnp.int32)
     owners = jnp.minimum(group_of(tiles, tile_ends), groups - 1)
-    sources = (tiles * height - shifts[owners])[:, None] + jnp.arange(height, dtype=jnp.int32)
+    firsts = tiles * height - shifts[owners]
+    sources = firsts[:, None] + lax.broadcasted_iota(jnp.int32, (1, height), 1)
 
     def tiled(x: jax.Array, side: str) -> jax.Array:
         picked = rows[sources] if rows is not None and spec.gathers == side else sources

@@ -1,6 +1,7 @@
 """Grouped products and `ck.moe` on four devices: values, and what the devices exchange."""
 
 import re
+from functools import partial
 
 import expert_oracle as plain
 import jax
@@ -11,6 +12,7 @@ from expert_oracle import arrays, choices, step, swiglu, without_compiling
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close
+from support.compiling import quick_jit
 from support.float64 import in_float64
 
 import ck_jax as ck
@@ -28,7 +30,7 @@ def on_mesh(kind, devices, fn, args, specs):
         placed = [
             jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)
         ]
-        compiled = jax.jit(fn).lower(*placed).compile()
+        compiled = quick_jit(fn).lower(*placed).compile()
         return compiled(*placed), compiled.as_text()
 
 
@@ -70,6 +72,16 @@ HIDDEN = P(None, None, "model"), P(None, "model")
 FULLY_SHARDED = P(None, "data", "model"), P(None, "model", "data")
 
 
+def layer(moe, experts, x, w_gate, w_up, w_out, gates):
+    return moe(x, (w_gate, w_up), w_out, experts, gates, activation=swiglu, add_to=x)
+
+
+@pytest.fixture(scope="module")
+def layer_in_float64():
+    args = arrays((4, T // 4, D), (E, D, H), (E, D, H), (E, H, D), EXPERTS.shape)
+    return args, in_float64(step(partial(layer, plain.moe, EXPERTS)), *args)
+
+
 @pytest.mark.parametrize(
     ("kind", "tokens", "weights", "backend", "most_gathered"),
     [
@@ -82,19 +94,36 @@ FULLY_SHARDED = P(None, "data", "model"), P(None, "model", "data")
     ],
 )
 def test_each_device_routes_its_own_tokens(
-    kind, tokens, weights, backend, most_gathered, cpu_devices
+    kind, tokens, weights, backend, most_gathered, cpu_devices, layer_in_float64
 ):
-    def layer(moe, experts, x, w_gate, w_up, w_out, gates):
-        return moe(x, (w_gate, w_up), w_out, experts, gates, activation=swiglu, add_to=x)
-
     def ours(experts, *xs):
         return step(lambda *xs: layer(ck.moe, experts, *xs))(*xs)
 
-    args = arrays((4, T // 4, D), (E, D, H), (E, D, H), (E, H, D), EXPERTS.shape)
+    args, expected = layer_in_float64
     specs = tokens, tokens, weights[0], *weights, tokens
     contexts = {"kernels": lambda: ck.backend("emulate:gfx942"), "xla": lambda: ck.backend("xla")}
     with contexts.get(backend, without_compiling)():
         actual, program = on_mesh(kind, cpu_devices, ours, [EXPERTS, *args], specs)
-    assert_all_close(actual, in_float64(step(lambda *xs: layer(plain.moe, EXPERTS, *xs)), *args))
+    assert_all_close(actual, expected)
     assert max(gathered_sizes(program), default=0) <= most_gathered
     assert ("ck_jax_gemm" in program) == (backend == "kernels")
+
+
+@pytest.mark.parametrize("backend", ["references", "xla"])
+def test_biases_and_scales_on_a_mesh_that_only_the_arrays_name(backend, cpu_devices):
+    experts, quantized = EXPERTS[0, :8], np.arange(E * D * H).reshape(E, D, H).astype("i1") % 5
+
+    def gradients(moe, stand_for, scale, *xs):
+        def loss(x, w_out, gates, b_in, b_out):
+            w_in, biases = stand_for(quantized, scale / 4), {"b_in": b_in, "b_out": b_out}
+            return jnp.sin(moe(x, w_in, w_out, experts, gates, activation=jnp.tanh, **biases)).sum()
+
+        return jax.grad(loss, range(len(xs)))(*xs)
+
+    args = arrays((E, 1, H), (8, D), (E, H, D), experts.shape, (E, H), (E, D))
+    specs = HIDDEN[0], P("data"), HIDDEN[1], P("data"), P(None, "model"), P(None, "data")
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=cpu_devices)
+    placed = jax.device_put(args, [NamedSharding(mesh, spec) for spec in specs])
+    with without_compiling() if backend == "references" else ck.backend("xla"):
+        actual = quick_jit(partial(gradients, ck.moe, ck.Quantized))(*placed)
+    assert_all_close(actual, in_float64(partial(gradients, plain.moe, jnp.multiply), *args))

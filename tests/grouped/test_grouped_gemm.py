@@ -84,6 +84,17 @@ def test_rows_after_the_last_group_are_never_read():
     assert db[:, 0, 0].tolist() == [2, 1, 0]
 
 
+@pytest.mark.parametrize("sizes", [[2, 1, 0], []], ids=len)
+def test_nor_are_their_scales(sizes):
+    has_group, sizes = np.arange(5)[:, None] < sum(sizes), np.array(sizes, np.int32)
+    a = ck.Quantized(np.ones((5, 8), "i1"), np.where(has_group, 2, np.nan).astype("f4"))
+    scales = np.where(sizes > 0, sizes, np.inf).astype("f4")[:, None, None]
+    b = ck.Quantized(np.ones((len(sizes), 8, 4), "i1"), scales)
+    with without_compiling():
+        y = run(ck.grouped_gemm, a, b, sizes, calls=0)
+    assert (y == np.array([[32], [32], [16], [0], [0]]) * has_group).all()
+
+
 @pytest.mark.gpu
 def test_groups_of_one_row():
     b = np.ones((32, 96, 96), jnp.bfloat16) * np.arange(1, 33, dtype=jnp.bfloat16)[:, None, None]

@@ -7,26 +7,33 @@ import jax
 import jax.numpy as jnp
 
 from ck_jax._backend import Backend
+from ck_jax._engine.placement import explicit_sharding
 from ck_jax._fusion.dtypes import accumulate_type, is_float
+from ck_jax._fusion.shards import entries
 from ck_jax._ops.experts.grouped import grouped, per_row
 from ck_jax._ops.experts.routing import Routes
 from ck_jax._ops.gemm.layer import layer, run
 from ck_jax._plan.gemm.spec import GemmSpec
 
 
-def bias_of_rows(bias: jax.Array, routes: Routes, spec: GemmSpec, backend: Backend) -> jax.Array:
-    """Returns `bias[routes.experts]`, widened to be added to the product that `spec` describes."""
+def with_bias(
+    y: jax.Array, bias: jax.Array, routes: Routes, spec: GemmSpec, backend: Backend
+) -> jax.Array:
+    """Returns `y + bias[routes.experts]`, where `y` is the product that `spec` describes."""
+    aval = jax.typeof(y)
+    if sharding := explicit_sharding(aval.sharding.mesh, (None, entries(aval)[-1])):
+        bias = jax.sharding.reshard(bias, sharding)
     wide = accumulate_type(spec.accumulate if is_float(spec.accumulate) else "float32")
     # The gradient is summed from the cotangent that the weights' gradient reads.
     narrow = "bfloat16" if spec.multiply == "bfloat16" else wide
-    return _looked_up(wide, narrow, backend, bias, routes.experts, routes.group_sizes)
+    return y + _looked_up(wide, narrow, backend, bias, routes.experts, routes.group_sizes)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
 def _looked_up(
     wide: str, narrow: str, backend: Backend, bias: jax.Array, experts: jax.Array, sizes: jax.Array
 ) -> jax.Array:
-    return per_row(bias, experts).astype(wide)
+    return per_row(bias, experts, sizes).astype(wide)
 
 
 @_looked_up.defjvp

@@ -72,9 +72,13 @@ def in_groups(dense: Product, sizes: jax.Array, rows: jax.Array | None = None) -
     routing = [sizes[:, None, None], *([] if rows is None else [rows[None, :, None]])]
 
     def of_rows(scale: jax.Array) -> jax.Array:
-        if scale.shape[0] == 1:
-            return scale
-        return per_row(scale[:, 0], groups_of_rows(sizes, count))[None]
+        if sizes.shape[0] == 0:
+            return jnp.zeros((1, 1, 1), scale.dtype)
+        groups = group_of(jnp.arange(count, dtype=jnp.int32), group_ends(sizes, count))
+        if scale.shape[0] != 1:
+            scale = per_row(resharded(scale[:, 0], (None, None)), groups, sizes)[None]
+        # A later row's accumulator stays 0, even if its scale is not finite.
+        return jnp.where((groups < sizes.shape[0])[None, :, None], scale, 0)
 
     return replace(
         dense,
@@ -86,14 +90,12 @@ def in_groups(dense: Product, sizes: jax.Array, rows: jax.Array | None = None) -
     )
 
 
-def groups_of_rows(sizes: jax.Array, count: Any) -> jax.Array:
-    """Returns the group of each of `count` rows. The rows after the last group get its number."""
-    return group_of(jnp.arange(count, dtype=jnp.int32), group_ends(sizes, count)[:-1])
-
-
-def per_row(table: jax.Array, groups: jax.Array) -> jax.Array:
+def per_row(table: jax.Array, groups: jax.Array, sizes: jax.Array) -> jax.Array:
     """Returns `table[groups]`, which an epilogue looks up as it goes."""
-    return resharded(table, (None, None)).at[groups].get(mode="clip", wrap_negative_indices=False)
+    if jax.typeof(sizes).sharding.mesh.explicit_axes:
+        # JAX maps a lookup over a sharded axis only if the table has that axis too.
+        table = jnp.where(sizes[:, None] > 0, table, 0)
+    return table.at[groups].get(mode="clip", wrap_negative_indices=False)
 
 
 def shape_of(x: Any, name: str) -> tuple[Any, ...]:

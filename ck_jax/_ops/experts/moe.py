@@ -16,7 +16,7 @@ from ck_jax._engine.grouping import scattered
 from ck_jax._engine.placement import explicit_sharding
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
-from ck_jax._ops.experts.bias import bias_of_rows
+from ck_jax._ops.experts.bias import with_bias
 from ck_jax._ops.experts.grouped import group_count, in_groups, integers, shape_of
 from ck_jax._ops.experts.routing import Routes, route
 from ck_jax._ops.experts.shards import by_shards
@@ -171,8 +171,8 @@ class _Experts:
     def _with_biases(
         self, products: Any, biases: tuple[jax.Array, ...], routes: Routes, bare: Product
     ) -> list[jax.Array]:
-        terms = (bias_of_rows(bias, routes, bare.spec, self.backend) for bias in biases)
-        return [y + term for y, term in zip(products, terms, strict=True)] if biases else products
+        add = partial(with_bias, routes=routes, spec=bare.spec, backend=self.backend)
+        return list(map(add, products, biases)) if biases else products
 
 
 def _whole_rows(x: jax.Array) -> NamedSharding | None:

@@ -32,7 +32,7 @@ def route(experts: jax.Array, gates: jax.Array, count: int) -> Routes:
     is_permutation: Any = {"unique_indices": True, "mode": "promise_in_bounds"}
     slots = jnp.zeros_like(order).at[order].set(choices, **is_permutation)
     return Routes(
-        group_sizes=(keys == lax.iota(keys.dtype, count)[:, None]).sum(1, dtype=jnp.int32),
+        group_sizes=(keys[None] == lax.iota(keys.dtype, count)[:, None]).sum(1, dtype=jnp.int32),
         experts=of_rows.astype(jnp.int32),
         tokens=order // max(experts.shape[1], 1),
         gates=jnp.where(of_rows < count, gates.ravel().at[order].get(**is_permutation), 0),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -47,7 +48,9 @@ def by_shards(
         y = jax.vmap(lambda *xs: from_axis(axis + 1, *xs), axis, axis)(*cut)
         return reshape(y, (*y.shape[:axis], shape[axis], *y.shape[axis + 2 :]))
 
-    y = from_axis(0, *(_placed(x, along, mesh) for x in arrays))
+    # A `vmap` over a sharded axis finds its mesh only in the context.
+    with jax.sharding.use_abstract_mesh(mesh) if any(along) else nullcontext():
+        y = from_axis(0, *(_placed(x, along, mesh) for x in arrays))
     return resharded(y, [*given, None]) if any(given) else y
 
 
