@@ -27,6 +27,7 @@ run: $(VENV)/ck_jax.stamp
 # The sweeps that `make test` leaves to `make test-wide`: over chips, meshes, rivals and models.
 WIDE := tests/codegen tests/cpu/test_cpu_choice.py tests/gemm/test_kernels_amd.py \
   $(patsubst %,tests/transforms/test_%.py,auto_axes auto_traffic collectives random_shardings) \
+  tests/grouped/test_experts_on_meshes.py tests/grouped/test_grouped_transforms.py \
   tests/cli/test_benchmarks.py tests/cli/test_bug_report.py tests/fuse/test_model_packages.py
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) -m "not hub and not rocm"
 

@@ -1,5 +1,7 @@
 """`ck.moe` against the sum over each token's experts."""
 
+from functools import partial
+
 import expert_oracle as plain
 import jax
 import jax.numpy as jnp
@@ -73,9 +75,7 @@ def test_values_and_gradients(form, dtype):
     check(form, dtype)
 
 
-@pytest.mark.parametrize(
-    ("form", "dtype"), [(packed, "float16"), (both_biases, "float32"), (transposed, "float32")]
-)
+@pytest.mark.parametrize(("form", "dtype"), [(packed, "float16"), (both_biases, "float32")])
 def test_the_derivative_of_each_form(form, dtype):
     with without_compiling():
         check(form, dtype, calls=0)
@@ -97,9 +97,9 @@ def test_quantized_weights(dtype, block):
     assert_agrees(ours, theirs, x, gates)
 
 
-def test_float32_weights_get_float32_gradients():
+def test_transposed_float32_weights_get_float32_gradients():
     def ours(x, w_in, w_out, gates):
-        return ck.moe(x, w_in, w_out, EXPERTS, gates, activation=jnp.tanh, dtype=jnp.bfloat16)
+        return transposed(partial(ck.moe, dtype=jnp.bfloat16), x, w_in, w_out, gates)
 
     with without_compiling():
         theirs = step(lambda *xs: transposed(plain.moe, *xs))
@@ -118,7 +118,7 @@ def test_a_number_out_of_range_adds_nothing(has_bias):
         bias = b_out if has_bias else None
         return ck.moe(x, w_in, w_out, experts, gates, activation=jnp.exp, b_out=bias)
 
-    with without_compiling():
+    with without_compiling(), jax.numpy_rank_promotion("raise"):
         y, (dx, dgates) = run(step(ours), x, gates, calls=0)
     assert np.isfinite([y, dx]).all() and y[0].all() and dgates[0, 0]
     assert not (y[1:].any() or dx[1:].any() or dgates.ravel()[1:].any())
