@@ -109,7 +109,7 @@ def test_each_device_routes_its_own_tokens(
     assert ("ck_jax_gemm" in program) == (backend == "kernels")
 
 
-@pytest.mark.parametrize("backend", ["references", "xla"])
+@pytest.mark.parametrize("backend", ["kernel", "xla"])
 def test_biases_and_scales_on_a_mesh_that_only_the_arrays_name(backend, cpu_devices):
     experts, quantized = EXPERTS[0, :8], np.arange(E * D * H).reshape(E, D, H).astype("i1") % 5
 
@@ -124,6 +124,6 @@ def test_biases_and_scales_on_a_mesh_that_only_the_arrays_name(backend, cpu_devi
     specs = HIDDEN[0], P("data"), HIDDEN[1], P("data"), P(None, "model"), P(None, "data")
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=cpu_devices)
     placed = jax.device_put(args, [NamedSharding(mesh, spec) for spec in specs])
-    with without_compiling() if backend == "references" else ck.backend("xla"):
+    with ck.backend(backend):
         actual = quick_jit(partial(gradients, ck.moe, ck.Quantized))(*placed)
     assert_all_close(actual, in_float64(partial(gradients, plain.moe, jnp.multiply), *args))

@@ -39,12 +39,13 @@ def _looked_up(
 @_looked_up.defjvp
 def _(wide: str, narrow: str, backend: Backend, primals: Any, tangents: Any) -> tuple[Any, Any]:
     """A lookup's transpose would add atomically. That of a product with ones has a fixed order."""
-    _, experts, sizes = primals
+    bias, experts, sizes = primals
 
-    def layers() -> jax.Array:
-        ones, rows = jnp.ones((experts.shape[0], 1), narrow), tangents[0][:, None]
-        return layer(
-            grouped(ones, rows, sizes, backend, dtype=narrow, precision="highest"), backend
-        )
+    def as_product(bias: jax.Array) -> jax.Array:
+        ones = jnp.ones((experts.shape[0], 1), narrow)
+        bare = grouped(ones, bias[:, None], sizes, backend, dtype=narrow, precision="highest")
+        return run(partial(layer, bare, backend), backend).astype(wide)
 
-    return _looked_up(wide, narrow, backend, *primals), run(layers, backend).astype(wide)
+    # A product's tangent has a kernel for its transpose, and the product itself has none.
+    _, tangent = jax.jvp(as_product, (bias,), tangents[:1])
+    return _looked_up(wide, narrow, backend, *primals), tangent
