@@ -134,7 +134,10 @@ def _transpose(cotangents: Any, *factors: Any, spec: GemmSpec, aval: Any, unroun
     gradients: list[Any] = [None] * len(factors)
     if all(isinstance(c, Zero) for c in cotangents):
         return gradients
-    if is_undefined_primal(factors[0]):
+    if spec.windows:
+        linear = 0 if is_undefined_primal(factors[0]) else 1
+        gradients[linear] = _windowed_gradient(spec, factors, linear, cotangents[0], unrounded)
+    elif is_undefined_primal(factors[0]):
         gradients[0] = _a_gradient(spec, factors, cotangents, unrounded.b)
     else:
         gradients[1] = _b_gradient(spec, factors, cotangents, unrounded.a)
@@ -190,6 +193,21 @@ def _b_gradient(spec: GemmSpec, factors: Any, cotangents: Any, a_is_unrounded: b
     return resharded(jnp.concatenate(halves, axis), entries(target))
 
 
+def _windowed_gradient(
+    spec: GemmSpec, factors: Any, linear: int, cotangent: jax.Array, unrounded: Sides
+) -> jax.Array:
+    """Returns the gradient of one factor of a convolution's pass, which is another pass."""
+    assert spec.windows is not None
+    roles, other, target = spec.windows.roles, 1 - linear, factors[linear].aval
+    windows = spec.windows.giving(roles[linear])
+    given = {roles[other]: (factors[other], unrounded[other]), roles.result: (cotangent, True)}
+    (a, b), sides = zip(given[windows.roles.a], given[windows.roles.b], strict=True)
+    backward = _backward_spec(spec, factors[other], *windows.transposes, Merged())
+    backward = replace(backward, windows=windows)
+    total = _gradient(backward, a, b, Sides(*sides), False, target, jax.typeof(cotangent))
+    return total.astype(target.dtype)
+
+
 def _backward_spec(
     spec: GemmSpec, matrix: jax.Array, transpose_a: bool, transpose_b: bool, merged: Merged
 ) -> GemmSpec:
@@ -233,7 +251,8 @@ def _gradient(
         for d in batch[: len(batch) - count]
         if target.shape[d] == 1 and (a.shape[d], b.shape[d]) != (1, 1)
     ]
-    if spans_devices(cotangent) and any(a.shape[d] == b.shape[d] for d in summed):
+    may_turn = spec.transpose_a or not spec.windows
+    if may_turn and spans_devices(cotangent) and any(a.shape[d] == b.shape[d] for d in summed):
         # Devices would send every term of that sum. Copying the matrices lets K take it in.
         order = sorted(batch, key=lambda d: target.shape[d] == 1 and a.shape[d] == b.shape[d])
         a, b = a if spec.transpose_a else a.mT, b.mT if spec.transpose_b else b

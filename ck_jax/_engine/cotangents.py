@@ -89,15 +89,15 @@ class _Rewriter:
     def _product(self, step: Step) -> list[Step]:
         spec, unrounded = step.eqn.params["spec"], step.eqn.params["unrounded"]
         contracted = range(-2 - spec.contracted_batch, -2)
+        # Windows mix the rows of a factor, and groups its columns.
+        k_axes = [(-2, -1)] * 2 if spec.windows else [(spec.a_k_axis,), (spec.b_k_axis,)]
         matrices = [
-            self._cotangent(spec, value, (*contracted, k_axis))
+            self._cotangent(spec, value, (*contracted, *own))
             if is_cotangent
             else self._rounded(spec, value)
             if value in self.computed
             else _Matrix(value)
-            for value, is_cotangent, k_axis in zip(
-                step.inputs, unrounded, (spec.a_k_axis, spec.b_k_axis), strict=False
-            )
+            for value, is_cotangent, own in zip(step.inputs, unrounded, k_axes, strict=False)
         ]
         factors = [*(matrix.values for matrix in matrices), *step.inputs[2:]]
         scales = [matrix.scale for matrix in matrices if matrix.scale]

@@ -7,6 +7,7 @@ import jax
 
 from ck_jax._backend import Backend
 from ck_jax._engine import placement
+from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._engine.operations.product_sum import ProductSum
 from ck_jax._engine.operations.rows import Elementwise, Norm
@@ -49,7 +50,8 @@ def _product(kernel: Kernel, backend: Backend, args: Arrays) -> Arrays:
     flat = flatten(kernel.region, produced=params["spec"].accumulators)
     program, operands = flat.program, flat.operands(args[count:])
     fits = kernel.overwrites and operands[0].dtype == program.results[0].dtype
-    operation = Gemm(replace(params["spec"], epilogue=program, in_place=(0, 0) if fits else None))
+    kind = Convolution if params["spec"].windows else Gemm
+    operation = kind(replace(params["spec"], epilogue=program, in_place=(0, 0) if fits else None))
     return flat.outputs(
         placement.run(operation, [*args[:count], *operands], params["aval"], backend)
     )

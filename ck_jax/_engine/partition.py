@@ -150,7 +150,7 @@ class _Partitioner:
         offer = self._offer(product.outputs, pending)
         spec, aval = product.eqn.params["spec"], product.outputs[0].aval
         # A device must hold a column and its partner, which are half of N apart.
-        if spec.gating is None and entries(aval)[-1] is None and not spec.merged.n:
+        if not (spec.gating or spec.windows or spec.merged.n) and entries(aval)[-1] is None:
             product, offer = _in_halves(product, offer)
         merged = spec.merged[:2] if any(spec.merged[:2]) else ()
         space = Space(product.outputs[0].shape, sums=sums, merged=merged)

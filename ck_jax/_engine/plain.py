@@ -11,6 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
+from ck_jax._engine import plain_conv
 from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered, reshape
@@ -138,6 +139,8 @@ def _matmul(
 
     `jnp.matmul` misreads `out_sharding` when a batch axis broadcasts or has size 1.
     """
+    if spec.windows:
+        return plain_conv.multiply(spec, a, b, out_sharding)
     *batch, row, column = range(a.ndim)
     in_a, in_b = ([d for d in batch if x.shape[d] != 1] for x in (a, b))
     both = [d for d in in_a if d in in_b]

@@ -42,6 +42,8 @@ def describe(eqn: JaxprEqn) -> Work:
         return Work(op, types, flops=_product_flops(eqn, inputs[0], inputs[1], outputs[0]))
     if operation.name == "gemm":
         return _gemm(operation.spec, inputs, outputs)
+    if operation.name == "conv":
+        return _conv(operation.spec, inputs, outputs)
     if operation.name == "rearrange":
         return Work(operation.direction, f"{_type(inputs[0])} -> {_type(outputs[0])}")
     program, largest = operation.program, max(inputs, key=lambda aval: elements(aval.shape))
@@ -62,6 +64,35 @@ def _gemm(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work
         f"{left} @ {right}{_result_types(a, outputs)}",
         ", ".join(filter(None, (*features, _fused(spec.epilogue)))),
         2 * len(roles.b) * elements((*batch, *a.shape[-2:], n)),
+    )
+
+
+def _conv(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work:
+    windows, (a, b) = spec.windows, inputs[:2]
+    assert windows is not None
+    shapes = dict(
+        zip(
+            windows.roles,
+            (a.shape, b.shape, spec.accumulator_shape([a.shape, b.shape])),
+            strict=True,
+        )
+    )
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def unmerged(aval: Any, role: str) -> str:
+        *outer, rows, columns = aval.shape
+        field = {"image": "size", "kernel": "taps", "output": "windows"}[role]
+        sizes = [getattr(axis, field) for axis in windows.axes]
+        if role == "kernel":
+            outer = list(itertools.dropwhile(lambda size: size == 1, outer))
+            sizes.append(rows // windows.taps)
+        return _type(aval, (*outer, *sizes, columns))
+
+    return Work(
+        {"forward": "conv", "image_gradient": "conv_transpose"}.get(windows.kind, "conv_weights"),
+        ", ".join(map(unmerged, (a, b), windows.roles)) + _result_types(a, outputs),
+        _fused(spec.epilogue),
+        2 * elements((*batch, windows.count, *shapes["kernel"][-2:])),
     )
 
 

@@ -29,7 +29,7 @@ from ck_jax._rules.operation import Operation
 from ck_jax._runtime import call
 
 # Named here, not by the operations, since a process that only runs an export needs the targets.
-NAMES = ("norm", "elementwise", "rearrange", "gemm")
+NAMES = ("norm", "elementwise", "rearrange", "gemm", "conv")
 
 
 def bind(operation: Operation, *operands: jax.Array, backend: Backend) -> list[jax.Array]:

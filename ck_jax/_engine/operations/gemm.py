@@ -106,7 +106,7 @@ class Gemm(Operation):
         program, nodes = self.spec.epilogue.reading_in_place_of("index")
         space = self.spec.accumulator_shape([x.shape for x in operands])
         vectors = [positions(node.param, space) for node in nodes]
-        return Gemm(replace(self.spec, epilogue=program)), [*operands, *vectors]
+        return type(self)(replace(self.spec, epilogue=program)), [*operands, *vectors]
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
         spec, narrow = self.spec, self.spec.multiply
@@ -124,11 +124,7 @@ class Gemm(Operation):
         self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
     ) -> Iterator[Plan]:
         merged = [replace(x, shape=self._merged(x.shape)) for x in operands[:2]]
-        program = self.spec.epilogue.on_shard(
-            self.spec.accumulator_shape([x.shape for x in operands])
-        )
-        is_moved = program.all_maps or program.gathered or program.permuted_axes
-        spec = replace(self.spec, epilogue=program, in_place=None) if is_moved else self.spec
+        spec = self._on_shard(operands)
         return gemm_plans(
             with_permutations(gemm_problem(spec, [*merged, *operands[2:]], results)), arch
         )
@@ -149,7 +145,7 @@ class Gemm(Operation):
         if spec.in_place and spec.in_place[0] in operands and spec.in_place[1] in results:
             in_place = (operands.index(spec.in_place[0]), results.index(spec.in_place[1]))
         kept = [*range(spec.factor_count), *(spec.factor_count + i for i in operands)]
-        return Gemm(replace(spec, epilogue=program, in_place=in_place)), kept
+        return type(self)(replace(spec, epilogue=program, in_place=in_place)), kept
 
     def with_wide_sums(self, trailing: int | None = None) -> "Gemm":
         program, is_bare = self.spec.epilogue, self._is_bare()
@@ -161,14 +157,14 @@ class Gemm(Operation):
             return replace(result, dtype=dtype, saturate=False).within(trailing)
 
         results = tuple(widened(r) if r.summed or is_bare else r for r in program.results)
-        return Gemm(replace(self.spec, epilogue=replace(program, results=results)))
+        return type(self)(replace(self.spec, epilogue=replace(program, results=results)))
 
     def stages(self) -> Stages:
         spec, program, count = self.spec, self.spec.epilogue, self.spec.accumulators
         bare = identity(spec.accumulate, count)
         total = spec.sum_dtype or spec.accumulate
         totals = replace(bare, results=tuple(Result(k, total) for k in range(count)))
-        product = Gemm(replace(spec, epilogue=totals, in_place=None))
+        product = type(self)(replace(spec, epilogue=totals, in_place=None))
         stores = tuple(Result(result.node, spec.accumulate) for result in program.results)
         only_casts = replace(program, results=stores) == bare and all(
             result == Result(result.node, result.dtype) for result in program.results
@@ -201,6 +197,14 @@ class Gemm(Operation):
             return run(Gemm(replace(self.spec, contracted_batch=0)), [*matrices, *operands[2:]])
 
         return merged if self.spec.contracted_batch else None
+
+    def _on_shard(self, operands: Sequence[Buffer]) -> GemmSpec:
+        """The spec whose epilogue has its index maps fitted to one device's operands."""
+        program = self.spec.epilogue.on_shard(
+            self.spec.accumulator_shape([x.shape for x in operands])
+        )
+        is_moved = program.all_maps or program.gathered or program.permuted_axes
+        return replace(self.spec, epilogue=program, in_place=None) if is_moved else self.spec
 
     def _merged(self, shape: Shape) -> Shape:
         """A matrix's shape once the contracted batch axes are part of K, and have size 1."""

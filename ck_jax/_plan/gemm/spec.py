@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ck_jax._fusion.program import Program
+from ck_jax._plan.conv.windows import Windows
 
 T = TypeVar("T")
 
@@ -81,6 +82,10 @@ class GemmSpec:
     contracted_batch: int = 0
     merged: Merged = Merged()  # noqa: RUF009
 
+    # Makes it a pass of a convolution, which says what the factors' last two axes are. Such a
+    # product has no gating and no scales.
+    windows: Windows | None = None
+
     @property
     def accumulators(self) -> int:
         return 2 if self.gating else 1
@@ -118,7 +123,7 @@ class GemmSpec:
 
     def accumulator_shape(self, shapes: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
         """Returns the shape of each accumulator, from those of a call's operands."""
-        a, b = shapes[:2]
+        a, b = self.windows.as_matrices(*shapes[:2]) if self.windows else shapes[:2]
         outer = range(len(a) - 2 - self.contracted_batch)
         batch = [next((shape[axis] for shape in shapes if shape[axis] != 1), 1) for axis in outer]
         m, n = a[-1 if self.transpose_a else -2], b[-2 if self.transpose_b else -1]

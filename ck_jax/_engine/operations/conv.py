@@ -1,0 +1,50 @@
+"""A pass of a convolution as an operation: a GEMM whose factors are read through windows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from ck_jax._engine.operations.gemm import Gemm
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.problem import conv_problem
+from ck_jax._plan.conv.select import conv_plans
+from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._rules.operation import Labels, Shape, Signature
+
+
+@dataclass(frozen=True)
+class Convolution(Gemm):
+    """One pass with its epilogue. Its spec has `windows`."""
+
+    name: ClassVar[str] = "conv"
+
+    def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
+        windows = self.spec.windows
+        assert windows is not None
+        # Devices can share out the images, and the features unless those are grouped.
+        matrices = windows.as_matrices(*shapes[:2])
+        gemm = Gemm(replace(self.spec, windows=None)).signature([*matrices, *shapes[2:]], dtypes)
+        k = f"k{self.spec.contracted_batch}"
+        features = k if windows.kind == "image_gradient" else "n"
+        whole = {"m", "n", k} - {features if windows.groups == 1 else None}
+
+        def own(labels: Labels) -> Labels:
+            return tuple(None if label in whole else label for label in labels)
+
+        factors = [
+            (*labels[:-2], None, None if shape[-1] == 1 else labels[-1])
+            for labels, shape in zip(gemm.operands[:2], shapes, strict=False)
+        ]
+        return Signature(
+            tuple(map(own, (*factors, *gemm.operands[2:]))),
+            tuple(replace(y, labels=own(y.labels), summed=y.summed - whole) for y in gemm.results),
+            {label: count for label, count in gemm.blocks.items() if label not in whole},
+        )
+
+    def plans(
+        self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
+    ) -> Iterator[Plan]:
+        return conv_plans(conv_problem(self._on_shard(operands), operands, results), arch)
+
+    def expansion(self) -> None:
+        return None

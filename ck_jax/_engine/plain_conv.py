@@ -1,0 +1,147 @@
+"""A convolution's three passes in plain JAX, in the forms that XLA hands to cuDNN and MIOpen."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ck_jax._plan.conv.windows import Windows
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.rearrange.geometry import Axis
+
+# `lax.conv_general_dilated`, with its precision and result type chosen.
+_Convolve = Callable[..., jax.Array]
+
+
+def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> jax.Array:
+    """Returns the accumulator of a spec with windows, from its factors as they are stored."""
+    windows = spec.windows
+    assert windows is not None
+    is_narrow = max(a.dtype.itemsize, b.dtype.itemsize) < 4
+    if a.dtype != b.dtype:
+        a, b = a.astype(spec.accumulate), b.astype(spec.accumulate)
+    convolve = partial(
+        lax.conv_general_dilated,
+        precision="default" if spec.tf32 or is_narrow else "highest",
+        preferred_element_type=spec.accumulate,
+    )
+    shape = spec.accumulator_shape([a.shape, b.shape])
+    if 0 in (*a.shape, *b.shape, *shape):
+        return jnp.zeros(shape, spec.accumulate)
+    one_pass = partial(_PASSES[windows.kind], convolve, windows)
+
+    def batched(a: jax.Array, b: jax.Array) -> jax.Array:
+        """Maps over the batch axes, up to those that hold the images of one convolution."""
+        if windows.kind == "weight_gradient":
+            if a.ndim - 2 == spec.contracted_batch:
+                return lax.expand_dims(one_pass(_images(a), _images(b)), range(a.ndim - 2))
+        elif all(size == 1 for size in b.shape[:-2]):
+            y = one_pass(_images(a), b.reshape(b.shape[-2:]))
+            return y.reshape(*a.shape[:-2], *y.shape[1:])
+        axes = [None if x.shape[0] == 1 else 0 for x in (a, b)]
+        a, b = (x[0] if axis is None else x for x, axis in zip((a, b), axes, strict=True))
+        return jax.vmap(batched, axes)(a, b) if 0 in axes else batched(a, b)[None]
+
+    return batched(a, b)
+
+
+def _images(x: jax.Array) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+
+
+def _spatial(x: jax.Array, sizes: Sequence[int]) -> jax.Array:
+    return x.reshape(x.shape[0], *sizes, x.shape[-1])
+
+
+def _numbers(windows: Windows, lhs: str, rhs: str, result: str) -> tuple[str, ...]:
+    return tuple(form.replace("*", "DHW"[-len(windows.axes) :]) for form in (lhs, rhs, result))
+
+
+def _high_padding(axis: Axis) -> int:
+    """Returns the least padding after the last pixel. It is negative if no window reaches that."""
+    return axis.span(axis.windows) - axis.size - axis.padding
+
+
+def _cropped(image: jax.Array, axes: Sequence[Axis]) -> tuple[jax.Array, Sequence[Axis]]:
+    """Applies any padding that crops, which XLA's CPU convolution gets wrong."""
+    image = _spatial(image, [axis.size for axis in axes])
+    if all(axis.padding >= 0 and _high_padding(axis) > -axis.stride for axis in axes):
+        return image, axes
+    edges = [(axis.padding, _high_padding(axis), 0) for axis in axes]
+    image = lax.pad(image, image.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+    return image, [Axis(x.span(x.windows), x.windows, x.taps, x.stride, x.dilation) for x in axes]
+
+
+def _forward(
+    convolve: _Convolve, windows: Windows, image: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    image, axes = _cropped(image, windows.axes)
+
+    def padding(axis: Axis) -> tuple[int, int]:
+        # cuDNN pads both ends alike, so XLA would copy the image for any other padding.
+        low, high = axis.padding, _high_padding(axis)
+        return low, low if high <= low < high + axis.stride else max(high, 0)
+
+    output = convolve(
+        image,
+        kernel.reshape(*(axis.taps for axis in axes), -1, kernel.shape[-1]),
+        [axis.stride for axis in axes],
+        list(map(padding, axes)),
+        rhs_dilation=[axis.dilation for axis in axes],
+        dimension_numbers=_numbers(windows, "N*C", "*IO", "N*C"),
+        feature_group_count=windows.groups,
+    )
+    return output.reshape(output.shape[0], windows.count, output.shape[-1])
+
+
+def _image_gradient(
+    convolve: _Convolve, windows: Windows, output: jax.Array, kernel: jax.Array
+) -> jax.Array:
+    axes, groups = windows.axes, windows.groups
+    taps, features = [axis.taps for axis in axes], kernel.shape[-1] // groups
+    kernel = kernel.reshape(*taps, -1, groups, features).swapaxes(-3, -2)
+    edges = [
+        (x.span() - 1 - x.padding, x.size + x.padding - (x.windows - 1) * x.stride - 1)
+        for x in axes
+    ]
+    image = convolve(
+        _spatial(output, [axis.windows for axis in axes]),
+        lax.rev(kernel.reshape(*taps, -1, features), range(len(axes))),
+        [1] * len(axes),
+        [(max(low, 0), max(high, 0)) for low, high in edges],
+        lhs_dilation=[axis.stride for axis in axes],
+        rhs_dilation=[axis.dilation for axis in axes],
+        dimension_numbers=_numbers(windows, "N*C", "*OI", "N*C"),
+        feature_group_count=groups,
+    )
+    kept = (
+        slice(max(-low, 0), max(-low, 0) + x.size) for (low, _), x in zip(edges, axes, strict=True)
+    )
+    return image[:, *kept].reshape(image.shape[0], windows.pixels, image.shape[-1])
+
+
+def _weight_gradient(
+    convolve: _Convolve, windows: Windows, image: jax.Array, output: jax.Array
+) -> jax.Array:
+    image, axes = _cropped(image, windows.axes)
+    kernel = convolve(
+        image,
+        _spatial(output, [axis.windows for axis in axes]),
+        [axis.dilation for axis in axes],
+        [(axis.padding, _high_padding(axis)) for axis in axes],
+        rhs_dilation=[axis.stride for axis in axes],
+        dimension_numbers=_numbers(windows, "C*N", "I*O", "*NC"),
+        batch_group_count=windows.groups,
+    )
+    return kernel.reshape(-1, kernel.shape[-1])
+
+
+_PASSES = {
+    "forward": _forward,
+    "image_gradient": _image_gradient,
+    "weight_gradient": _weight_gradient,
+}

@@ -1,0 +1,1 @@
+"""`conv` and `conv_transpose`."""

@@ -1,0 +1,1 @@
+"""Plans a convolution's three passes."""
