@@ -5,7 +5,7 @@ from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._explain import explain
 from ck_jax._fuse.api import fuse
 from ck_jax._fuse.compare import compare
-from ck_jax._ops.conv.api import conv
+from ck_jax._ops.conv.api import conv, conv_transpose
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
@@ -31,6 +31,7 @@ __all__ = [
     "column_to_image",
     "compare",
     "conv",
+    "conv_transpose",
     "dot_general",
     "einsum",
     "elementwise",

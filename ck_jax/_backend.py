@@ -82,7 +82,7 @@ class Backend:
     def leave(self, reason: str, eqn: JaxprEqn) -> None:
         """Tells `explain` why `fuse` leaves a product or a norm as it is written."""
         line = _source.line_of(eqn.source_info.traceback) or self.line
-        if self.inquiry is not None and eqn.primitive.name == "dot_general":
+        if self.inquiry is not None and eqn.primitive.name != "reduce_sum":
             self.inquiry.left_by_fuse[line] = reason
         else:
             replace(self, line=line).note(reason)

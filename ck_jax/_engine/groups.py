@@ -7,6 +7,7 @@ from functools import partial
 import jax
 
 from ck_jax._engine.parts import Call, Kernel
+from ck_jax._engine.plain_conv import Equation
 from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Function, Step, Value, free_values, makers_of, needed, size_in_bits
 from ck_jax._rules.autodiff import Arrays
@@ -102,9 +103,11 @@ def marked_as_products(group: Function, args: Arrays, results: Arrays) -> Arrays
     return marked
 
 
-def _dot(product: Step) -> tuple[DotOperand, DotOperand]:
+def _dot(product: Step) -> tuple[DotOperand, DotOperand] | Equation:
     """Returns the operands of the `dot_general` that plain JAX would have run."""
     spec, (a, b, *_) = product.eqn.params["spec"], (value.aval for value in product.inputs)
+    if spec.windows:
+        return Equation(spec.windows, (a.shape, b.shape), spec.multiply)
 
     def operand(x: jax.core.ShapedArray, k_axis: int) -> DotOperand:
         spanned = [d for d in range(x.ndim - 2) if x.shape[d] != 1]

@@ -50,7 +50,12 @@ def _product(kernel: Kernel, backend: Backend, args: Arrays) -> Arrays:
     flat = flatten(kernel.region, produced=params["spec"].accumulators)
     program, operands = flat.program, flat.operands(args[count:])
     fits = kernel.overwrites and operands[0].dtype == program.results[0].dtype
-    kind = Convolution if params["spec"].windows else Gemm
+    kind = Gemm
+    if params["spec"].windows:  # whose kernels convert nothing as they load it
+        kind, args = (
+            Convolution,
+            [*(x.astype(params["spec"].multiply) for x in args[:2]), *args[2:]],
+        )
     operation = kind(replace(params["spec"], epilogue=program, in_place=(0, 0) if fits else None))
     return flat.outputs(
         placement.run(operation, [*args[:count], *operands], params["aval"], backend)

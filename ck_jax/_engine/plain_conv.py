@@ -2,16 +2,23 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.extend.core import JaxprEqn
+from jax.sharding import NamedSharding, PartitionSpec
 
+from ck_jax._fusion.dtypes import is_float
+from ck_jax._fusion.shards import entries, mesh_axes, without
 from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.rearrange.geometry import Axis
+from ck_jax._rules.sharding import mesh_of
 
 # `lax.conv_general_dilated`, with its precision and result type chosen.
 _Convolve = Callable[..., jax.Array]
@@ -21,21 +28,15 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
     """Returns the accumulator of a spec with windows, from its factors as they are stored."""
     windows = spec.windows
     assert windows is not None
-    is_narrow = max(a.dtype.itemsize, b.dtype.itemsize) < 4
-    if a.dtype != b.dtype:
-        a, b = a.astype(spec.accumulate), b.astype(spec.accumulate)
-    convolve = partial(
-        lax.conv_general_dilated,
-        precision="default" if spec.tf32 or is_narrow else "highest",
-        preferred_element_type=spec.accumulate,
-    )
+    one_pass = partial(_PASSES[windows.kind], _convolver(spec, a, b), windows)
     shape = spec.accumulator_shape([a.shape, b.shape])
-    if 0 in (*a.shape, *b.shape, *shape):
-        return jnp.zeros(shape, spec.accumulate)
-    one_pass = partial(_PASSES[windows.kind], convolve, windows)
 
     def batched(a: jax.Array, b: jax.Array) -> jax.Array:
         """Maps over the batch axes, up to those that hold the images of one convolution."""
+        if 0 in (*a.shape, *b.shape, *shape):  # these sums keep the factors' varying axes
+            return jnp.broadcast_to(
+                sum(x.ravel()[:0].sum(dtype=spec.accumulate) for x in (a, b)), shape
+            )
         if windows.kind == "weight_gradient":
             if a.ndim - 2 == spec.contracted_batch:
                 return lax.expand_dims(one_pass(_images(a), _images(b)), range(a.ndim - 2))
@@ -46,7 +47,89 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
         a, b = (x[0] if axis is None else x for x, axis in zip((a, b), axes, strict=True))
         return jax.vmap(batched, axes)(a, b) if 0 in axes else batched(a, b)[None]
 
-    return batched(a, b)
+    avals = jax.typeof(a), jax.typeof(b)
+    mesh = out_sharding.mesh.abstract_mesh if out_sharding else mesh_of(avals)
+    if not mesh.explicit_axes:
+        return batched(a, b)
+    # JAX's own rule takes a sharded batch, and nothing else.
+    sharding = out_sharding or NamedSharding(mesh, _partitions(spec, *avals))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(batched, axes=mesh.explicit_axes, out_sharding=sharding.spec)(
+            a, b
+        )
+
+
+@dataclass(frozen=True)
+class Equation:
+    """Gives the `conv_general_dilated` of a pass when it is called, for a checkpoint policy."""
+
+    windows: Windows
+    shapes: tuple[tuple[Any, ...], tuple[Any, ...]]  # of the factors
+    dtype: str
+
+    def __call__(self) -> JaxprEqn:
+        def one_pass(a: jax.Array, b: jax.Array) -> jax.Array:
+            kind, b = self.windows.kind, _images(b)
+            b = b if kind == "weight_gradient" else b[0]
+            return _PASSES[kind](lax.conv_general_dilated, self.windows, _images(a), b)
+
+        factors = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes)
+        equations = jax.make_jaxpr(one_pass)(*factors).eqns
+        return next(eqn for eqn in equations if eqn.primitive is lax.conv_general_dilated_p)
+
+
+def _partitions(spec: GemmSpec, a: Any, b: Any) -> PartitionSpec:
+    """Shards the batch as the factors do, and the features as the kernel does if they can be."""
+    assert spec.windows is not None
+    outer = a.ndim - 2 - spec.contracted_batch
+    wishes = [x or y for x, y in zip(entries(a)[:outer], entries(b), strict=False)]
+    keeps_features = spec.windows.groups == 1 and spec.windows.kind != "image_gradient"
+    wishes += [*[None] * (a.ndim - 1 - outer), entries(b)[-1] if keeps_features else None]
+    along: list[Any] = []
+    for entry in wishes:
+        along.append(without(entry, tuple(name for taken in along for name in mesh_axes(taken))))
+    return PartitionSpec(*along)
+
+
+def _convolver(spec: GemmSpec, a: jax.Array, b: jax.Array) -> _Convolve:
+    if not is_float(spec.accumulate):
+        return _tap_by_tap
+    is_narrow = max(a.dtype.itemsize, b.dtype.itemsize) < 4
+    precision = "default" if spec.tf32 or is_narrow else "highest"
+
+    def convolve(lhs: jax.Array, rhs: jax.Array, *args: Any, **options: Any) -> jax.Array:
+        # No library gives a result wider than its operands, and JAX has no gradient for one.
+        lhs, rhs = lhs.astype(spec.accumulate), rhs.astype(spec.accumulate)
+        return lax.conv_general_dilated(lhs, rhs, *args, **options, precision=precision)
+
+    return convolve
+
+
+def _tap_by_tap(
+    image: jax.Array,
+    kernel: jax.Array,
+    strides: Sequence[int],
+    padding: Sequence[tuple[int, int]],
+    *,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int],
+    dimension_numbers: Sequence[str],
+    feature_group_count: int,
+) -> jax.Array:
+    """Convolves int8 into int32, which XLA's convolution cannot on a GPU."""
+    spread = lhs_dilation or [1] * len(strides)
+    edges = [(*edge, step - 1) for edge, step in zip(padding, spread, strict=True)]
+    image = lax.pad(image, image.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+    image = image.reshape(*image.shape[:-1], feature_group_count, -1)
+    kernel = kernel.mT if dimension_numbers[1].endswith("OI") else kernel
+    kernel = kernel.reshape(*kernel.shape[:-1], feature_group_count, -1)
+    terms = []
+    for tap in np.ndindex(kernel.shape[:-3]):
+        axes = zip(tap, kernel.shape, image.shape[1:], strides, rhs_dilation, strict=False)
+        pixels = (slice(t * d, size - (taps - 1 - t) * d, s) for t, taps, size, s, d in axes)
+        factors = image[:, *pixels], kernel[tap]
+        terms.append(jnp.einsum("...gc,cgn->...gn", *factors, preferred_element_type=jnp.int32))
+    return lax.collapse(sum(terms[1:], terms[0]), -2)
 
 
 def _images(x: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ _REMEDIES = {
     r"\. \S": None,  # its second sentence is the remedy, as for a missing compiler
     UNDER_XLA: "Leave out ck.backend('xla'), or unset CK_JAX_BACKEND.",
     PLAIN_PRODUCT: "Use ck.gemm, ck.einsum or ck.dot_general, and fuse the work that follows.",
-    PLAIN_CONVOLUTION: "ck.image_to_column and ck.gemm compute it, but store every window.",
+    PLAIN_CONVOLUTION: "Use ck.conv or ck.fuse, which fuse the work that follows.",
     ATTENTION: "On NVIDIA GPUs, pass implementation='cudnn' to jax.nn.dot_product_attention.",
     TANGENT: "Use jax.grad or jax.vjp where either would do.",
     "fuse leaves what has XLA": "Move the product out of that region, if it needs neither.",
@@ -36,6 +36,8 @@ _REMEDIES = {
     "no more than .* fuse": "Divide the function among several ops.",
     "alone it is left to XLA": "Call it inside a prologue or an epilogue.",
     "except along the last axis": "Quantize along the last axis, or in a norm's epilogue.",
+    "image is transposed": "Keep the channels last throughout the model.",
+    "(conv|dilated): there is no kernel for cpu": "None is needed: XLA runs convolutions on a CPU.",
     "is copied before the GEMM": "Store it with batch axes first and contracted ones next or last.",
     "transposed after the GEMM": "Order the result's axes as batch, one operand's, the other's.",
     "(only it has|diagonal) before the GEMM": "Do that step once, if the operand stays the same.",
@@ -54,7 +56,7 @@ _REMEDIES = {
     "XLA reads in place": "Use 16-bit matrices whose rows are multiples of 16 bytes long.",
     "a neighbouring shape": "None is needed. `python -m ck_jax tune` times this very shape.",
     "tuning timed": "None is needed: XLA was measured to be faster.",
-    "^gemm: .*(faster|as fast|gains more|repay|cuBLAS)": (
+    "^(gemm|conv): .*(faster|as fast|gains more|repay|cuBLAS|cuDNN)": (
         "None is needed. `python -m ck_jax tune` times both, and `auto` then takes the faster."
     ),
     "faster|as fast|repay|too small|XLA already|XLA divides": (

@@ -131,8 +131,7 @@ def _row(eqn: JaxprEqn, context: Context, inquiry: Inquiry) -> Row | None:
 def _why_product_is_plain(product: JaxprEqn, context: Context, inquiry: Inquiry) -> str:
     if context.phase == "tangent":
         return remedies.TANGENT
-    is_dot = product.primitive.name == "dot_general" and context.origin != "attention"
-    if is_dot and context.line in inquiry.left_by_fuse:
+    if context.origin != "attention" and context.line in inquiry.left_by_fuse:
         return inquiry.left_by_fuse[context.line]
     if context.origin == "attention":
         return remedies.ATTENTION

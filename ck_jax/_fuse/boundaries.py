@@ -15,8 +15,8 @@ from ck_jax._fusion.shards import mesh_axes
 from ck_jax._fusion.trace import Function, Step, Value, dependents, is_placed, scopes, trace
 from ck_jax._rules.autodiff import is_differentiable
 
-# What a kernel would hide from a checkpoint policy or from the partitioner, and heavy work.
-_BOUNDARIES = ("name", "reshard", "sharding_constraint", "conv_general_dilated")
+# What a kernel would hide from a checkpoint policy or from the partitioner.
+_BOUNDARIES = ("name", "reshard", "sharding_constraint")
 
 # For each primitive, which of its operands may be tangents together, if it is to be linear.
 _LINEAR = {

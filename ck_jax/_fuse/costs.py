@@ -3,14 +3,18 @@
 A planner weighs its kernel's own time. This adds what the kernel would cost the work around it.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import launch_kernel
+from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.parts import Kernel
 from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.program import Result
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
 from ck_jax._rules import lowering
@@ -58,6 +62,32 @@ def _why_narrower(kernel: Kernel, backend: Backend) -> str | None:
     if not is_for_gpu(backend) and any(value.dtype in HALVES for value in arrays):
         return "norm: on the CPU, XLA is faster on 16-bit norms between its own layers"
     return None
+
+
+def has_a_faster_gradient(kernel: Kernel, backend: Backend) -> bool:
+    """Whether this is a convolution of which a kernel would run another pass than the forward."""
+    product = kernel.products[0] if kernel.products else None
+    if product is None or not product.eqn.params["spec"].windows or _why_wider(kernel):
+        return False
+    spec = product.eqn.params["spec"]
+    dtype, roles = jnp.dtype(spec.multiply), spec.windows.roles
+    arrays = (value.aval.update(dtype=dtype) for value in (*product.inputs, *product.outputs))
+    avals = dict(zip(roles, arrays, strict=True))
+    for role in roles[:2]:
+        windows = spec.windows.giving(role)
+        transpose_a, transpose_b = windows.transposes
+        gradient = replace(
+            spec,
+            epilogue=replace(spec.epilogue, results=(Result(0, spec.multiply),)),
+            transpose_a=transpose_a,
+            transpose_b=transpose_b,
+            contracted_batch=avals[role].ndim - 2 if transpose_a else 0,
+            windows=windows,
+        )
+        factors = avals[windows.roles.a], avals[windows.roles.b]
+        if not lowering.expected_obstacle(Convolution(gradient), factors, backend):
+            return True
+    return False
 
 
 def helps_a_backward(kernel: Kernel, parts: Function, reasons: dict[Kernel, str | None]) -> bool:

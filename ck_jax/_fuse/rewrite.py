@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ck_jax import _source
 from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fuse import costs, segment, streams, unmapped
+from ck_jax._fuse import costs, layers, segment, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
 from ck_jax._fusion.trace import (
     Function,
@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._recognize import embeddings, pools
+from ck_jax._recognize import convolutions, embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
@@ -87,17 +87,12 @@ def _segments(body: Sequence[Step], boundaries: set[Step]) -> Iterator[list[Step
     """Yields runs of steps in order. A boundary is a run of its own."""
     run: list[Step] = []
     for step in body:
-        if step.name == "conv_general_dilated" and run and run[0] not in boundaries:
-            # One that needs no norm of this run goes first, as a ResNet's shortcut may. The norms
-            # on both its sides then meet in one segment.
-            ahead = needed(run, step.inputs)
-            if segment.may_fuse(run) and not segment.may_fuse(ahead):
-                yield from filter(None, (ahead, [step]))
-                run = [other for other in run if other not in ahead]
-                continue
         if run and (step in boundaries or run[0] in boundaries or _starts_a_segment(step, run)):
             yield run
             run = []
+        elif run and step.name == convolutions.NAME:
+            earlier, run = layers.cut_before(step, run)
+            yield from filter(None, [earlier])
         run.append(step)
     if run:
         yield run
@@ -157,7 +152,7 @@ def _why_not_entered(step: Step) -> str | None:
 def _leave_products(eqn: JaxprEqn, reason: str, backend: Backend) -> None:
     """Gives `explain` the reason for each product that is `eqn` or lies within it."""
     backend = replace(backend, line=_source.line_of(eqn.source_info.traceback) or backend.line)
-    if eqn.primitive.name == "dot_general":
+    if eqn.primitive.name in products.NAMES:
         backend.leave(reason, eqn)
     for inner in _inner_equations(eqn):
         _leave_products(inner, reason, backend)

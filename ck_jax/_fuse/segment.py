@@ -31,7 +31,7 @@ from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 from ck_jax._rules.autodiff import Arrays
 
-ANCHORED = ("dot_general", "reduce_sum")
+ANCHORED = (*products.NAMES, "reduce_sum")
 
 
 def may_fuse(steps: Sequence[Step]) -> bool:
@@ -76,6 +76,7 @@ def _run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
             step: reason
             for kernel in kernels
             if (reason := reasons[kernel]) and not costs.helps_a_backward(kernel, parts, reasons)
+            if not costs.has_a_faster_gradient(kernel, backend)
             for step in found.origins(kernel.eqn)
         }
         if any(step in left or step in refused for step in joins):

@@ -46,6 +46,7 @@ def _paired(
 def _gate(function: Function, first: Step, second: Step) -> Step | None:
     (a, b), (other_a, other_b) = first.inputs, second.inputs
     is_alike = a is other_a and b.aval == other_b.aval and first.eqn.params == second.eqn.params
+    is_alike = is_alike and not first.eqn.params["spec"].windows
     if not (is_alike and _meet(function, first, second, steps.can_sink)):
         return None
     spec = first.eqn.params["spec"]

@@ -1,4 +1,4 @@
-"""Puts the anchor for products in the place of each `dot_general` that a GEMM computes."""
+"""Puts the anchor for products in the place of each `dot_general` and convolution."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,8 +15,11 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
+from ck_jax._recognize import convolutions
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
+
+NAMES = ("dot_general", convolutions.NAME)
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -27,15 +30,17 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
     makers = makers_of(function.steps)
     body: list[Step] = []
     for step in function.steps:
-        if step.name != "dot_general" or step in left:
+        if step.name not in NAMES or step in left:
             body.append(step)
             continue
         probe = Inquiry(backend.arch)
-        stored = without_transposes(step, makers)
+        is_conv = step.name == convolutions.NAME
+        stored = (convolutions.on_stored_image if is_conv else without_transposes)(step, makers)
         operands = [before_rounding(value, makers) for value in stored.inputs]
-        reason = _why_no_gemm(step)
+        reason = _why_no_gemm(step) or (convolutions.why_no_windows(step) if is_conv else None)
         if reason is None:
-            multiply = partial(_multiply, stored, replace(backend, inquiry=probe))
+            compute = convolutions.multiply if is_conv else _multiply
+            multiply = partial(compute, stored, replace(backend, inquiry=probe))
             new, _ = splice(multiply, operands, step.outputs)
             anchor = next(filter(is_product, new), None)
             if anchor is None or (probe.fallbacks and not backend.demands_kernel):
@@ -55,16 +60,16 @@ def _why_no_gemm(step: Step) -> str | None:
     lhs, rhs, result = (value.dtype for value in (*step.inputs, *step.outputs))
     precision = step.eqn.params["precision"]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
-        return f"dot_general: no kernel computes it by {precision}"
+        return f"{step.name}: no kernel computes it by {precision}"
     if step.outputs[0].aval.weak_type:
-        return "dot_general: its result is weakly typed"
+        return f"{step.name}: its result is weakly typed"
     if (
         lhs != rhs
         or lhs not in _FLOATS
         or result not in (lhs, "float32")
         or (lhs, result) == ("float64", "float32")
     ):
-        return f"dot_general: no kernel computes {result} from {lhs} and {rhs} under fuse"
+        return f"{step.name}: no kernel computes {result} from {lhs} and {rhs} under fuse"
     return None
 
 

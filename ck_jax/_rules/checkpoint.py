@@ -1,11 +1,11 @@
 """Lets the policies of `jax.checkpoint` treat a product's results as they treat `jnp.dot`'s.
 
 A policy cannot see into a `custom_jvp`. So each result passes through a marker, an identity whose
-rule asks the policy about the `dot_general` that plain JAX would have run.
+rule asks the policy about the `dot_general` or the convolution that plain JAX would have run.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax import lax
@@ -38,9 +38,13 @@ class DotOperand(NamedTuple):
         return DotOperand((size, *self.shape), self.dtype, contracted, (0,) * is_batch + batch)
 
 
+# Gives the equation of a convolution, if a policy has to be asked about it. It is hashable.
+Convolution: TypeAlias = Callable[[], JaxprEqn]
+
+
 def as_product(
     result: jax.Array,
-    dot: tuple[DotOperand, DotOperand],
+    dot: tuple[DotOperand, DotOperand] | Convolution,
     lhs_sources: Sequence[jax.Array],
     rhs_sources: Sequence[jax.Array],
 ) -> jax.Array:
@@ -57,10 +61,11 @@ def _batch(
 ) -> tuple[jax.Array, int | None]:
     sides = dims[1 : 1 + lhs_count], dims[1 + lhs_count :]
     is_mapped = [any(dim is not None for dim in side) for side in sides]
-    dot = tuple(
-        side.mapped(axis.size, all(is_mapped)) if has_axis else side
-        for side, has_axis in zip(dot, is_mapped, strict=True)
-    )
+    if not callable(dot):
+        dot = tuple(
+            side.mapped(axis.size, all(is_mapped)) if has_axis else side
+            for side, has_axis in zip(dot, is_mapped, strict=True)
+        )
     return product_p.bind(*args, dot=dot, lhs_count=lhs_count), dims[0]
 
 
@@ -71,8 +76,21 @@ def _save_or_recompute(
     missing = [var for var, is_staged in zip(eqn.invars, staged, strict=True) if not is_staged]
     if any(unknown):
         return None, eqn, [True], [True], missing
-    lhs, rhs = eqn.params["dot"]
-    decision = policy(
+    decision = _ask(policy, eqn.params["dot"])
+    if isinstance(decision, Offloadable):
+        store, load = _offloaded(eqn, decision)
+        return store, load, [False], [True], list(load.invars)
+    if decision is True or decision is Saveable:
+        return eqn, None, [False], [False], []
+    return eqn, eqn, [False], [True], missing
+
+
+def _ask(policy: Callable[..., Any], dot: tuple[DotOperand, DotOperand] | Convolution) -> Any:
+    if callable(dot):
+        conv = dot()
+        return policy(conv.primitive, *(x.aval for x in conv.invars), **conv.params)
+    lhs, rhs = dot
+    return policy(
         lax.dot_general_p,
         ShapedArray(lhs.shape, lhs.dtype),
         ShapedArray(rhs.shape, rhs.dtype),
@@ -81,12 +99,6 @@ def _save_or_recompute(
         preferred_element_type=None,
         out_sharding=None,
     )
-    if isinstance(decision, Offloadable):
-        store, load = _offloaded(eqn, decision)
-        return store, load, [False], [True], list(load.invars)
-    if decision is True or decision is Saveable:
-        return eqn, None, [False], [False], []
-    return eqn, eqn, [False], [True], missing
 
 
 def _offloaded(eqn: JaxprEqn, route: Offloadable) -> tuple[JaxprEqn, JaxprEqn]:

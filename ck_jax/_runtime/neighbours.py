@@ -51,7 +51,8 @@ def counterpart(winner: Plan, plans: Sequence[Plan]) -> int | None:
 
 def _configuration(plan: Plan) -> list[tuple[str, int, int]]:
     """A name holds the main loop and its tile, and a split of K shows as a further launch."""
-    return [(x.name, x.block, x.cluster) for x in plan.launches if x.name.startswith("gemm")]
+    own = (x for x in plan.launches if x.name.startswith(("gemm", "conv")))
+    return [(x.name, x.block, x.cluster) for x in own]
 
 
 def _sources(plan: Plan) -> list[str]:

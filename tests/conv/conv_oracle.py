@@ -41,7 +41,9 @@ class Case:
 
     @property
     def output(self):
-        axes = zip(self.image[1:-1], self.window, self.strides, self.dilation, self.padding, strict=True)
+        axes = zip(
+            self.image[1:-1], self.window, self.strides, self.dilation, self.padding, strict=True
+        )
         counts = (max((n + sum(p) - (w - 1) * d - 1) // s + 1, 0) for n, w, s, d, p in axes)
         return (self.image[0], *counts, self.features)
 
@@ -57,12 +59,21 @@ class Case:
         channels, features = self.kernel[-2], self.features // self.groups
         for tap, group in itertools.product(np.ndindex(self.window), range(self.groups)):
             windows, pixels = [], []
-            for k, (size, count) in enumerate(zip(self.image[1:-1], self.output[1:-1], strict=True)):
-                at = np.arange(count) * self.strides[k] + tap[k] * self.dilation[k] - self.padding[k][0]
+            for k, (size, count) in enumerate(
+                zip(self.image[1:-1], self.output[1:-1], strict=True)
+            ):
+                at = (
+                    np.arange(count) * self.strides[k]
+                    + tap[k] * self.dilation[k]
+                    - self.padding[k][0]
+                )
                 windows.append(np.flatnonzero((at >= 0) & (at < size)))
                 pixels.append(at[windows[-1]])
             own, made = (slice(group * n, (group + 1) * n) for n in (channels, features))
-            read, written = (slice(None), *np.ix_(*pixels), own), (slice(None), *np.ix_(*windows), made)
+            read, written = (
+                (slice(None), *np.ix_(*pixels), own),
+                (slice(None), *np.ix_(*windows), made),
+            )
             y[written] += x[read] @ w[tap][:, made]
             dx[read] += dy[written] @ w[tap][:, made].T
             dw[tap][:, made] = np.tensordot(x[read], dy[written], [range(x.ndim - 1)] * 2)
@@ -74,7 +85,9 @@ class Case:
     def plain(self, image, kernel):
         """The same in plain JAX. XLA's own padding is wrong where it crops."""
         axes = "DHW"[-len(self.window) :]
-        image = jax.lax.pad(image, image.dtype.type(0), [(0, 0, 0), *((*p, 0) for p in self.padding), (0, 0, 0)])
+        image = jax.lax.pad(
+            image, image.dtype.type(0), [(0, 0, 0), *((*p, 0) for p in self.padding), (0, 0, 0)]
+        )
         return jax.lax.conv_general_dilated(
             image,
             kernel,
@@ -97,6 +110,8 @@ def assert_passes(case, dtype="float32", calls=3):
     arrays = case.arrays(dtype)
     expected, magnitudes = case.passes(*arrays), case.passes(*map(np.abs, f64(arrays)))
     names = "output", "image gradient", "weight gradient"
-    for y, z, size, name in zip(run(step, *arrays, calls=calls), expected, magnitudes, names, strict=True):
+    for y, z, size, name in zip(
+        run(step, *arrays, calls=calls), expected, magnitudes, names, strict=True
+    ):
         assert y.dtype == dtype
         assert_close(y, z, magnitude=size, what=f"{name} of {case}")

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+import jax
+
+from ck_jax._engine import plain
 from ck_jax._engine.operations.gemm import Gemm
+from ck_jax._fusion.commuting import on_rounded_product
+from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.interpret import interpret
+from ck_jax._fusion.program import identity
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import conv_problem
 from ck_jax._plan.conv.select import conv_plans
@@ -41,10 +48,27 @@ class Convolution(Gemm):
             {label: count for label, count in gemm.blocks.items() if label not in whole},
         )
 
+    def reference(self, *operands: jax.Array) -> list[jax.Array]:
+        spec = self.spec
+        if spec.multiply not in HALVES or spec.sum_dtype != spec.multiply:
+            return super().reference(*operands)
+        # The library's 16-bit convolution, as in the program that `fuse` was given.
+        (rounded,) = plain.accumulators(replace(spec, epilogue=identity(spec.multiply)), operands)
+        return interpret(spec.epilogue, rounded.astype(spec.accumulate), *operands[2:])
+
     def plans(
         self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
     ) -> Iterator[Plan]:
-        return conv_plans(conv_problem(self._on_shard(operands), operands, results), arch)
+        problem = conv_problem(self._on_shard(operands), operands, results)
+        return conv_plans(problem, arch, rival_widens=self._rival_widens())
 
     def expansion(self) -> None:
         return None
+
+    def _rival_widens(self) -> bool:
+        """Whether the reference must convolve 16-bit factors in float32, to round only once."""
+        spec = self.spec
+        may_round = spec.sum_dtype == spec.multiply or on_rounded_product(
+            spec.epilogue, spec.multiply
+        )
+        return spec.multiply in HALVES and not may_round

@@ -52,7 +52,7 @@ def layer(
 
 
 def _has_kernel(product: Product, sharding: NamedSharding | None, backend: Backend) -> bool:
-    if backend.name == "xla" or any(0 in x.shape for x in product.factors):
+    if backend.name == "xla" or any(0 in x.shape for x in (product, *product.factors)):
         return False
     is_deferred = sharding is not None and (sharding.spec.unreduced or sharding.spec.reduced)
     if is_deferred or any(defers_sums(jax.typeof(x)) for x in product.factors):

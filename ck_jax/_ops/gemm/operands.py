@@ -17,6 +17,7 @@ from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantized import Quantized
+from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._rules.autodiff import forward_only
 
@@ -67,12 +68,14 @@ def product(
     split_k: Any = None,
     deterministic: bool = True,
     names: tuple[str, str] = ("a", "b"),
+    windows: Windows | None = None,
 ) -> Product:
     """Checks the arguments."""
     dtype = _checked_dtype(dtype)
     a = _checked(a, names[0], dtype)
     bs = _checked_right(b, names[1], dtype)
-    shape = _accumulator_shape(a.shape, bs[0].shape, transpose_a, transpose_b, names)
+    shapes = windows.as_matrices(a.shape, bs[0].shape) if windows else [a.shape, bs[0].shape]
+    shape = _accumulator_shape(shapes[0], shapes[1], transpose_a, transpose_b, names)
     vector_axes = tuple(len(shape) + axis for axis, x in ((-2, a), (-1, bs[0])) if x.ndim == 1)
     a_k, b_k = -2 if transpose_a else -1, -1 if transpose_b else -2
 
@@ -107,6 +110,7 @@ def product(
         b_scale_block=rights[0].block,
         split_k=_checked_split(split_k),
         deterministic=deterministic,
+        windows=windows,
     )
     operands = (left, *rights)
     factors = [x.values for x in operands] + [x.scale for x in operands if x.block]

@@ -22,7 +22,7 @@ def positive(name: str, value: Any) -> int:
     return number
 
 
-def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+def per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     values = tuple(value) if _is_sequence(value) else (value,) * rank
     if len(values) != rank:
         raise ValueError(
@@ -35,8 +35,8 @@ def _integers(name: str, values: Sequence[Any]) -> tuple[int, ...]:
     return tuple(integer(value, f"each entry of {name}") for value in values)
 
 
-def _sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
-    sizes = _integers(name, _per_axis(name, value, rank))
+def axis_sizes(name: str, value: Any, rank: int) -> tuple[int, ...]:
+    sizes = _integers(name, per_axis(name, value, rank))
     if min(sizes) < 1:
         raise ValueError(f"{name} must be at least 1 along every axis, but got {value!r}.")
     return sizes
@@ -50,7 +50,7 @@ def window_sizes(window: Any) -> tuple[int, ...]:
         )
     if not 1 <= len(window) <= 3:
         raise ValueError(f"window must have 1, 2 or 3 sizes, but got {window!r}.")
-    return _sizes("window", window, len(window))
+    return axis_sizes("window", window, len(window))
 
 
 def spatial_sizes(spatial_shape: Any, rank: int) -> tuple[int, ...]:
@@ -58,7 +58,7 @@ def spatial_sizes(spatial_shape: Any, rank: int) -> tuple[int, ...]:
         raise TypeError(
             f"spatial_shape must be a tuple of {rank} sizes, but got {spatial_shape!r}."
         )
-    sizes = _integers("spatial_shape", _per_axis("spatial_shape", spatial_shape, rank))
+    sizes = _integers("spatial_shape", per_axis("spatial_shape", spatial_shape, rank))
     if min(sizes) < 0:
         raise ValueError(f"spatial_shape must not be negative, but got {spatial_shape!r}.")
     return sizes
@@ -71,7 +71,12 @@ def _low_and_high(entry: Any, padding: Padding, axis: Axis) -> tuple[int, int]:
         if padding.upper() == "SAME":
             total = max(axis.span(ceil_div(axis.size, axis.stride)) - axis.size, 0)
             return (total // 2, total - total // 2) if axis.size else (0, 0)
-    elif not _is_sequence(entry) or len(entry) == 2:
+    return padding_pair(entry, padding)
+
+
+def padding_pair(entry: Any, padding: Padding) -> tuple[int, int]:
+    """Returns the zeros before and after one axis, from its `entry` in numeric `padding`."""
+    if not isinstance(padding, str) and (not _is_sequence(entry) or len(entry) == 2):
         low, high = _integers("padding", entry if _is_sequence(entry) else (entry, entry))
         return low, high
     raise ValueError(
@@ -93,9 +98,9 @@ def window_axes(
     for size, taps, stride, spacing, entry in zip(
         spatial_shape,
         window,
-        _sizes("strides", strides, rank),
-        _sizes("dilation", dilation, rank),
-        _per_axis("padding", padding, rank),
+        axis_sizes("strides", strides, rank),
+        axis_sizes("dilation", dilation, rank),
+        per_axis("padding", padding, rank),
         strict=True,
     ):
         axis = Axis(size, 1, taps, stride, spacing if taps > 1 else 1)

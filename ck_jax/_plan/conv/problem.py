@@ -47,6 +47,13 @@ class ConvProblem:
     def pixels(self) -> int:
         return math.prod(axis.size for axis in self.geometry.axes)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each window is the pixel in its own place, so that `gemm` is the whole pass."""
+        axes = self.geometry.axes
+        is_same = all(axis == Axis(axis.size, axis.size) for axis in axes)
+        return is_same and self.geometry.groups == 1
+
 
 def conv_problem(
     spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]

@@ -1,10 +1,18 @@
 """Picks among the convolution planners."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
+from ck_jax._plan.gemm.select import gemm_plans
+from ck_jax._plan.gemm.untimed import is_timed
 from ck_jax._plan.launch import Plan
+
+_UNTIMED = (
+    "our convolution has not been timed on {}. `python -m ck_jax tune --script FILE` measures it "
+    "and the vendor's library for each pass of a program, and `auto` then takes the faster"
+)
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
@@ -13,7 +21,18 @@ _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
 )
 
 
-def conv_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
-    """Yields ways to run `problem`, best first."""
-    for planner in _PLANNERS:
-        yield from planner(problem, arch)
+def conv_plans(problem: ConvProblem, arch: Architecture, *, rival_widens: bool) -> Iterator[Plan]:
+    """Yields ways to run `problem`, best first.
+
+    A planner's verdict is against the library's convolution in the factors' own type. With
+    `rival_widens`, XLA would have to convolve 16-bit factors in float32, which is far slower.
+    """
+    if problem.is_pointwise:
+        plans = gemm_plans(problem.gemm, arch)
+    else:
+        plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    for plan in plans:
+        if arch.vendor != "cpu" and not is_timed(arch):
+            yield replace(plan, slower_than_xla=_UNTIMED.format(arch.name))
+        else:
+            yield replace(plan, slower_than_xla=None) if rival_widens and is_timed(arch) else plan
