@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from ck_jax._backend import Backend
 from ck_jax._engine import anchors
 from ck_jax._engine.cotangents import with_narrow_matrices
+from ck_jax._engine.epilogue_moments import with_epilogue_moments
 from ck_jax._engine.fingerprint import Fingerprinted, fingerprinted
 from ck_jax._engine.groups import grouped, marked_as_products
 from ck_jax._engine.launch import launch
@@ -129,7 +130,7 @@ def _with_derivative(function: Function, backend: Backend) -> Callable[..., Arra
 def _forward(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
     # Where the user has called the ops, each keeps its own backward kernel.
     cut = partition_merged if backend.is_lenient else partition
-    parts, obstacles = cut(with_narrow_matrices(function))
+    parts, obstacles = cut(with_narrow_matrices(with_epilogue_moments(function)))
     for reason, anchor in obstacles:
         # After a gradient's product come only its sum over a batch and the operand's own steps.
         if not is_product(anchor):
@@ -141,7 +142,7 @@ def _linearize(
     function: Function, backend: Backend, args: Arrays, active: Sequence[bool]
 ) -> tuple[Arrays, Arrays, Derivative]:
     forward, reads, linear = linearize(partition(function)[0], active)
-    parts, obstacles = partition(forward)
+    parts, obstacles = partition(with_epilogue_moments(forward))
     for reason, _ in obstacles:
         backend.note(reason)
     # Each kernel is a group of its own, so that a checkpoint policy can save what it gives.

@@ -6,7 +6,7 @@ from functools import partial
 
 import jax
 
-from ck_jax._engine.parts import Call, Kernel
+from ck_jax._engine.parts import Call, Kernel, Passage
 from ck_jax._engine.plain_conv import Equation
 from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Function, Step, Value, free_values, makers_of, needed, size_in_bits
@@ -25,6 +25,8 @@ def grouped(function: Function, run: Callable[..., Arrays], *, joins: bool) -> F
     for step in function.steps:
         if isinstance(step, Kernel):
             groups.add_kernel(step, joins)
+        elif isinstance(step, Passage):
+            groups.group.append(step)
         else:
             groups.add_step(step)
     groups.close()
@@ -32,7 +34,7 @@ def grouped(function: Function, run: Callable[..., Arrays], *, joins: bool) -> F
     live, body = set(function.outputs), []
     for unit in reversed(groups.units):
         if isinstance(unit, list):
-            made = [v for step in unit if isinstance(step, Kernel) for v in step.outputs]
+            made = [v for step in unit if isinstance(step, Kernel | Passage) for v in step.outputs]
             outputs = [value for value in made if value in live]
             inner = needed(unit, outputs)
             group = Function(free_values(inner, ()), inner, outputs)

@@ -7,6 +7,7 @@ from typing import Any
 from ck_jax._engine import anchors
 from ck_jax._fusion.split import Region
 from ck_jax._fusion.trace import Step
+from ck_jax._plan.conv.windows import Windows
 
 
 @dataclass(eq=False, kw_only=True)
@@ -21,6 +22,14 @@ class Call(Step):
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self.fn(*args)
+
+
+@dataclass(eq=False, kw_only=True)
+class Passage(Call):
+    """An identity that belongs to the group of the kernel before it.
+
+    That group's backward then gets the cotangent of the result, and adds it in an epilogue.
+    """
 
 
 def unmarked(marker: Step) -> list[Step]:
@@ -43,6 +52,11 @@ class Kernel(Step):
     @property
     def name(self) -> str:
         return "kernel"
+
+    @property
+    def windows(self) -> Windows | None:
+        """Those of its product, if that is a convolution."""
+        return self.products[0].eqn.params["spec"].windows if self.products else None
 
     @property
     def factor_count(self) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,30 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
         return jax.sharding.auto_axes(batched, axes=mesh.explicit_axes, out_sharding=sharding.spec)(
             a, b
         )
+
+
+def middle_window(spec: GemmSpec, image: jax.Array, kernel: jax.Array) -> tuple[int, jax.Array]:
+    """Returns the position of a forward pass's middle window, and its row of each accumulator.
+
+    That is spelled without a product, so that XLA fuses it with the steps around it.
+    """
+    assert spec.windows is not None
+    axes, groups = spec.windows.axes, spec.windows.groups
+    middle = [axis.windows // 2 for axis in axes]
+    own = [
+        replace(x, windows=1, stride=1, padding=x.padding - k * x.stride)
+        for x, k in zip(axes, middle, strict=True)
+    ]
+    batch, features = image.shape[:-2], kernel.shape[-1]
+    edges = [(axis.padding, _high_padding(axis), 0) for axis in own]
+    window = _spatial(_images(image), [axis.size for axis in axes])
+    window = lax.pad(window, window.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
+    window = window[:, *(slice(None, None, axis.dilation) for axis in axes)]
+    window = window.reshape(*batch, spec.windows.taps, groups, -1).mT.reshape(*batch, -1, groups, 1)
+    kernel = kernel.reshape(*kernel.shape[:-1], groups, features // groups)
+    a, b = (x.astype(spec.multiply).astype(spec.accumulate) for x in (window, kernel))
+    position = np.ravel_multi_index(middle, [axis.windows for axis in axes])
+    return int(position), (a * b).sum(-3).reshape(*batch, 1, features)
 
 
 @dataclass(frozen=True)

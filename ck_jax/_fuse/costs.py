@@ -3,18 +3,15 @@
 A planner weighs its kernel's own time. This adds what the kernel would cost the work around it.
 """
 
-from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import launch_kernel
-from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.parts import Kernel
 from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.program import Result
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
 from ck_jax._rules import lowering
@@ -30,14 +27,15 @@ def why_not(kernel: Kernel, backend: Backend) -> str | None:
     why_slower = _why_wider if kernel.products else partial(_why_narrower, backend=backend)
     if not backend.demands_kernel and (reason := why_slower(kernel)):
         return reason
+    reasons = (lowering.expected_obstacle(*call, backend) for call in calls_of(kernel, backend))
+    return next(filter(None, reasons), None)
+
+
+def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Returns each operation that the kernel's forward binds, with the types of its operands."""
     traced = trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
     calls = [step for step in traced.function.steps if step.eqn.primitive in PRIMITIVES.values()]
-    avals = (tuple(value.aval for value in call.inputs) for call in calls)
-    reasons = (
-        lowering.expected_obstacle(call.eqn.params["operation"], types, backend)
-        for call, types in zip(calls, avals, strict=True)
-    )
-    return next(filter(None, reasons), None)
+    return [(call.eqn.params["operation"], tuple(v.aval for v in call.inputs)) for call in calls]
 
 
 def _why_wider(kernel: Kernel) -> str | None:
@@ -62,32 +60,6 @@ def _why_narrower(kernel: Kernel, backend: Backend) -> str | None:
     if not is_for_gpu(backend) and any(value.dtype in HALVES for value in arrays):
         return "norm: on the CPU, XLA is faster on 16-bit norms between its own layers"
     return None
-
-
-def has_a_faster_gradient(kernel: Kernel, backend: Backend) -> bool:
-    """Whether this is a convolution of which a kernel would run another pass than the forward."""
-    product = kernel.products[0] if kernel.products else None
-    if product is None or not product.eqn.params["spec"].windows or _why_wider(kernel):
-        return False
-    spec = product.eqn.params["spec"]
-    dtype, roles = jnp.dtype(spec.multiply), spec.windows.roles
-    arrays = (value.aval.update(dtype=dtype) for value in (*product.inputs, *product.outputs))
-    avals = dict(zip(roles, arrays, strict=True))
-    for role in roles[:2]:
-        windows = spec.windows.giving(role)
-        transpose_a, transpose_b = windows.transposes
-        gradient = replace(
-            spec,
-            epilogue=replace(spec.epilogue, results=(Result(0, spec.multiply),)),
-            transpose_a=transpose_a,
-            transpose_b=transpose_b,
-            contracted_batch=avals[role].ndim - 2 if transpose_a else 0,
-            windows=windows,
-        )
-        factors = avals[windows.roles.a], avals[windows.roles.b]
-        if not lowering.expected_obstacle(Convolution(gradient), factors, backend):
-            return True
-    return False
 
 
 def helps_a_backward(kernel: Kernel, parts: Function, reasons: dict[Kernel, str | None]) -> bool:

@@ -12,9 +12,10 @@ from jax.extend import source_info_util
 from ck_jax._backend import Backend
 from ck_jax._engine import fused
 from ck_jax._engine.anchors import rows_p
+from ck_jax._engine.epilogue_moments import giving_moments
 from ck_jax._engine.partition import partition
 from ck_jax._engine.parts import Call, Kernel
-from ck_jax._fuse import costs, streams
+from ck_jax._fuse import conv_costs, costs, streams
 from ck_jax._fuse.order import small_products_first
 from ck_jax._fuse.precision import without_roundings
 from ck_jax._fusion.trace import (
@@ -72,11 +73,12 @@ def _run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
         parts, _ = partition(small_products_first(found.function))
         kernels = [step for step in parts.steps if isinstance(step, Kernel)]
         reasons = {kernel: costs.why_not(kernel, backend) for kernel in kernels}
+        summing = list(conv_costs.sources_of_moments(parts, reasons, backend))
+        reasons |= dict.fromkeys(summing)
         refused = {
             step: reason
             for kernel in kernels
-            if (reason := reasons[kernel]) and not costs.helps_a_backward(kernel, parts, reasons)
-            if not costs.has_a_faster_gradient(kernel, backend)
+            if (reason := reasons[kernel]) and not _pays_backward(kernel, parts, reasons, backend)
             for step in found.origins(kernel.eqn)
         }
         if any(step in left or step in refused for step in joins):
@@ -89,13 +91,26 @@ def _run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
         backend.leave(reason, step.eqn)
     if not kernels:
         return segment(*args)
+    for kernel in summing:
+        kernel.products[0].eqn = giving_moments(kernel.products[0].eqn)
     derived = dependents(parts, found.anchored_values)
     replays: dict[Step, partial[Arrays]] = {
         kernel: partial(_replay, kernel, derived, is_launched=not reasons[kernel])
         for kernel in kernels
     }
     function = streams.through_norms(closed_trace(partial(parts, replacing=replays), *args))
-    return fused.run_parts(_without_marks(partition(function)[0]), backend, args)
+    parts = streams.through_convolutions(_without_marks(partition(function)[0]))
+    return fused.run_parts(parts, backend, args)
+
+
+def _pays_backward(
+    kernel: Kernel, parts: Function, reasons: dict[Kernel, str | None], backend: Backend
+) -> bool:
+    """Whether an anchor is worth keeping for its gradients, although XLA will run its forward."""
+    if costs.helps_a_backward(kernel, parts, reasons):
+        return True
+    is_stream = streams.image_of(kernel, parts) in parts.outputs
+    return bool(kernel.windows) and conv_costs.has_a_faster_gradient(kernel, is_stream, backend)
 
 
 def _without_marks(parts: Function) -> Function:

@@ -120,6 +120,18 @@ OPS = {
         forward={"gemm": 1},
         gradient={"gemm": 3, "elementwise": 1},
     ),
+    "conv": Op(
+        lambda x, w, b: ck.conv(
+            x, w, padding=[(1, 0)], epilogue=lambda y: jnp.tanh(y + b), precision="highest"
+        ),
+        lambda x, w, b: jnp.tanh(
+            jnp.matmul(plain_columns(x), w.reshape(-1, N), precision="highest") + b
+        ),
+        data=((3, N),),
+        weights=((2, N, N), (N,)),
+        forward={"conv": 1},
+        gradient={"conv": 3, "elementwise": 1},
+    ),
     "mlp": Op(
         lambda x, g, u, w: ck.mlp(x, (g, u), w, activation=gated, precision="highest"),
         jax.default_matmul_precision("highest")(lambda x, g, u, w: gated(x @ g, x @ u) @ w),

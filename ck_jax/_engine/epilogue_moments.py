@@ -1,0 +1,192 @@
+"""Gives a batch or group norm its mean and variance from the convolution before it.
+
+The epilogue sums each channel's distances from a *pilot*, and their squares, so the norm reads its
+input once and not twice. The pilot is that channel's value at one pixel, which XLA computes ahead
+of the kernel. So the sums stay small however large the mean is.
+
+Only the forward changes, after its derivative has been traced. The backward is the norm's own.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from ck_jax._engine import plain_conv
+from ck_jax._engine.anchors import rows_p
+from ck_jax._engine.partition import is_product
+from ck_jax._engine.parts import Call, Kernel
+from ck_jax._fusion import steps
+from ck_jax._fusion.space import Space
+from ck_jax._fusion.trace import (
+    Function,
+    Step,
+    Value,
+    closed_trace,
+    dependents,
+    expanded,
+    free_values,
+    makers_of,
+    needed,
+    size_in_bits,
+    splice,
+)
+
+_OPTION = "gives_moments"
+
+
+def giving_moments(product: JaxprEqn) -> JaxprEqn:
+    """Returns the same convolution, whose epilogue is to sum the moments of a norm that follows."""
+    return product.replace(params={**product.params, _OPTION: True})
+
+
+class Rows(NamedTuple):
+    """A norm's space as (images, pixels, channels), each a run of its axes."""
+
+    images: tuple[Any, ...]
+    pixels: tuple[Any, ...]
+    channels: tuple[Any, ...]
+    spans_images: bool  # whether a row holds all images, as a batch norm's does
+    row: tuple[int, ...]
+
+
+def rows_of(space: Space, accumulator: Sequence[Any]) -> Rows | None:
+    """Returns how the space lies on a convolution's result, if each row holds whole channels."""
+    *batch, pixels, channels = accumulator
+    rank, sizes = len(space.shape), (math.prod(batch), pixels, channels)
+    for first, last in itertools.combinations(range(rank), 2):
+        runs = space.shape[:first], space.shape[first:last], space.shape[last:]
+        if tuple(map(math.prod, runs)) != sizes:
+            continue
+        images, own = (
+            space.proper(range(a - rank, b - rank)) for a, b in ((0, first), (first, last))
+        )
+        spans_images = set(images) <= set(space.row)
+        if set(own) <= set(space.row) and (spans_images or set(images).isdisjoint(space.row)):
+            return Rows(*runs, spans_images, space.row)
+    return None
+
+
+def with_epilogue_moments(function: Function) -> Function:
+    """Returns the same function, in which the marked convolutions give their norms' moments."""
+    kernels = [step for step in function.steps if isinstance(step, Kernel)]
+    products = [*function.steps, *(product for kernel in kernels for product in kernel.products)]
+    if not any(_OPTION in step.eqn.params for step in products):
+        return function
+    if any(kernel.region.space.row for kernel in kernels):
+        function = closed_trace(function, *(value.aval for value in function.inputs))
+    for mean in [step for step in function.steps if step.name == "ck_rounded_mean"]:
+        function = _from_epilogue(function, mean)
+    return replace(function, steps=[_without_idle_row(step, function) for step in function.steps])
+
+
+def _from_epilogue(function: Function, mean: Step) -> Function:
+    body, (x,) = list(function.steps), mean.inputs
+    *_, stored = (
+        value for value in _copies(x, body) if value in makers_of(body) or value in function.inputs
+    )
+    light = [step for step in body if steps.can_sink(step) or steps.only_arranges(step)]
+    sources = free_values(needed(light, [stored]), ())
+    marked = [
+        s for s in body if is_product(s) and _OPTION in s.eqn.params and s.outputs[0] in sources
+    ]
+    variances = [s for s in body if s.inputs[:1] == [x] and _is_variance(s)]
+    if not marked or len(variances) != 1:
+        return function
+    product, variance = marked[-1], variances[0]
+    rows = rows_of(Space(x.shape, mean.eqn.params["axes"]), product.outputs[0].shape)
+    if rows is None:
+        return function
+
+    pilot = _pilot(function, light, product, stored, rows)
+    with mean.source():
+        results = [*mean.outputs, *variance.outputs]
+        moments, _ = splice(partial(_moments, rows), [stored, *pilot.outputs], results)
+    at, made = body.index(product), body.index(makers_of(body)[stored]) + 1
+    ahead = [*body[:at], *needed(body, pilot.inputs), pilot]
+    rest = [step for step in body[made:] if step not in (mean, variance)]
+    body = list(dict.fromkeys([*ahead, *body[at:made], *moments, *rest]))
+    return replace(function, steps=needed(body, function.outputs))
+
+
+def _copies(value: Value, body: Sequence[Step]) -> Iterator[Value]:
+    """Yields `value`, and then each earlier one that has the same elements in the same order."""
+    makers = makers_of(expanded(body))
+    yield value
+    while step := makers.get(value):
+        source = step.inputs[step.outputs.index(value)] if step.inputs else value
+        widens = step.name == "convert_element_type" and size_in_bits(source) < size_in_bits(value)
+        if not (widens or steps.is_reshape(step) or step.name in ("copy", "ck_keep", rows_p.name)):
+            return
+        yield (value := source)
+
+
+def _is_variance(step: Step) -> bool:
+    return any(inner.name == "ck_variance" for inner in step.body or ())
+
+
+def _pilot(
+    function: Function, light: Sequence[Step], product: Step, stored: Value, rows: Rows
+) -> Call:
+    """Returns the step that gives `stored` at the middle pixel of each image, or of the first.
+
+    It spells out the whole epilogue, of which XLA computes only the elements that are read.
+    """
+    anchors = (
+        s for s in function.steps if s is not product and (is_product(s) or s.name == rows_p.name)
+    )
+    foreign = dependents(replace(function, steps=light), (v for s in anchors for v in s.outputs))
+    foreign -= dependents(function, product.outputs)
+    own = [s for s in light if steps.is_broadcast(s) or foreign.isdisjoint(s.outputs)]
+    body = needed(own, [stored])
+    operands = [value for value in free_values(body, ()) if value not in product.outputs]
+    epilogue = Function([*product.outputs, *operands], body, [stored])
+    spec, shape = product.eqn.params["spec"], product.outputs[0].shape
+
+    def sample(image: jax.Array, kernel: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        image = image[(slice(1),) * (image.ndim - 2)] if rows.spans_images else image
+        middle, products = plain_conv.middle_window(spec, image, kernel)
+        (y,) = epilogue(jnp.broadcast_to(products, shape), *operands)
+        y = y.reshape(-1, *shape[-2:])[: 1 if rows.spans_images else None, middle : middle + 1]
+        return [lax.stop_gradient(jnp.nan_to_num(y.astype(jnp.float32), posinf=0, neginf=0))]
+
+    inputs = [*product.inputs, *operands]
+    (*_, last), outputs = splice(sample, inputs)
+    return Call(last.eqn, inputs, outputs, fn=sample)
+
+
+def _moments(rows: Rows, y: jax.Array, pilot: jax.Array) -> list[jax.Array]:
+    """Returns the rows' means and variances, by merging those of their channels."""
+    shape = [math.prod(run) for run in rows[:3]]
+    axes = (0, 1) if rows.spans_images else (1,)
+    count = math.prod(shape[axis] for axis in axes)
+    distances = y.reshape(shape).astype(jnp.float32) - pilot
+    shift, square = (
+        terms.sum(axes, keepdims=True) / count for terms in (distances, distances * distances)
+    )
+    images = [1] * len(rows.images) if rows.spans_images else rows.images
+    means, variances = (
+        x.reshape(*images, *[1] * len(rows.pixels), *rows.channels)
+        for x in (pilot + shift, jnp.maximum(square - shift * shift, 0))
+    )
+    first = means[tuple(slice(1 if a in rows.row else None) for a in range(-means.ndim, 0))]
+    mean = first + (means - first).mean(rows.row, keepdims=True)  # exact if they are all equal
+    return [mean, (variances + jnp.square(means - mean)).mean(rows.row, keepdims=True)]
+
+
+def _without_idle_row(step: Step, function: Function) -> Step:
+    """Makes an elementwise kernel of a norm that has nothing left to reduce."""
+    if step.name != rows_p.name or isinstance(step, Call):
+        return step
+    space, derived = step.eqn.params["space"], dependents(function, step.outputs)
+    readers = (s for s in expanded(function.steps) if not derived.isdisjoint(s.inputs))
+    if any(s.name in steps.REDUCTIONS for s in readers):
+        return step
+    return replace(step, eqn=step.eqn.replace(params={"space": replace(space, row=())}))
