@@ -32,6 +32,7 @@ class StoreTile(NamedTuple):
     rows: int  # that one partial result of a reduction covers
     columns: int  # likewise
     holds_partners: bool = True
+    row_parts: Size | None = None  # the partial results over rows, if not one for each `rows`
 
 
 def block_tile(
@@ -81,6 +82,8 @@ def assemble(
             reduced_axes[i] = problem.reduced_axis(i)
             rows, columns = (tile.rows, 1) if reduced_axes[i] == -2 else (1, tile.columns)
             sizes = (*problem.batch, ceil_div(problem.m, rows), ceil_div(problem.n, columns))
+            if tile.row_parts is not None and reduced_axes[i] == -2:
+                sizes = (*problem.batch, tile.row_parts, problem.n)
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate(sizes, wide)
             unused = problem.first_scratch + len(scratch)
