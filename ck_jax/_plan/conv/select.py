@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.depthwise import depthwise_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     # Sliding windows: depthwise, small groups and few channels.
+    depthwise_plans,
     # Implicit GEMMs.
 )
 

@@ -1,0 +1,111 @@
+"""Plans the three passes of a depthwise convolution, `kernels/conv/depthwise`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.depthwise_window import Window, windows
+from ck_jax._plan.conv.problem import ConvProblem
+from ck_jax._plan.conv.stencil import (
+    PARTS_ONLY,
+    Stencil,
+    pixel_tile,
+    stencil_members,
+    stencils,
+    tile_count,
+    with_constant_rows,
+)
+from ck_jax._plan.gemm.assemble import assemble
+from ck_jax._plan.gemm.members import Members, factor_members
+from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.sizes import ceil_div, minimum, typical
+
+_WAVES = 4  # of a block
+_SHARED_BYTES = 16 * 1024  # in which a weight gradient's teams add up their sums
+_LONGEST_WALK = 128  # lines of a tile. Longer ones save next to nothing, and finish unevenly
+_SECTOR_BYTES = 32
+_WINDOWS_TRIED = 2
+
+
+def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
+    """Yields nothing unless each channel is a group of its own, whose taps fit in registers."""
+    is_depthwise = problem.geometry.channels == problem.features == 1
+    if arch.vendor == "cpu" or not is_depthwise or bits(problem.gemm.spec.multiply) < 16:
+        return
+    if not (axes := stencils(problem)):
+        return
+    ranked = sorted(windows(problem, axes), key=lambda window: window.time)
+    for window in ranked[:_WINDOWS_TRIED]:
+        yield replace(depthwise_plan(window, arch), unless_it_spills=True)
+    if ranked:
+        yield depthwise_plan(min(ranked, key=lambda window: window.registers), arch, roomy=True)
+
+
+def depthwise_plan(window: Window, arch: Architecture, *, roomy: bool = False) -> Plan:
+    """Returns the plan for one window. If `roomy`, a thread may take all the registers it can."""
+    problem, gemm = window.problem, window.problem.gemm
+    threads = _WAVES * arch.wave_size
+    resident = window.resident_threads // (_WAVES * 32)
+    axes = (window.depth, _walk(window, arch.cores * resident * threads), window.width)
+    tiles = tile_count(problem, axes)
+    lanes = _lanes(window, threads, typical(tiles))
+    teams, slabs = threads // lanes, ceil_div(window.vectors, lanes)
+    parts = ceil_div(tiles, teams)
+    constants = {
+        "threads": threads,
+        "lanes": lanes,
+        "teams": teams,
+        "run": window.run,
+        "step": window.step,
+        "lookahead": window.lookahead,
+    }
+    template = "depthwise"
+    if is_summed := problem.kind == "weight_gradient":
+        template = "depthwise_weight_gradient"
+        # Blocks beyond two waves would only store more parts.
+        most = ceil_div(2 * arch.cores * resident, slabs * typical(gemm.batch_count))
+        parts = minimum(parts, ceil_div(typical(parts), ceil_div(typical(parts), most)))
+        share = threads * window.run * bits(gemm.spec.accumulate) // 8
+        constants["taps_at_once"] = min(max(_SHARED_BYTES // share, 1), problem.taps)
+    members = factor_members(gemm) | stencil_members(problem, axes)
+    members |= Members({"parts": parts}, constants, {"Multiplied": CPP_TYPES[gemm.spec.multiply]})
+
+    def main_loop(epilogue: Members, _: object) -> Launch:
+        return with_constant_rows(epilogue | members).launch(
+            f"conv_depthwise_{problem.kind}",
+            f"kernels/conv/depthwise/{'weight_gradient' if is_summed else 'kernel'}.h",
+            f"conv::{template}",
+            grid=(gemm.batch_count * parts * slabs,),
+            block=threads,
+            blocks_per_core=1 if roomy else resident,
+        )
+
+    if is_summed:
+        return assemble(gemm, arch, main_loop, PARTS_ONLY, splits=parts)
+    return assemble(gemm, arch, main_loop, pixel_tile(gemm, tiles))
+
+
+def _walk(window: Window, resident_threads: int) -> Stencil:
+    """Cuts the height into tiles: enough to fill the chip, though each reads some lines again."""
+    problem, height = window.problem, window.height
+    across = tile_count(problem, (window.depth, height.split(1), window.width))
+    threads = typical(across * problem.gemm.batch_count) * window.vectors
+    tiles = max(ceil_div(resident_threads, threads), ceil_div(height.length, _LONGEST_WALK))
+    lines = max(ceil_div(height.length, tiles), window.step, height.lag)
+    return height.split(ceil_div(height.length, lines))
+
+
+def _lanes(window: Window, threads: int, tiles: int) -> int:
+    """Returns the threads of a team. Few are idle, and a team reads whole lines of the cache."""
+    vectors = window.vectors
+    run_bytes = window.run * bits(window.problem.gemm.a.dtype) // 8
+
+    def merit(lanes: int) -> tuple[float, int, int]:
+        blocks = ceil_div(vectors, lanes) * ceil_div(tiles, threads // lanes)
+        busy = vectors * tiles / (blocks * threads)
+        return round(busy, 1), math.gcd(lanes, 32), -lanes
+
+    counts = range(1, min(vectors, threads) + 1)
+    return max((n for n in counts if n == vectors or n * run_bytes % _SECTOR_BYTES == 0), key=merit)
