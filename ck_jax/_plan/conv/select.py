@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.depthwise import depthwise_plans
+from ck_jax._plan.conv.patch import patch_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.launch import Plan
 
@@ -11,6 +12,7 @@ from ck_jax._plan.launch import Plan
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     # Sliding windows: depthwise, small groups and few channels.
     depthwise_plans,
+    patch_plans,
     # Implicit GEMMs.
 )
 

@@ -18,7 +18,8 @@ struct Window {
   static constexpr int run = Problem::run;  // of channels
   using Values = Vec<typename Problem::Accumulator, run>;
 
-  static constexpr int taps = Problem::depth().taps * Problem::height().taps * Problem::width().taps;
+  static constexpr int taps =
+      Problem::depth().taps * Problem::height().taps * Problem::width().taps;
 
   // A line's pixels, along the width and in all.
   static constexpr int in_width = Problem::width().reach(Problem::width().tile);
@@ -104,7 +105,9 @@ class LineReader {
   CK_DEVICE void take(int turn, typename Steps::Values (*lines)[pixels]) {
     CK_UNROLL
     for (int i = 0; i < count * pixels; ++i) {
-      lines[i / pixels][i % pixels] = Steps::widen(stored_[i / pixels][i % pixels]);
+      auto& values = lines[i / pixels][i % pixels];
+      values = Steps::widen(stored_[i / pixels][i % pixels]);
+      opaque(values);  // or each line of outputs would convert them again
     }
     request(turn + 1);
     if constexpr (Problem::lookahead > 0) prefetch(turn + 1 + Problem::lookahead);

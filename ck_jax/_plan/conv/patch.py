@@ -1,0 +1,84 @@
+"""Plans the three passes of a convolution whose groups have few channels, `kernels/conv/patch`.
+
+An implicit GEMM fetches a pixel once for each tap, in runs of a group's channels. Where those are
+short, as in an RGB stem or in ResNeXt, it is better to keep a patch of the image on chip.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.patch_tiling import PatchTiling, WindowTiling, group_shape, tilings
+from ck_jax._plan.conv.problem import ConvProblem
+from ck_jax._plan.conv.stencil import (
+    PARTS_ONLY,
+    pixel_tile,
+    stencil_members,
+    stencils,
+    tile_count,
+    with_constant_rows,
+)
+from ck_jax._plan.gemm.assemble import assemble
+from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members
+from ck_jax._plan.gemm.units import matrix_unit
+from ck_jax._plan.launch import Launch, Plan, definition
+from ck_jax._plan.sizes import minimum, typical
+
+_FEW_CHANNELS = 8  # of a lone group
+_SMALL_GROUP = 32
+
+
+def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
+    """Yields nothing unless the groups are small, and a patch and its weights fit on chip."""
+    geometry = problem.geometry
+    is_small = geometry.channels <= (_FEW_CHANNELS if geometry.groups == 1 else _SMALL_GROUP)
+    is_float = problem.gemm.spec.multiply in ("bfloat16", "float16", "float32")
+    if arch.vendor == "cpu" or not (is_small and is_float and (axes := stencils(problem))):
+        return
+    unit = matrix_unit(problem.gemm, arch, any_shape=True)
+    if best := min(tilings(problem, arch, unit, axes), key=lambda t: t.time, default=None):
+        yield replace(patch_plan(best), unless_it_spills=True)
+        yield patch_plan(best, roomy=True)
+
+
+def patch_plan(tiling: PatchTiling, *, roomy: bool = False) -> Plan:
+    """Returns the plan for one tiling. If `roomy`, a thread may take all the registers it can."""
+    problem, arch, gemm = tiling.problem, tiling.arch, tiling.problem.gemm
+    # A block takes many tiles, since it first lays out its weights, or at last stores its sums.
+    room = arch.cores * tiling.resident // (tiling.slabs * typical(gemm.batch_count))
+    parts = minimum(tile_count(problem, tiling.axes), max(room, 1))
+    members = factor_members(gemm) | stencil_members(problem, tiling.axes)
+    members |= Members(
+        arguments={"parts": parts},
+        constants={
+            "threads": tiling.threads,
+            "group_columns": group_shape(problem)[1],
+            "block_groups": tiling.groups,
+            "block_columns": tiling.columns,
+            "bands": tiling.bands,
+            "shared_bytes": tiling.shared_bytes,
+            **tiling.constants,
+        },
+        types={"Unit": tiling.unit.cpp_type},
+        nested="".join(
+            f"{definition(name, {}, layout._asdict(), {}, '')};\n"
+            for name, layout in tiling.layouts.items()
+        ),
+    )
+    is_summed = problem.kind == "weight_gradient"
+
+    def main_loop(epilogue: Members, _: object) -> Launch:
+        return with_constant_rows(epilogue | members).launch(
+            f"conv_patch_{problem.kind}",
+            f"kernels/conv/patch/{'weight_gradient' if is_summed else 'kernel'}.h",
+            f"conv::patch_{'weight_gradient' if is_summed else 'convolution'}",
+            grid=(gemm.batch_count * parts * tiling.slabs,),
+            block=tiling.threads,
+            blocks_per_core=1 if roomy else tiling.resident,
+            shared_bytes=dynamic_bytes(arch, tiling.shared_bytes),
+        )
+
+    if not isinstance(tiling, WindowTiling):
+        return assemble(gemm, arch, main_loop, PARTS_ONLY, splits=parts)
+    rows = parts * tiling.waves * tiling.rows_at_once
+    return assemble(gemm, arch, main_loop, pixel_tile(gemm, rows))

@@ -1,0 +1,176 @@
+// The weight gradient of a convolution whose groups have few channels. A block brings in a patch of
+// the image and the cotangent of its windows, tile after tile, and keeps its sums in registers. It
+// stores them as one part of a split product.
+//
+// `_plan/conv/patch.py` generates `Problem`.
+
+#pragma once
+
+#include "kernels/conv/patch/patch.h"
+#include "kernels/gemm/epilogue.h"
+
+namespace ck::conv {
+
+// One wave's product, in one group: `bands` of a unit's rows, which are taps and their padded
+// channels, by the block's columns. K runs over a tile's windows.
+template <class Problem>
+class TapProduct {
+  using Unit = typename Problem::Unit;
+  using T = typename Unit::A;
+  using Layout = typename Problem::Image;
+  static constexpr int bands = Problem::bands, columns = Problem::block_columns;
+  static constexpr int across = ceil_div(columns, Unit::columns);
+  static constexpr u32 height = Problem::height().tile, width = Problem::width().tile;
+  static constexpr u32 windows = Problem::depth().tile * height * width;
+  static constexpr u32 taps =
+      Problem::depth().taps * Problem::height().taps * Problem::width().taps;
+
+  // Both factors lie with K slowest, which only `load_matrices` can transpose.
+  static constexpr bool transposes = Unit::has_matrix_loads && sizeof(T) == 2;
+  static constexpr int lines = transposes ? 1 : Unit::a_lines;
+
+ public:
+  using Image = Patch<T, Layout>;
+  using Cotangent = Patch<T, typename Problem::Cotangent>;
+
+  CK_DEVICE TapProduct() {
+    CK_UNROLL
+    for (int i = 0; i < bands * lines; ++i) {
+      const int own = transposes ? lane_index() / 8 % 2 * 8 : Unit::a_row(lane_index(), i % lines);
+      const u32 row = first_row() + i / lines * Unit::rows + own, tap = row / Layout::padded;
+      const Point p = Point::at(tap, Problem::height().taps, Problem::width().taps);
+      const u32 offset = Image::offset(p, group() * Layout::padded + row % Layout::padded);
+      taps_[i / lines][i % lines] = tap < taps ? offset : Image::nowhere;
+    }
+  }
+
+  CK_DEVICE void add(Image& image, Cotangent& cotangent, const Box& out) {
+    for (u32 k = 0; k < windows; k += Unit::depth) {
+      typename Unit::FragmentA a[bands];
+      typename Unit::FragmentB b[across];
+      if constexpr (transposes) {
+        read_transposed(image, cotangent, out, k, a, b);
+      } else {
+        read_each(image, cotangent, out, k, a, b);
+      }
+      CK_UNROLL
+      for (int i = 0; i < bands * across; ++i) {
+        Unit::multiply(a[i / across], b[i % across], sums_[i / across][i % across]);
+      }
+    }
+  }
+
+  CK_DEVICE void write(const Epilogue<Problem>& parts, u32 first_column) const {
+    constexpr int run = min(Unit::output_run, columns & -columns);
+    CK_UNROLL
+    for (int i = 0; i < bands * across; ++i) {
+      const auto runs = split<Unit::outputs / run>(sums_[i / across][i % across]);
+      CK_UNROLL
+      for (int e = 0; e < Unit::outputs; e += run) {
+        const u32 row = first_row() + i / across * Unit::rows + Unit::c_row(lane_index(), e);
+        const u32 tap = row / Layout::padded, channel = row % Layout::padded;
+        const int column = i % across * Unit::columns + Unit::c_column(lane_index(), e);
+        if (tap >= taps || channel >= Layout::channels || column >= columns) continue;
+        parts.template write_result<0>(tap * Layout::channels + channel,
+                                       first_column + group() * columns + column, runs[e / run]);
+      }
+    }
+  }
+
+ private:
+  static CK_DEVICE u32 wave() { return thread_index() / u32{wave_size}; }
+  static CK_DEVICE u32 group() { return wave() % Problem::block_groups; }
+  static CK_DEVICE u32 first_row() { return wave() / Problem::block_groups * bands * Unit::rows; }
+
+  static CK_DEVICE u32 in_image(const Box& out, u32 window) {
+    const Point p = Point::at(window, height, width);
+    const u32 offset = Image::offset(
+        {p.z * Problem::depth().down, p.y * Problem::height().down, p.x * Problem::width().down});
+    return window < windows && out.contains(p.z, p.y, p.x) ? offset : Image::nowhere;
+  }
+
+  // Windows past the tile's last lie past the patch, and so read zeros.
+  static CK_DEVICE const T* in_cotangent(Cotangent& cotangent, u32 window, int column) {
+    constexpr int padded = Problem::Cotangent::padded;
+    const T* pixel = cotangent.at(window * Problem::Cotangent::pitch * sizeof(T), 0);
+    return pixel + group() * padded + min(column, padded - (transposes ? 8 : 1));
+  }
+
+  CK_DEVICE void read_transposed(Image& image, Cotangent& cotangent, const Box& out, u32 k,
+                                 typename Unit::FragmentA (&a)[bands],
+                                 typename Unit::FragmentB (&b)[across]) const {
+    const u32 lane = lane_index(), window = in_image(out, k + lane % 8 + lane / 16 * 8);
+    CK_UNROLL
+    for (int i = 0; i < bands; ++i) {
+      const auto words = load_matrices<true>(image.at(window, taps_[i][0]));
+      a[i] =
+          bit_cast<typename Unit::FragmentA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
+    }
+    CK_UNROLL
+    for (int j = 0; j < across; j += 2) {
+      const T* row = in_cotangent(cotangent, k + lane % 16, (j + lane / 16) * Unit::columns);
+      const auto two = split<2>(load_matrices<true>(row));
+      b[j] = bit_cast<typename Unit::FragmentB>(two[0]);
+      if (j + 1 < across) b[j + 1] = bit_cast<typename Unit::FragmentB>(two[1]);
+    }
+  }
+
+  CK_DEVICE void read_each(Image& image, Cotangent& cotangent, const Box& out, u32 k,
+                           typename Unit::FragmentA (&a)[bands],
+                           typename Unit::FragmentB (&b)[across]) const {
+    const u32 first = k + Unit::k_group(lane_index()) * Unit::k_per_lane;
+    u32 own[Unit::k_per_lane];
+    CK_UNROLL
+    for (int e = 0; e < Unit::k_per_lane; ++e) own[e] = in_image(out, first + e);
+    CK_UNROLL
+    for (int i = 0; i < bands * lines; ++i) {
+      const u32 tap = taps_[i / lines][i % lines];
+      a[i / lines][i % lines] = along_k([&](int e) { return image.at(own[e], tap); });
+    }
+    CK_UNROLL
+    for (int j = 0; j < across; ++j) {
+      const int column = j * Unit::columns + Unit::b_column(lane_index());
+      b[j] = along_k([&](int e) { return in_cotangent(cotangent, first + e, column); });
+    }
+  }
+
+  template <class Address>
+  static CK_DEVICE Vec<T, Unit::k_per_lane> along_k(const Address& address) {
+    Vec<Vec<T, 1>, Unit::k_per_lane> values;
+    CK_UNROLL
+    for (int e = 0; e < Unit::k_per_lane; ++e) values[e] = load_vec<1>(address(e));
+    return Unit::round(join(values));
+  }
+
+  u32 taps_[bands][lines];  // the offsets of this lane's rows
+  typename Unit::FragmentC sums_[bands][across] = {};
+};
+
+template <class Problem>
+CK_DEVICE void patch_weight_gradient(const Problem& problem) {
+  using Product = TapProduct<Problem>;
+  constexpr int threads = Problem::threads;
+  struct Memory {
+    typename Product::Image image;
+    typename Product::Cotangent cotangent;
+  };
+  static_assert(sizeof(Memory) == Problem::shared_bytes, "The plan has miscounted.");
+  Memory& memory = shared<Memory>();
+
+  const Slice<Problem> slice(problem);
+  memory.image.template clear_zeros<threads>();
+  memory.cotangent.template clear_zeros<threads>();
+  Product product;
+  CK_NO_UNROLL
+  for (u32 index = slice.part; index < problem.tiles; index += problem.parts) {
+    const Tile tile = Tile::at<Problem>(index);
+    memory.cotangent.template fill<threads>(problem.b(slice.batch), tile.out, slice.column);
+    memory.image.template fill<threads>(problem.a(slice.batch), tile.in, slice.channel());
+    await_patches();
+    product.add(memory.image, memory.cotangent, tile.out);
+    sync_block();
+  }
+  product.write(Epilogue<Problem>(problem, slice.batch, slice.part), slice.column);
+}
+
+}  // namespace ck::conv
