@@ -34,6 +34,7 @@ class StoreTile(NamedTuple):
     columns: int  # likewise
     holds_partners: bool = True
     parts: int = 1  # of these that lie above one another in a tile of the scheduler
+    row_parts: Size | None = None  # the partial results over rows, if not one for each `rows`
 
 
 def block_tile(
@@ -83,6 +84,8 @@ def assemble(
             reduced_axes[i] = problem.reduced_axis(i)
             if reduced_axes[i] == -1:
                 sizes = (*problem.batch, problem.m, ceil_div(problem.n, tile.columns))
+            elif tile.row_parts is not None:
+                sizes = (*problem.batch, tile.row_parts, problem.n)
             elif is_fused and problem.spec.ragged == "m":
                 rows = row_tiles(problem, tile.rows * tile.parts) * tile.parts
                 sizes = (*problem.batch, rows, problem.n)
