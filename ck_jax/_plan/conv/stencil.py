@@ -154,7 +154,7 @@ def pixel_tile(gemm: GemmProblem, parts: Size) -> StoreTile:
     """
     program = gemm.spec.epilogue
     axes = [gemm.reduced_axis(i) for i, result in enumerate(program.results) if result.summed]
-    return StoreTile(1, 1, -1 not in axes and not partners(program), parts)
+    return StoreTile(1, 1, -1 not in axes and not partners(program), row_parts=parts)
 
 
 # That of a weight gradient, whose kernel only stores its parts of the sums.
