@@ -4,6 +4,7 @@ from benchmarks.case import Suite
 from benchmarks.suites import (
     blocks,
     close_calls,
+    conv,
     costs,
     cpu,
     elementwise,
@@ -25,6 +26,7 @@ SUITES: dict[str, Suite] = {
     "gemm": gemm.MAIN,
     "gemm-gradients": gemm.WEIGHT_GRADIENTS,
     "gemm-models": gemm.MODELS,
+    "conv": conv.SUITE,
     "blocks": blocks.SUITE,
     "heads": heads.SUITE,
     "stacked": stacked.SUITE,

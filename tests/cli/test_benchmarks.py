@@ -24,6 +24,7 @@ from benchmarks.result import BARE, OURS, PLAIN, TORCH, UNQUANTIZED, Result, Tab
 from benchmarks.suites import (
     SUITES,
     blocks,
+    conv,
     cpu,
     elementwise,
     fuse,
@@ -66,6 +67,8 @@ TINY = (
     *(elementwise.function(name, (9, 96)) for name in elementwise.FORMULAS),
     *Geometry((2, 7, 7, 3), (3, 3), 2, 1).cases(),
     *Geometry((2, 8, 3), (4,), 4, 0).cases(channels_first=True),
+    conv.Layer((2, 7, 6, 4), (3, 3), 8, dilation=2, groups=2).case().step(),
+    conv.Layer((2, 5, 4), (4,), 8, stride=2, is_transposed=True).case(),
     blocks.vit(9, 32)[0],
     blocks.dit(2, 5, 32)[0],
     blocks.unet(1, 4, 64)[0],

@@ -81,12 +81,16 @@ def test_gpt2_refuses_what_its_context_cannot_hold(prompt, count):
         need("examples.gpt2").generate({"n_positions": 8}, {}, prompt, count)
 
 
+def blotches():
+    coarse = np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)
+    return need("PIL.Image").fromarray(coarse).resize((320, 240))
+
+
 def test_vit_has_the_logits_and_the_label_of_transformers(tmp_path, capsys):
     vit = need("examples.vit")
     theirs = pretrained("ViTForImageClassification", vit.MODEL)
     processor = pretrained("ViTImageProcessorPil", vit.MODEL)
-    blotches = np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8)
-    image = need("PIL.Image").fromarray(blotches).resize((320, 240))
+    image = blotches()
     expected = theirs(**processor(image, return_tensors="pt")).logits
 
     config, params = vit.load()
@@ -96,5 +100,29 @@ def test_vit_has_the_logits_and_the_label_of_transformers(tmp_path, capsys):
 
     image.save(tmp_path / "image.png")
     vit.main([str(tmp_path / "image.png")])
+    likeliest = capsys.readouterr().out.splitlines()[0]
+    assert likeliest.endswith(theirs.config.id2label[int(expected.argmax())])
+
+
+def test_resnet_has_the_logits_and_the_label_of_transformers(tmp_path, capsys):
+    resnet = need("examples.resnet")
+    theirs = pretrained("ResNetForImageClassification", resnet.MODEL)
+    processor = pretrained("ConvNextImageProcessorPil", resnet.MODEL)
+    image = blotches()
+    expected = theirs(**processor(image, return_tensors="pt")).logits
+
+    config, params = resnet.load()
+    forward = functools.partial(resnet.forward, config["depths"])
+    pixels = resnet.preprocess(image)[None]
+    assert_same_logits(jax.jit(forward)(params, pixels), expected)
+
+    # On a CPU `auto` leaves every convolution to XLA, so the rewrite is checked on its own.
+    with ck.backend("kernel"), references_for_kernels():
+        traced = jax.jit(lambda *args: forward(*args)).trace(params, pixels)
+        assert kernels_in(traced) == {"conv": 53, "gemm": 1}
+        assert_same_logits(traced.lower().compile()(params, pixels), expected)
+
+    image.save(tmp_path / "image.png")
+    resnet.main([str(tmp_path / "image.png")])
     likeliest = capsys.readouterr().out.splitlines()[0]
     assert likeliest.endswith(theirs.config.id2label[int(expected.argmax())])
