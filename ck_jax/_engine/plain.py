@@ -148,6 +148,10 @@ def _product(
     if spec.windows:
         return plain_conv.multiply(spec, a, b, out_sharding)
     if routing := spec.by_role(factors).routing:
+        if any(0 in x.shape for x in factors):
+            whole = replace(spec, gating=None) if spec.gating == "halves" else spec
+            shape = whole.accumulator_shape([x.shape for x in factors])
+            return jnp.zeros(shape, spec.accumulate, out_sharding=out_sharding)
         return grouping.product(spec, _matmul, a, b, routing, out_sharding)
     return _matmul(spec, a, b, out_sharding)
 

@@ -152,7 +152,7 @@ def _why_not_entered(step: Step) -> str | None:
 def _leave_products(eqn: JaxprEqn, reason: str, backend: Backend) -> None:
     """Gives `explain` the reason for each product that is `eqn` or lies within it."""
     backend = replace(backend, line=_source.line_of(eqn.source_info.traceback) or backend.line)
-    if eqn.primitive.name in products.NAMES:
+    if eqn.primitive.name in products.KINDS:
         backend.leave(reason, eqn)
     for inner in _inner_equations(eqn):
         _leave_products(inner, reason, backend)

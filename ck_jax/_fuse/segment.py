@@ -32,7 +32,7 @@ from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 from ck_jax._rules.autodiff import Arrays
 
-ANCHORED = (*products.NAMES, "reduce_sum")
+ANCHORED = (*products.KINDS, "reduce_sum")
 
 
 def may_fuse(steps: Sequence[Step]) -> bool:

@@ -1,8 +1,9 @@
-"""Puts the anchor for products in the place of each `dot_general` and convolution."""
+"""Puts the anchor for products in the place of each plain product that a GEMM computes."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -15,13 +16,19 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
-from ck_jax._recognize import convolutions
+from ck_jax._recognize import convolutions, ragged
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 
-NAMES = ("dot_general", convolutions.NAME)
-
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+
+class _Kind(NamedTuple):
+    """Says how one of JAX's primitives becomes an anchor."""
+
+    why_not: Callable[[Step], str | None]
+    as_stored: Callable[[Step, dict[Value, Step]], Step]  # takes in moves that a kernel can follow
+    multiply: Callable[..., list[Any]]  # takes that step, the backend and the step's inputs
 
 
 def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
@@ -30,17 +37,15 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
     makers = makers_of(function.steps)
     body: list[Step] = []
     for step in function.steps:
-        if step.name not in NAMES or step in left:
+        if step.name not in KINDS or step in left:
             body.append(step)
             continue
-        probe = Inquiry(backend.arch)
-        is_conv = step.name == convolutions.NAME
-        stored = (convolutions.on_stored_image if is_conv else without_transposes)(step, makers)
+        kind, probe = KINDS[step.name], Inquiry(backend.arch)
+        stored = kind.as_stored(step, makers)
         operands = [before_rounding(value, makers) for value in stored.inputs]
-        reason = _why_no_gemm(step) or (convolutions.why_no_windows(step) if is_conv else None)
+        reason = _why_no_gemm(step) or kind.why_not(step)
         if reason is None:
-            compute = convolutions.multiply if is_conv else _multiply
-            multiply = partial(compute, stored, replace(backend, inquiry=probe))
+            multiply = partial(kind.multiply, stored, replace(backend, inquiry=probe))
             new, _ = splice(multiply, operands, step.outputs)
             anchor = next(filter(is_product, new), None)
             if anchor is None or (probe.fallbacks and not backend.demands_kernel):
@@ -57,7 +62,7 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
 
 
 def _why_no_gemm(step: Step) -> str | None:
-    lhs, rhs, result = (value.dtype for value in (*step.inputs, *step.outputs))
+    lhs, rhs, result = (value.dtype for value in (*step.inputs[:2], *step.outputs))
     precision = step.eqn.params["precision"]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
         return f"{step.name}: no kernel computes it by {precision}"
@@ -132,3 +137,12 @@ def _multiply(step: Step, backend: Backend, a: jax.Array, b: jax.Array) -> list[
             run=lambda layers, *_, **__: layers(),
         )
         return [y]
+
+
+KINDS = {
+    "dot_general": _Kind(lambda _: None, without_transposes, _multiply),
+    convolutions.NAME: _Kind(
+        convolutions.why_no_windows, convolutions.on_stored_image, convolutions.multiply
+    ),
+    ragged.NAME: _Kind(ragged.why_no_groups, ragged.on_stored_rows, ragged.multiply),
+}
