@@ -92,7 +92,8 @@ class _Rewriter:
         # Windows mix the rows of a factor, and groups its columns.
         k_axes = [(-2, -1)] * 2 if spec.windows else [(spec.a_k_axis,), (spec.b_k_axis,)]
         matrices = [
-            self._cotangent(spec, value, (*contracted, *own))
+            # A grouped product's matrices and its result have different rows.
+            self._cotangent(spec, value, (-3, -2, -1) if spec.ragged else (*contracted, *own))
             if is_cotangent
             else self._rounded(spec, value)
             if value in self.computed
