@@ -54,6 +54,12 @@ struct UnitShape {
   }
 };
 
+// The fragment of A that `load_matrices` gave, as the upper and lower rows of each half of k.
+template <class Unit>
+CK_DEVICE typename Unit::FragmentA fragment_a(const Vec<u32, 4>& words) {
+  return bit_cast<typename Unit::FragmentA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
+}
+
 // Plain multiply-adds, one sum to a lane, for the types that no instruction of a chip covers.
 template <class T>
 struct MultiplyAdd : UnitShape<T, T, wave_size / 8, 8, 1, sizeof(T) == 8 ? 2 : 4> {

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.depthwise_window import Window, windows
 from ck_jax._plan.conv.problem import ConvProblem
@@ -70,7 +70,7 @@ def depthwise_plan(window: Window, arch: Architecture, *, roomy: bool = False) -
         share = threads * window.run * bits(gemm.spec.accumulate) // 8
         constants["taps_at_once"] = min(max(_SHARED_BYTES // share, 1), problem.taps)
     members = factor_members(gemm) | stencil_members(problem, axes)
-    members |= Members({"parts": parts}, constants, {"Multiplied": CPP_TYPES[gemm.spec.multiply]})
+    members |= Members({"parts": parts}, constants)
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return with_constant_rows(epilogue | members).launch(

@@ -47,7 +47,7 @@ class Layout(NamedTuple):
         chunk = math.gcd(self.padded, 16 // element)
         loads = ceil_div(min(self.channels, chunk), math.gcd(self.channels, chunk))
         pixels = self.depth * self.height * self.width
-        return pixels * self.groups * self.padded / chunk * (24 + 4 * loads)
+        return pixels * self.groups * self.padded / chunk * (6 + 4 * loads)
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,15 @@ class PatchTiling:
     def sums(self) -> int:
         """Those of a lane, in one group."""
         return self.bands * self.across * self.unit.rows * self.unit.columns // self.arch.wave_size
+
+    def _pitch(self, padded: int) -> int:
+        return _odd_multiple(self.groups * padded, math.gcd(padded, 16 // self.element))
+
+    def _image(self, channels: int, padded: int) -> Layout:
+        pitch, (depth, height, width) = self._pitch(padded), (axis.reach for axis in self.axes)
+        # Neighbouring taps of narrower pixels fill the banks between two windows.
+        planes = self.axes[2].down if pitch * self.element >= 16 else 1
+        return Layout(depth, height, width, planes, self.groups, channels, padded, pitch)
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -129,16 +138,17 @@ class PatchTiling:
 class WindowTiling(PatchTiling):
     """That of the forward pass or the image gradient, whose waves share out a tile's windows."""
 
+    @property
+    def _piece(self) -> int:
+        channels, _ = group_shape(self.problem)
+        # NVIDIA's fragments have no two words of a row in neighbouring registers.
+        widest = (4 if self.unit.kind == "mma_sync" else 16) // self.element
+        return min(self.unit.k_per_lane, widest, 1 << (channels - 1).bit_length())
+
     @cached_property
     def image(self) -> Layout:
         channels, _ = group_shape(self.problem)
-        piece = min(self.unit.k_per_lane, 16 // self.element, 1 << (channels - 1).bit_length())
-        padded = ceil_div(channels, piece) * piece
-        # The lanes that read together take up to 32 bytes from each of some neighbouring windows.
-        run = math.gcd(padded, 32 // self.element) // math.gcd(self.axes[2].down, 2)
-        pitch = _odd_multiple(self.groups * padded, max(run, math.gcd(padded, 16 // self.element)))
-        depth, height, width = (axis.reach for axis in self.axes)
-        return Layout(depth, height, width, 1, self.groups, channels, padded, pitch)
+        return self._image(channels, ceil_div(channels, self._piece) * self._piece)
 
     @property
     def layouts(self) -> dict[str, Layout]:
@@ -167,6 +177,7 @@ class WindowTiling(PatchTiling):
         taps = math.prod(ceil_div(axis.taps, axis.up) for axis in self.axes)
         depth = ceil_div(taps * self.image.padded, self.unit.depth) * self.unit.depth
         return {
+            "piece": self._piece,
             "class_depth": depth,
             "weight_pitch": _odd_multiple(self._classes * depth, max(self.unit.depth, 8)),
             "slab_stride": _odd_multiple(self.groups * self.columns, 8),
@@ -176,9 +187,8 @@ class WindowTiling(PatchTiling):
     @cached_property
     def shared_bytes(self) -> int:
         sizes = self.constants
-        piece = math.gcd(self.image.padded, self.unit.k_per_lane, 16 // self.element)
         weights = self.groups * self.columns * sizes["weight_pitch"] * self.element
-        offsets = 4 * self._classes * sizes["class_depth"] // piece
+        offsets = 4 * self._classes * sizes["class_depth"] // self._piece
         slabs = 4 * self.waves * self.unit.rows * sizes["slab_stride"]
         return self.image.bytes(self.element) + sum(map(_aligned, (weights, offsets, slabs)))
 
@@ -201,16 +211,12 @@ class TapTiling(PatchTiling):
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        def layout(sizes: Sequence[int], planes: int, channels: int) -> Layout:
-            padded = _transposable(channels, self.unit)
-            pitch = _odd_multiple(self.groups * padded, math.gcd(padded, 16 // self.element))
-            depth, height, width = sizes
-            return Layout(depth, height, width, planes, self.groups, channels, padded, pitch)
-
-        reaches, channels = [axis.reach for axis in self.axes], self.problem.geometry.channels
+        channels, padded = self.problem.geometry.channels, _transposable(self.columns, self.unit)
+        depth, height, width = (axis.tile for axis in self.axes)
+        cotangent = (depth, height, width, 1, self.groups, self.columns, padded)
         return {
-            "Image": layout(reaches, self.axes[2].down, channels),
-            "Cotangent": layout([axis.tile for axis in self.axes], 1, self.columns),
+            "Image": self._image(channels, _transposable(channels, self.unit)),
+            "Cotangent": Layout(*cotangent, self._pitch(padded)),
         }
 
     @property

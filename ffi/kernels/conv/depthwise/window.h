@@ -81,7 +81,7 @@ struct Window {
 
   template <class T>
   static CK_DEVICE Values widen(const Vec<T, run>& stored) {
-    return convert<typename Problem::Accumulator>(convert<typename Problem::Multiplied>(stored));
+    return convert<typename Problem::Accumulator>(stored);
   }
 
   static CK_DEVICE void add_product(Values& sums, const Values& a, const Values& b) {

@@ -19,6 +19,10 @@ class PatchProduct {
   using K = Taps<Problem>;
   static constexpr int groups = Problem::block_groups, columns = Problem::block_columns;
   static constexpr int across = ceil_div(columns, Unit::columns), bands = Problem::bands;
+  static constexpr bool loads_matrices =
+      Unit::has_matrix_loads && Problem::Image::padded * sizeof(T) % 16 == 0;
+  static constexpr int lines = loads_matrices ? 1 : Unit::a_lines;
+  using Fragment = typename Unit::FragmentA;
 
  public:
   using Image = Patch<T, typename Problem::Image>;
@@ -30,21 +34,22 @@ class PatchProduct {
   static constexpr u32 windows = Problem::depth().tile / Problem::depth().up * height * width;
 
   CK_DEVICE PatchProduct(Image& image, const K& taps, u32 first_window, u32 which) {
-    u32 own[bands][Unit::a_lines];
+    u32 own[bands][lines];
     CK_UNROLL
-    for (int i = 0; i < bands * Unit::a_lines; ++i) {
-      const int band = i / Unit::a_lines, line = i % Unit::a_lines;
-      const u32 window = first_window + band * Unit::rows + Unit::a_row(lane_index(), line);
+    for (int i = 0; i < bands * lines; ++i) {
+      const int band = i / lines, line = i % lines;
+      const int row = loads_matrices ? lane_index() % 16 : Unit::a_row(lane_index(), line);
+      const u32 window = first_window + band * Unit::rows + row;
       const Point p = Point::at(min(window, windows - 1), height, width);
       own[band][line] = Image::offset(
           {p.z * Problem::depth().down, p.y * Problem::height().down, p.x * Problem::width().down});
     }
     for (int step = 0; step < K::steps(which); ++step) {
-      const u32 k = K::first_k(which) + step * Unit::depth;
-      const auto offsets = taps.offsets(k);
+      const u32 k = which * Problem::class_depth + step * Unit::depth;
+      const auto offsets = loads_matrices ? taps.chunk_offsets(k) : taps.offsets(k);
       CK_UNROLL
       for (int group = 0; group < groups; ++group) {
-        typename Unit::FragmentA a[bands];
+        Fragment a[bands];
         CK_UNROLL
         for (int i = 0; i < bands; ++i) a[i] = gather(image, own[i], offsets, group);
         CK_UNROLL
@@ -76,20 +81,24 @@ class PatchProduct {
   }
 
  private:
-  static CK_DEVICE auto gather(Image& image, const u32 (&windows)[Unit::a_lines],
-                               const Vec<u32, K::pieces>& offsets, int group) {
-    typename Unit::FragmentA fragment;
-    CK_UNROLL
-    for (int line = 0; line < Unit::a_lines; ++line) {
-      Vec<Vec<T, K::piece>, K::pieces> pieces;
+  static CK_DEVICE Fragment gather(Image& image, const u32 (&windows)[lines],
+                                   const Vec<u32, K::pieces>& offsets, int group) {
+    const int channel = group * Problem::Image::padded;
+    if constexpr (loads_matrices) {
+      return fragment_a<Unit>(load_matrices<false>(image.at(windows[0], offsets[0]) + channel));
+    } else {
+      Fragment fragment;
       CK_UNROLL
-      for (int i = 0; i < K::pieces; ++i) {
-        const T* first = image.at(windows[line], offsets[i]);
-        pieces[i] = load_vec<K::piece>(first + group * Problem::Image::padded);
+      for (int line = 0; line < lines; ++line) {
+        Vec<Vec<T, K::piece>, K::pieces> pieces;
+        CK_UNROLL
+        for (int i = 0; i < K::pieces; ++i) {
+          pieces[i] = load_vec<K::piece>(image.at(windows[line], offsets[i]) + channel);
+        }
+        fragment[line] = Unit::round(join(pieces));
       }
-      fragment[line] = Unit::round(join(pieces));
+      return fragment;
     }
-    return fragment;
   }
 
   typename Unit::FragmentC sums_[bands][groups][across] = {};

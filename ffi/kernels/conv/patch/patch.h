@@ -28,6 +28,8 @@ class alignas(16) Patch {
   static constexpr u32 zeros = Layout::depth * Layout::height * line * Layout::pitch * sizeof(T);
 
  public:
+  static constexpr int chunk = access_bytes(Layout::padded * sizeof(T)) / sizeof(T);
+
   // Offsets count bytes. With this as either of its terms, `at` gives a pixel of zeros. That stands
   // in for a tap or a window that does not exist: a factor of zero would not stop a NaN.
   static constexpr u32 nowhere = 1u << 30;
@@ -37,56 +39,70 @@ class alignas(16) Patch {
     return (((p.z * Layout::height + p.y) * line + x) * Layout::pitch + element) * sizeof(T);
   }
 
-  CK_DEVICE T* at(u32 window, u32 tap) { return element(min(window + tap, u32{zeros})); }
+  CK_DEVICE T* at(u32 window, u32 tap) { return at_offset(min(window + tap, u32{zeros})); }
 
   template <int threads>
   CK_DEVICE void clear_zeros() {
-    for (int i = thread_index(); i < Layout::pitch; i += threads) store(element(zeros) + i, T{});
+    for (int i = thread_index(); i < Layout::pitch; i += threads) store(at_offset(zeros) + i, T{});
   }
 
-  // Starts to bring in `box`, from `channel` on. It is there after `await_patches`.
+  // Starts to bring in `box`, from `channel` on. It is there after `await_patches`. A thread keeps
+  // to one chunk of a line and walks down, so that its addresses are constant steps apart.
   template <int threads, class Source>
   CK_DEVICE void fill(const Source& source, const Box& box, int channel) {
-    using Element = typename Source::Element;
-    constexpr int chunk = access_bytes(Layout::padded * sizeof(T)) / sizeof(T);
     constexpr int alignment = min(Source::alignment, Layout::channels & -Layout::channels);
     constexpr u32 per_group = Layout::padded / chunk, per_pixel = Layout::groups * per_group;
-    constexpr u32 chunks = Layout::depth * Layout::height * Layout::width * per_pixel;
-    constexpr bool is_copy = !is_amd && is_same<Element, T> && alignment * sizeof(T) == 16;
-    // Through registers, several loads are in flight at once.
-    constexpr int together = is_copy ? 1 : min(ceil_div(chunks, threads), 6u);
+    constexpr u32 per_line = Layout::width * per_pixel;
+    constexpr u32 apart = min(max(threads / per_line, 1u), u32{Layout::height});
 
-    const Matrix<const Element, alignment, true, true> matrix{source.data, source.offset,
-                                                              source.row_stride};
+    const Matrix<const T, alignment, true, true> matrix{source.data, source.offset,
+                                                        source.row_stride};
     CK_NO_UNROLL
-    for (u32 first = thread_index(); first < chunks; first += together * threads) {
-      Vec<Element, chunk> values[together];
-      u32 places[together];
-      CK_UNROLL
-      for (int j = 0; j < together; ++j) {
-        const u32 i = min(first + j * threads, chunks - 1), group = i % per_pixel / per_group;
-        const int within = i % per_group * chunk;
-        const Point p = Point::at(i / per_pixel, Layout::height, Layout::width);
-        const i64 index =
-            matrix.index(box.row(p.z, p.y, p.x), channel + group * Layout::channels + within);
-        const bool exists = box.contains(p.z, p.y, p.x);
-        places[j] = offset(p, group * Layout::padded + within);
-        if constexpr (is_copy) {
-          copy_async(element(places[j]), matrix.address(exists ? index : 0), exists);
-        } else {
-          values[j] = matrix.template read<chunk>(index, exists ? Layout::channels - within : 0);
-        }
-      }
-      CK_UNROLL
-      for (int j = 0; j < together; ++j) {
-        if (is_copy || first + j * threads >= chunks) continue;
-        store_vec(element(places[j]), convert<T>(values[j]));
-      }
+    for (u32 i = thread_index(); i < Layout::depth * apart * per_line; i += threads) {
+      const u32 group = i % per_pixel / per_group, within = i % per_group * chunk;
+      const Point p = Point::at(i / per_pixel, apart, Layout::width);
+      const i64 index =
+          matrix.index(box.row(p.z, p.y, p.x), channel + group * Layout::channels + within);
+      const bool exists = box.z.contains_any(p.z) && box.x.contains_any(p.x);
+      fill_column<apart>(matrix.moved(index), box, p.y, exists ? Layout::channels - within : 0,
+                         at_offset(offset(p, group * Layout::padded + within)));
     }
   }
 
  private:
-  CK_DEVICE T* element(u32 offset) { return reinterpret_cast<T*>(bytes_ + offset); }
+  // Copies the first `count` values of one chunk, in every `apart`-th line from `top` on.
+  template <int apart, class Source>
+  static CK_DEVICE void fill_column(const Source& source, const Box& box, int top, int count,
+                                    T* target) {
+    constexpr bool is_async = !is_amd && Source::alignment * sizeof(T) == 16;
+    constexpr int turns = ceil_div(Layout::height, apart);
+    constexpr int together = ceil_div(turns, ceil_div(turns, 8));
+    const i64 source_step = (box.row(0, apart, 0) - box.row(0, 0, 0)) * source.row_stride;
+    constexpr int target_step = apart * line * Layout::pitch;
+
+    CK_UNROLL
+    for (int first = 0; first < turns; first += together) {
+      const int end = min(first + together, turns);
+      const auto is_own = [&](int j) { return j < turns - 1 || top + j * apart < Layout::height; };
+      Vec<T, chunk> values[together];
+      CK_UNROLL
+      for (int j = first; j < end; ++j) {
+        const bool exists = is_own(j) && box.y.contains_any(top + j * apart);
+        if constexpr (is_async) {
+          const T* from = source.address(j * source_step);
+          if (is_own(j)) copy_async(target + j * target_step, from, exists && count > 0);
+        } else {
+          values[j - first] = source.template read<chunk>(j * source_step, exists ? count : 0);
+        }
+      }
+      CK_UNROLL
+      for (int j = first; j < end; ++j) {
+        if (!is_async && is_own(j)) store_vec(target + j * target_step, values[j - first]);
+      }
+    }
+  }
+
+  CK_DEVICE T* at_offset(u32 offset) { return reinterpret_cast<T*>(bytes_ + offset); }
 
   u8 bytes_[zeros + Layout::pitch * sizeof(T)];
 };

@@ -32,10 +32,9 @@ class alignas(16) Taps {
  public:
   static constexpr int classes = Problem::depth().up * Problem::height().up * Problem::width().up;
 
-  // A lane's values of k are `pieces` runs of one tap's channels.
-  static constexpr int piece =
-      min(access_bytes(Layout::padded * sizeof(T)) / int{sizeof(T)}, Unit::k_per_lane);
-  static constexpr int pieces = Unit::k_per_lane / piece;
+  // A lane's values of k are `pieces` runs of one tap's channels. The groups of lanes take those
+  // runs in turns, as `load_matrices` deals them.
+  static constexpr int piece = Problem::piece, pieces = Unit::k_per_lane / piece;
 
   // The first output of a class.
   static CK_DEVICE Point origin(u32 which) {
@@ -54,7 +53,8 @@ class alignas(16) Taps {
       const u32 column = is_forward ? i % columns : i / depth,
                 k = is_forward ? i / columns : i % depth;
       const Class taps(k / class_depth);
-      const u32 number = k % class_depth / Layout::padded, in = k % class_depth % Layout::padded;
+      const u32 dealt = dealt_to(k % class_depth);
+      const u32 number = dealt / Layout::padded, in = dealt % Layout::padded;
       const bool exists = number < taps.count();
       const Point j = exists ? taps.at(number) : Point{};
 
@@ -63,24 +63,35 @@ class alignas(16) Taps {
                                    : kernel.index(taps.tap(j) * per_group + out % per_group,
                                                   out / per_group * Layout::channels + in);
       const auto weight = kernel.template read<1>(index, exists && in < Layout::channels);
-      store_vec(weights_ + column * pitch + k, Unit::round(convert<T>(weight)));
+      store_vec(weights_ + column * pitch + k, Unit::round(weight));
       if (column == 0 && k % piece == 0) {
         store(offsets_ + k / piece, exists ? Image::offset(taps.input(j), in) : Image::nowhere);
       }
     }
   }
 
-  static CK_DEVICE u32 first_k(u32 which) {
-    return which * class_depth + Unit::k_group(lane_index()) * Unit::k_per_lane;
+  // These give the calling lane's part of the step that starts at `k`.
+  CK_DEVICE Vec<u32, pieces> offsets(u32 k) const {
+    return load_vec<pieces>(offsets_ + k / piece + own_k() / piece);
+  }
+  CK_DEVICE typename Unit::FragmentB weights(u32 column, u32 k) const {
+    return load_vec<Unit::k_per_lane>(weights_ + column * pitch + k + own_k());
   }
 
-  CK_DEVICE Vec<u32, pieces> offsets(u32 k) const { return load_vec<pieces>(offsets_ + k / piece); }
-
-  CK_DEVICE typename Unit::FragmentB weights(u32 column, u32 k) const {
-    return load_vec<Unit::k_per_lane>(weights_ + column * pitch + k);
+  // For `load_matrices`, in which each half of the lanes names the rows of one half of the step.
+  CK_DEVICE Vec<u32, pieces> chunk_offsets(u32 k) const {
+    return {{load(offsets_ + k / piece + lane_index() / 16)}};
   }
 
  private:
+  static CK_DEVICE u32 own_k() { return Unit::k_group(lane_index()) * Unit::k_per_lane; }
+
+  // Which of a class's taps and channels the value at `k` is.
+  static CK_DEVICE u32 dealt_to(u32 k) {
+    const u32 group = k % Unit::depth / Unit::k_per_lane, turn = k % Unit::k_per_lane / piece;
+    return k / Unit::depth * Unit::depth + (turn * Unit::k_groups + group) * piece + k % piece;
+  }
+
   struct Class {
     ClassTaps z, y, x;
 

@@ -102,9 +102,7 @@ class TapProduct {
     const u32 lane = lane_index(), window = in_image(out, k + lane % 8 + lane / 16 * 8);
     CK_UNROLL
     for (int i = 0; i < bands; ++i) {
-      const auto words = load_matrices<true>(image.at(window, taps_[i][0]));
-      a[i] =
-          bit_cast<typename Unit::FragmentA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
+      a[i] = fragment_a<Unit>(load_matrices<true>(image.at(window, taps_[i][0])));
     }
     CK_UNROLL
     for (int j = 0; j < across; j += 2) {

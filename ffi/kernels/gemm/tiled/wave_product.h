@@ -107,7 +107,7 @@ class WaveProduct {
   CK_DEVICE PackA read_a(Tile& tile, Place step) const {
     if constexpr (Unit::has_matrix_loads) {
       const Vec<u32, 4> words = read_square(tile, first_row_, step, lane_ / 8 % 2, lane_ / 16);
-      return bit_cast<PackA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
+      return bit_cast<PackA>(fragment_a<Unit>(words));
     } else {
       return bit_cast<PackA>(read_lines(tile, first_row_, Unit::a_row(lane_, 0), step));
     }
