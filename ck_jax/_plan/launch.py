@@ -49,6 +49,18 @@ class TensorMap:
     byte_offset: Size = 0
 
 
+@dataclass(frozen=True)
+class Im2colMap(TensorMap):
+    """A descriptor of (channels, *pixels, images), whose `box` is (channels, windows).
+
+    Along each spatial axis, windows start from `lower_corner` to `upper_corner` past the last pixel.
+    """
+
+    lower_corner: tuple[int, ...] = ()
+    upper_corner: tuple[int, ...] = ()
+    window_strides: tuple[int, ...] = ()
+
+
 Argument: TypeAlias = Pointer | TensorMap | Size | float
 
 

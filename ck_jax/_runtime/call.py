@@ -8,6 +8,10 @@ list is its length and then its items:
     launch      list of the name's characters, code offset, code length, three grid slots, block,
                 shared bytes, cluster, overlaps, list of tensor map, list of argument slots
     tensor map  address slot, element bytes, swizzle bytes, lists of size, stride and box slots
+
+In version 2 a tensor map has three more lists of slots, which are empty unless it is in im2col
+mode: the lower corner, the upper corner and the windows' strides. A plan is written in the lowest
+version that holds it.
 """
 
 import functools
@@ -19,11 +23,11 @@ import jax
 import numpy as np
 
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.launch import Launch, Plan, Pointer, TensorMap, float_bits
+from ck_jax._plan.launch import Im2colMap, Launch, Plan, Pointer, TensorMap, float_bits
 from ck_jax._plan.sizes import Formula, Size
 from ck_jax._runtime import extension
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest
 
 _OPERATORS = ("constant", "address", "dim", "add", "sub", "mul", "div", "min", "max")
 
@@ -55,7 +59,10 @@ def _list(items: Sequence[Sequence[int]]) -> list[int]:
     return [len(items), *chain.from_iterable(items)]
 
 
-def _tensor_map(tensor: TensorMap, steps: _Steps) -> list[int]:
+def _tensor_map(tensor: TensorMap, steps: _Steps, version: int) -> list[int]:
+    windows: list[Sequence[int]] = [(), (), ()] if version >= 2 else []
+    if isinstance(tensor, Im2colMap):
+        windows = [tensor.lower_corner, tensor.upper_corner, tensor.window_strides]
     return [
         steps.step("add", steps.slot(Pointer(tensor.buffer)), steps.slot(tensor.byte_offset)),
         tensor.element_bytes,
@@ -63,10 +70,13 @@ def _tensor_map(tensor: TensorMap, steps: _Steps) -> list[int]:
         *steps.list_of(tensor.sizes),
         *steps.list_of(tensor.byte_strides),
         *steps.list_of(tensor.box),
+        *chain.from_iterable(map(steps.list_of, windows)),
     ]
 
 
-def _launch(launch: Launch, code: range, steps: _Steps, arch: Architecture) -> list[int]:
+def _launch(
+    launch: Launch, code: range, steps: _Steps, arch: Architecture, version: int
+) -> list[int]:
     maps = [argument for argument in launch.arguments if isinstance(argument, TensorMap)]
     scalars = [argument for argument in launch.arguments if not isinstance(argument, TensorMap)]
     return [
@@ -79,7 +89,7 @@ def _launch(launch: Launch, code: range, steps: _Steps, arch: Architecture) -> l
         launch.shared_bytes,
         launch.cluster,
         launch.overlaps and arch.family in ("hopper", "blackwell"),
-        *_list([_tensor_map(tensor, steps) for tensor in maps]),
+        *_list([_tensor_map(tensor, steps, version) for tensor in maps]),
         *steps.list_of(scalars),
     ]
 
@@ -92,12 +102,14 @@ def attributes(plan: Plan, code: Sequence[bytes], arch: Architecture) -> dict[st
         places[content] = range(end, end + len(content))
         end += len(content)
     steps = _Steps()
+    arguments = chain.from_iterable(launch.arguments for launch in plan.launches)
+    version = 2 if any(isinstance(argument, Im2colMap) for argument in arguments) else 1
     launches = [
-        _launch(launch, places[content], steps, arch)
+        _launch(launch, places[content], steps, arch, version)
         for launch, content in zip(plan.launches, code, strict=True)
     ]
     return {
-        "version": np.int64(FORMAT_VERSION),
+        "version": np.int64(version),
         "architecture": extension.targets(arch)[0],
         "plan": np.array([*_list(list(steps.slots)), *_list(launches)], np.int64),
         # XLA parses an array of bytes three times as fast as a string.

@@ -73,6 +73,10 @@ struct Api {
        const std::uint32_t*, const std::uint32_t*, TensorInterleave, TensorSwizzle, TensorPromotion,
        TensorFill>
       encode_tensor_map{this, "cuTensorMapEncodeTiled"};
+  Call<void*, TensorElement, std::uint32_t, void*, const std::uint64_t*, const std::uint64_t*,
+       const int*, const int*, std::uint32_t, std::uint32_t, const std::uint32_t*, TensorInterleave,
+       TensorSwizzle, TensorPromotion, TensorFill>
+      encode_im2col_map{this, "cuTensorMapEncodeIm2col"};
 };
 
 }  // namespace ck::host::cuda

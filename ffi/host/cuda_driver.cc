@@ -64,6 +64,13 @@ TensorSwizzle swizzle_of(std::uint32_t bytes) {
   fail("a tensor map cannot have a swizzle of ", bytes, " bytes");
 }
 
+template <class T>
+std::array<T, max_tensor_rank> values_at(const std::vector<Slot>& slots, const Values& values) {
+  std::array<T, max_tensor_rank> items = {};
+  for (std::size_t i = 0; i < slots.size(); ++i) items[i] = static_cast<T>(values[slots[i]]);
+  return items;
+}
+
 class CudaDriver final : public GpuDriver<api, DeviceScope> {
  public:
   int current_device() override {
@@ -105,18 +112,26 @@ class CudaDriver final : public GpuDriver<api, DeviceScope> {
   }
 
   void encode(const TensorMap& map, const Values& values, std::byte* descriptor) override {
-    std::uint64_t sizes[max_tensor_rank], byte_strides[max_tensor_rank] = {};
-    std::uint32_t box[max_tensor_rank], element_strides[max_tensor_rank];
-    for (std::size_t axis = 0; axis < map.sizes.size(); ++axis) {
-      sizes[axis] = values[map.sizes[axis]];
-      box[axis] = values[map.box[axis]];
-      element_strides[axis] = 1;
-      if (axis > 0) byte_strides[axis - 1] = values[map.byte_strides[axis - 1]];
+    const auto sizes = values_at<std::uint64_t>(map.sizes, values);
+    const auto byte_strides = values_at<std::uint64_t>(map.byte_strides, values);
+    const auto box = values_at<std::uint32_t>(map.box, values);
+    const auto address = reinterpret_cast<void*>(values[map.address]);
+    const TensorElement element = element_of(map.element_bytes);
+    const TensorSwizzle swizzle = swizzle_of(map.swizzle_bytes);
+    std::uint32_t element_strides[max_tensor_rank] = {1, 1, 1, 1, 1};
+    if (!map.is_im2col()) {
+      return api().encode_tensor_map(descriptor, element, map.sizes.size(), address, sizes.data(),
+                                     byte_strides.data(), box.data(), element_strides,
+                                     interleave_none, swizzle, promote_l2_256, fill_zero);
     }
-    api().encode_tensor_map(descriptor, element_of(map.element_bytes), map.sizes.size(),
-                            reinterpret_cast<void*>(values[map.address]), sizes, byte_strides, box,
-                            element_strides, interleave_none, swizzle_of(map.swizzle_bytes),
-                            promote_l2_256, fill_zero);
+    for (std::size_t axis = 0; axis < map.window_strides.size(); ++axis) {
+      element_strides[axis + 1] = values[map.window_strides[axis]];
+    }
+    const auto lower = values_at<int>(map.lower_corner, values);
+    const auto upper = values_at<int>(map.upper_corner, values);
+    api().encode_im2col_map(descriptor, element, map.sizes.size(), address, sizes.data(),
+                            byte_strides.data(), lower.data(), upper.data(), box[0], box[1],
+                            element_strides, interleave_none, swizzle, promote_l2_256, fill_zero);
   }
 
   void launch(const Queue& queue, void* kernel, const Dispatch& dispatch) override {

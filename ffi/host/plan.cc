@@ -65,16 +65,24 @@ Step read_step(Reader& reader, std::size_t position) {
   return {op, reader.below(position), reader.below(position)};
 }
 
-TensorMap read_tensor_map(Reader& reader, std::size_t steps) {
-  TensorMap map{reader.below(steps), reader.below(),      reader.below(),
-                reader.slots(steps), reader.slots(steps), reader.slots(steps)};
+TensorMap read_tensor_map(Reader& reader, std::size_t steps, std::int64_t version) {
+  TensorMap map;
+  map.address = reader.below(steps);
+  map.element_bytes = reader.below();
+  map.swizzle_bytes = reader.below();
+  for (auto* list : {&map.sizes, &map.byte_strides, &map.box}) *list = reader.slots(steps);
   const std::size_t rank = map.sizes.size();
+  if (version >= 2) {
+    const auto lists = {&map.lower_corner, &map.upper_corner, &map.window_strides};
+    for (auto* list : lists) *list = reader.slots(steps);
+    for (auto* list : lists) require_sound(list->size() == (map.is_im2col() ? rank - 2 : 0));
+  }
   require_sound(rank <= max_tensor_rank && map.byte_strides.size() + 1 == rank &&
-                map.box.size() == rank);
+                map.box.size() == (map.is_im2col() ? 2 : rank));
   return map;
 }
 
-Launch read_launch(Reader& reader, std::size_t steps) {
+Launch read_launch(Reader& reader, std::size_t steps, std::int64_t version) {
   Launch launch;
   const auto name = reader.list([&] { return static_cast<char>(reader.below(128)); });
   launch.name.assign(name.begin(), name.end());
@@ -85,7 +93,7 @@ Launch read_launch(Reader& reader, std::size_t steps) {
   launch.shared_bytes = reader.below();
   launch.cluster = reader.below();
   launch.overlaps = reader.below(2);
-  launch.tensor_maps = reader.list([&] { return read_tensor_map(reader, steps); });
+  launch.tensor_maps = reader.list([&] { return read_tensor_map(reader, steps, version); });
   launch.scalars = reader.slots(steps);
   require_sound(launch.block > 0 && launch.cluster > 0);
 
@@ -147,7 +155,7 @@ Plan::Plan(const ffi::Dictionary& attributes) {
   Reader reader(attribute<ffi::Span<const std::int64_t>>(attributes, "plan"));
   std::size_t position = 0;
   steps = reader.list([&] { return read_step(reader, position++); });
-  launches = reader.list([&] { return read_launch(reader, steps.size()); });
+  launches = reader.list([&] { return read_launch(reader, steps.size(), version); });
   require_sound(reader.finished());
 }
 

@@ -13,7 +13,7 @@
 
 namespace ck::host {
 
-inline constexpr std::int64_t format_version = 1;
+inline constexpr std::int64_t format_version = 2;
 inline constexpr std::size_t tensor_map_bytes = 128;
 inline constexpr std::size_t max_tensor_rank = 5;
 inline constexpr std::size_t max_argument_bytes = 4096;  // the limit of CUDA and of HIP
@@ -41,6 +41,10 @@ struct TensorMap {
   Slot address;
   std::uint32_t element_bytes, swizzle_bytes;
   std::vector<Slot> sizes, byte_strides, box;
+  // In im2col mode these have an item for each spatial axis, and a box is channels by pixels.
+  std::vector<Slot> lower_corner, upper_corner, window_strides;
+
+  bool is_im2col() const { return !window_strides.empty(); }
 };
 
 struct Launch {

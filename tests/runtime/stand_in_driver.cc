@@ -122,6 +122,18 @@ int cuTensorMapEncodeTiled(void* map, int element, unsigned rank, const float* a
       strides[0], box[0], box[1], swizzle);
 }
 
+int cuTensorMapEncodeIm2col(void*, int, unsigned rank, const float*, const std::uint64_t* sizes,
+                            const std::uint64_t* strides, const int* lower, const int* upper,
+                            unsigned channels, unsigned windows, const unsigned* steps, int,
+                            int swizzle, int, int) {
+  ++tensor_maps;
+  return record(__func__,
+                "rank=%u images=%lu stride=%lu lower=%d,%d upper=%d,%d box=%u,%u "
+                "steps=%u,%u,%u,%u swizzle=%d",
+                rank, sizes[3], strides[2], lower[0], lower[1], upper[0], upper[1], channels,
+                windows, steps[0], steps[1], steps[2], steps[3], swizzle);
+}
+
 int cuLaunchKernelEx(const LaunchConfig* config, std::intptr_t function, void** parameters,
                      void**) {
   for (unsigned i = 0; i < config->count; ++i) {

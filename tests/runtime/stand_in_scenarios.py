@@ -13,7 +13,7 @@ import numpy as np
 from toy_kernel import integers, toy_function, toy_launch
 
 from ck_jax._plan.architectures import architecture
-from ck_jax._plan.launch import Buffer, Plan, TensorMap
+from ck_jax._plan.launch import Buffer, Im2colMap, Plan, TensorMap
 from ck_jax._plan.sizes import dimension
 from ck_jax._runtime import call, extension
 
@@ -70,6 +70,8 @@ def main(path):
     rows = dimension(0, 0, 1000) // 32 - 1
     tensor = TensorMap(Buffer(0, (), "float32"), 4, (32, rows), (128,), (32, 8), 128, 128)
     arguments = (tensor, *toy_launch(ARCH).arguments)
+    image = (tensor.buffer, 4, (8, 2, 2, rows), (32, 64, 128), (8, 16), 32)
+    windows = Im2colMap(*image, lower_corner=(-1, -2), upper_corner=(0, -3), window_strides=(2, 3))
     functions = "cuModuleLoadData", "cuModuleGetFunction", "cuLaunchKernelEx"
     report = {
         "two sites, two devices": cuda.run(sites=2, devices=(0, 1, 0)),
@@ -77,6 +79,7 @@ def main(path):
         "long grid": cuda.run(grid=(2**26, 1, 1)),
         "failures": {name: cuda.run(failing=name)["outcome"] for name in functions},
         "hopper": cuda.run(arguments=arguments, shared_bytes=100_000, cluster=2, overlaps=True),
+        "im2col": cuda.run(arguments=(windows, *arguments)),
     }
     print(json.dumps(report))
 

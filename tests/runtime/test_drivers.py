@@ -86,6 +86,17 @@ def test_hopper_features_reach_the_cuda_driver(report):
     ]
 
 
+def test_an_im2col_map_reaches_the_cuda_driver_beside_a_tiled_one(report):
+    run = report["im2col"]
+    assert run["outcome"] == "right"
+    windows, tiled = (line for line in run["log"] if line.startswith("cuTensorMap"))
+    assert windows == (
+        "cuTensorMapEncodeIm2col rank=4 images=31 stride=128 lower=-1,-2 upper=0,-3 box=8,16 "
+        "steps=1,2,3,1 swizzle=1"
+    )
+    assert tiled.endswith("sizes=32,31 stride=128 box=32,8 swizzle=3")
+
+
 # Two parameters agree if they have the same size, and so does what they point to.
 SAME_ABI = """
 #include <cstddef>
