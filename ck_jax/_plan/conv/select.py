@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator
 
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.implicit import implicit_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     # Sliding windows: depthwise, small groups and few channels.
-    # Implicit GEMMs.
+    implicit_plans,
 )
 
 

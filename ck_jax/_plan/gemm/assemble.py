@@ -11,6 +11,7 @@ from ck_jax._plan.gemm.epilogue import epilogue_members
 from ck_jax._plan.gemm.members import Members, matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
+from ck_jax._plan.gemm.window_members import row_map_members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
 from ck_jax._plan.rows import reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
@@ -89,7 +90,7 @@ def assemble(
             reductions += rest.launches
             stored[i] = dense_matrix(partials)
     shape = shape_members(problem)
-    epilogue = shape | _unsplit()
+    epilogue = shape | _unsplit() | row_map_members(problem)
     operands = operand_views(problem)
     epilogue |= epilogue_members(program, operands, stored, reduced_axes, any_shape=any_shape)
 

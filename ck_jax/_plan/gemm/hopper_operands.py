@@ -147,11 +147,13 @@ def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int, *, copies: int = 1
     *batch, stored_rows, _ = matrix.buffer.shape
     pitch = matrix.row_stride * size
     layers = matrix.buffer.stack.layers if matrix.buffer.stack else 1
+    # A convolution's groups lie side by side.
+    step = matrix.batch_strides[-1] * size if batch[-1] != 1 else stored_rows * pitch
     return TensorMap(
         matrix.buffer,
         element_bytes=size,
         sizes=(matrix.columns, matrix.rows, layers * copies * product(batch)),
-        byte_strides=(pitch, stored_rows * pitch),
+        byte_strides=(pitch, step),
         box=(row_bytes // size, box_rows, 1),
         swizzle_bytes=row_bytes,
         byte_offset=matrix.offset * size,

@@ -67,7 +67,11 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
 
     def sizes_for(columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         read = (_size(v, columns) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
-        return (*read,), tuple(0 if v.position in reduced else _size(v, columns) for v in results)
+        stored = (0 if v.position in reduced else _size(v, columns) for v in results)
+        if problem.moves_rows:  # a chunk is no box, so the lanes move it
+            plain = (size * (not v.is_mapped) for size, v in zip(stored, results, strict=True))
+            return (0,) * len(operands), (*plain,)
+        return (*read,), (*stored,)
 
     read, stored = sizes_for(_CHUNK_COLUMNS[-1])
     for columns in widths:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.program import Program
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.sizes import Size, product, typical
 
@@ -86,6 +87,12 @@ class GemmProblem:
     results: tuple[Matrix, ...]
     aliases: tuple[tuple[int, int], ...]  # for `Plan.aliases`
     first_scratch: int  # the index of the first scratch buffer
+
+    windowing: Windowing | None = field(default=None, repr=False)  # of a convolution's `a`
+
+    @property
+    def moves_rows(self) -> bool:
+        return bool(self.windowing and self.windowing.moves_rows)
 
     @cached_property
     def batch_count(self) -> Size:

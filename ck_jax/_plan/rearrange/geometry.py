@@ -37,9 +37,26 @@ class Axis:
         """The most windows over one pixel."""
         return min(ceil_div(self.taps, self.tap_step), ceil_div(self.windows, self.window_step))
 
+    def fields(self, window_pitch: int, tap_pitch: int) -> dict[str, Any]:
+        """The fields of the C++ `Axis`, in its order."""
+        return {
+            "size": Divisor(self.size),
+            "windows": Divisor(self.windows),
+            "taps": Divisor(self.taps),
+            "stride": Divisor(self.stride),
+            "dilation": self.dilation,
+            "padding": self.padding,
+            "tap_step": Divisor(self.tap_step),
+            "window_step": Divisor(self.window_step),
+            "overlap": self.overlap,
+            "window_pitch": window_pitch,
+            "tap_pitch": tap_pitch,
+        }
 
-class _Divisor(NamedTuple):
+
+class Divisor(NamedTuple):
     value: int
+    cpp_type: str = "Int"
 
     @property
     def reciprocal(self) -> int:
@@ -112,13 +129,13 @@ class Geometry:
 
     def as_constants(self) -> str:
         """A member `geometry()` of a kernel's problem that the compiler evaluates."""
-        literals = _initializer(self._fields(), "", None)
+        literals = initializer(self._fields(), "", None)
         return f"static constexpr rearrange::Geometry<Int> geometry() {{\n  return {literals};\n}}"
 
     def as_arguments(self) -> tuple[str, dict[str, int]]:
         """A member `geometry()` whose text is the same for every geometry, and what it reads."""
         arguments: dict[str, int] = {}
-        reads = _initializer(self._fields(), "", arguments)
+        reads = initializer(self._fields(), "", arguments)
         return (
             f"CK_DEVICE rearrange::Geometry<Int> geometry() const {{\n  return {reads};\n}}",
             arguments,
@@ -133,25 +150,13 @@ class Geometry:
             tap_pitch *= self.windows
         axes = {}
         for name, axis in (("width", self.width), ("height", self.height), ("depth", self.depth)):
-            axes[name] = {
-                "size": _Divisor(axis.size),
-                "windows": _Divisor(axis.windows),
-                "taps": _Divisor(axis.taps),
-                "stride": _Divisor(axis.stride),
-                "dilation": axis.dilation,
-                "padding": axis.padding,
-                "tap_step": _Divisor(axis.tap_step),
-                "window_step": _Divisor(axis.window_step),
-                "overlap": axis.overlap,
-                "window_pitch": window_pitch,
-                "tap_pitch": tap_pitch,
-            }
+            axes[name] = axis.fields(window_pitch, tap_pitch)
             window_pitch *= axis.windows
             tap_pitch *= axis.taps
         return {
             **dict(reversed(axes.items())),
-            "groups": _Divisor(self.groups),
-            "channels": _Divisor(self.channels),
+            "groups": Divisor(self.groups),
+            "channels": Divisor(self.channels),
             "group_pitch": group_pitch,
             "image_size": self.image_size,
             "columns_size": self.columns_size,
@@ -159,7 +164,7 @@ class Geometry:
         }
 
 
-def _initializer(field: Any, name: str, arguments: dict[str, int] | None) -> str:
+def initializer(field: Any, name: str, arguments: dict[str, int] | None) -> str:
     """C++ for a field: of literals, or of kernel arguments that this adds to `arguments`."""
 
     def number(name: str, value: int, cpp_type: str) -> str:
@@ -170,9 +175,9 @@ def _initializer(field: Any, name: str, arguments: dict[str, int] | None) -> str
 
     if isinstance(field, dict):
         prefix, separator = (f"{name}_", ", ") if name else ("", ",\n          ")
-        parts = (_initializer(value, prefix + key, arguments) for key, value in field.items())
+        parts = (initializer(value, prefix + key, arguments) for key, value in field.items())
         return f"{{{separator.join(parts)}}}"
-    if isinstance(field, _Divisor):
+    if isinstance(field, Divisor):
         reciprocal = number(f"{name}_reciprocal", field.reciprocal, "i64")
-        return f"{{{number(name, field.value, 'Int')}, {reciprocal}}}"
+        return f"{{{number(name, field.value, field.cpp_type)}, {reciprocal}}}"
     return number(name, field, "bool" if isinstance(field, bool) else "Int")

@@ -8,6 +8,7 @@
 #include "arch/device.h"
 #include "kernels/gemm/mapped.h"
 #include "kernels/gemm/store.h"
+#include "kernels/gemm/windows.h"
 
 namespace ck {
 
@@ -143,9 +144,17 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>, List<Partners...>> {
     return products;
   }
 
+  // The row of the operands and results that a row of the product stands for. It is -1 for some
+  // rows that a convolution computes only to keep its tiles regular.
+  CK_DEVICE i64 stored_row(i64 row) const {
+    if constexpr (moves_rows<Problem>) return problem_.stored_row(batch_, row);
+    return row;
+  }
+
   template <int N>
   CK_DEVICE Inputs<N> read(i64 row, i64 column, int count = N) const {
     Inputs<N> inputs;
+    if (!move_to_stored(row)) count = 0;
     static_for<operand_count>([&](auto i) {
       get<i.value>(inputs) = read_run<N>(get<i.value>(operands), row, column, count);
     });
@@ -156,9 +165,17 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>, List<Partners...>> {
   template <int N>
   CK_DEVICE Outputs<N> apply(i64 row, i64 column, const Products<N>& products,
                              const Inputs<N>& inputs) const {
-    return apply<N>(row, column, products, inputs, typename detail::CountTo<product_count>::Type{},
-                    typename detail::CountTo<operand_count>::Type{},
-                    typename detail::CountTo<result_count>::Type{});
+    const bool is_stored = move_to_stored(row);
+    Outputs<N> outputs =
+        apply<N>(row, column, products, inputs, typename detail::CountTo<product_count>::Type{},
+                 typename detail::CountTo<operand_count>::Type{},
+                 typename detail::CountTo<result_count>::Type{});
+    if constexpr (moves_rows<Problem>) {
+      for_each_result<Over::rows>([&](auto i) {
+        if (!is_stored) get<i.value>(outputs) = results_of(Vec<ReducerAt<i.value>, N>{});
+      });
+    }
+    return outputs;
   }
 
   // Stores all results but the reduced ones.
@@ -172,6 +189,7 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>, List<Partners...>> {
   template <int I, class T, int N>
   CK_DEVICE void write_result(i64 row, i64 column, const Vec<T, N>& values, int count = N) const {
     const auto& matrix = get<I>(results);
+    if (StoreAt<I>::reduces == Over::nothing && !move_to_stored(row)) return;
     if constexpr (is_mapped<typename StoreAt<I>::Matrix>) {
       write_run(matrix, row, column, values, count);
     } else if constexpr (Problem::atomic) {
@@ -195,6 +213,17 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>, List<Partners...>> {
   Tuple<typename Stores::Matrix...> results;
 
  private:
+  template <int I>
+  using ReducerAt = typename StoreAt<I>::Reducer;
+
+  // Returns whether the row is stored. One that is not becomes row 0.
+  CK_DEVICE bool move_to_stored(i64& row) const {
+    if constexpr (!moves_rows<Problem>) return true;
+    const i64 stored = stored_row(row);
+    row = max(stored, i64{0});
+    return stored >= 0;
+  }
+
   template <int N, int... Ps, int... Is, int... Os>
   CK_DEVICE Outputs<N> apply(i64 row, i64 column, const Products<N>& products,
                              const Inputs<N>& inputs, detail::Indices<Ps...>,

@@ -244,7 +244,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       using Operand = typename Common::template OperandAt<i.value>;
       if constexpr (!Slots::copies_operand(i.value)) {
         if (Operand::per_row ? !repeats_tables : repeats > 1 || Part::slab_of(chunk) == 0) {
-          read_by_lanes(get<i.value>(inputs), get<i.value>(common.operands), chunk);
+          read_by_lanes(get<i.value>(inputs), common, get<i.value>(common.operands), chunk);
         }
       }
     });
@@ -280,12 +280,14 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   }
 
   template <class T, class Operand>
-  CK_DEVICE void read_by_lanes(ChunkOf<T>& values, const Operand& operand, int chunk) const {
+  CK_DEVICE void read_by_lanes(ChunkOf<T>& values, const Common& common, const Operand& operand,
+                               int chunk) const {
     const int column = tile.first_column(chunk) + values.column(0);
     CK_UNROLL
     for (int h = 0; h < 2; ++h) {
       // Rows past the end repeat the last one: nothing is stored from them.
-      const int row = min(tile.first_row(chunk) + values.row(h), int(problem.m) - 1);
+      int row = min(tile.first_row(chunk) + values.row(h), int(problem.m) - 1);
+      if constexpr (moves_rows<Problem>) row = max(int(common.stored_row(row)), 0);
       const auto read_pair = pair_reader(operand, row, column);
       CK_UNROLL
       for (int j = 0; j < values.groups; ++j) {
@@ -317,7 +319,11 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       } else if constexpr (Slots::stages_result(i.value)) {
         if (tile.template is_inside<typename Store::Matrix>(chunk))
           values.write(slots.template result_slot<i.value>(finished));
-        if constexpr (!Slots::copies_result(i.value)) write_by_rows<i.value>(common, chunk);
+        if constexpr (moves_rows<Problem>) {
+          write_moved_rows<i.value>(common, chunk);
+        } else if constexpr (!Slots::copies_result(i.value)) {
+          write_by_rows<i.value>(common, chunk);
+        }
       } else if constexpr (Store::reduces == Over::nothing) {
         write_by_lanes<i.value>(values, common, chunk);
       }
@@ -364,6 +370,23 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       for (int r = 0; r < 8; ++r, to += matrix.row_stride) {
         if (r < rows) store_vec(to, runs[r]);
       }
+    }
+  }
+
+  // Each row has its own place, so the lanes store 16 bytes each, of several rows at once.
+  template <int I>
+  CK_DEVICE void write_moved_rows(const Common& common, int chunk) const {
+    using T = typename Common::template StoreAt<I>::Element;
+    constexpr u32 run = 16 / sizeof(T), lanes = columns / run;
+    const int across = lane_index() % lanes * run, column = tile.first_column(chunk) + across;
+    sync_wave();
+    CK_UNROLL
+    for (int top = 0; top < chunk_rows; top += wave_size / lanes) {
+      const int down = top + lane_index() / lanes, row = tile.first_row(chunk) + down;
+      const u8* from = slots.template result_slot<I>(finished) +
+                       swizzled<ChunkOf<T>::row_bytes>(down, across * sizeof(T));
+      common.template write_result<I>(row, column, load_vec<run>(reinterpret_cast<const T*>(from)),
+                                      row < int(problem.m) ? int(problem.n) - column : 0);
     }
   }
 

@@ -1,0 +1,103 @@
+"""Plans a pass of a convolution on the GEMM's main loops, whose loaders take the windows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.problem import ConvProblem
+from ck_jax._plan.gemm.hopper import hopper_plans
+from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS
+from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.gemm.tiled import tiled_plans
+from ck_jax._plan.gemm.windowing import Windowing
+from ck_jax._plan.launch import Plan
+from ck_jax._plan.rearrange.geometry import Axis
+from ck_jax._plan.sizes import ceil_div
+
+
+def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
+    """Yields Hopper's plans, and then the portable loop's, which serve any geometry."""
+    if arch.vendor == "cpu":
+        return
+    gemm = implicit_gemm(problem)
+    if _can_finish(padded := for_hopper(gemm)):
+        yield from hopper_plans(padded, arch)
+    if _can_finish(gemm):
+        yield from tiled_plans(gemm, arch)
+
+
+def implicit_gemm(problem: ConvProblem) -> GemmProblem:
+    """Returns the GEMM whose batch runs over stride phases, the problem's own batch and groups."""
+    gemm, geometry, images = problem.gemm, problem.geometry, problem.images
+    a, groups = gemm.a, geometry.groups
+    if problem.kind != "image_gradient":
+        geometry = geometry.with_widest_pixels()
+        a = _with_rows_joined(a, geometry.channels // problem.geometry.channels)
+    axes = [axis if axis.windows > 1 else _lone_window(axis, problem) for axis in geometry.axes]
+    while len(axes) > 1 and axes[0] == Axis(axes[0].size, axes[0].size):
+        images *= axes.pop(0).size
+
+    channels = problem.features if problem.kind == "image_gradient" else geometry.channels
+    windowing = Windowing(problem.kind, tuple(axes), images, channels, channels)
+    grouped = replace(
+        gemm,
+        batch=(windowing.phases, *gemm.batch, groups),
+        n=gemm.n // groups,
+        a=_in_groups(a, groups),
+        b=(_in_groups(gemm.b[0], groups),),
+        operands=tuple(_in_groups(matrix, groups) for matrix in gemm.operands),
+        results=tuple(_in_groups(matrix, groups) for matrix in gemm.results),
+    )
+    return _through(grouped, windowing)
+
+
+def for_hopper(gemm: GemmProblem, *, shares_pixels: bool = False) -> GemmProblem:
+    """Returns the same GEMM with each tap's channels rounded up to whole boxes."""
+    windowing = gemm.windowing
+    assert windowing
+    columns = ceil_div(windowing.channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
+    return _through(gemm, replace(windowing, tap_columns=columns, shares_pixels=shares_pixels))
+
+
+def _through(gemm: GemmProblem, windowing: Windowing) -> GemmProblem:
+    sizes = (windowing.rows, windowing.columns)
+    m, k = sizes if windowing.sums_taps else sizes[::-1]
+    return replace(gemm, m=m, k=k, windowing=windowing)
+
+
+def _lone_window(axis: Axis, problem: ConvProblem) -> Axis:
+    """One window needs no stride, though stride phases spare its gradient some taps."""
+    return axis if problem.kind == "image_gradient" else replace(axis, stride=1)
+
+
+def _with_rows_joined(matrix: Matrix, count: int) -> Matrix:
+    *batch, rows, columns = matrix.buffer.shape
+    rows, columns = rows // count, columns * count
+    buffer = replace(matrix.buffer, shape=(*batch, rows, columns))
+    return replace(matrix, buffer=buffer, rows=rows, columns=columns, row_stride=columns)
+
+
+def _in_groups(matrix: Matrix, groups: int) -> Matrix:
+    """Adds a first batch axis that broadcasts, and a last one that takes runs of the columns."""
+    *batch, rows, width = matrix.buffer.shape
+    count = groups if matrix.columns != 1 else 1
+    columns = matrix.columns // count
+    return replace(
+        matrix,
+        buffer=replace(matrix.buffer, shape=(1, *batch, count, rows, width // count)),
+        columns=columns,
+        batch_strides=(0, *matrix.batch_strides, columns if count > 1 else 0),
+    )
+
+
+def _can_finish(gemm: GemmProblem) -> bool:
+    """Whether the epilogue still means the same, in groups and with its rows moved."""
+    program, windowing = gemm.spec.epilogue, gemm.windowing
+    assert windowing
+    if gemm.batch[-1] != 1 and program.whole_axes:
+        return False
+    reduced = (gemm.reduced_axis(i) for i, result in enumerate(program.results) if result.summed)
+    if windowing.moves_rows and -1 in reduced:
+        return False
+    is_renumbered = gemm.batch[-1] != 1 or windowing.moves_rows
+    return not (is_renumbered and program.gathered)
