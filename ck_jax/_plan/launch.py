@@ -53,7 +53,7 @@ class TensorMap:
 class Im2colMap(TensorMap):
     """A descriptor of (channels, *pixels, images), whose `box` is (channels, windows).
 
-    Along each spatial axis, windows start from `lower_corner` to `upper_corner` past the last pixel.
+    On each spatial axis, windows start from `lower_corner` to `upper_corner` past the last pixel.
     """
 
     lower_corner: tuple[int, ...] = ()

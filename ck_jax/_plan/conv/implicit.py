@@ -5,25 +5,20 @@ from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
-from ck_jax._plan.gemm.hopper import hopper_plans
-from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.geometry import Axis
-from ck_jax._plan.sizes import ceil_div
+
+_VERDICT = "only the portable kernel takes this convolution, and the vendor's library is faster"
 
 
 def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
-    """Yields Hopper's plans, and then the portable loop's, which serve any geometry."""
-    if arch.vendor == "cpu":
-        return
-    gemm = implicit_gemm(problem)
-    if _can_finish(padded := for_hopper(gemm)):
-        yield from hopper_plans(padded, arch)
-    if _can_finish(gemm):
-        yield from tiled_plans(gemm, arch)
+    """Yields the portable loop's plans, which serve any geometry on any GPU."""
+    if arch.vendor != "cpu" and can_finish(gemm := implicit_gemm(problem)):
+        for plan in tiled_plans(gemm, arch):
+            yield replace(plan, slower_than_xla=_VERDICT)
 
 
 def implicit_gemm(problem: ConvProblem) -> GemmProblem:
@@ -48,18 +43,10 @@ def implicit_gemm(problem: ConvProblem) -> GemmProblem:
         operands=tuple(_in_groups(matrix, groups) for matrix in gemm.operands),
         results=tuple(_in_groups(matrix, groups) for matrix in gemm.results),
     )
-    return _through(grouped, windowing)
+    return with_windowing(grouped, windowing)
 
 
-def for_hopper(gemm: GemmProblem, *, shares_pixels: bool = False) -> GemmProblem:
-    """Returns the same GEMM with each tap's channels rounded up to whole boxes."""
-    windowing = gemm.windowing
-    assert windowing
-    columns = ceil_div(windowing.channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
-    return _through(gemm, replace(windowing, tap_columns=columns, shares_pixels=shares_pixels))
-
-
-def _through(gemm: GemmProblem, windowing: Windowing) -> GemmProblem:
+def with_windowing(gemm: GemmProblem, windowing: Windowing) -> GemmProblem:
     sizes = (windowing.rows, windowing.columns)
     m, k = sizes if windowing.sums_taps else sizes[::-1]
     return replace(gemm, m=m, k=k, windowing=windowing)
@@ -90,11 +77,11 @@ def _in_groups(matrix: Matrix, groups: int) -> Matrix:
     )
 
 
-def _can_finish(gemm: GemmProblem) -> bool:
+def can_finish(gemm: GemmProblem) -> bool:
     """Whether the epilogue still means the same, in groups and with its rows moved."""
     program, windowing = gemm.spec.epilogue, gemm.windowing
     assert windowing
-    if gemm.batch[-1] != 1 and program.whole_axes:
+    if gemm.batch[-1] != 1 and program.whole_axes - {-2}:
         return False
     reduced = (gemm.reduced_axis(i) for i, result in enumerate(program.results) if result.summed)
     if windowing.moves_rows and -1 in reduced:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.hopper import hopper_conv_plans
 from ck_jax._plan.conv.implicit import implicit_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.select import gemm_plans
@@ -18,6 +19,7 @@ _UNTIMED = (
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     # Sliding windows: depthwise, small groups and few channels.
+    hopper_conv_plans,
     implicit_plans,
 )
 

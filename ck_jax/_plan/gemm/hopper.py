@@ -9,6 +9,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
 from ck_jax._plan.gemm.hopper_operands import (
+    Factor,
     Repacker,
     factors,
     matrix_number,
@@ -26,6 +27,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     epilogue_length,
 )
 from ck_jax._plan.gemm.hopper_waves import cut_into_waves
+from ck_jax._plan.gemm.hopper_windows import window_tma_members
 from ck_jax._plan.gemm.members import Members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
@@ -33,7 +35,7 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 
 _LONGEST_SIDE = 2**31 - 1024  # the kernel counts rows and columns in 32 bits
-_RANKED_PLANS = 12
+RANKED_PLANS = 12
 # The share of peak at which no other kernel can gain much. It is lower for a problem that is cut
 # into waves, whose last wave costs cuBLAS too.
 _NEAR_PEAK = (0.925, 0.88)
@@ -46,10 +48,10 @@ _UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
 
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
-    if arch.family != "hopper" or not _is_covered(problem):
+    if arch.family != "hopper" or not is_covered(problem):
         return
     costs = CostModel(problem, arch)
-    ranked = itertools.islice(ranked_configurations(costs), _RANKED_PLANS)
+    ranked = itertools.islice(ranked_configurations(costs), RANKED_PLANS)
     if (best := next(ranked, None)) is None:
         return
     estimate, _ = best
@@ -103,7 +105,7 @@ def _copy_dominates(problem: GemmProblem) -> bool:
     return is_thin and a.dtype == spec.multiply and a.alignment > 1 and not a.is_aligned
 
 
-def _is_covered(problem: GemmProblem) -> bool:
+def is_covered(problem: GemmProblem) -> bool:
     spec = problem.spec
     dtypes = {problem.a.dtype, problem.b[0].dtype}
     is_half = spec.multiply in HALVES
@@ -175,16 +177,16 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     members = (
         schedule
         | scale_members(problem)
-        | tma_members("a", a, tiling.tile_m, sharers=config.cluster_n)
-        | tma_members("b", b, config.tile_n, sharers=config.cluster_m)
+        | _factor_members(problem, a, b, config)
         | _staged_members("operand", loaded_views(problem), staging.operand_sizes, config)
     )
 
     def main_loop(epilogue: Members, stored: Sequence[Matrix]) -> Launch:
         views = [View(i, f"result{i}", matrix) for i, matrix in enumerate(stored)]
-        results = _staged_members("result", views, staging.result_sizes, config)
+        by_tma = not (problem.moves_rows and config.runs_epilogue)
+        results = _staged_members("result", views, staging.result_sizes, config, by_tma)
         return (epilogue | members | results).launch(
-            f"gemm_hopper_{tiling.tile_m}x{tiling.width}{'_ping_pong' * tiling.ping_pong}",
+            f"{problem.name}_hopper_{tiling.name}",
             "kernels/gemm/hopper/kernel.h",
             "hopper::gemm",
             grid=(minimum(units, resident) * config.cluster,) if persistent else grid,
@@ -205,13 +207,24 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     )
 
 
+def _factor_members(problem: GemmProblem, a: Factor, b: Factor, config: Configuration) -> Members:
+    if problem.windowing:
+        return window_tma_members(problem, a, b, config)
+    left = tma_members("a", a, config.tiling.tile_m, sharers=config.cluster_n)
+    return left | tma_members("b", b, config.tile_n, sharers=config.cluster_m)
+
+
 def _staged_members(
-    role: str, views: Sequence[View], sizes: Sequence[int], config: Configuration
+    role: str,
+    views: Sequence[View],
+    sizes: Sequence[int],
+    config: Configuration,
+    by_tma: bool = True,
 ) -> Members:
     """The maps of those of the epilogue's operands, or results, that TMA moves."""
     matrices = [view.matrix for view in views]
     staged = [i for i, size in enumerate(sizes) if size]
-    copied = [i for i in staged if matrices[i].is_aligned]
+    copied = [i for i in staged if by_tma and matrices[i].is_aligned]
     columns, splits = config.staging.columns, config.splits
     maps = {
         f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i], copies=splits)

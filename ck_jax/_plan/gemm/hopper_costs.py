@@ -54,8 +54,12 @@ class CostModel:
         m, n, batch = map(typical, (problem.m, problem.n, problem.batch_count))
         self._depth_bytes = depth_bytes(problem)
         self._factor_bytes = batch * (m + n * problem.spec.accumulators) * self._depth_bytes
+        if problem.windowing:
+            stored = (product(matrix.buffer.shape) for matrix in (problem.a, *problem.b))
+            self._factor_bytes = sum(map(typical, stored)) * bits(problem.a.dtype) // 8
+        whole = batch // problem.windowing.phases if problem.windowing else batch
         self._epilogue_bytes = sum(
-            batch * typical(product(matrix.buffer.shape[-2:])) * bits(matrix.dtype) // 8
+            whole * typical(product(matrix.buffer.shape[-2:])) * bits(matrix.dtype) // 8
             for matrix in (*problem.operands, *problem.results)
         )
         self.moved_bytes = self._factor_bytes + self._epilogue_bytes
@@ -146,9 +150,9 @@ class CostModel:
         a, b = _misalignment(problem.a), _misalignment(problem.b[0])
         zeros = -n % math.gcd(config.tile_n, 64)
         zeros += 0 if config.overlaps_last_rows(problem) else -m % 64
-        requests = tiling.tile_m * (1 + 4.3 * a) / across + 3.8 * zeros
+        requests = tiling.loaded_rows * (1 + 4.3 * a) / across + 3.8 * zeros
         requests += tiling.width * ((5.2 if has_half_lines else 1) + 4.3 * b) / down
-        lines = tiling.tile_m * (1 + 2.3 * a) / across**0.67
+        lines = tiling.loaded_rows * (1 + 2.3 * a) / across**0.67
         lines += tiling.width * (1 + 2.3 * b) * (1.6 if has_half_lines else 1) / down**0.67
 
         # Blocks that split K crowd into a part of the chip; and large factors miss the L2.

@@ -18,6 +18,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     divide,
 )
 from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.sizes import ceil_div
 
 Option = TypeVar("Option")
@@ -29,6 +30,13 @@ TILINGS = (
     *(WarpgroupTiling(64, width, consumers=3) for width in (192, 128)),
     *(WarpgroupTiling(128, width, ping_pong=True) for width in (192, 128)),
     *(WarpgroupTiling(64, width, ping_pong=True) for width in (256, 192, 128, 96, 64, 32)),
+)
+
+# Convolutions often have few features, and so need taller tiles.
+_TALL_TILINGS = (
+    *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((192, 128), (256, 64), (128, 160))),
+    *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((256, 96), (256, 32))),
+    WarpgroupTiling(192, 128),
 )
 
 _SHARINGS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # a cluster's tiles along M and N
@@ -83,10 +91,20 @@ def fastest_first(
 
 def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
     """fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply."""
+    if problem.windowing:
+        return _for_windows(problem.windowing)
     if problem.spec.multiply != "float8" and not problem.is_scaled:
         return [_for_partners(problem, tiling) for tiling in TILINGS]
     needs = 1 if problem.is_scaled else 1 / 2  # for each column: a slab's sums, and the scales
     return [t for t in TILINGS if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
+
+
+def _for_windows(windowing: Windowing) -> list[WarpgroupTiling]:
+    width, every = windowing.walked[-1], (*TILINGS, *_TALL_TILINGS)
+    if not windowing.shares_pixels:
+        return list(every)
+    halo = ceil_div(width.span() - 1, 8) * 8  # a swizzle's pattern has 8 rows
+    return [replace(tiling, sharing_taps=width.taps, halo=halo) for tiling in every]
 
 
 def _for_partners(problem: GemmProblem, tiling: WarpgroupTiling) -> WarpgroupTiling:
@@ -109,6 +127,8 @@ def _splits(
     steps = ceil_div(depth_bytes(problem), STAGE_DEPTH_BYTES)
     if problem.spec.split_k:
         return [(min(problem.spec.split_k, steps), 1)]
+    if tiling.sharing_taps > 1:
+        return [(1, 1)]
     tiles = tiling.tiles(problem)
     filling = {waves * arch.cores // tiles for waves in range(1, 5)}
     choices = [(splits, 1) for splits in sorted(filling) if splits > 1]
@@ -130,5 +150,6 @@ def _sharings(
         (down, across)
         for down, across in _SHARINGS
         if rows % down == columns % across == 0
+        and (across == 1 or config.tiling.sharing_taps == 1)
         and blocks <= down * across * resident_clusters(arch, down * across)
     ]

@@ -52,10 +52,17 @@ class WarpgroupTiling:
     width: int  # its columns, over all accumulators
     consumers: int = 2  # warpgroups
     ping_pong: bool = False  # each has its own tile; otherwise they lie above one another
+    sharing_taps: int = 1  # steps of a convolution that one load of A serves
+    halo: int = 0  # the further rows that it then brings
 
     @functools.cached_property
     def tile_m(self) -> int:
         return self.rows * (1 if self.ping_pong else self.consumers)
+
+    @property
+    def name(self) -> str:
+        traits = "_ping_pong" * self.ping_pong + "_halo" * (self.halo > 0)
+        return f"{self.tile_m}x{self.width}{traits}"
 
     @property
     def warps(self) -> int:
@@ -73,7 +80,17 @@ class WarpgroupTiling:
 
     @functools.cached_property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.width) * STAGE_DEPTH_BYTES
+        """What a step loads, on average."""
+        return (self.loaded_rows + self.width) * STAGE_DEPTH_BYTES
+
+    @property
+    def loaded_rows(self) -> int:
+        return (self.tile_m + self.halo) // self.sharing_taps
+
+    def ring_bytes(self, stages: int) -> int:
+        """As in kernels/gemm/hopper/ring.h."""
+        lists = ceil_div(stages + self.sharing_taps - 1, self.sharing_taps)
+        return (lists * (self.tile_m + self.halo) + stages * self.width) * STAGE_DEPTH_BYTES
 
     def grid(self, problem: GemmProblem) -> tuple[int, int]:
         """How many tiles cover one product, down and across."""
@@ -99,7 +116,7 @@ class Division:
         """The size of `SharedLayout` in kernels/gemm/hopper/kernel.h."""
         warps = self.tiling.consumers * WARPGROUP_WARPS
         barriers = 2 * stages + warps * staging.operand_slots + self.tiling.consumers
-        total = stages * self.tiling.stage_bytes + barriers * _BARRIER_BYTES + _MAILBOX_BYTES
+        total = self.tiling.ring_bytes(stages) + barriers * _BARRIER_BYTES + _MAILBOX_BYTES
         total += warps * staging.bytes_per_warp(self.tile_n)
         return ceil_div(total, _ALIGNMENT) * _ALIGNMENT
 
@@ -152,6 +169,8 @@ def configure(problem: GemmProblem, arch: Architecture, division: Division) -> C
     for staging in stagings(problem, division.tile_n, division.runs_epilogue):
         excess = max(division.shared_bytes_for(staging, _MOST_STAGES) - arch.shared_bytes, 0)
         stages = _MOST_STAGES - ceil_div(excess, tiling.stage_bytes)
+        while stages > 2 and division.shared_bytes_for(staging, stages) > arch.shared_bytes:
+            stages -= 1
         spills = staging.lanes_read_tables and tiling.spare_registers < _REGISTERS_FOR_TABLES
         if stages > 2 and _holds_partial_sums(division, stages) and not spills:
             fitting.append((staging, stages))
@@ -208,6 +227,8 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     prefers_a = tile_m > width or across <= 4 < down
     if division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE:
         cluster_m, cluster_n = 1, 1
+    elif problem.windowing and problem.windowing.shares_pixels:
+        cluster_m, cluster_n = 1 + (down > 1), 1
     elif across % 2 == 0 and (prefers_a or down % 2):
         cluster_m, cluster_n = 1, 2
     else:

@@ -39,8 +39,7 @@ def tma_takes_windows(problem: GemmProblem) -> bool:
         is_clean = groups == 1 or windowing.channels % BLOCK_CHANNELS == 0
     else:
         is_clean = is_alone or (isinstance(problem.k, int) and problem.k % BLOCK_CHANNELS == 0)
-    factors = (problem.a, *problem.b)
-    is_in_place = all(m.is_aligned and m.dtype == problem.spec.multiply for m in factors)
+    is_in_place = problem.a.is_aligned and problem.b[0].is_aligned
     return (
         problem.spec.multiply in HALVES
         and is_clean
@@ -58,6 +57,9 @@ def window_tma_members(
     windowing = problem.windowing
     assert windowing
     members = window_members(problem, "int") | _image_members(problem, windowing, a, config)
+    if windowing.shares_pixels:
+        width = windowing.walked[-1]
+        members |= Members(constants={"sharing_taps": width.taps, "tap_shift": width.dilation})
     dense = tma_members("b", b, config.tile_n, sharers=config.cluster_m)
     return members | (_kernel_members(problem, b, dense) if windowing.sums_taps else dense)
 
@@ -77,7 +79,7 @@ def _image_members(
 ) -> Members:
     (image,), axes, groups = a.matrices, windowing.walked[::-1], problem.batch[-1]
     lower, upper = _corners(windowing)
-    box = config.tiling.tile_m + config.sharing.extra_rows if a.k_major else BLOCK_CHANNELS
+    box = config.tiling.tile_m + config.tiling.halo if a.k_major else BLOCK_CHANNELS
     pixels = [axis.size for axis in axes]
     pitch = image.row_stride * _ELEMENT_BYTES
     tensor = Im2colMap(
@@ -93,11 +95,15 @@ def _image_members(
     )
     corners = {f"lower_corner{i}": corner for i, corner in enumerate(lower)}
     listed = ", ".join(f"int({name})" for name in corners)
-    return layer_members("a", [image]) | Members(
-        arguments={"a_tensor0": tensor, **corners},
-        constants={"a_box": box},
-        types={"A": CPP_TYPES[a.dtype], "AMap": _map_type("WindowBoxMap", windowing, a)},
-    ) | _map_method("a", image, groups, windowing.images, f"{{{listed}}}, ")
+    return (
+        layer_members("a", [image])
+        | Members(
+            arguments={"a_tensor0": tensor, **corners},
+            constants={"a_box": box},
+            types={"A": CPP_TYPES[a.dtype], "AMap": _map_type("WindowBoxMap", windowing, a)},
+        )
+        | _map_method("a", image, groups, windowing.images, f"{{{listed}}}, ")
+    )
 
 
 def _kernel_members(problem: GemmProblem, b: Factor, dense: Members) -> Members:
@@ -112,11 +118,15 @@ def _kernel_members(problem: GemmProblem, b: Factor, dense: Members) -> Members:
         sizes=(groups * kernel.columns, channels, taps * _matrices(kernel)),
         byte_strides=(pitch, channels * pitch),
     )
-    return layer_members("b", [kernel]) | Members(
-        arguments={"b_tensor0": tensor},
-        constants=dense.constants,
-        types={"B": CPP_TYPES[b.dtype], "BMap": _map_type("KernelBoxMap", windowing, b)},
-    ) | _map_method("b", kernel, groups, taps)
+    return (
+        layer_members("b", [kernel])
+        | Members(
+            arguments={"b_tensor0": tensor},
+            constants=dense.constants,
+            types={"B": CPP_TYPES[b.dtype], "BMap": _map_type("KernelBoxMap", windowing, b)},
+        )
+        | _map_method("b", kernel, groups, taps)
+    )
 
 
 def _matrices(matrix: Matrix) -> Size:

@@ -99,6 +99,11 @@ class GemmProblem:
         return self.group_sizes.buffer.shape[-3] if self.group_sizes else 1
 
     @property
+    def name(self) -> str:
+        """How its main launches' names begin."""
+        return f"conv_{self.windowing.kind}" if self.windowing else "gemm"
+
+    @property
     def moves_rows(self) -> bool:
         return bool(self.windowing and self.windowing.moves_rows)
 

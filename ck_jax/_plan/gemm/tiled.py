@@ -18,6 +18,7 @@ from ck_jax._plan.gemm.tiling import (
     tiling,
 )
 from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.gemm.window_members import window_integer, window_members
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
 
@@ -67,6 +68,11 @@ def tiled_plan(
 
     tile_offset = "u32" if has_near_rows(problem, arch) and not any_shape else "i64"
     members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
+    if problem.windowing:
+        members |= window_members(problem, window_integer(problem))
+        members |= Members(
+            constants={"tiles_within_taps": problem.windowing.channels % tiling.k == 0}
+        )
     members |= Members(
         arguments={"split_depth": split_depth},
         types={"Unit": unit.cpp_type, "TileOffset": tile_offset},
@@ -95,7 +101,7 @@ def tiled_plan(
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
-            f"gemm_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
+            f"{problem.name}_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
             "kernels/gemm/tiled/kernel.h",
             "tiled_gemm<StepOrder::interleaved>" if tiling.is_interleaved else "tiled_gemm",
             grid=(tiles, used_splits),

@@ -131,8 +131,13 @@ def _interleaved_tiling(
 def has_near_rows(problem: GemmProblem, arch: Architecture) -> bool:
     """Whether 32 bits hold the distances within a tile, which has at most 256 rows.
 
-    AMD's buffer loads count them in bytes, and in 31 bits.
+    AMD's buffer loads count them in bytes, and in 31 bits. A tile of windows may reach any part
+    of its factors.
     """
+    if problem.windowing:
+        sizes = (m.rows * m.row_stride * bits(m.dtype) // 8 for m in (problem.a, problem.b[0]))
+        if not all(isinstance(size, int) and size < 2**31 for size in sizes):
+            return False
     return all(
         isinstance(matrix.row_stride, int)
         and matrix.row_stride * (ceil_div(bits(matrix.dtype), 8) if arch.vendor == "amd" else 1)

@@ -3,47 +3,31 @@
 #pragma once
 
 #include "kernels/gemm/hopper/loader.h"
+#include "kernels/gemm/hopper/ring.h"
+#include "kernels/gemm/hopper/window_boxes.h"
 #include "kernels/gemm/index_map.h"
 
 namespace ck::hopper {
-
-// A place in a ring of `Stages`, with the parity of the laps made.
-template <int Stages>
-struct RingPosition {
-  int stage = 0, lap = 0;
-
-  CK_DEVICE void advance() {
-    if (++stage == Stages) {
-      stage = 0;
-      lap ^= 1;
-    }
-  }
-
-  CK_DEVICE void skip(u32 count) {
-    lap ^= (stage + count) / Stages % 2;
-    stage = (stage + count) % Stages;
-  }
-};
 
 template <class Problem>
 struct MainLoop {
   using A = typename Problem::A;
   using B = typename Problem::B;
   using Sum = typename Problem::Accumulator;
-  using Position = RingPosition<Problem::stages>;
 
   // The matrices of a pair lie side by side in a stage, and one instruction multiplies by both.
-  using LoaderA = TmaLoader<A, typename Problem::AMap, Problem::tile_m, Problem::a_box,
+  using LoaderA = TmaLoader<A, typename Problem::AMap, RingOf<Problem>::a_rows, Problem::a_box,
                             Problem::cluster_n, Problem::cluster_m>;
   using LoaderB =
       TmaLoader<B, typename Problem::BMap, Problem::tile_n, Problem::b_box, Problem::cluster_m, 1>;
+  static constexpr int b_bytes = Problem::accumulators * LoaderB::bytes;
+  using Position = typename RingOf<Problem>::template Position<LoaderA::bytes, b_bytes>;
 
   static constexpr int sharers = Problem::cluster_m * Problem::cluster_n;   // of a stage's loads
   static constexpr int team = Problem::ping_pong ? 1 : Problem::consumers;  // warpgroups on a tile
   static constexpr int slabs = Problem::tile_m / team / wgmma_rows;         // of each warpgroup
   static constexpr int slab_sums = Problem::tile_n * Problem::accumulators / 2;
-  static constexpr int stage_bytes = LoaderA::bytes + Problem::accumulators * LoaderB::bytes;
-  static constexpr int bytes = Problem::stages * stage_bytes;
+  static constexpr int bytes = Position::bytes;
   static constexpr int barriers = 2 * Problem::stages;
 
   // The fp8 instruction keeps about 14 bits of a sum, so each stage's sum is added up outside it.
@@ -78,11 +62,12 @@ struct MainLoop {
     const u32 end = tile.k.begin + u32(tile.k.steps) * tile.k.stride;
     CK_NO_UNROLL
     for (u32 k = tile.k.begin; k < end; k += tile.k.stride, position.advance()) {
-      const SharedAddress a = ring + position.stage * stage_bytes, b = a + LoaderA::bytes;
+      const SharedAddress a = ring + position.a_offset();
+      const SharedAddress b = ring + position.b_offset() + Position::b_start;
       const Barrier arrived = filled[position.stage];
       emptied[position.stage].wait(position.lap ^ 1);
-      arrived.arrive_expecting(stage_bytes);
-      LoaderA::load(a, a_map, tile.row, tile.row_end, k, arrived, rank);
+      arrived.arrive_expecting(position.loads_a() * LoaderA::bytes + b_bytes);
+      if (position.loads_a()) LoaderA::load(a, a_map, tile.row, tile.row_end, k, arrived, rank);
       LoaderB::load(b, b_map, tile.column, problem.n, k, arrived, rank);
       if constexpr (Problem::accumulators == 2) {
         LoaderB::load(b + LoaderB::bytes, second_b_map, tile.column, problem.n, k, arrived, rank);
@@ -110,7 +95,10 @@ struct MainLoop {
   // as the last product is under way.
   template <class Issued>
   CK_DEVICE void multiply(Sums& sums, const Tile& tile, int row, Issued issued) {
-    if constexpr (promotes) {
+    if (sums_taps<Problem> && tile.k.steps == 0) {
+      clear(sums);
+      issued();
+    } else if constexpr (promotes) {
       multiply_promoting(sums, tile, row);
       issued();
     } else {
@@ -206,9 +194,8 @@ struct MainLoop {
   // Starts `count` of the stage's instructions, from `first` on.
   template <int count>
   CK_DEVICE void issue(Sum (&sums)[slab_sums], int row, int slab, int first, bool add) const {
-    const u32 stage = position.stage * stage_bytes;
-    const u64 a = advance_descriptor(LoaderA::descriptor(ring + LoaderA::offset(row, 0)), stage);
-    const u64 b = advance_descriptor(LoaderB::descriptor(ring + LoaderA::bytes), stage);
+    const u64 a = advance_descriptor(LoaderA::descriptor(ring + LoaderA::offset(row, 0)), position.a_offset());
+    const u64 b = advance_descriptor(LoaderB::descriptor(ring + Position::b_start), position.b_offset());
     CK_UNROLL
     for (int i = first; i < first + count; ++i) {
       multiply_async<A, B, LoaderA::k_major, LoaderB::k_major>(

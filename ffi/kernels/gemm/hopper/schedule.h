@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kernels/gemm/scheduler.h"
+#include "kernels/gemm/windows.h"
 
 namespace ck::hopper {
 
@@ -39,7 +39,7 @@ struct Schedule : DefaultSchedule {
 };
 
 template <class Problem>
-using Scheduler = TileScheduler<Schedule<Problem>>;
+using Scheduler = SchedulerFor<Schedule<Problem>, Problem>;
 using Tile = WorkTile<int>;
 
 }  // namespace ck::hopper

@@ -72,9 +72,11 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
   static_assert(sizeof(Memory) <= Problem::shared_bytes, "The plan has miscounted.");
   Memory& memory = shared<Memory>();
 
-  const auto tile = TileScheduler<TiledSchedule<Problem>>(problem)[0];
+  const auto tile = SchedulerFor<TiledSchedule<Problem>, Problem>(problem)[0];
   typename Loop::Totals totals = {};
-  Loop::template run<order>(problem, tile, memory.ring, totals);
+  if (!sums_taps<Problem> || tile.k.steps > 0) {
+    Loop::template run<order>(problem, tile, memory.ring, totals);
+  }
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
   Store store(problem, tile.batch, tile.split, tile.row, tile.column);

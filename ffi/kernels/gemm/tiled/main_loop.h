@@ -11,6 +11,7 @@
 #include "kernels/gemm/tiled/loaders.h"
 #include "kernels/gemm/tiled/timeline.h"
 #include "kernels/gemm/tiled/wave_product.h"
+#include "kernels/gemm/window_map.h"
 
 namespace ck {
 
@@ -24,7 +25,7 @@ enum class StepOrder {
 template <class Problem>
 class MainLoop {
   using Unit = typename Problem::Unit;
-  using Maps = Factors<Problem>;
+  using Maps = FactorsOf<Problem>;
   using Wave = WaveProduct<Problem>;
   using Accumulator = typename Problem::Accumulator;
   static constexpr int count = Problem::accumulators;

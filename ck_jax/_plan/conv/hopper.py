@@ -1,0 +1,47 @@
+"""Plans a pass of a convolution on Hopper's GEMM kernel, whose TMA takes the windows."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.implicit import can_finish, implicit_gemm, with_windowing
+from ck_jax._plan.conv.problem import ConvProblem
+from ck_jax._plan.gemm.hopper import RANKED_PLANS, configured_plan, is_covered
+from ck_jax._plan.gemm.hopper_costs import CostModel
+from ck_jax._plan.gemm.hopper_search import ranked_configurations
+from ck_jax._plan.gemm.hopper_tiling import Configuration
+from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS, tma_takes_windows
+from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.launch import Plan
+from ck_jax._plan.sizes import ceil_div
+
+_LONGEST_HALO = 64  # pixels after a tile's own, which its last windows read
+
+
+def hopper_conv_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
+    """Yields the most promising configurations, best first; none if another kernel must serve."""
+    if arch.family != "hopper":
+        return
+
+    def ranked(gemm: GemmProblem) -> Iterator[tuple[float, GemmProblem, Configuration]]:
+        return ((time, gemm, c) for time, c in ranked_configurations(CostModel(gemm, arch)))
+
+    merged = heapq.merge(*map(ranked, hopper_gemms(problem)), key=lambda option: option[0])
+    for _, gemm, config in itertools.islice(merged, RANKED_PLANS):
+        yield configured_plan(gemm, arch, config)
+
+
+def hopper_gemms(problem: ConvProblem) -> list[GemmProblem]:
+    """Returns the GEMMs that TMA can feed: one loads for each tap, and in one taps share loads."""
+    gemm = implicit_gemm(problem)
+    assert gemm.windowing
+    columns = ceil_div(gemm.windowing.channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
+    ways = [replace(gemm.windowing, tap_columns=columns)]
+    width = ways[0].walked[-1]
+    is_dense = ways[0].sums_taps and ways[0].phases == width.stride == 1
+    if is_dense and 1 < width.span() <= _LONGEST_HALO + 1 and not gemm.spec.split_k:
+        ways.append(replace(ways[0], shares_pixels=True))
+    gemms = (with_windowing(gemm, way) for way in ways)
+    return [x for x in gemms if is_covered(x) and tma_takes_windows(x) and can_finish(x)]
