@@ -31,6 +31,7 @@ class Staging:
     borrowers: tuple[int, ...] = ()  # results that use the slots of the one before
     table_repeats: int = 1  # chunks of a tile that read the same values of the tables
     lanes_read_tables: bool = False
+    has_boxes: bool = True  # if not, the lanes store the staged results too
 
     def bytes_per_warp(self, tile_n: int) -> int:
         owned = (size for i, size in enumerate(self.result_sizes) if i not in self.borrowers)
@@ -95,6 +96,7 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
                     borrowers,
                     repeats,
                     by_lanes,
+                    not problem.moves_rows,
                 )
 
 

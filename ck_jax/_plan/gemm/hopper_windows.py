@@ -57,6 +57,8 @@ def window_tma_members(
     windowing = problem.windowing
     assert windowing
     members = window_members(problem, "int") | _image_members(problem, windowing, a, config)
+    if windowing.sums_taps and config.splits * config.cluster_k > 1:
+        members |= Members(constants={"has_own_depths": True})  # no zeros follow the last tap
     if windowing.shares_pixels:
         width = windowing.walked[-1]
         members |= Members(constants={"sharing_taps": width.taps, "tap_shift": width.dilation})

@@ -20,6 +20,7 @@ def window_members(problem: GemmProblem, integer: str) -> Members:
     assert windowing
     if windowing.phases > 1:
         members, phase = _stride_phase(problem, windowing, integer)
+        members |= Members(constants={"has_own_depths": True})
         value = f"{phase}.windows()"
     else:
         # The image gradient takes the taps backwards.

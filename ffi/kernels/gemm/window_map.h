@@ -183,7 +183,8 @@ struct WindowedFactors {
   using A = WindowMap<typename Problem::A, ImageLayout<AnyWindows, Offset>, sums_taps<Problem>,
                       within_taps>;
   using B = Conditional<
-      b_has_taps, WindowMap<typename Problem::B, KernelLayout<AnyWindows, Offset>, true, within_taps>,
+      b_has_taps,
+      WindowMap<typename Problem::B, KernelLayout<AnyWindows, Offset>, true, within_taps>,
       StridedMap<typename Problem::B, false>>;
 
   const Problem& problem;

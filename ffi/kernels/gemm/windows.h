@@ -138,8 +138,8 @@ struct StridePhase {
       const rearrange::Axis<Int>& axis = axes[i];
       Int gap = take_digit(rest, axis.stride);
       const Int tap = take_digit(gap, axis.tap_step), pixel = axis.pixel(0, tap) + gap;
-      const Int window =
-          pixel < 0 ? axis.stride.divide(axis.stride.value - 1 - pixel) : -axis.stride.divide(pixel);
+      const Int window = pixel < 0 ? axis.stride.divide(axis.stride.value - 1 - pixel)
+                                   : -axis.stride.divide(pixel);
       const Int taps = axis.tap_step.divide(axis.taps.value - tap + axis.tap_step.value - 1);
       body(i, Start{pixel + window * axis.stride.value, window, int(tap), gap ? 0 : int(taps)});
     }
@@ -161,6 +161,12 @@ struct PaddedRows {
     return place < kept ? row * kept + place : -1;
   }
 };
+
+// Whether a tile may have fewer taps to sum than the schedule has steps for.
+template <class Problem, class = void>
+constexpr bool has_own_depths = false;
+template <class Problem>
+constexpr bool has_own_depths<Problem, decltype(void(Problem::has_own_depths))> = true;
 
 // Ends each tile's part of K with the taps of its phase, which may leave it no step.
 template <class Schedule, class Problem>
@@ -185,6 +191,6 @@ class TapScheduler : public TileScheduler<Schedule> {
 
 template <class Schedule, class Problem>
 using SchedulerFor =
-    Conditional<sums_taps<Problem>, TapScheduler<Schedule, Problem>, TileScheduler<Schedule>>;
+    Conditional<has_own_depths<Problem>, TapScheduler<Schedule, Problem>, TileScheduler<Schedule>>;
 
 }  // namespace ck

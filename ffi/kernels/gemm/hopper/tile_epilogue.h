@@ -70,6 +70,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     tile = {next};
     tile.row += row + warp % warpgroup_warps * chunk_rows;
     const Common common(problem, tile.batch, tile.split);
+    if constexpr (moves_rows<Problem>) stored_rows.find(common, tile);
     static_for<operand_count>([&](auto i) { prefetch_vector(get<i.value>(common.operands)); });
     if constexpr (Problem::copied_operands != 0) {
       if (elect_lane()) {
@@ -115,6 +116,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   Barrier filled;
   int warp;
   Part tile;
+  StoredRows<Loop::slabs> stored_rows;
   u32 finished = 0;  // chunks, over all tiles
 
   CK_DEVICE u32 fetched() const { return finished / repeats; }
@@ -244,7 +246,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       using Operand = typename Common::template OperandAt<i.value>;
       if constexpr (!Slots::copies_operand(i.value)) {
         if (Operand::per_row ? !repeats_tables : repeats > 1 || Part::slab_of(chunk) == 0) {
-          read_by_lanes(get<i.value>(inputs), common, get<i.value>(common.operands), chunk);
+          read_by_lanes(get<i.value>(inputs), get<i.value>(common.operands), chunk);
         }
       }
     });
@@ -280,14 +282,15 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   }
 
   template <class T, class Operand>
-  CK_DEVICE void read_by_lanes(ChunkOf<T>& values, const Common& common, const Operand& operand,
-                               int chunk) const {
+  CK_DEVICE void read_by_lanes(ChunkOf<T>& values, const Operand& operand, int chunk) const {
     const int column = tile.first_column(chunk) + values.column(0);
     CK_UNROLL
     for (int h = 0; h < 2; ++h) {
       // Rows past the end repeat the last one: nothing is stored from them.
       int row = min(tile.first_row(chunk) + values.row(h), int(problem.m) - 1);
-      if constexpr (moves_rows<Problem>) row = max(int(common.stored_row(row)), 0);
+      if constexpr (moves_rows<Problem> && Operand::per_row) {
+        row = max(stored_rows.at(Part::slab_of(chunk), values.row(h)), 0);
+      }
       const auto read_pair = pair_reader(operand, row, column);
       CK_UNROLL
       for (int j = 0; j < values.groups; ++j) {
@@ -313,7 +316,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       const auto& values = get<i.value>(outputs);
       using Store = typename Common::template StoreAt<i.value>;
       if constexpr (Store::reduces == Over::rows) {
-        reduce_rows(values, int(problem.m) - tile.first_row(chunk),
+        reduce_rows(values, tile.row_end - tile.first_row(chunk),
                     slots.template totals<i.value>(warp) + Part::column_in_tile(chunk),
                     Part::slab_of(chunk) > 0);
       } else if constexpr (Slots::stages_result(i.value)) {
@@ -336,7 +339,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     CK_UNROLL
     for (int h = 0; h < 2; ++h) {
       const int row = tile.first_row(chunk) + values.row(h);
-      const int count = row < int(problem.m) ? int(problem.n) - column : 0;
+      const int count = row < tile.row_end ? int(problem.n) - column : 0;
       CK_UNROLL
       for (int j = 0; j < values.groups; ++j) {
         common.template write_result<I>(row, i64{column} + 8 * j, values.pairs[2 * j + h],
@@ -357,7 +360,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     for (int part = 0; part < chunk_rows / 8 * columns / (wave_size * run); ++part) {
       const int down = part % 2 * 8, across = (part / 2 * wave_size + lane_index()) * run;
       const int row = tile.first_row(chunk) + down, column = tile.first_column(chunk) + across;
-      const int rows = column < int(problem.n) ? int(problem.m) - row : 0;
+      const int rows = column < int(problem.n) ? tile.row_end - row : 0;
       const u8* from = slots.template result_slot<I>(finished) + down * ChunkOf<T>::row_bytes;
       Vec<T, run> runs[8];
       CK_UNROLL
@@ -379,14 +382,16 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     using T = typename Common::template StoreAt<I>::Element;
     constexpr u32 run = 16 / sizeof(T), lanes = columns / run;
     const int across = lane_index() % lanes * run, column = tile.first_column(chunk) + across;
+    const auto& matrix = get<I>(common.results);
     sync_wave();
     CK_UNROLL
     for (int top = 0; top < chunk_rows; top += wave_size / lanes) {
-      const int down = top + lane_index() / lanes, row = tile.first_row(chunk) + down;
+      const int down = top + lane_index() / lanes;
+      const int row = stored_rows.at(Part::slab_of(chunk), down);
       const u8* from = slots.template result_slot<I>(finished) +
                        swizzled<ChunkOf<T>::row_bytes>(down, across * sizeof(T));
-      common.template write_result<I>(row, column, load_vec<run>(reinterpret_cast<const T*>(from)),
-                                      row < int(problem.m) ? int(problem.n) - column : 0);
+      matrix.write(matrix.index(row, column), load_vec<run>(reinterpret_cast<const T*>(from)),
+                   row < 0 ? 0 : int(problem.n) - column);
     }
   }
 
@@ -404,10 +409,9 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         using Matrix = typename Common::template StoreAt<i.value>::Matrix;
         if constexpr (Slots::copies_result(i.value)) {
           if (!tile.template is_inside<Matrix>(chunk)) return;
-          store_box(
-              problem.result_map(i),
-              tile.template origin<Matrix>(chunk, problem.result_matrix(i, tile.batch, tile.split)),
-              shared_address(slots.template result_slot<i.value>(finished)));
+          const int matrix = problem.result_matrix(i, tile.batch, tile.split);
+          store_box(problem.result_map(i), tile.template result_origin<Matrix>(chunk, matrix),
+                    shared_address(slots.template result_slot<i.value>(finished)));
         }
       });
       commit_stores();
@@ -418,7 +422,12 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   CK_DEVICE void write_column_totals(const Common& common) const {
     const int group = warp / warpgroup_warps, first = group * warpgroup_warps;
     const int row = tile.row - (warp - first) * chunk_rows;
-    const int count = row < int(problem.m) ? min(Problem::tile_n, int(problem.n) - tile.column) : 0;
+    // With groups, every tile of the schedule has its partial results, even if it has no rows.
+    constexpr bool is_ragged = ragged_axis<Problem> == Ragged::m;
+    const int part = is_ragged ? tile.row_tile * Loop::team + group % Loop::team
+                               : row / (Loop::slabs * wgmma_rows);
+    const int count =
+        is_ragged || row < tile.row_end ? min(Problem::tile_n, int(problem.n) - tile.column) : 0;
     sync_warpgroup(1 + group);
     for (int column = thread_index() % warpgroup_threads; column < count;
          column += warpgroup_threads) {
@@ -428,8 +437,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         for (int w = 0; w < warpgroup_warps; ++w) {
           total.merge(load(slots.template totals<i.value>(first + w) + column));
         }
-        common.template write_partial<i.value>(row / (Loop::slabs * wgmma_rows),
-                                               tile.column + column, total);
+        common.template write_partial<i.value>(part, tile.column + column, total);
       });
     }
     sync_warpgroup(1 + group);
@@ -444,7 +452,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         total.merge(shuffle_xor(total, 1));
         total.merge(shuffle_xor(total, 2));
         const int row = tile.row + own / 2 * wgmma_rows + ChunkOf<f32>::row(own % 2);
-        if (lane_index() % 4 == 0 && row < int(problem.m) && tile.column < int(problem.n)) {
+        if (lane_index() % 4 == 0 && row < tile.row_end && tile.column < int(problem.n)) {
           common.template write_partial<i.value>(row, tile.column / Problem::tile_n, total);
         }
       }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/gemm/epilogue.h"
+#include "kernels/gemm/hopper/chunk.h"
 #include "kernels/gemm/hopper/main_loop.h"
 
 namespace ck::hopper {
@@ -31,11 +32,41 @@ struct WarpTile : Tile {
     return Maps::Rows::inside(first_row(chunk)) && Maps::Columns::inside(first_column(chunk));
   }
 
+  // Where M is ragged a result's tensor slides, and `matrix` is its first row.
+  template <class Matrix>
+  CK_DEVICE BoxOrigin result_origin(int chunk, int matrix) const {
+    const BoxOrigin at = origin<Matrix>(chunk, matrix);
+    if constexpr (ragged_axis<Problem> != Ragged::m) return at;
+    return sliding_origin<chunk_rows>(at.column, matrix + at.row, matrix + row_end);
+  }
+
   template <class Matrix>
   CK_DEVICE BoxOrigin origin(int chunk, int matrix) const {
     using Maps = MapsOf<Matrix>;
     return {int(Maps::Columns::index(first_column(chunk))),
             int(Maps::Rows::index(first_row(chunk))), matrix};
+  }
+};
+
+// `Epilogue::stored_row` of a warp's rows, or -1. Each lane finds one row of every two slabs.
+template <int Slabs>
+struct StoredRows {
+  int rows[ceil_div(Slabs, 2)];
+
+  template <class Common>
+  CK_DEVICE void find(const Common& common, const Tile& tile) {
+    CK_UNROLL
+    for (int i = 0; i < ceil_div(Slabs, 2); ++i) {
+      const int slab = 2 * i + lane_index() / chunk_rows;
+      const int row = tile.row + slab * wgmma_rows + lane_index() % chunk_rows;
+      rows[i] = row < tile.row_end ? common.stored_row(row) : -1;
+    }
+  }
+
+  // The whole warp calls this.
+  CK_DEVICE int at(int slab, int row) const {
+    static_assert(Slabs <= 4);
+    return shuffle(slab < 2 ? rows[0] : rows[(Slabs - 1) / 2], slab % 2 * chunk_rows + row);
   }
 };
 
