@@ -4,8 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.depthwise import depthwise_plans
 from ck_jax._plan.conv.hopper import hopper_conv_plans
 from ck_jax._plan.conv.implicit import implicit_plans
+from ck_jax._plan.conv.patch import patch_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.select import gemm_plans
 from ck_jax._plan.gemm.untimed import is_timed
@@ -19,6 +21,9 @@ _UNTIMED = (
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     # Sliding windows: depthwise, small groups and few channels.
+    depthwise_plans,
+    patch_plans,
+    # Implicit GEMMs.
     hopper_conv_plans,
     implicit_plans,
 )
