@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.depthwise import depthwise_plans
+from ck_jax._plan.conv.hopper import hopper_conv_plans
+from ck_jax._plan.conv.implicit import implicit_plans
 from ck_jax._plan.conv.patch import patch_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.select import gemm_plans
@@ -22,6 +24,8 @@ _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     depthwise_plans,
     patch_plans,
     # Implicit GEMMs.
+    hopper_conv_plans,
+    implicit_plans,
 )
 
 

@@ -11,6 +11,7 @@ from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
 from ck_jax._plan.gemm.hopper_groups import covers_groups, factor_members, sliding
 from ck_jax._plan.gemm.hopper_operands import (
+    Factor,
     Repacker,
     factors,
     matrix_number,
@@ -27,6 +28,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     epilogue_length,
 )
 from ck_jax._plan.gemm.hopper_waves import cut_into_waves
+from ck_jax._plan.gemm.hopper_windows import window_tma_members
 from ck_jax._plan.gemm.members import Members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
@@ -34,7 +36,7 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 
 _LONGEST_SIDE = 2**31 - 1024  # the kernel counts rows and columns in 32 bits
-_RANKED_PLANS = 12
+RANKED_PLANS = 12
 # The share of peak at which no other kernel can gain much. It is lower for a problem that is cut
 # into waves, whose last wave costs cuBLAS too.
 _NEAR_PEAK = (0.925, 0.88)
@@ -47,10 +49,10 @@ _UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
 
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
-    if arch.family != "hopper" or not _is_covered(problem):
+    if arch.family != "hopper" or not is_covered(problem):
         return
     costs = CostModel(problem, arch)
-    ranked = itertools.islice(ranked_configurations(costs), _RANKED_PLANS)
+    ranked = itertools.islice(ranked_configurations(costs), RANKED_PLANS)
     if (best := next(ranked, None)) is None:
         return
     estimate, _ = best
@@ -104,7 +106,7 @@ def _copy_dominates(problem: GemmProblem) -> bool:
     return is_thin and a.dtype == spec.multiply and a.alignment > 1 and not a.is_aligned
 
 
-def _is_covered(problem: GemmProblem) -> bool:
+def is_covered(problem: GemmProblem) -> bool:
     spec = problem.spec
     dtypes = {problem.a.dtype, problem.b[0].dtype}
     is_half = spec.multiply in HALVES
@@ -179,8 +181,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         schedule
         | scale_members(problem)
         | table.members
-        | factor_members(problem, "a", a, tiling.tile_m, sharers=config.cluster_n)
-        | factor_members(problem, "b", b, config.tile_n, sharers=config.cluster_m)
+        | _factor_members(problem, a, b, config)
         | _staged_members("operand", loaded_views(problem), staging.operand_sizes, config)
     )
 
@@ -189,7 +190,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         slides = problem.spec.ragged == "m"
         results = _staged_members("result", views, staging.result_sizes, config, slides)
         return (epilogue | members | results).launch(
-            f"gemm_hopper_{tiling.tile_m}x{tiling.width}{'_ping_pong' * tiling.ping_pong}",
+            f"{problem.name}_hopper_{tiling.name}",
             "kernels/gemm/hopper/kernel.h",
             "hopper::gemm",
             grid=(minimum(units, resident) * config.cluster,) if persistent else grid,
@@ -210,6 +211,13 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     )
 
 
+def _factor_members(problem: GemmProblem, a: Factor, b: Factor, config: Configuration) -> Members:
+    if problem.windowing:
+        return window_tma_members(problem, a, b, config)
+    left = factor_members(problem, "a", a, config.tiling.tile_m, sharers=config.cluster_n)
+    return left | factor_members(problem, "b", b, config.tile_n, sharers=config.cluster_m)
+
+
 def _staged_members(
     role: str,
     views: Sequence[View],
@@ -220,7 +228,7 @@ def _staged_members(
     """The maps of those of the epilogue's operands, or results, that TMA moves."""
     matrices = [view.matrix for view in views]
     staged = [i for i, size in enumerate(sizes) if size]
-    copied = [i for i in staged if matrices[i].is_aligned]
+    copied = [i for i in staged if config.staging.has_boxes and matrices[i].is_aligned]
     columns, splits = config.staging.columns, config.splits
     maps = {
         f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i], copies=splits)

@@ -56,8 +56,8 @@ CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
     typename Loop::Sums sums;
     // The first product overwrites the sums, but the assembler cannot tell: left undefined, they
     // would all keep their registers throughout the previous tile's epilogue.
-    // A group's tile may also have no product at all.
-    if constexpr (Problem::ping_pong || Problem::is_long_epilogue || Loop::is_ragged) {
+    // The tile of a group, or of a stride phase, may also have no product at all.
+    if constexpr (Problem::ping_pong || Problem::is_long_epilogue || Loop::may_have_no_steps) {
       Loop::clear(sums);
     }
     const Tile tile = scheduler[turn];

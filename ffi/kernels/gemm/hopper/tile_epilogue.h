@@ -70,6 +70,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     tile = {next};
     tile.row += row + warp % warpgroup_warps * chunk_rows;
     const Common common(problem, tile.batch, tile.split);
+    if constexpr (moves_rows<Problem>) stored_rows.find(common, tile);
     static_for<operand_count>([&](auto i) { prefetch_vector(get<i.value>(common.operands)); });
     if constexpr (Problem::copied_operands != 0) {
       if (elect_lane()) {
@@ -115,6 +116,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   Barrier filled;
   int warp;
   Part tile;
+  StoredRows<Loop::slabs> stored_rows;
   u32 finished = 0;  // chunks, over all tiles
 
   CK_DEVICE u32 fetched() const { return finished / repeats; }
@@ -285,7 +287,10 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     CK_UNROLL
     for (int h = 0; h < 2; ++h) {
       // Rows past the end repeat the last one: nothing is stored from them.
-      const int row = min(tile.first_row(chunk) + values.row(h), int(problem.m) - 1);
+      int row = min(tile.first_row(chunk) + values.row(h), int(problem.m) - 1);
+      if constexpr (moves_rows<Problem> && Operand::per_row) {
+        row = max(stored_rows.at(Part::slab_of(chunk), values.row(h)), 0);
+      }
       const auto read_pair = pair_reader(operand, row, column);
       CK_UNROLL
       for (int j = 0; j < values.groups; ++j) {
@@ -317,7 +322,11 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       } else if constexpr (Slots::stages_result(i.value)) {
         if (tile.template is_inside<typename Store::Matrix>(chunk))
           values.write(slots.template result_slot<i.value>(finished));
-        if constexpr (!Slots::copies_result(i.value)) write_by_rows<i.value>(common, chunk);
+        if constexpr (moves_rows<Problem>) {
+          write_moved_rows<i.value>(common, chunk);
+        } else if constexpr (!Slots::copies_result(i.value)) {
+          write_by_rows<i.value>(common, chunk);
+        }
       } else if constexpr (Store::reduces == Over::nothing) {
         write_by_lanes<i.value>(values, common, chunk);
       }
@@ -364,6 +373,25 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       for (int r = 0; r < 8; ++r, to += matrix.row_stride) {
         if (r < rows) store_vec(to, runs[r]);
       }
+    }
+  }
+
+  // Each row has its own place, so the lanes store 16 bytes each, of several rows at once.
+  template <int I>
+  CK_DEVICE void write_moved_rows(const Common& common, int chunk) const {
+    using T = typename Common::template StoreAt<I>::Element;
+    constexpr u32 run = 16 / sizeof(T), lanes = columns / run;
+    const int across = lane_index() % lanes * run, column = tile.first_column(chunk) + across;
+    const auto& matrix = get<I>(common.results);
+    sync_wave();
+    CK_UNROLL
+    for (int top = 0; top < chunk_rows; top += wave_size / lanes) {
+      const int down = top + lane_index() / lanes;
+      const int row = stored_rows.at(Part::slab_of(chunk), down);
+      const u8* from = slots.template result_slot<I>(finished) +
+                       swizzled<ChunkOf<T>::row_bytes>(down, across * sizeof(T));
+      matrix.write(matrix.index(row, column), load_vec<run>(reinterpret_cast<const T*>(from)),
+                   row < 0 ? 0 : int(problem.n) - column);
     }
   }
 

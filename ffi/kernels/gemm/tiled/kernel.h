@@ -77,10 +77,10 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
 
   constexpr bool is_grouped = ragged_axis<Problem> != Ragged::none;
   if constexpr (is_grouped) await_previous_kernel();
-  const auto tile = TileScheduler<TiledSchedule<Problem>>(problem)[0];
+  const auto tile = SchedulerFor<TiledSchedule<Problem>, Problem>(problem)[0];
   if (Store::dismiss_if_idle(problem, tile, tile.column)) return;
   typename Loop::Totals totals = {};
-  if (!is_grouped || tile.k.steps > 0)
+  if (!(is_grouped || has_own_depths<Problem>) || tile.k.steps > 0)
     Loop::template run<order>(problem, tile, memory.ring, totals);
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
