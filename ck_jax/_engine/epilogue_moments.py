@@ -93,7 +93,7 @@ def _from_epilogue(function: Function, mean: Step) -> Function:
         value for value in _copies(x, body) if value in makers_of(body) or value in function.inputs
     )
     light = [step for step in body if steps.can_sink(step) or steps.only_arranges(step)]
-    sources = free_values(needed(light, [stored]), ())
+    sources = free_values(needed(light, [stored]), [stored])
     marked = [
         s for s in body if is_product(s) and _OPTION in s.eqn.params and s.outputs[0] in sources
     ]
@@ -146,7 +146,7 @@ def _pilot(
     foreign -= dependents(function, product.outputs)
     own = [s for s in light if steps.is_broadcast(s) or foreign.isdisjoint(s.outputs)]
     body = needed(own, [stored])
-    operands = [value for value in free_values(body, ()) if value not in product.outputs]
+    operands = [value for value in free_values(body, [stored]) if value not in product.outputs]
     epilogue = Function([*product.outputs, *operands], body, [stored])
     spec, shape = product.eqn.params["spec"], product.outputs[0].shape
 

@@ -1,15 +1,12 @@
 """Comparisons of a fused function with the original, and a way to run one with no compiler."""
 
-import contextlib
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from random_programs import arguments, dot, rms
+from support import references_for_kernels
 
 import ck_jax as ck
-from ck_jax._rules import lowering
 
 X, Y, W, V, G = arguments(0, "float32")
 
@@ -18,17 +15,9 @@ def block(x, w):
     return x + jnp.tanh(dot(rms(x), w))
 
 
-@contextlib.contextmanager
-def references_for_kernels():
-    """The whole rewrite runs, but each kernel then lowers to its plain JAX reference."""
-    refusal = ck.UnsupportedError("this test compiles no kernel")
-    with mock.patch.object(lowering, "choose_plan", side_effect=refusal):
-        yield
-
-
 def kernels_in(fn, *args):
     text = str(jax.make_jaxpr(lambda *xs: fn(*xs))(*args))
-    return text.count("ck_gemm[") + text.count("ck_norm[")
+    return sum(text.count(f"ck_{name}[") for name in ("gemm", "norm", "conv"))
 
 
 def gradients(fn):

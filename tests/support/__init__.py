@@ -1,6 +1,6 @@
 """What all tests share: seeded data, the comparison with float64, and counts of custom calls."""
 
-from support.backends import SUITE_BACKEND, emulate, has_gpu, on_cpu
+from support.backends import SUITE_BACKEND, emulate, has_gpu, on_cpu, references_for_kernels
 from support.calls import custom_calls, launches, run
 from support.compare import assert_close, assert_same_bits, ulp
 from support.data import f64, random_array, rounded
@@ -16,6 +16,7 @@ __all__ = [
     "launches",
     "on_cpu",
     "random_array",
+    "references_for_kernels",
     "rounded",
     "run",
     "ulp",

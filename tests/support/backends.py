@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+from unittest import mock
 
 import jax
 
 import ck_jax as ck
+from ck_jax._rules import lowering
 
 SUITE_BACKEND = os.environ["CK_JAX_BACKEND"]
 
@@ -18,6 +20,14 @@ def has_gpu():
 def emulate(arch):
     """Runs the kernels of the AMD GPU `arch` on the CPU, whatever the default device is."""
     with jax.default_device(jax.devices("cpu")[0]), ck.backend(f"emulate:{arch}"):
+        yield
+
+
+@contextlib.contextmanager
+def references_for_kernels():
+    """All rules run, but each kernel then lowers to its plain JAX reference, if it may."""
+    refusal = ck.UnsupportedError("this test compiles no kernel")
+    with mock.patch.object(lowering, "choose_plan", side_effect=refusal):
         yield
 
 

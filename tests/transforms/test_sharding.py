@@ -43,7 +43,7 @@ def specs_of(op, data, weights=None):
 
 @on_meshes("explicit", "auto")
 @pytest.mark.parametrize(
-    "name", ["layer_norm", "group_norm", "elementwise", "image_to_column", "mlp"]
+    "name", ["layer_norm", "group_norm", "elementwise", "image_to_column", "mlp", "conv"]
 )
 def test_each_device_runs_the_kernels_on_its_own_rows(mesh, name):
     op = OPS[name]
@@ -52,7 +52,7 @@ def test_each_device_runs_the_kernels_on_its_own_rows(mesh, name):
     assert math.prod(kernel_operands(compiled)[0]) == args[0].size // 4
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "elementwise", "column_to_image", "gemm"])
+@pytest.mark.parametrize("name", ["layer_norm", "elementwise", "column_to_image", "gemm", "conv"])
 def test_shard_map_with_varying_axes_checked(mesh, name):
     op = OPS[name]
     specs = specs_of(op, P("x", "y"))
