@@ -47,7 +47,9 @@ class BufferResource {
 template <class T>
 CK_DEVICE T buffer_load(const BufferResource& resource, u32 offset);
 template <class T>
-CK_DEVICE T wave_uniform(T word);
+CK_DEVICE T wave_uniform(T word) {
+  return word;
+}
 template <bool is_first, class T>
 CK_DEVICE void load_direct(const BufferResource& resource, u32 offset, T* to);
 template <int pending>

@@ -33,7 +33,7 @@ TILINGS = (
 )
 
 # Convolutions often have few features, and so need taller tiles.
-_TALL_TILINGS = (
+TALL_TILINGS = (
     *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((192, 128), (256, 64), (128, 160))),
     *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((256, 96), (256, 32))),
     WarpgroupTiling(192, 128),
@@ -107,7 +107,7 @@ def _gathering(problem: GemmProblem) -> list[WarpgroupTiling]:
 
 
 def _for_windows(windowing: Windowing) -> list[WarpgroupTiling]:
-    width, every = windowing.walked[-1], (*TILINGS, *_TALL_TILINGS)
+    width, every = windowing.walked[-1], (*TILINGS, *TALL_TILINGS)
     if not windowing.shares_pixels:
         return list(every)
     halo = ceil_div(width.span() - 1, 8) * 8  # a swizzle's pattern has 8 rows

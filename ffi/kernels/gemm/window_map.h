@@ -172,9 +172,9 @@ class WindowMap {
   Int line_, k_;  // of the origin
 };
 
-// As `Factors`, for a pass of a convolution.
+// The maps of a pass of a convolution.
 template <class Problem>
-struct WindowedFactors {
+struct WindowedFactors : Factors<Problem> {
   using Offset = typename Problem::TileOffset;
   using AnyWindows = typename Problem::AnyWindows;
   static constexpr bool within_taps = sums_taps<Problem> && Problem::tiles_within_taps;
@@ -187,8 +187,7 @@ struct WindowedFactors {
       WindowMap<typename Problem::B, KernelLayout<AnyWindows, Offset>, true, within_taps>,
       StridedMap<typename Problem::B, false>>;
 
-  const Problem& problem;
-  i64 batch;
+  using Factors<Problem>::problem, Factors<Problem>::batch;
 
   CK_DEVICE A a() const {
     const auto image = problem.a(batch);
