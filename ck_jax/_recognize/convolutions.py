@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from ck_jax._backend import Backend
 from ck_jax._fusion import shards
@@ -67,11 +68,11 @@ def _zeros(
     while (cast := makers.get(filling)) and cast.name in ("convert_element_type", "pvary"):
         filling = cast.inputs[0]
     is_zero = not isinstance(filling.constant, jax.Array | None) and filling.constant == 0
-    is_static = all(isinstance(n, int) for edge in edges for n in edge)
+    is_static = not any(is_symbolic_dim(n) for edge in edges for n in edge)
     if not (is_zero and is_static) or any(map(any, edges[:2])):
         return None
     only_adds = all(low >= 0 and high >= 0 and not inner for low, high, inner in edges)
-    return [(low, high) for low, high, _ in edges[2:]] if only_adds else None
+    return [(int(low), int(high)) for low, high, _ in edges[2:]] if only_adds else None
 
 
 def multiply(step: Step, backend: Backend, image: jax.Array, kernel: jax.Array) -> list[Any]:
