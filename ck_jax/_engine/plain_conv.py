@@ -18,7 +18,7 @@ from ck_jax._fusion.shards import entries, mesh_axes, without
 from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.rearrange.geometry import Axis
-from ck_jax._rules.sharding import mesh_of
+from ck_jax._rules.sharding import mesh_of, spans_devices
 
 # `lax.conv_general_dilated`, with its precision and result type chosen.
 _Convolve = Callable[..., jax.Array]
@@ -30,6 +30,9 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
     assert windows is not None
     one_pass = partial(_PASSES[windows.kind], _convolver(spec, a, b), windows)
     shape = spec.accumulator_shape([a.shape, b.shape])
+    # With JAX 0.10, XLA's partitioner gets a sharded batch of single images' gradients wrong.
+    is_single = math.prod(a.shape[-2 - spec.contracted_batch : -2]) == 1
+    adds_image = is_single and math.prod(shape[:-2]) != 1 and spans_devices(jax.typeof(a))
 
     def batched(a: jax.Array, b: jax.Array) -> jax.Array:
         """Maps over the batch axes, up to those that hold the images of one convolution."""
@@ -39,7 +42,10 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
             )
         if windows.kind == "weight_gradient":
             if a.ndim - 2 == spec.contracted_batch:
-                return lax.expand_dims(one_pass(_images(a), _images(b)), range(a.ndim - 2))
+                a, b = _images(a), _images(b)
+                if adds_image:
+                    a, b = (jnp.concatenate([x, jnp.zeros_like(x)]) for x in (a, b))
+                return lax.expand_dims(one_pass(a, b), range(spec.contracted_batch))
         elif all(size == 1 for size in b.shape[:-2]):
             y = one_pass(_images(a), b.reshape(b.shape[-2:]))
             return y.reshape(*a.shape[:-2], *y.shape[1:])
@@ -65,7 +71,7 @@ def middle_window(spec: GemmSpec, image: jax.Array, kernel: jax.Array) -> tuple[
     That is spelled without a product, so that XLA fuses it with the steps around it.
     """
     assert spec.windows is not None
-    axes, groups = spec.windows.axes, spec.windows.groups
+    axes, groups = spec.windows.axes, spec.windows.groups(kernel.shape)
     middle = [axis.windows // 2 for axis in axes]
     own = [
         replace(x, windows=1, stride=1, padding=x.padding - k * x.stride)
@@ -103,16 +109,25 @@ class Equation:
 
 
 def _partitions(spec: GemmSpec, a: Any, b: Any) -> PartitionSpec:
-    """Shards the batch as the factors do, and the features as the kernel does if they can be."""
+    """Shards the batch, and the features or their groups, as the factors do."""
     assert spec.windows is not None
     outer = a.ndim - 2 - spec.contracted_batch
     wishes = [x or y for x, y in zip(entries(a)[:outer], entries(b), strict=False)]
-    keeps_features = spec.windows.groups == 1 and spec.windows.kind != "image_gradient"
-    wishes += [*[None] * (a.ndim - 1 - outer), entries(b)[-1] if keeps_features else None]
+    features = None if spec.windows.kind == "image_gradient" else entries(b)[-1]
+    if spec.windows.group_size:
+        features = by_groups(
+            entries(a)[-1] or entries(b)[-1], spec.windows.groups(b.shape), mesh_of([a, b])
+        )
+    wishes += [*[None] * (a.ndim - 1 - outer), features]
     along: list[Any] = []
     for entry in wishes:
         along.append(without(entry, tuple(name for taken in along for name in mesh_axes(taken))))
     return PartitionSpec(*along)
+
+
+def by_groups(entry: Any, groups: int, mesh: Any) -> Any:
+    """Returns the entry of a `PartitionSpec` if it gives each device whole groups, or else None."""
+    return None if groups % math.prod(mesh.shape[name] for name in mesh_axes(entry)) else entry
 
 
 def _convolver(spec: GemmSpec, a: jax.Array, b: jax.Array) -> _Convolve:
@@ -200,7 +215,7 @@ def _forward(
         list(map(padding, axes)),
         rhs_dilation=[axis.dilation for axis in axes],
         dimension_numbers=_numbers(windows, "N*C", "*IO", "N*C"),
-        feature_group_count=windows.groups,
+        feature_group_count=windows.groups(kernel.shape),
     )
     return output.reshape(output.shape[0], windows.count, output.shape[-1])
 
@@ -208,7 +223,7 @@ def _forward(
 def _image_gradient(
     convolve: _Convolve, windows: Windows, output: jax.Array, kernel: jax.Array
 ) -> jax.Array:
-    axes, groups = windows.axes, windows.groups
+    axes, groups = windows.axes, windows.groups(kernel.shape)
     taps, features = [axis.taps for axis in axes], kernel.shape[-1] // groups
     kernel = kernel.reshape(*taps, -1, groups, features).swapaxes(-3, -2)
     edges = [
@@ -242,7 +257,7 @@ def _weight_gradient(
         [(axis.padding, _high_padding(axis)) for axis in axes],
         rhs_dilation=[axis.stride for axis in axes],
         dimension_numbers=_numbers(windows, "C*N", "I*O", "*NC"),
-        batch_group_count=windows.groups,
+        batch_group_count=windows.groups(output.shape),
     )
     return kernel.reshape(-1, kernel.shape[-1])
 

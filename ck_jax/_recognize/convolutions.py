@@ -33,6 +33,8 @@ def why_no_windows(step: Step) -> str | None:
     )
     if not all(isinstance(size, int) for size in fixed):
         return f"{NAME}: no kernel computes it with a symbolic size other than the batch's"
+    if any(shards.entries(image.aval)[axis] for axis in params["dimension_numbers"].lhs_spec[2:]):
+        return f"{NAME}: XLA divides an image among devices better, by exchanging only its edges"
     if step.outputs[0].dtype != image.dtype:  # JAX has no gradient for that
         return f"{NAME}: no kernel computes {step.outputs[0].dtype} from {image.dtype} under fuse"
     return None
@@ -88,7 +90,9 @@ def multiply(step: Step, backend: Backend, image: jax.Array, kernel: jax.Array) 
         image, kernel = image.transpose(image_order), kernel.transpose(*rhs[2:], rhs[1], rhs[0])
         is_spread = max(params["lhs_dilation"]) > 1
         windows = (geometry.transposed if is_spread else geometry.forward)(
-            geometry.Shapes(image.shape[1:-1], kernel.shape[:-2]),
+            geometry.Shapes(
+                image.shape[1:-1], kernel.shape[:-2], image.shape[-1], kernel.shape[-1]
+            ),
             params["lhs_dilation" if is_spread else "window_strides"],
             params["rhs_dilation"],
             params["padding"],

@@ -1,5 +1,6 @@
 """A pass of a convolution as an operation: a GEMM whose factors are read through windows."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
@@ -28,24 +29,30 @@ class Convolution(Gemm):
     def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
         windows = self.spec.windows
         assert windows is not None
-        # Devices can share out the images, and the features unless those are grouped.
         matrices = windows.as_matrices(*shapes[:2])
         gemm = Gemm(replace(self.spec, windows=None)).signature([*matrices, *shapes[2:]], dtypes)
-        k = f"k{self.spec.contracted_batch}"
-        features = k if windows.kind == "image_gradient" else "n"
-        whole = {"m", "n", k} - {features if windows.groups == 1 else None}
+        # Devices can share out the images, and the groups or else the forward's features.
+        k, blocks = f"k{self.spec.contracted_batch}", dict(gemm.blocks)
+        if windows.group_size:
+            columns = "n", "n"
+            blocks["n"] = math.gcd(blocks.get("n", 0), windows.groups(shapes[1]))
+        elif windows.kind == "image_gradient":
+            columns = (gemm.operands[0][-1],) * 2
+        else:
+            columns = None, "n"
+        whole = {"m", "n", k}.difference(columns)
 
         def own(labels: Labels) -> Labels:
             return tuple(None if label in whole else label for label in labels)
 
         factors = [
-            (*labels[:-2], None, None if shape[-1] == 1 else labels[-1])
-            for labels, shape in zip(gemm.operands[:2], shapes, strict=False)
+            (*labels[:-2], None, None if shape[-1] == 1 else column)
+            for labels, shape, column in zip(gemm.operands, shapes, columns, strict=False)
         ]
         return Signature(
-            tuple(map(own, (*factors, *gemm.operands[2:]))),
+            (*factors, *map(own, gemm.operands[2:])),
             tuple(replace(y, labels=own(y.labels), summed=y.summed - whole) for y in gemm.results),
-            {label: count for label, count in gemm.blocks.items() if label not in whole},
+            {label: count for label, count in blocks.items() if label not in whole},
         )
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from ck_jax._backend import Backend
+from ck_jax._engine.plain_conv import by_groups
 from ck_jax._fusion.shards import gathered, reshape, resharded
 from ck_jax._ops.gemm.api import summed_in
 from ck_jax._ops.gemm.layer import layer
@@ -36,7 +37,7 @@ def convolve(
     is_transposed = windows.kind == "image_gradient"
     spatial = [axis.size if is_transposed else axis.windows for axis in windows.axes]
     if is_transposed:
-        kernel = _mirrored(kernel, windows.groups)
+        kernel = _mirrored(kernel, windows.groups(image.shape))
     a = reshape(image, (*batch, math.prod(image.shape[-1 - rank : -1]), image.shape[-1]))
     b = reshape(kernel, (*[1] * len(batch), math.prod(kernel.shape[:-1]), kernel.shape[-1]))
     bare = summed_in(sum_dtype, _product(a, b, windows, backend, dtype, precision))
@@ -44,7 +45,9 @@ def convolve(
     along = None
     if out_sharding is not None:  # merged axes can be sharded only by the first of them
         along = list(out_sharding.spec.partitions)
-        merged = out_sharding.spec.update(partitions=[*along[: len(batch) + 1], along[-1]])
+        groups = windows.groups(b.shape) if windows.group_size else features
+        last = by_groups(along[-1], groups, out_sharding.mesh)
+        merged = out_sharding.spec.update(partitions=[*along[: len(batch) + 1], last])
         out_sharding = out_sharding.update(spec=merged)
 
     def unmerged(y: jax.Array) -> Any:

@@ -13,6 +13,8 @@ class Shapes(NamedTuple):
 
     spatial: tuple[int, ...]
     window: tuple[int, ...]
+    channels: int
+    features: int
 
 
 def checked_shapes(
@@ -45,16 +47,17 @@ def checked_shapes(
             f"{image} and kernel {kernel}."
         )
 
-    def read(channels_first: bool) -> tuple[Shapes, int, int, int]:
+    def read(channels_first: bool) -> tuple[Shapes, int]:
         if channels_first:
-            return Shapes((*image[-rank:],), (*kernel[2:],)), image[-1 - rank], kernel[1], kernel[0]
-        return Shapes((*image[-1 - rank : -1],), (*kernel[:-2],)), image[-1], *kernel[-2:]
+            return Shapes((*image[-rank:],), (*kernel[2:],), image[-1 - rank], kernel[0]), kernel[1]
+        return Shapes((*image[-1 - rank : -1],), (*kernel[:-2],), image[-1], kernel[-1]), kernel[-2]
 
-    shapes, channels, given, features = read(channels_first)
+    shapes, given = read(channels_first)
+    channels = shapes.channels
     if channels != given * groups:
-        _, other_channels, other_given, _ = read(not channels_first)
+        other, other_given = read(not channels_first)
         hint = ""
-        if other_channels == other_given * groups:
+        if other.channels == other_given * groups:
             hint = f" These shapes would fit channels_first={not channels_first}."
         elif op == "conv" and given and channels and channels % given == 0:
             hint = f" These shapes would fit groups={channels // given}."
@@ -63,7 +66,7 @@ def checked_shapes(
             f"image {image} has C = {channels}, and kernel {kernel} has {inputs} = {given}"
             f"{f', with groups={groups}' * (op == 'conv')}.{hint}"
         )
-    if features % groups:
+    if shapes.features % groups:
         raise ValueError(
             f"groups must divide N in a kernel of shape {kernel_layout}, but got groups={groups} "
             f"and {kernel}."
@@ -82,7 +85,8 @@ def forward(
     padding: Padding,
     groups: int,
 ) -> Windows:
-    return Windows(window_axes(*shapes, strides, dilation, padding), groups)
+    axes = window_axes(shapes.spatial, shapes.window, strides, dilation, padding)
+    return Windows(axes, shapes.features // groups if groups > 1 else None)
 
 
 def transposed(
@@ -99,7 +103,8 @@ def transposed(
     """
     rank, axes = len(shapes.window), []
     for pixels, taps, stride, spacing, entry in zip(
-        *shapes,
+        shapes.spatial,
+        shapes.window,
         axis_sizes("strides", strides, rank),
         axis_sizes("dilation", dilation, rank),
         per_axis("padding", padding, rank),
@@ -117,4 +122,4 @@ def transposed(
         size = max(low + spread + high - reach, 0)
         stride, spacing = stride if pixels > 1 else 1, spacing if taps > 1 else 1
         axes.append(Axis(size, pixels, taps, stride, spacing, reach - low))
-    return Windows(tuple(axes), groups, "image_gradient")
+    return Windows(tuple(axes), shapes.channels // groups if groups > 1 else None, "image_gradient")

@@ -77,13 +77,13 @@ def conv_problem(
         for x, matrix, n in ((a, gemm.a, images), (b, gemm.b[0], images if is_summed else 1))
     )
     channels = gemm.n if windows.kind == "image_gradient" else a.shape[-1]
-    features = b.shape[-1]
+    features, groups = b.shape[-1], windows.groups(b.shape)
     assert isinstance(channels, int) and isinstance(features, int)
     depth, height, width = (Axis(), Axis(), *windows.axes)[-3:]
     return ConvProblem(
         windows.kind,
-        Geometry(depth, height, width, windows.groups, channels // windows.groups, False),
-        features // windows.groups,
+        Geometry(depth, height, width, groups, channels // groups, False),
+        features // groups,
         images,
         replace(gemm, a=stored_a, b=(stored_b,)),
     )

@@ -11,7 +11,7 @@ Each of its passes multiplies two of them, and gives an array shaped like the th
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ck_jax._plan.rearrange.geometry import Axis
@@ -35,10 +35,10 @@ ROLES: dict[Pass, Roles] = {
 
 @dataclass(frozen=True)
 class Windows:
-    """One pass of a convolution. Its `axes` and `groups` are the forward's in every pass."""
+    """One pass of a convolution. Its `axes` are the forward's in every pass."""
 
     axes: tuple[Axis, ...]  # 1 to 3
-    groups: int = 1
+    group_size: int | None = None  # the features of a group, if there are several groups
     kind: Pass = "forward"
 
     @property
@@ -65,14 +65,19 @@ class Windows:
     def giving(self, role: Role) -> "Windows":
         """Returns the pass of the same convolution whose result has `role`."""
         (kind,) = (kind for kind, roles in ROLES.items() if roles.result == role)
-        return Windows(self.axes, self.groups, kind)
+        return replace(self, kind=kind)
+
+    def groups(self, b: Sequence[Any]) -> Any:
+        """Counts the groups from the second factor's shape, of which a device may have a part."""
+        return b[-1] // self.group_size if self.group_size else 1
 
     def as_matrices(self, a: Sequence[Any], b: Sequence[Any]) -> list[tuple[Any, ...]]:
         """Returns the shapes of that GEMM's matrices, which are never stored, from the factors'.
 
         With groups, each column of the result has its own `a`, so only the sizes are a GEMM's.
         """
-        depth = self.taps * (a[-1] // self.groups)
+        groups = self.groups(b)
+        depth = self.taps * (a[-1] // groups)
         if self.kind != "image_gradient":
             return [(*a[:-2], self.count, depth), tuple(b)]
-        return [(*a[:-2], self.pixels, depth), (*b[:-2], b[-2] // self.taps * self.groups, depth)]
+        return [(*a[:-2], self.pixels, depth), (*b[:-2], b[-2] // self.taps * groups, depth)]
