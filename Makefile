@@ -40,6 +40,7 @@ test-wide: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 # to be loaded first, and to find the C++ library then. Its report is lost if pytest holds the
 # descriptor.
 SANITIZED ?= tests/parts tests/rearrange tests/runtime/sanitizer_proof.py \
+  tests/conv/test_conv_values.py::test_any_geometry_on_the_cpu_s_kernels \
   $(patsubst %,tests/cpu/test_cpu_%.py,rows vectors) \
   $(patsubst %,tests/elementwise/test_%.py,casts elementwise) \
   $(patsubst %,tests/gemm/test_%.py,cpu_gemm gemm_values integer_results stacked_weights) \

@@ -37,7 +37,7 @@ _REMEDIES = {
     "alone it is left to XLA": "Call it inside a prologue or an epilogue.",
     "except along the last axis": "Quantize along the last axis, or in a norm's epilogue.",
     "image is transposed": "Keep the channels last throughout the model.",
-    "(conv|dilated): there is no kernel for cpu": "None is needed: XLA runs convolutions on a CPU.",
+    "XLA's own tuned code": "None is needed. ck.backend('kernel') takes the kernel all the same.",
     "is copied before the GEMM": "Store it with batch axes first and contracted ones next or last.",
     "transposed after the GEMM": "Order the result's axes as batch, one operand's, the other's.",
     "(only it has|diagonal) before the GEMM": "Do that step once, if the operand stays the same.",

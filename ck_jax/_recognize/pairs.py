@@ -58,7 +58,7 @@ def _gate(function: Function, first: Step, second: Step) -> Step | None:
 
 def _two_norms(function: Function, first: Step, second: Step) -> Step | None:
     def keeps_places(step: Step) -> bool:
-        return all(map(steps.is_pointwise, step.body or [step]))
+        return all(steps.is_pointwise(s) or steps.is_reshape(s) for s in step.body or [step])
 
     if first.eqn.params != second.eqn.params or not _meet(function, first, second, keeps_places):
         return None

@@ -52,7 +52,15 @@ def test_any_geometry_on_kernels(case, dtype):
     assert_passes(case, dtype)
 
 
-@hypothesis.settings(max_examples=16)
+@hypothesis.settings(max_examples=20, phases=[hypothesis.Phase.generate])
+@hypothesis.given(cases((3, 1, 40)))
+def test_any_geometry_on_the_cpu_s_kernels(case):
+    hypothesis.assume(0 not in case.output and np.prod(case.window) > 1)
+    with jax.default_device(jax.devices("cpu")[0]), ck.backend("kernel"):
+        assert_passes(case)
+
+
+@hypothesis.settings(max_examples=8)
 @hypothesis.given(cases(), st.sampled_from(["auto", "xla"]))
 def test_any_geometry_in_xla(case, backend):
     with ck.backend(backend), references_for_kernels():

@@ -7,7 +7,7 @@ import os
 import jax
 import numpy as np
 import pytest
-from support import references_for_kernels, run
+from support import emulate, references_for_kernels, run
 
 import ck_jax as ck
 
@@ -117,7 +117,8 @@ def test_resnet_has_the_logits_and_the_label_of_transformers(tmp_path, capsys):
     assert_same_logits(jax.jit(forward)(params, pixels), expected)
 
     # On a CPU `auto` leaves every convolution to XLA, so the rewrite is checked on its own.
-    with ck.backend("kernel"), references_for_kernels():
+    params = jax.device_get(params)
+    with emulate("gfx942"), references_for_kernels():
         traced = jax.jit(lambda *args: forward(*args)).trace(params, pixels)
         assert "conv_general_dilated" not in str(traced.jaxpr)
         assert_same_logits(traced.lower().compile()(params, pixels), expected)

@@ -190,7 +190,7 @@ def test_checkpoint_policies_see_a_convolution(policy, count):
 def test_auto_leaves_a_convolution_as_written_on_a_cpu_and_on_untimed_chips():
     args = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((64, 56, 56, 64), (3, 3, 64, 64))]
     step = gradients(ck.fuse(lambda x, w: jax.nn.silu(conv(x, w))))
-    for arch, reason in (("cpu", "no kernel for cpu"), ("gfx942", "not been timed on gfx942")):
+    for arch, reason in (("cpu", "left to XLA"), ("gfx942", "not been timed on gfx942")):
         with ck.backend("auto"):
             report = ck.explain(step, *args, arch=arch)
         assert not report.kernels

@@ -79,7 +79,7 @@ def test_per_example_gradients_in_xla(cpu_devices):
 
 
 def test_fuse_leaves_sharded_pixels_to_xla(cpu_devices):
-    with using_mesh(EXPLICIT, cpu_devices), ck.backend("kernel"):
+    with using_mesh(EXPLICIT, cpu_devices), ck.backend("emulate:gfx942"):
         for spec, is_taken in ((P("x"), True), (P(None, "x"), False)):
             args = placed(arrays(), (spec, P(), P()))
             assert ("ck_conv" in str(jax.make_jaxpr(ck.fuse(plain))(*args))) == is_taken

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.cpu import cpu_conv_plans
 from ck_jax._plan.conv.depthwise import depthwise_plans
 from ck_jax._plan.conv.hopper import hopper_conv_plans
 from ck_jax._plan.conv.implicit import implicit_plans
@@ -37,6 +38,8 @@ def conv_plans(problem: ConvProblem, arch: Architecture, *, rival_widens: bool) 
     """
     if problem.is_pointwise:
         plans = gemm_plans(problem.gemm, arch)
+    elif arch.vendor == "cpu":
+        plans = cpu_conv_plans(problem, arch)
     else:
         plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
     for plan in plans:
