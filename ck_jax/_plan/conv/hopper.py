@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.conv.implicit import can_finish, implicit_gemm, with_windowing
+from ck_jax._plan.conv.implicit import implicit_gemm, is_supported, with_windowing
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.hopper import RANKED_PLANS, configured_plan, is_covered
 from ck_jax._plan.gemm.hopper_costs import CostModel
@@ -44,4 +44,4 @@ def hopper_gemms(problem: ConvProblem) -> list[GemmProblem]:
     if is_dense and 1 < width.span() <= _LONGEST_HALO + 1 and not gemm.spec.split_k:
         ways.append(replace(ways[0], shares_pixels=True))
     gemms = (with_windowing(gemm, way) for way in ways)
-    return [x for x in gemms if is_covered(x) and tma_takes_windows(x) and can_finish(x)]
+    return [x for x in gemms if is_covered(x) and tma_takes_windows(x) and is_supported(x)]

@@ -16,7 +16,7 @@ _VERDICT = "only the portable kernel takes this convolution, and the vendor's li
 
 def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields the portable loop's plans, which serve any geometry on any GPU."""
-    if arch.vendor != "cpu" and can_finish(gemm := implicit_gemm(problem)):
+    if arch.vendor != "cpu" and is_supported(gemm := implicit_gemm(problem)):
         for plan in tiled_plans(gemm, arch):
             yield replace(plan, slower_than_xla=_VERDICT)
 
@@ -77,10 +77,15 @@ def _in_groups(matrix: Matrix, groups: int) -> Matrix:
     )
 
 
-def can_finish(gemm: GemmProblem) -> bool:
-    """Whether the epilogue still means the same, in groups and with its rows moved."""
+def is_supported(gemm: GemmProblem) -> bool:
+    """Whether 32 bits count its taps, and its epilogue can run in groups and on moved rows."""
     program, windowing = gemm.spec.epilogue, gemm.windowing
     assert windowing
+    # A stride phase divides by its taps with a short reciprocal.
+    blocks = windowing.columns // min(windowing.tap_columns, 64)
+    divisor = max(axis.taps for axis in windowing.walked) if windowing.phases > 1 else 1
+    if max(windowing.columns + 1024, blocks * divisor) >= 2**31:
+        return False
     if gemm.batch[-1] != 1 and program.whole_axes - {-2}:
         return False
     reduced = (gemm.reduced_axis(i) for i, result in enumerate(program.results) if result.summed)

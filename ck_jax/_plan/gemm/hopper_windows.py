@@ -11,7 +11,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.window_members import window_members
 from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Im2colMap, TensorMap
-from ck_jax._plan.sizes import Size, product
+from ck_jax._plan.sizes import Size, product, typical
 
 _ELEMENT_BYTES = 2
 BLOCK_CHANNELS = STAGE_DEPTH_BYTES // _ELEMENT_BYTES
@@ -47,6 +47,7 @@ def tma_takes_windows(problem: GemmProblem) -> bool:
         and all(axis.stride <= _LONGEST_STRIDE for axis in windowing.walked)
         and all(-limit // 2 <= corner < limit // 2 for corner in (*lower, *upper))
         and max(distances) < limit
+        and typical(problem.m * windowing.phases) < 2**31
     )
 
 
