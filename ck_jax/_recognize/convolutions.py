@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.export import is_symbolic_dim
 
 from ck_jax._backend import Backend
 from ck_jax._fusion import shards
@@ -32,6 +33,8 @@ def why_no_windows(step: Step) -> str | None:
     )
     if not all(isinstance(size, int) for size in fixed):
         return f"{NAME}: no kernel computes it with a symbolic size other than the batch's"
+    if any(shards.entries(image.aval)[axis] for axis in params["dimension_numbers"].lhs_spec[2:]):
+        return f"{NAME}: XLA divides an image among devices better, by exchanging only its edges"
     if step.outputs[0].dtype != image.dtype:  # JAX has no gradient for that
         return f"{NAME}: no kernel computes {step.outputs[0].dtype} from {image.dtype} under fuse"
     return None
@@ -67,11 +70,11 @@ def _zeros(
     while (cast := makers.get(filling)) and cast.name in ("convert_element_type", "pvary"):
         filling = cast.inputs[0]
     is_zero = not isinstance(filling.constant, jax.Array | None) and filling.constant == 0
-    is_static = all(isinstance(n, int) for edge in edges for n in edge)
+    is_static = not any(is_symbolic_dim(n) for edge in edges for n in edge)
     if not (is_zero and is_static) or any(map(any, edges[:2])):
         return None
     only_adds = all(low >= 0 and high >= 0 and not inner for low, high, inner in edges)
-    return [(low, high) for low, high, _ in edges[2:]] if only_adds else None
+    return [(int(low), int(high)) for low, high, _ in edges[2:]] if only_adds else None
 
 
 def multiply(step: Step, backend: Backend, image: jax.Array, kernel: jax.Array) -> list[Any]:
@@ -87,7 +90,9 @@ def multiply(step: Step, backend: Backend, image: jax.Array, kernel: jax.Array) 
         image, kernel = image.transpose(image_order), kernel.transpose(*rhs[2:], rhs[1], rhs[0])
         is_spread = max(params["lhs_dilation"]) > 1
         windows = (geometry.transposed if is_spread else geometry.forward)(
-            geometry.Shapes(image.shape[1:-1], kernel.shape[:-2]),
+            geometry.Shapes(
+                image.shape[1:-1], kernel.shape[:-2], image.shape[-1], kernel.shape[-1]
+            ),
             params["lhs_dilation" if is_spread else "window_strides"],
             params["rhs_dilation"],
             params["padding"],
