@@ -14,6 +14,7 @@ GEOMETRIES = {
     "uneven": Case.of((3, 11, 14, 64), (2, 4), 64, (3, 2), (2, 3), ((-1, 4), (5, -2))),
     "common factor": Case.of((2, 9, 13, 64), (3, 2), 64, strides=(2, 4), dilation=2, padding=2),
     "phases without taps": Case.of((2, 9, 8, 64), (1, 1), 64, strides=2),
+    "patches": Case.of((2, 8, 12, 32), (4, 2), 64, strides=(4, 2)),
     "3-D in groups of odd size": Case.of((2, 4, 5, 6, 6), (2, 3, 2), 15, (2, 1, 2), 1, 1, groups=3),
     "1-D with tiles across taps": Case.of((2, 90, 24), (5,), 40, strides=2, padding=(3,)),
 }

@@ -28,9 +28,13 @@ def implicit_gemm(problem: ConvProblem) -> GemmProblem:
     if problem.kind != "image_gradient":
         geometry = geometry.with_widest_pixels()
         a = _with_rows_joined(a, geometry.channels // problem.geometry.channels)
-    axes = [axis if axis.windows > 1 else _lone_window(axis, problem) for axis in geometry.axes]
+    axes = list(geometry.axes)
     while len(axes) > 1 and axes[0] == Axis(axes[0].size, axes[0].size):
         images *= axes.pop(0).size
+    if problem.kind != "image_gradient" and axes[0].stride > 1 and _is_tiling(axes[0]):
+        # Each row of patches is an image of its own, which frees it from TMA's limit on strides.
+        images *= axes[0].windows
+        axes[0] = Axis(axes[0].stride, 1, axes[0].taps, 1, axes[0].dilation)
 
     channels = problem.features if problem.kind == "image_gradient" else geometry.channels
     windowing = Windowing(problem.kind, tuple(axes), images, channels, channels)
@@ -52,9 +56,10 @@ def with_windowing(gemm: GemmProblem, windowing: Windowing) -> GemmProblem:
     return replace(gemm, m=m, k=k, windowing=windowing)
 
 
-def _lone_window(axis: Axis, problem: ConvProblem) -> Axis:
-    """One window needs no stride, though stride phases spare its gradient some taps."""
-    return axis if problem.kind == "image_gradient" else replace(axis, stride=1)
+def _is_tiling(axis: Axis) -> bool:
+    return (
+        not axis.padding and axis.span() <= axis.stride and axis.size == axis.windows * axis.stride
+    )
 
 
 def _with_rows_joined(matrix: Matrix, count: int) -> Matrix:

@@ -229,6 +229,8 @@ def _staged_members(
     matrices = [view.matrix for view in views]
     staged = [i for i, size in enumerate(sizes) if size]
     copied = [i for i in staged if config.staging.has_boxes and matrices[i].is_aligned]
+    # Without boxes, the lanes fetch the operands ahead of need, as TMA would.
+    ahead = staged if role == "operand" else copied
     columns, splits = config.staging.columns, config.splits
     maps = {
         f"{role}{i}_map": tensor_map(matrices[i], CHUNK_ROWS, columns * sizes[i], copies=splits)
@@ -244,7 +246,7 @@ def _staged_members(
         numbers = {i: f"{number} * int(m)" for i, number in numbers.items()}
     return Members(
         arguments=maps,
-        constants={f"staged_{role}s": _mask(staged), f"copied_{role}s": _mask(copied)},
+        constants={f"staged_{role}s": _mask(staged), f"copied_{role}s": _mask(ahead)},
         code=_by_position(f"auto& {role}_map(Index<I>)", names)
         + _by_position(f"auto {role}_matrix(Index<I>, u32 batch, u32 split)", numbers),
     )

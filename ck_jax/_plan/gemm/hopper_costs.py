@@ -182,7 +182,7 @@ class CostModel:
         loads *= 1 + misses * min(self._factor_bytes / 150e6, 1)
 
         # Each of these costs 3 to 4% even where the products take longer than the loads.
-        shares_smaller = config.cluster_m > 1 and tiling.tile_m > tiling.width
+        shares_smaller = config.cluster_m > 1 and tiling.loaded_rows > tiling.width
         is_hindered = has_half_lines or shares_smaller or config.stages < 4
         return max(products, loads) * (1.035 if is_hindered else 1)
 

@@ -31,7 +31,7 @@ class Staging:
     borrowers: tuple[int, ...] = ()  # results that use the slots of the one before
     table_repeats: int = 1  # chunks of a tile that read the same values of the tables
     lanes_read_tables: bool = False
-    has_boxes: bool = True  # if not, the lanes store the staged results too
+    has_boxes: bool = True  # if not, the lanes fill and empty the slots
 
     def bytes_per_warp(self, tile_n: int) -> int:
         owned = (size for i, size in enumerate(self.result_sizes) if i not in self.borrowers)
@@ -67,12 +67,11 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
     over_rows = [i for i in reduced if problem.reduced_axis(i) == -2]
 
     def sizes_for(columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        read = (_size(v, columns) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
-        stored = (0 if v.position in reduced else _size(v, columns) for v in results)
-        if problem.moves_rows:  # a chunk is no box, so the lanes move it
-            plain = (size * (not v.is_mapped) for size, v in zip(stored, results, strict=True))
-            return (0,) * len(operands), (*plain,)
-        return (*read,), (*stored,)
+        def size(view: View) -> int:
+            return 0 if problem.moves_rows and view.is_mapped else _size(view, columns)
+
+        read = (size(v) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
+        return (*read,), tuple(0 if v.position in reduced else size(v) for v in results)
 
     read, stored = sizes_for(_CHUNK_COLUMNS[-1])
     for columns in widths:

@@ -43,6 +43,7 @@ _BAND_HEIGHT = 2048
 # With so many splits of K, tiles so large ran 2 to 5% faster alone than in clusters of two.
 _LONE_SPLITS = 4
 _LONE_TILE = 128 * 192
+_LONE_WIDTH = 64  # of a convolution's tile: 131 us alone, and 139 in pairs, at 256x56x56x64
 
 
 @dataclass(frozen=True)
@@ -233,7 +234,9 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     prefers_a = tile_m > width or across <= 4 < down
     if division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE:
         cluster_m, cluster_n = 1, 1
-    elif problem.windowing and problem.windowing.shares_pixels:
+    elif problem.windowing and width <= _LONE_WIDTH and (across == 1 or division.tiling.halo):
+        cluster_m, cluster_n = 1, 1
+    elif division.tiling.halo:
         cluster_m, cluster_n = 1 + (down > 1), 1
     elif across % 2 == 0 and (prefers_a or down % 2):
         cluster_m, cluster_n = 1, 2

@@ -15,6 +15,7 @@
 #include "kernels/gemm/hopper/chunk.h"
 #include "kernels/gemm/hopper/epilogue_slots.h"
 #include "kernels/gemm/hopper/main_loop.h"
+#include "kernels/gemm/hopper/moved_rows.h"
 #include "kernels/gemm/hopper/warp_tile.h"
 
 namespace ck::hopper {
@@ -45,13 +46,15 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
 
   static CK_DEVICE void initialize(Barrier first) {
     if constexpr (Problem::copied_operands != 0) {
-      for (int i = 0; i < barriers; ++i) first[i].initialize(1);
+      for (int i = 0; i < barriers; ++i) first[i].initialize(moves_rows<Problem> ? wave_size : 1);
     }
   }
 
   static CK_DEVICE void prefetch_maps(const Problem& problem) {
     static_for<operand_count>([&](auto i) {
-      if constexpr (Slots::copies_operand(i.value)) prefetch_map(problem.operand_map(i));
+      if constexpr (Slots::copies_operand(i.value) && !moves_rows<Problem>) {
+        prefetch_map(problem.operand_map(i));
+      }
     });
     static_for<result_count>([&](auto i) {
       if constexpr (Slots::copies_result(i.value)) prefetch_map(problem.result_map(i));
@@ -70,10 +73,10 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     tile = {next};
     tile.row += row + warp % warpgroup_warps * chunk_rows;
     const Common common(problem, tile.batch, tile.split);
-    if constexpr (moves_rows<Problem>) stored_rows.find(common, tile);
+    if constexpr (moves_rows<Problem>) moved_rows.find(common, tile);
     static_for<operand_count>([&](auto i) { prefetch_vector(get<i.value>(common.operands)); });
     if constexpr (Problem::copied_operands != 0) {
-      if (elect_lane()) {
+      if (moves_rows<Problem> || elect_lane()) {
         CK_UNROLL
         for (int slot = 0; slot < min(chunks / repeats, Problem::operand_slots); ++slot) {
           load_chunk(slot * repeats, fetched() + slot);
@@ -116,7 +119,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   Barrier filled;
   int warp;
   Part tile;
-  StoredRows<Loop::slabs> stored_rows;
+  MovedRows<Loop::slabs, columns> moved_rows;
   u32 finished = 0;  // chunks, over all tiles
 
   CK_DEVICE u32 fetched() const { return finished / repeats; }
@@ -169,7 +172,23 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     }
   }
 
+  // One lane calls this, or all of them where rows are moved.
   CK_DEVICE void load_chunk(int chunk, u32 turn) const {
+    if constexpr (moves_rows<Problem>) {
+      static_for<operand_count>([&](auto i) {
+        if constexpr (Slots::copies_operand(i.value)) {
+          moved_rows.fetch(slots.template operand_slot<i.value>(turn),
+                           problem.operand(i, tile.batch), Part::slab_of(chunk),
+                           tile.first_column(chunk), problem.n);
+        }
+      });
+      filled[turn % Problem::operand_slots].arrive_after_copies();
+    } else {
+      load_boxes(chunk, turn);
+    }
+  }
+
+  CK_DEVICE void load_boxes(int chunk, u32 turn) const {
     const auto for_each_box = [&](auto body) {
       static_for<operand_count>([&](auto i) {
         if constexpr (Slots::copies_operand(i.value)) {
@@ -289,7 +308,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       // Rows past the end repeat the last one: nothing is stored from them.
       int row = min(tile.first_row(chunk) + values.row(h), int(problem.m) - 1);
       if constexpr (moves_rows<Problem> && Operand::per_row) {
-        row = max(stored_rows.at(Part::slab_of(chunk), values.row(h)), 0);
+        row = max(moved_rows.stored_row(Part::slab_of(chunk), values.row(h)), 0);
       }
       const auto read_pair = pair_reader(operand, row, column);
       CK_UNROLL
@@ -323,7 +342,10 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
         if (tile.template is_inside<typename Store::Matrix>(chunk))
           values.write(slots.template result_slot<i.value>(finished));
         if constexpr (moves_rows<Problem>) {
-          write_moved_rows<i.value>(common, chunk);
+          sync_wave();
+          moved_rows.write(slots.template result_slot<i.value>(finished),
+                           get<i.value>(common.results), Part::slab_of(chunk),
+                           tile.first_column(chunk), problem.n);
         } else if constexpr (!Slots::copies_result(i.value)) {
           write_by_rows<i.value>(common, chunk);
         }
@@ -376,31 +398,12 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     }
   }
 
-  // Each row has its own place, so the lanes store 16 bytes each, of several rows at once.
-  template <int I>
-  CK_DEVICE void write_moved_rows(const Common& common, int chunk) const {
-    using T = typename Common::template StoreAt<I>::Element;
-    constexpr u32 run = 16 / sizeof(T), lanes = columns / run;
-    const int across = lane_index() % lanes * run, column = tile.first_column(chunk) + across;
-    const auto& matrix = get<I>(common.results);
-    sync_wave();
-    CK_UNROLL
-    for (int top = 0; top < chunk_rows; top += wave_size / lanes) {
-      const int down = top + lane_index() / lanes;
-      const int row = stored_rows.at(Part::slab_of(chunk), down);
-      const u8* from = slots.template result_slot<I>(finished) +
-                       swizzled<ChunkOf<T>::row_bytes>(down, across * sizeof(T));
-      matrix.write(matrix.index(row, column), load_vec<run>(reinterpret_cast<const T*>(from)),
-                   row < 0 ? 0 : int(problem.n) - column);
-    }
-  }
-
   // Sends this chunk's results on their way, and refills its operands' slots.
   CK_DEVICE void start_copies(int chunk) const {
     if constexpr (Problem::copied_operands != 0 || Problem::copied_results != 0) {
-      publish_to_tma();
+      if constexpr (!moves_rows<Problem>) publish_to_tma();
       sync_wave();
-      if (!elect_lane()) return;
+      if (!moves_rows<Problem> && !elect_lane()) return;
       const int later = chunk + Problem::operand_slots * repeats;
       if (Problem::copied_operands != 0 && chunk % repeats == 0 && later < chunks) {
         load_chunk(later, fetched());
@@ -414,7 +417,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
                     shared_address(slots.template result_slot<i.value>(finished)));
         }
       });
-      commit_stores();
+      if constexpr (!moves_rows<Problem>) commit_stores();
     }
   }
 

@@ -48,26 +48,4 @@ struct WarpTile : Tile {
   }
 };
 
-// `Epilogue::stored_row` of a warp's rows, or -1. Each lane finds one row of every two slabs.
-template <int Slabs>
-struct StoredRows {
-  int rows[ceil_div(Slabs, 2)];
-
-  template <class Common>
-  CK_DEVICE void find(const Common& common, const Tile& tile) {
-    CK_UNROLL
-    for (int i = 0; i < ceil_div(Slabs, 2); ++i) {
-      const int slab = 2 * i + lane_index() / chunk_rows;
-      const int row = tile.row + slab * wgmma_rows + lane_index() % chunk_rows;
-      rows[i] = row < tile.row_end ? common.stored_row(row) : -1;
-    }
-  }
-
-  // The whole warp calls this.
-  CK_DEVICE int at(int slab, int row) const {
-    static_assert(Slabs <= 4);
-    return shuffle(slab < 2 ? rows[0] : rows[(Slabs - 1) / 2], slab % 2 * chunk_rows + row);
-  }
-};
-
 }  // namespace ck::hopper
