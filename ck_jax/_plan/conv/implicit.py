@@ -16,7 +16,7 @@ _VERDICT = "only the portable kernel takes this convolution, and the vendor's li
 
 def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields the portable loop's plans, which serve any geometry on any GPU."""
-    if arch.vendor != "cpu" and can_finish(gemm := implicit_gemm(problem)):
+    if arch.vendor != "cpu" and is_supported(gemm := implicit_gemm(problem)):
         for plan in tiled_plans(gemm, arch):
             yield replace(plan, slower_than_xla=_VERDICT)
 
@@ -28,9 +28,13 @@ def implicit_gemm(problem: ConvProblem) -> GemmProblem:
     if problem.kind != "image_gradient":
         geometry = geometry.with_widest_pixels()
         a = _with_rows_joined(a, geometry.channels // problem.geometry.channels)
-    axes = [axis if axis.windows > 1 else _lone_window(axis, problem) for axis in geometry.axes]
+    axes = list(geometry.axes)
     while len(axes) > 1 and axes[0] == Axis(axes[0].size, axes[0].size):
         images *= axes.pop(0).size
+    if problem.kind != "image_gradient" and axes[0].stride > 1 and _is_tiling(axes[0]):
+        # Each row of patches is an image of its own, which frees it from TMA's limit on strides.
+        images *= axes[0].windows
+        axes[0] = Axis(axes[0].stride, 1, axes[0].taps, 1, axes[0].dilation)
 
     channels = problem.features if problem.kind == "image_gradient" else geometry.channels
     windowing = Windowing(problem.kind, tuple(axes), images, channels, channels)
@@ -52,9 +56,10 @@ def with_windowing(gemm: GemmProblem, windowing: Windowing) -> GemmProblem:
     return replace(gemm, m=m, k=k, windowing=windowing)
 
 
-def _lone_window(axis: Axis, problem: ConvProblem) -> Axis:
-    """One window needs no stride, though stride phases spare its gradient some taps."""
-    return axis if problem.kind == "image_gradient" else replace(axis, stride=1)
+def _is_tiling(axis: Axis) -> bool:
+    return (
+        not axis.padding and axis.span() <= axis.stride and axis.size == axis.windows * axis.stride
+    )
 
 
 def _with_rows_joined(matrix: Matrix, count: int) -> Matrix:
@@ -77,10 +82,15 @@ def _in_groups(matrix: Matrix, groups: int) -> Matrix:
     )
 
 
-def can_finish(gemm: GemmProblem) -> bool:
-    """Whether the epilogue still means the same, in groups and with its rows moved."""
+def is_supported(gemm: GemmProblem) -> bool:
+    """Whether 32 bits count its taps, and its epilogue can run in groups and on moved rows."""
     program, windowing = gemm.spec.epilogue, gemm.windowing
     assert windowing
+    # A stride phase divides by its taps with a short reciprocal.
+    blocks = windowing.columns // min(windowing.tap_columns, 64)
+    divisor = max(axis.taps for axis in windowing.walked) if windowing.phases > 1 else 1
+    if max(windowing.columns + 1024, blocks * divisor) >= 2**31:
+        return False
     if gemm.batch[-1] != 1 and program.whole_axes - {-2}:
         return False
     reduced = (gemm.reduced_axis(i) for i, result in enumerate(program.results) if result.summed)
