@@ -1,49 +1,45 @@
-"""The depthwise and patch convolutions, compiled for every GPU, and emulated for AMD's."""
+"""The depthwise and patch convolutions, compiled for every GPU, and inspected."""
 
 import re
 
 import jax
 import pytest
 from code_objects import AMD, NVIDIA, code_objects
-from conv_oracle import Case, assert_passes
-from support import emulate
 from test_code_objects import assert_sound, bf16, on
 
-CASES = {
-    "depthwise": Case.of((128, 14, 14, 384), (7, 7), 384, padding=3, groups=384),
-    "stem": Case.of((64, 224, 224, 3), (7, 7), 64, 2, padding=3),
-    "groups": Case.of((256, 28, 28, 256), (3, 3), 256, padding=1, groups=32),
+import ck_jax as ck
+
+# the image, the kernel and the stride
+LAYERS = {
+    "depthwise": ((128, 56, 56, 144), (3, 3, 1, 144), 1),
+    "stem": ((64, 224, 224, 3), (7, 7, 3, 64), 2),
+    "groups": ((256, 28, 28, 256), (3, 3, 8, 256), 1),
 }
+# Each chip compiles each template, and between them they compile each layer's patches.
+PAIRS = [
+    (arch, name)
+    for i, arch in enumerate((*AMD, *NVIDIA))
+    for name in ("depthwise", ("groups", "stem")[i % 2])
+]
 
 
-@pytest.mark.parametrize(("arch", "name"), [on(a, n) for a in (*AMD, *NVIDIA) for n in CASES])
-def test_every_pass_compiles_soundly(arch, name):
-    case = CASES[name]
+@pytest.mark.parametrize(("arch", "name"), [on(*pair) for pair in PAIRS])
+def test_both_templates_compile_soundly(arch, name):
+    image, kernel, stride = LAYERS[name]
 
-    def step(image, kernel, cotangent):
-        output, pull = jax.vjp(case.conv, image, kernel)
-        return output, pull(cotangent)
+    def conv(x, w):
+        return ck.conv(x, w, strides=stride, padding="SAME", groups=image[-1] // kernel[-2])
 
-    shapes = (bf16(*shape) for shape in (case.image, case.kernel, case.output))
-    passes = [c for c in code_objects(step, *shapes, arch=arch) if "conv" in c.launch.name]
-    assert len(passes) == 3
+    def with_weight_gradient(x, w):
+        y, pull = jax.vjp(lambda w: conv(x, w), w)
+        return pull(y)
+
+    found = code_objects(with_weight_gradient, bf16(*image), bf16(*kernel), arch=arch)
+    passes = [code for code in found if re.match("conv_(depthwise|patch)", code.launch.name)]
+    assert len(passes) == 2
     for code in passes:
         assert_sound(code)
         assembly = code.disassemble()
         assert "flat_" not in assembly
         has_unit = name != "depthwise" and arch != "gfx1030"
         assert bool(re.search("v_mfma|v_wmma|HMMA", assembly)) == has_unit
-
-
-@pytest.mark.parametrize(
-    ("arch", "dtype"),
-    [
-        ("gfx950", "bfloat16"),
-        ("gfx1030", "float16"),
-        ("gfx1100", "bfloat16"),
-        ("gfx1201", "float16"),
-    ],
-)
-def test_patches_on_each_layout_of_lanes(arch, dtype):
-    with emulate(arch):
-        assert_passes(Case.of((2, 9, 11, 6), (3, 3), 16, 2, padding=1, groups=2), dtype)

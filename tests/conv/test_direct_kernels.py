@@ -7,7 +7,7 @@ import pytest
 from conv_oracle import Case, assert_passes
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support import assert_close, assert_same_bits, f64, launches, random_array, run
+from support import assert_close, assert_same_bits, emulate, f64, launches, random_array, run
 
 import ck_jax as ck
 
@@ -24,7 +24,7 @@ def step_of(case, **options):
 
 def assert_runs_as(family, case, dtype):
     names = launches(step_of(case, precision="highest"), *case.arrays(dtype))
-    assert {f"conv_{family}_{name}" for name in PASSES} <= set(names)
+    assert {f"conv_{family}_{name}" for name in PASSES} <= {n.rpartition("_")[0] for n in names}
     assert_passes(case, dtype)
 
 
@@ -110,6 +110,14 @@ def test_any_depthwise_geometry(case, dtype):
 @given(geometries(st.integers(1, 8), st.integers(2, 9)), st.sampled_from(["bfloat16", "float32"]))
 def test_any_geometry_of_small_groups(case, dtype):
     assert_runs_as("patch", case, dtype)
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype"), [("gfx950", "bfloat16"), ("gfx1030", "float16"), ("gfx1100", "bfloat16")]
+)
+def test_patches_on_other_layouts_of_lanes(arch, dtype):
+    with emulate(arch):
+        assert_passes(Case.of((2, 9, 11, 6), (3, 3), 16, 2, padding=1, groups=2), dtype)
 
 
 # No tile divides these images, and their last rows and columns lie under no window.

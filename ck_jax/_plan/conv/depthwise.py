@@ -74,7 +74,7 @@ def depthwise_plan(window: Window, arch: Architecture, *, roomy: bool = False) -
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return with_constant_rows(epilogue | members).launch(
-            f"conv_depthwise_{problem.kind}",
+            f"conv_depthwise_{problem.kind}_{window.step}x{window.width.tile}x{window.run}",
             f"kernels/conv/depthwise/{'weight_gradient' if is_summed else 'kernel'}.h",
             f"conv::{template}",
             grid=(gemm.batch_count * parts * slabs,),

@@ -69,7 +69,7 @@ def patch_plan(tiling: PatchTiling, *, roomy: bool = False) -> Plan:
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return with_constant_rows(epilogue | members).launch(
-            f"conv_patch_{problem.kind}",
+            f"conv_patch_{problem.kind}_{tiling.windows}x{tiling.groups * tiling.columns}",
             f"kernels/conv/patch/{'weight_gradient' if is_summed else 'kernel'}.h",
             f"conv::patch_{'weight_gradient' if is_summed else 'convolution'}",
             grid=(gemm.batch_count * parts * tiling.slabs,),

@@ -45,18 +45,11 @@ class TapProduct {
   }
 
   CK_DEVICE void add(Image& image, Cotangent& cotangent, const Box& out) {
-    for (u32 k = 0; k < windows; k += Unit::depth) {
-      typename Unit::FragmentA a[bands];
-      typename Unit::FragmentB b[across];
-      if constexpr (transposes) {
-        read_transposed(image, cotangent, out, k, a, b);
-      } else {
-        read_each(image, cotangent, out, k, a, b);
-      }
-      CK_UNROLL
-      for (int i = 0; i < bands * across; ++i) {
-        Unit::multiply(a[i / across], b[i % across], sums_[i / across][i % across]);
-      }
+    if constexpr (transposes) {
+      for (u32 k = 0; k < windows; k += Unit::depth) step_transposing(image, cotangent, out, k);
+    } else {
+      CK_NO_UNROLL
+      for (u32 k = 0; k < windows; k += Unit::depth) step_gathering(image, cotangent, out, k);
     }
   }
 
@@ -96,14 +89,9 @@ class TapProduct {
     return pixel + group() * padded + min(column, padded - (transposes ? 8 : 1));
   }
 
-  CK_DEVICE void read_transposed(Image& image, Cotangent& cotangent, const Box& out, u32 k,
-                                 typename Unit::FragmentA (&a)[bands],
-                                 typename Unit::FragmentB (&b)[across]) const {
+  CK_DEVICE void step_transposing(Image& image, Cotangent& cotangent, const Box& out, u32 k) {
     const u32 lane = lane_index(), window = in_image(out, k + lane % 8 + lane / 16 * 8);
-    CK_UNROLL
-    for (int i = 0; i < bands; ++i) {
-      a[i] = fragment_a<Unit>(load_matrices<true>(image.at(window, taps_[i][0])));
-    }
+    typename Unit::FragmentB b[across];
     CK_UNROLL
     for (int j = 0; j < across; j += 2) {
       const T* row = in_cotangent(cotangent, k + lane % 16, (j + lane / 16) * Unit::columns);
@@ -111,25 +99,39 @@ class TapProduct {
       b[j] = bit_cast<typename Unit::FragmentB>(two[0]);
       if (j + 1 < across) b[j + 1] = bit_cast<typename Unit::FragmentB>(two[1]);
     }
+    CK_UNROLL
+    for (int i = 0; i < bands; ++i) {
+      add_band(i, fragment_a<Unit>(load_matrices<true>(image.at(window, taps_[i][0]))), b);
+    }
   }
 
-  CK_DEVICE void read_each(Image& image, Cotangent& cotangent, const Box& out, u32 k,
-                           typename Unit::FragmentA (&a)[bands],
-                           typename Unit::FragmentB (&b)[across]) const {
+  CK_DEVICE void step_gathering(Image& image, Cotangent& cotangent, const Box& out, u32 k) {
     const u32 first = k + Unit::k_group(lane_index()) * Unit::k_per_lane;
-    u32 own[Unit::k_per_lane];
-    CK_UNROLL
-    for (int e = 0; e < Unit::k_per_lane; ++e) own[e] = in_image(out, first + e);
-    CK_UNROLL
-    for (int i = 0; i < bands * lines; ++i) {
-      const u32 tap = taps_[i / lines][i % lines];
-      a[i / lines][i % lines] = along_k([&](int e) { return image.at(own[e], tap); });
-    }
+    typename Unit::FragmentB b[across];
     CK_UNROLL
     for (int j = 0; j < across; ++j) {
       const int column = j * Unit::columns + Unit::b_column(lane_index());
       b[j] = along_k([&](int e) { return in_cotangent(cotangent, first + e, column); });
     }
+    u32 own[Unit::k_per_lane];
+    CK_UNROLL
+    for (int e = 0; e < Unit::k_per_lane; ++e) own[e] = in_image(out, first + e);
+    CK_UNROLL
+    for (int i = 0; i < bands; ++i) {
+      typename Unit::FragmentA a;
+      CK_UNROLL
+      for (int line = 0; line < lines; ++line) {
+        a[line] = along_k([&](int e) { return image.at(own[e], taps_[i][line]); });
+      }
+      add_band(i, a, b);
+      keep_order();  // a register for each value of every band would be too many
+    }
+  }
+
+  CK_DEVICE void add_band(int i, const typename Unit::FragmentA& a,
+                          const typename Unit::FragmentB (&b)[across]) {
+    CK_UNROLL
+    for (int j = 0; j < across; ++j) Unit::multiply(a, b[j], sums_[i][j]);
   }
 
   template <class Address>
