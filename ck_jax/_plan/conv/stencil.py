@@ -106,7 +106,7 @@ def _forward(axis: Axis) -> Stencil:
 
 
 def _transposed(axis: Axis) -> Stencil:
-    """In phase p, tap t of window `p + dilation * i` lies on place `i * stride + t` of a lattice."""
+    """In phase p, tap t of window `p + dilation * i` lies on its place `i * stride + t`."""
     stride, dilation, padding = axis.stride, axis.dilation, axis.padding
     first_place = ceil_div(padding - (dilation - 1) * stride, dilation)
     last_place = (axis.size - 1 + padding) // dilation
