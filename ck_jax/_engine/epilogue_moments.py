@@ -84,7 +84,7 @@ def with_epilogue_moments(function: Function) -> Function:
         function = closed_trace(function, *(value.aval for value in function.inputs))
     for mean in [step for step in function.steps if step.name == "ck_rounded_mean"]:
         function = _from_epilogue(function, mean)
-    return replace(function, steps=[_without_idle_row(step, function) for step in function.steps])
+    return function
 
 
 def _from_epilogue(function: Function, mean: Step) -> Function:
@@ -179,14 +179,3 @@ def _moments(rows: Rows, y: jax.Array, pilot: jax.Array) -> list[jax.Array]:
     first = means[tuple(slice(1 if a in rows.row else None) for a in range(-means.ndim, 0))]
     mean = first + (means - first).mean(rows.row, keepdims=True)  # exact if they are all equal
     return [mean, (variances + jnp.square(means - mean)).mean(rows.row, keepdims=True)]
-
-
-def _without_idle_row(step: Step, function: Function) -> Step:
-    """Makes an elementwise kernel of a norm that has nothing left to reduce."""
-    if step.name != rows_p.name or isinstance(step, Call):
-        return step
-    space, derived = step.eqn.params["space"], dependents(function, step.outputs)
-    readers = (s for s in expanded(function.steps) if not derived.isdisjoint(s.inputs))
-    if any(s.name in steps.REDUCTIONS for s in readers):
-        return step
-    return replace(step, eqn=step.eqn.replace(params={"space": replace(space, row=())}))

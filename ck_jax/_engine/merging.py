@@ -8,6 +8,7 @@ from dataclasses import replace
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import Obstacle, partition
 from ck_jax._fusion import steps
+from ck_jax._fusion.space import Space, regroup
 from ck_jax._fusion.trace import Function, Step, Value, copies
 
 
@@ -19,11 +20,13 @@ def partition_merged(function: Function) -> tuple[Function, list[Obstacle]]:
         sources = {norms.get(value) for value in step.inputs}
         norm = next(filter(None, map(norms.get, step.inputs)), None)
         if step.name != rows_p.name:
-            if norm and (steps.can_sink(step) or step.name in steps.REDUCTIONS):
+            if norm and (
+                steps.can_sink(step) or steps.is_reshape(step) or step.name in steps.REDUCTIONS
+            ):
                 norms.update(dict.fromkeys(step.outputs, norm))
         elif (space := step.eqn.params["space"]).row and space.sums:
             norms.update(dict.fromkeys(step.outputs, step))
-        elif norm and sources == {norm} and space == replace(norm.eqn.params["space"], row=()):
+        elif norm and sources == {norm} and _is_alike(space, norm.eqn.params["space"]):
             body += copies(step.eqn, step.inputs, step.outputs)
             continue
         body.append(step)
@@ -32,3 +35,11 @@ def partition_merged(function: Function) -> tuple[Function, list[Obstacle]]:
         if not obstacles:
             return parts, obstacles
     return partition(function)
+
+
+def _is_alike(space: Space, norm: Space) -> bool:
+    """Whether an elementwise kernel's space is the norm's, or a reshape of it."""
+    is_reshaped = (
+        space.sums and not (space.row or space.merged) and regroup(norm.parts, space.shape)
+    )
+    return bool(is_reshaped) or space == replace(norm, row=())

@@ -1,6 +1,7 @@
 """`fuse` on convolutions: their forms, what fuses with them, and the moments of a norm."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -25,16 +26,20 @@ def arrays(*shapes, dtype="float32"):
     return [random_array(shape, dtype, seed, scale=0.5) for seed, shape in enumerate(shapes)]
 
 
+def live(fn, *args):
+    jaxpr = jax.make_jaxpr(lambda *xs: fn(*xs))(*args).jaxpr
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]
+
+
 def passes(fn, *args, size):
-    """The live steps that write `size` elements or more, a kernel's with the ops that it runs."""
+    """The names of the live steps that write `size` elements or more."""
 
     def walk(jaxpr):
         for eqn in jaxpr.eqns:
             inner = list(jaxprs_in_params(eqn.params))
             yield from (step for callee in inner for step in walk(callee)) if inner else [eqn]
 
-    jaxpr = jax.make_jaxpr(lambda *xs: fn(*xs))(*args).jaxpr
-    for eqn in walk(dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[0]):
+    for eqn in walk(live(fn, *args)):
         is_view = eqn.primitive.name in ("reshape", "copy", "ck_product")
         if not is_view and max(y.aval.size for y in eqn.outvars) >= size:
             yield eqn.primitive.name
@@ -103,6 +108,13 @@ def test_a_diffusion_block_s_convolution_is_one_kernel():
     assert list(passes(ck.fuse(block), *args, size=160)) == ["ck_conv"]
 
 
+def takes_moments(fn, *args):
+    """Whether a norm's kernel reads its input for a variance."""
+    programs = re.findall(r"Norm\(program=Program\(([^)]*)", str(live(fn, *args)))
+    assert programs
+    return any("variance" in program for program in programs)
+
+
 def normalized(y, groups):
     """A group norm, or with no groups a batch norm, in float32."""
     rows = y.astype(jnp.float32)
@@ -127,8 +139,8 @@ def test_a_norm_gets_its_moments_from_the_epilogue(groups, options):
     args = arrays((3, 6, 5, 4), (3, 2, 4 // options.get("feature_group_count", 1), 6), (6,), (6,))
     assert_unchanged(lambda fuse: fuse(layer), *args)
     assert_same_step(layer, *args, error=1e-4)
-    assert "ck_norm" not in passes(ck.fuse(layer), *args, size=1)
-    assert list(passes(gradients(ck.fuse(layer)), *args, size=1)).count("ck_norm") == 1
+    assert not takes_moments(ck.fuse(layer), *args)
+    assert not takes_moments(gradients(ck.fuse(layer)), *args)
 
 
 @pytest.mark.parametrize(("groups", "dtype", "mean"), [(0, "float32", 1e4), (2, "bfloat16", 600)])
@@ -141,7 +153,7 @@ def test_those_moments_are_stable(groups, dtype, mean):
 
     x, w = arrays((2, 9, 8, 4), (2, 2, 4, 4), dtype=dtype)
     x[..., 0], w[:, :, 0], w[:, :, 1:, 2:] = mean / 4, 1, 0
-    assert "ck_norm" not in passes(ck.fuse(layer), x, w, size=1)
+    assert not takes_moments(ck.fuse(layer), x, w)
     y, z, variance = run(ck.fuse(layer), x, w, calls=2)
     rows, axes = (f64(y).reshape(2, 8, 7, 2, 2), (1, 2, 4)) if groups else (f64(y), (0, 1, 2))
     assert_close(
@@ -149,6 +161,17 @@ def test_those_moments_are_stable(groups, dtype, mean):
     )
     assert variance.max() > 0.1
     assert not z[..., 2:].any()
+
+
+@pytest.mark.parametrize("groups", [None, 2])
+def test_a_norm_s_backward_sums_the_gradient_of_the_bias_before_it(groups):
+    def layer(x, w, bias):
+        y = conv(x, w) + bias
+        return normalized(y, groups)[0] if groups else jax.nn.standardize(y)
+
+    args = arrays((2, 4, 5, 3), (3, 3, 3, 4), (4,))
+    assert_same_step(layer, *args, error=1e-4)
+    assert "ck_elementwise" not in passes(gradients(ck.fuse(layer)), *args, size=1)
 
 
 def test_a_residual_stream_s_gradients_meet_in_an_epilogue():
@@ -171,7 +194,8 @@ def test_a_shortcut_s_norm_meets_the_branch_s():
     args = arrays((2, 6, 6, 3), (1, 1, 3, 4), (3, 3, 4, 5), (1, 1, 3, 5))
     assert_same_step(block, *args, error=1e-4)
     found = list(passes(ck.fuse(block), *args, size=1))
-    assert [found.count(f"ck_{name}") for name in ("conv", "elementwise", "norm")] == [3, 2, 0]
+    assert (found.count("ck_conv"), found.count("ck_norm")) == (3, 2)
+    assert not takes_moments(ck.fuse(block), *args)
 
 
 @pytest.mark.parametrize(

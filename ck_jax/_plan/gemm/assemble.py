@@ -1,8 +1,9 @@
 """Puts a main loop into a whole plan, with the launches that finish split and reduced results."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._fusion.program import identity
@@ -79,7 +80,7 @@ def assemble(
 
     program = problem.spec.epilogue
     stored, reduced_axes = list(problem.results), {}
-    reductions: list[Launch] = []
+    unfinished: dict[tuple[Any, ...], list[tuple[Buffer, Buffer]]] = defaultdict(list)
     for i, result in enumerate(program.results):
         if result.summed:
             reduced_axes[i] = problem.reduced_axis(i)
@@ -94,11 +95,14 @@ def assemble(
                 sizes = (*problem.batch, ceil_div(problem.m, tile.rows), problem.n)
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate(sizes, wide)
-            unused = problem.first_scratch + len(scratch)
-            rest = reduce_partials(partials, stored[i].buffer, result.reducer, arch, unused)
-            scratch += rest.scratch
-            reductions += rest.launches
+            buffer = stored[i].buffer
+            unfinished[result.reducer, sizes, buffer.shape].append((partials, buffer))
             stored[i] = dense_matrix(partials)
+    reductions: list[Launch] = []
+    for (reducer, *_), pairs in unfinished.items():
+        rest = reduce_partials(pairs, reducer, arch, problem.first_scratch + len(scratch))
+        scratch += rest.scratch
+        reductions += rest.launches
     shape = shape_members(problem)
     epilogue = shape | _unsplit() | row_map_members(problem)
     operands = operand_views(problem)

@@ -13,7 +13,7 @@ reuse.py     the values that later stages read, where computing them again would
 source.py    the launch's `Problem`
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
@@ -28,7 +28,7 @@ from ck_jax._plan.sizes import typical
 __all__ = ["Task", "plans", "reduce_partials"]
 
 _ALL_REGISTERS = 256
-_MOST_TERMS = 8192
+_MOST_TERMS = 2048
 
 
 def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
@@ -41,22 +41,24 @@ def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
             yield replace(plan, slower_than_xla=cpu.why_slower(task, plan))
         return
     # Registers are estimated tightly, since occupancy is speed; the compiler has the last word.
+    # XLA's loop applies given statistics to 200 MB in 63 us on an H200, and a kernel in 49.
+    verdict = None if name == "norm" and task.elements > gpu.HUGE else gpu.why_slower(task, arch)
     for spare in (0, 24):
         plan = Schedule(name, Target(arch, spare), first_scratch).plan(task)
-        yield replace(plan, unless_it_spills=True, slower_than_xla=gpu.why_slower(task, arch))
+        yield replace(plan, unless_it_spills=True, slower_than_xla=verdict)
     yield Schedule(name, Target(arch, _ALL_REGISTERS), first_scratch).plan(task)
     if task.row and not task.is_indirect:  # for where there is no compiler
         yield Schedule(name, Target(arch, generic=True), first_scratch).plan(task)
 
 
 def reduce_partials(
-    partials: Buffer, result: Buffer, reducer: str, arch: Architecture, first_scratch: int
+    pairs: Sequence[tuple[Buffer, Buffer]], reducer: str, arch: Architecture, first_scratch: int
 ) -> Plan:
-    """Reduces `partials` over the axes along which `result` has size 1.
+    """Reduces partial results of one shape, over the axes along which their results have size 1.
 
     That is one launch, unless a block would have too many terms to take.
     """
-    task = reducing([(partials, result)], reducer)
+    task = reducing(pairs, reducer)
     terms = task.size(task.program.results[0].summed)
     is_single = not isinstance(task.size(task.axes), int) or typical(terms) <= _MOST_TERMS
     return Schedule(reducer, Target(arch, 24), None if is_single else first_scratch).plan(task)

@@ -197,7 +197,10 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
     if single_chunk:
         return tiling
     if ends_a_sum:  # partial results must shrink from launch to launch
-        return replace(tiling, chunks=max(rows // (64 * tiling.block_rows), 1))
+        turns = (
+            rows // tiling.block_rows
+        )  # of a single block, which take a fifth of a microsecond each
+        return replace(tiling, chunks=turns // 8 if turns >= 32 else 1)
     return _spread(sweep, tiling, arch, persistent)
 
 

@@ -8,9 +8,14 @@
 #include "arch/device.h"
 #include "kernels/gemm/mapped.h"
 #include "kernels/gemm/store.h"
-#include "kernels/gemm/windows.h"
 
 namespace ck {
+
+// Whether the product's rows are not those of the results. `stored_row(batch, row)` then maps them.
+template <class Problem, class = void>
+constexpr bool moves_rows = false;
+template <class Problem>
+constexpr bool moves_rows<Problem, decltype(void(Problem::moves_rows))> = true;
 
 template <class... Ts>
 struct List {};

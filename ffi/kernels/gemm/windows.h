@@ -24,12 +24,6 @@ template <class Problem>
 constexpr bool sums_taps =
     pass_of<Problem> == Pass::forward || pass_of<Problem> == Pass::image_gradient;
 
-// Whether the product's rows are not those of the results. `stored_row(batch, row)` then maps them.
-template <class Problem, class = void>
-constexpr bool moves_rows = false;
-template <class Problem>
-constexpr bool moves_rows<Problem, decltype(void(Problem::moves_rows))> = true;
-
 template <class Integer, int spatial_rank>
 struct Windows {
   using Int = Integer;
