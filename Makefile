@@ -58,7 +58,7 @@ test-rocm: $(patsubst %,$(VENV)/%.stamp,ck_jax test rocm)
 	  PYTHONPATH=$(abspath $(VENV))/rocm $(BIN)/python -m pytest -m rocm $$tests $(ARGS); \
 	done
 
-# Installs PyTorch, and downloads 700 MB of weights from the Hugging Face hub.
+# Installs PyTorch, and downloads 800 MB of weights from the Hugging Face hub.
 test-examples: $(patsubst %,$(VENV)/%.stamp,ck_jax test examples test-examples)
 	$(BIN)/python -m pytest -m hub tests/examples $(ARGS)
 
