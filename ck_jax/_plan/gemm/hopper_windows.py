@@ -6,7 +6,7 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import CPP_TYPES, HALVES
 from ck_jax._plan.gemm.hopper_operands import Factor, matrix_number, tma_members
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration
-from ck_jax._plan.gemm.members import Members, layer_members
+from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.window_members import window_members
 from ck_jax._plan.gemm.windowing import Windowing
@@ -38,7 +38,7 @@ def tma_takes_windows(problem: GemmProblem) -> bool:
     if windowing.sums_taps:
         is_clean = groups == 1 or windowing.channels % BLOCK_CHANNELS == 0
     else:
-        is_clean = is_alone or (isinstance(problem.k, int) and problem.k % BLOCK_CHANNELS == 0)
+        is_clean = _matrices(problem.a) == 1
     is_in_place = problem.a.is_aligned and problem.b[0].is_aligned
     return (
         problem.spec.multiply in HALVES
@@ -98,14 +98,10 @@ def _image_members(
     )
     corners = {f"lower_corner{i}": corner for i, corner in enumerate(lower)}
     listed = ", ".join(f"int({name})" for name in corners)
-    return (
-        layer_members("a", [image])
-        | Members(
-            arguments={"a_tensor0": tensor, **corners},
-            constants={"a_box": box},
-            types={"A": CPP_TYPES[a.dtype], "AMap": _map_type("WindowBoxMap", windowing, a)},
-        )
-        | _map_method("a", image, groups, windowing.images, f"{{{listed}}}, ")
+    return _map_method("a", image, groups, windowing.images, f"{{{listed}}}, ") | Members(
+        arguments={"a_tensor0": tensor, **corners},
+        constants={"a_box": box},
+        types={"A": CPP_TYPES[a.dtype], "AMap": _map_type("WindowBoxMap", windowing, a)},
     )
 
 
@@ -121,21 +117,16 @@ def _kernel_members(problem: GemmProblem, b: Factor, dense: Members) -> Members:
         sizes=(groups * kernel.columns, channels, taps * _matrices(kernel)),
         byte_strides=(pitch, channels * pitch),
     )
-    return (
-        layer_members("b", [kernel])
-        | Members(
-            arguments={"b_tensor0": tensor},
-            constants=dense.constants,
-            types={"B": CPP_TYPES[b.dtype], "BMap": _map_type("KernelBoxMap", windowing, b)},
-        )
-        | _map_method("b", kernel, groups, taps)
+    return _map_method("b", kernel, groups, taps) | Members(
+        arguments={"b_tensor0": tensor},
+        constants=dense.constants,
+        types={"B": CPP_TYPES[b.dtype], "BMap": _map_type("KernelBoxMap", windowing, b)},
     )
 
 
 def _matrices(matrix: Matrix) -> Size:
-    """How many whole images, or kernels, its buffer holds for the batch and the layers."""
-    stack = matrix.buffer.stack
-    return product(matrix.buffer.shape[:-3]) * (stack.layers if stack else 1)
+    """How many its buffer holds, with all groups taken as one."""
+    return product(matrix.buffer.shape[:-3])
 
 
 def _map_type(name: str, windowing: Windowing, factor: Factor) -> str:
@@ -144,7 +135,7 @@ def _map_type(name: str, windowing: Windowing, factor: Factor) -> str:
 
 def _map_method(name: str, matrix: Matrix, groups: Size, count: Size, fields: str = "") -> Members:
     """Each of the buffer's matrices takes `count` steps of the tensor's last axis."""
-    number = matrix_number(matrix, f"{name}_layer()")
+    number = matrix_number(matrix, layer="0")
     first, group = "number", "0"
     if groups != 1:
         last = f"u32(batch_size{len(matrix.batch_strides) - 1})"
