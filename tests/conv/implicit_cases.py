@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from conv_oracle import Case
 from support import assert_close, f64, random_array, run
 
 import ck_jax as ck
@@ -13,6 +14,20 @@ from ck_jax._plan.conv import implicit, select
 @pytest.fixture
 def only_portable(monkeypatch):
     monkeypatch.setattr(select, "_PLANNERS", (implicit.implicit_plans,))
+
+
+def random_cases(count, channels, features):
+    """Planar cases with any strides, dilation and padding, which share a few kernels."""
+    rng = np.random.default_rng(0)
+    while count:
+        sizes, window, strides, dilation = (
+            tuple(rng.integers(1, end, 2).tolist()) for end in (24, 5, 4, 4)
+        )
+        padding = tuple(map(tuple, rng.integers(-2, 6, (2, 2)).tolist()))
+        case = Case((3, *sizes, channels), window, features, strides, dilation, padding)
+        if min(sizes[0], window[0]) > 1 and np.prod(case.output[:-1]) >= 48:
+            count -= 1
+            yield case
 
 
 def assert_epilogues(case, dtype="bfloat16", per_image=False):

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from conv_oracle import Case, assert_passes
-from implicit_cases import assert_epilogues
+from implicit_cases import assert_epilogues, random_cases
 from support import assert_close, f64, launches, run
 
 from ck_jax._plan.conv import hopper, select
@@ -59,6 +59,13 @@ def loads(request, monkeypatch):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_geometries(name, loads):
     assert_passes(GEOMETRIES[name], "bfloat16")
+
+
+def test_random_geometries(loads, monkeypatch):
+    monkeypatch.setattr(hopper_search, "TILINGS", ())
+    monkeypatch.setattr(hopper_search, "TALL_TILINGS", (WarpgroupTiling(64, 64, ping_pong=True),))
+    for case in random_cases(16, channels=64, features=64):
+        assert_passes(case, "bfloat16")
 
 
 @pytest.mark.parametrize("per_image", [False, True])

@@ -51,15 +51,16 @@ def implicit_gemm(problem: ConvProblem) -> GemmProblem:
 
 
 def with_windowing(gemm: GemmProblem, windowing: Windowing) -> GemmProblem:
+    """Returns the GEMM with the M and K that these windows give."""
     sizes = (windowing.rows, windowing.columns)
     m, k = sizes if windowing.sums_taps else sizes[::-1]
     return replace(gemm, m=m, k=k, windowing=windowing)
 
 
 def _is_tiling(axis: Axis) -> bool:
-    return (
-        not axis.padding and axis.span() <= axis.stride and axis.size == axis.windows * axis.stride
-    )
+    """Whether each window has its own equal part of the axis."""
+    is_divided = not axis.padding and axis.size == axis.windows * axis.stride
+    return is_divided and axis.span() <= axis.stride
 
 
 def _with_rows_joined(matrix: Matrix, count: int) -> Matrix:

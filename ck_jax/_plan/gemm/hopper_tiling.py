@@ -232,11 +232,10 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     # Two blocks load the operand that they share only once, so it should be the larger one, or the
     # one that comes from memory and has few other readers. Neither may be left without a tile.
     prefers_a = tile_m > width or across <= 4 < down
-    if division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE:
+    is_narrow = problem.windowing and width <= _LONE_WIDTH and (across == 1 or division.tiling.halo)
+    if is_narrow or (division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE):
         cluster_m, cluster_n = 1, 1
-    elif problem.windowing and width <= _LONE_WIDTH and (across == 1 or division.tiling.halo):
-        cluster_m, cluster_n = 1, 1
-    elif division.tiling.halo:
+    elif division.tiling.halo:  # a list of pixels is one box, which blocks cannot share out
         cluster_m, cluster_n = 1 + (down > 1), 1
     elif across % 2 == 0 and (prefers_a or down % 2):
         cluster_m, cluster_n = 1, 2
