@@ -33,7 +33,7 @@ GEOMETRIES = {
     "3-D, strided": Case.of((2, 6, 9, 11, 64), (2, 3, 3), 64, strides=(2, 1, 2), padding=(0, 1, 1)),
     "groups": Case.of((3, 14, 15, 192), (3, 3), 384, strides=(2, 1), padding=1, groups=3),
     "rows that TMA cannot read": Case.of((3, 14, 15, 36), (3, 3), 44, padding=1),
-    "patches": Case.of((24, 32, 48, 3), (16, 16), 64, strides=16),
+    "patches": Case.of((128, 32, 48, 3), (16, 16), 64, strides=16),
 }
 
 

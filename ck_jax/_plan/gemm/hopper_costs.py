@@ -27,6 +27,7 @@ _MEMORY_RATE = 2.9e6  # bytes in a microsecond
 _PRODUCTS = 0.6 / (128 * 256)
 _STORE = 0.63 / (128 * 256)
 _INSTRUCTION = 0.76e-3 / 128
+_FETCH = 0.4 / (128 * 128)  # of one byte of an operand, where the lanes must do that
 _IDLE_GAIN = 0.14  # idle multiprocessors speed up the others
 _TILE = 0.3  # to fill and drain the products' pipeline, which ping-pong hides
 
@@ -111,8 +112,10 @@ class CostModel:
         stores = elements * _STORE * (1 + staged)
         stores *= 1.5 if self._is_sustained else 1.9 if division.tile_n % 64 else 1
 
+        fetches = elements * _FETCH * staged * self.problem.moves_rows
+
         def wave(busy: int) -> float:
-            loop = steps * step_time(busy)
+            loop = steps * step_time(busy) + fetches
             if not tiling.ping_pong:
                 return _TILE + loop + stores + arithmetic
             # Products hide the stores, but little of the arithmetic, which slows them down.

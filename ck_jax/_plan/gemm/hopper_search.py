@@ -36,7 +36,6 @@ TILINGS = (
 TALL_TILINGS = (
     *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((192, 128), (256, 64), (128, 160))),
     *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((256, 96), (256, 32))),
-    WarpgroupTiling(192, 128),
 )
 
 _SHARINGS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # a cluster's tiles along M and N

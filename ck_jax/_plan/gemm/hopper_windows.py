@@ -9,7 +9,7 @@ from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration
 from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.window_members import window_members
-from ck_jax._plan.gemm.windowing import Windowing
+from ck_jax._plan.gemm.windowing import INSTRUCTION_DEPTH, Windowing
 from ck_jax._plan.launch import Im2colMap, TensorMap
 from ck_jax._plan.sizes import Size, product, typical
 
@@ -60,6 +60,8 @@ def window_tma_members(
     members = window_members(problem, "int") | _image_members(problem, windowing, a, config)
     if windowing.sums_taps and config.splits * config.cluster_k > 1:
         members |= Members(constants={"has_own_depths": True})  # no zeros follow the last tap
+    if windowing.sums_taps and (spare := windowing.tap_columns - windowing.multiplied_columns):
+        members |= Members(constants={"padding_instructions": spare // INSTRUCTION_DEPTH})
     if windowing.shares_pixels:
         width = windowing.walked[-1]
         members |= Members(constants={"sharing_taps": width.taps, "tap_shift": width.dilation})

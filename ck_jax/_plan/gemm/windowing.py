@@ -12,6 +12,8 @@ from ck_jax._plan.conv.windows import Pass
 from ck_jax._plan.rearrange.geometry import Axis
 from ck_jax._plan.sizes import Size, ceil_div
 
+INSTRUCTION_DEPTH = 16  # the values of K in one `wgmma`
+
 
 @dataclass(frozen=True)
 class Windowing:
@@ -31,6 +33,13 @@ class Windowing:
     def sums_taps(self) -> bool:
         """Whether K runs over the columns. Otherwise M does, and K over the windows."""
         return self.kind != "weight_gradient"
+
+    @property
+    def multiplied_columns(self) -> int:
+        """Those of a tap that Hopper's kernel multiplies. It skips instructions on padding."""
+        if not self.sums_taps:
+            return self.tap_columns
+        return ceil_div(self.channels, INSTRUCTION_DEPTH) * INSTRUCTION_DEPTH
 
     @property
     def phases(self) -> int:

@@ -135,11 +135,11 @@ struct MainLoop {
       CK_NO_UNROLL
       for (int step = 0; step < tile.k.steps; ++step, position.advance()) {
         await_stage();
-        begin_products();
-        CK_UNROLL
-        for (int slab = 0; slab < slabs; ++slab)
-          issue<stage_instructions>(sums[slab], row, slab, 0, step > 0);
-        commit_products();
+        if (ends_in_padding(problem, tile, step)) {
+          issue_step<stage_instructions - padding_instructions<Problem>>(sums, row, step > 0);
+        } else {
+          issue_step<stage_instructions>(sums, row, step > 0);
+        }
         await_products<1>();
         if (step > 0) release(previous);
         previous = position.stage;
@@ -229,6 +229,14 @@ struct MainLoop {
       for (int i = 0; i < Problem::accumulators * groups; ++i) scales[i][0] = scales[i][1] = 1;
     }
     return scales;
+  }
+
+  template <int count>
+  CK_DEVICE void issue_step(Sums& sums, int row, bool add) const {
+    begin_products();
+    CK_UNROLL
+    for (int slab = 0; slab < slabs; ++slab) issue<count>(sums[slab], row, slab, 0, add);
+    commit_products();
   }
 
   // Starts `count` of the stage's instructions, from `first` on.

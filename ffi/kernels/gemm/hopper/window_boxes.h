@@ -24,6 +24,23 @@ CK_DEVICE auto tap_of_step(const AnyWindows& windows, u32 k) {
   return windows.tap(column, across, channel);
 }
 
+// How many instructions of a step may have only zeros to multiply: those after a tap's channels.
+template <class Problem, class = void>
+constexpr int padding_instructions = 0;
+template <class Problem>
+constexpr int padding_instructions<Problem, decltype(void(Problem::padding_instructions))> =
+    Problem::padding_instructions;
+
+template <class Problem>
+CK_DEVICE bool ends_in_padding(const Problem& problem, const Tile& tile, int step) {
+  if constexpr (padding_instructions<Problem> > 0) {
+    const auto windows = problem.windows(tile.batch);
+    const auto tap = tap_of_step(windows, tile.k.begin + step * tile.k.stride);
+    return tap.channel + block_channels == windows.tap_columns.value;
+  }
+  return false;
+}
+
 // A's lines are the windows if it is `k_major`, and otherwise the taps' channels.
 template <int rank, bool is_k_major>
 struct WindowBoxMap {
