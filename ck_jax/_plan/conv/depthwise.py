@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.conv.depthwise_window import Window, windows
+from ck_jax._plan.conv.depthwise_window import WAVES, Window, windows
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import (
     PARTS_ONLY,
-    Stencil,
     pixel_tile,
     stencil_members,
     stencils,
@@ -22,9 +21,7 @@ from ck_jax._plan.gemm.members import Members, factor_members
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 
-_WAVES = 4  # of a block
 _SHARED_BYTES = 16 * 1024  # in which a weight gradient's teams add up their sums
-_LONGEST_WALK = 128  # lines of a tile. Longer ones save next to nothing, and finish unevenly
 _SECTOR_BYTES = 32
 _WINDOWS_TRIED = 2
 
@@ -36,19 +33,18 @@ def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
         return
     if not (axes := stencils(problem)):
         return
-    ranked = sorted(windows(problem, axes), key=lambda window: window.time)
+    ranked = sorted(windows(problem, arch, axes), key=lambda window: window.time)
     for window in ranked[:_WINDOWS_TRIED]:
-        yield replace(depthwise_plan(window, arch), unless_it_spills=True)
+        yield replace(depthwise_plan(window), unless_it_spills=True)
     if ranked:
-        yield depthwise_plan(min(ranked, key=lambda window: window.registers), arch, roomy=True)
+        yield depthwise_plan(min(ranked, key=lambda window: window.registers), roomy=True)
 
 
-def depthwise_plan(window: Window, arch: Architecture, *, roomy: bool = False) -> Plan:
+def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     """Returns the plan for one window. If `roomy`, a thread may take all the registers it can."""
-    problem, gemm = window.problem, window.problem.gemm
-    threads = _WAVES * arch.wave_size
-    resident = window.resident_threads // (_WAVES * 32)
-    axes = (window.depth, _walk(window, arch.cores * resident * threads), window.width)
+    problem, arch, gemm = window.problem, window.arch, window.problem.gemm
+    threads, resident = WAVES * arch.wave_size, window.resident
+    axes = (window.depth, window.walk, window.width)
     tiles = tile_count(problem, axes)
     lanes = _lanes(window, threads, typical(tiles))
     teams, slabs = threads // lanes, ceil_div(window.vectors, lanes)
@@ -59,7 +55,6 @@ def depthwise_plan(window: Window, arch: Architecture, *, roomy: bool = False) -
         "teams": teams,
         "run": window.run,
         "step": window.step,
-        "lookahead": window.lookahead,
     }
     template = "depthwise"
     if is_summed := problem.kind == "weight_gradient":
@@ -85,16 +80,6 @@ def depthwise_plan(window: Window, arch: Architecture, *, roomy: bool = False) -
     if is_summed:
         return assemble(gemm, arch, main_loop, PARTS_ONLY, splits=parts)
     return assemble(gemm, arch, main_loop, pixel_tile(gemm, tiles))
-
-
-def _walk(window: Window, resident_threads: int) -> Stencil:
-    """Cuts the height into tiles: enough to fill the chip, though each reads some lines again."""
-    problem, height = window.problem, window.height
-    across = tile_count(problem, (window.depth, height.split(1), window.width))
-    threads = typical(across * problem.gemm.batch_count) * window.vectors
-    tiles = max(ceil_div(resident_threads, threads), ceil_div(height.length, _LONGEST_WALK))
-    lines = max(ceil_div(height.length, tiles), window.step, height.lag)
-    return height.split(ceil_div(height.length, lines))
 
 
 def _lanes(window: Window, threads: int, tiles: int) -> int:

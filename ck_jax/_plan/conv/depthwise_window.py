@@ -1,7 +1,6 @@
 """The shapes that a thread's window can take in a depthwise convolution, and what each costs.
 
-`kernels/conv/depthwise/window.h` explains the terms. Times count the instructions that one thread
-could issue meanwhile, for each output.
+`kernels/conv/depthwise/window.h` explains the terms. Times count the cycles of one multiprocessor.
 """
 
 import itertools
@@ -11,27 +10,35 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ck_jax._fusion.dtypes import bits
+from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
-from ck_jax._plan.conv.stencil import Stencil
+from ck_jax._plan.conv.stencil import Stencil, tile_count
 from ck_jax._plan.gemm.problem import Matrix
 from ck_jax._plan.sizes import ceil_div, typical
 
-_REGISTER_FILE = 65536
-_MOST_REGISTERS = 240
+WAVES = 4  # of a block
+
+_QUARTER_REGISTERS = 512  # of a lane, which the waves on a quarter of a multiprocessor share
+_MOST_REGISTERS = 224
 _OTHER_REGISTERS = 32  # for addresses, bounds and the epilogue's arithmetic
 _WIDEST_LINE = 8
-_INSTRUCTIONS_PER_BYTE = 7  # an H200 issues 30 of them for each 4.2 bytes that it streams
-_BYTES_IN_FLIGHT = 24 * 1024  # that a multiprocessor needs for that
+_LONGEST_WALK = 128  # lines of a tile. Longer ones save next to nothing, and finish unevenly
+_CUTS = (1, 2, 3, 4, 8, 16)
+
+# Fitted to an H200's times for windows of 4, 3x3 and 7x7 taps.
+_MULTIPLY_ADD = 1.35  # its three operands often meet in the registers' two banks
+_BYTES_PER_CYCLE = 16
+_LATENCY = 1100
 
 
 @dataclass(frozen=True)
 class Window:
     problem: ConvProblem
+    arch: Architecture
     depth: Stencil
     height: Stencil  # its tile is one turn's
     width: Stencil
     run: int
-    lookahead: int = 0
 
     @property
     def step(self) -> int:
@@ -77,36 +84,55 @@ class Window:
         return values * self.run * bits(gemm.spec.accumulate) // 32 + stored + _OTHER_REGISTERS
 
     @property
-    def resident_threads(self) -> int:
-        """Those of a multiprocessor, whose four quarters each hold whole waves of 32."""
-        return min(_REGISTER_FILE // (ceil_div(self.registers, 8) * 8) // 128, 8) * 128
+    def resident(self) -> int:
+        """The blocks of a multiprocessor, each with a wave on each of its four quarters."""
+        return min(_QUARTER_REGISTERS // (ceil_div(self.registers, 8) * 8), 8)
+
+    @cached_property
+    def walk(self) -> Stencil:
+        """The height, cut into tiles. More of them fill the chip, but each reads some lines again."""
+        height = self.height
+        fewest = ceil_div(height.length, _LONGEST_WALK)
+        return min((height.split(fewest * n) for n in _CUTS), key=self._time)
 
     @cached_property
     def time(self) -> float:
+        return self._time(self.walk)
+
+    @cached_property
+    def _turn(self) -> tuple[float, float, float]:
+        """A block's time to issue any turn, to issue a busy one's sums, and to move its bytes."""
         gemm, (read, written) = self.problem.gemm, self._streamed
         axes = (self.depth, self.height, self.width)
-        taps = math.prod(axis.taps / axis.up for axis in axes)
+        each = _MULTIPLY_ADD * math.prod(axis.taps / axis.up for axis in axes) + 1
         if self.problem.kind == "weight_gradient":
-            each = taps + 1 + self.height.lag / self.step
+            each += self.height.lag / self.step
         else:
-            each = taps + 1 + 3 * gemm.epilogue_steps
-        accesses = self._inputs + self._outputs * len(read + written)
-        control = 20 + 3 * (self.height.lag + self.step)
-        turn = self.run * (self._outputs * each + self._inputs) + 2 * accesses + control
-        # Lanes beyond the edge take their time too, and so do lines in the last turn.
-        covered = math.prod(axis.tiles * axis.tile / axis.length for axis in axes)
-        computing = turn * covered / (self.run * self._outputs)
-
+            each += 3 * gemm.epilogue_steps
+        reading = self._inputs * (self.run + 3) + 20 + 6 * (self.height.lag + self.step)
+        summing = self._outputs * (self.run * each + 2 * len(read + written))
         scale = math.prod(axis.down / axis.up for axis in axes)
-        bytes_read = scale * self._run_bytes(gemm.a) + sum(map(self._run_bytes, read))
-        in_flight = bytes_read * self._outputs * self.resident_threads
-        moved = (bytes_read + sum(map(self._run_bytes, written))) / self.run
-        waiting = moved * _INSTRUCTIONS_PER_BYTE * max(_BYTES_IN_FLIGHT / in_flight, 1) ** 0.5
-        # Few waves hide neither each other's waits nor their own.
-        return math.hypot(computing, waiting) * (1 + 64 / self.resident_threads)
+        moved = scale * self._run_bytes(gemm.a) + sum(map(self._run_bytes, read + written))
+        return reading, summing, WAVES * 32 * self._outputs * moved / _BYTES_PER_CYCLE
+
+    def _time(self, walk: Stencil) -> float:
+        tiles = tile_count(self.problem, (self.depth, walk, self.width))
+        threads = typical(tiles * self.problem.gemm.batch_count) * self.vectors
+        blocks = ceil_div(threads, WAVES * self.arch.wave_size * self.arch.cores)
+        turns = ceil_div(walk.tile + walk.lag, self.step)
+        busy = walk.tile / self.step / turns
+        reading, summing, moving = self._turn
+
+        def together(blocks: int) -> float:
+            # A turn waits for the loads of the one before. The three limits overlap in part.
+            turn = math.hypot(_LATENCY, blocks * (reading + busy * summing), blocks * busy * moving)
+            return turns * turn + _LATENCY + blocks * 4 * self.problem.taps * self.run
+
+        full, rest = divmod(blocks, self.resident)
+        return full * together(self.resident) + (together(rest) if rest else 0)
 
 
-def windows(problem: ConvProblem, axes: Sequence[Stencil]) -> Iterator[Window]:
+def windows(problem: ConvProblem, arch: Architecture, axes: Sequence[Stencil]) -> Iterator[Window]:
     """Yields those that fit in a thread's registers."""
     depth, height, width = axes
     gemm = problem.gemm
@@ -115,6 +141,6 @@ def windows(problem: ConvProblem, axes: Sequence[Stencil]) -> Iterator[Window]:
     heights = dict.fromkeys(height.tiled(min(lines, height.length)) for lines in (1, 2, 4, 8))
     widths = dict.fromkeys(width.tiled(n + 1) for n in range(min(_WIDEST_LINE, width.length)))
     for run, lines, line in itertools.product(runs, heights, widths):
-        window = Window(problem, depth, lines, line, run)
+        window = Window(problem, arch, depth, lines, line, run)
         if window.registers <= _MOST_REGISTERS:
             yield window

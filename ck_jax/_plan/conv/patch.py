@@ -37,15 +37,15 @@ def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
         return
     unit = matrix_unit(problem.gemm, arch, any_shape=True)
     if best := min(tilings(problem, arch, unit, axes), key=lambda t: t.time, default=None):
-        yield replace(patch_plan(best), unless_it_spills=True)
-        yield patch_plan(best, roomy=True)
+        for resident in sorted({best.resident, max(best.resident - 1, 1), 1}, reverse=True):
+            yield replace(patch_plan(best, resident), unless_it_spills=resident > 1)
 
 
-def patch_plan(tiling: PatchTiling, *, roomy: bool = False) -> Plan:
-    """Returns the plan for one tiling. If `roomy`, a thread may take all the registers it can."""
+def patch_plan(tiling: PatchTiling, resident: int) -> Plan:
+    """Returns the plan for one tiling. Its registers let `resident` blocks share a core."""
     problem, arch, gemm = tiling.problem, tiling.arch, tiling.problem.gemm
     # A block takes many tiles, since it first lays out its weights, or at last stores its sums.
-    room = arch.cores * tiling.resident // (tiling.slabs * typical(gemm.batch_count))
+    room = arch.cores * resident // (tiling.slabs * typical(gemm.batch_count))
     parts = minimum(tile_count(problem, tiling.axes), max(room, 1))
     members = factor_members(gemm) | stencil_members(problem, tiling.axes)
     members |= Members(
@@ -74,7 +74,7 @@ def patch_plan(tiling: PatchTiling, *, roomy: bool = False) -> Plan:
             f"conv::patch_{'weight_gradient' if is_summed else 'convolution'}",
             grid=(gemm.batch_count * parts * tiling.slabs,),
             block=tiling.threads,
-            blocks_per_core=1 if roomy else tiling.resident,
+            blocks_per_core=resident,
             shared_bytes=dynamic_bytes(arch, tiling.shared_bytes),
         )
 

@@ -1,10 +1,13 @@
 """The ways to cut a convolution into patches in shared memory, and what each costs.
 
-`kernels/conv/patch` explains the terms. Times count the cycles of one multiprocessor.
+`kernels/conv/patch` explains the terms. Times count the cycles of one multiprocessor, in each of
+which it issues four instructions and moves 128 bytes of shared memory. On an H200 the two add up
+more than they overlap.
 """
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,10 +23,12 @@ from ck_jax._plan.sizes import ceil_div, typical
 _MOST_COLUMNS = 64  # of a block
 _MOST_SUMS = 80  # of a lane
 _MOST_WAVES = 8
+_MOST_UNROLLED = 1024  # matrix instructions
 _OTHER_REGISTERS = 56
 _REGISTER_FILE = 65536
 _WINDOWS = (32, 64, 128, 256, 512)  # that a tile aims at
-_BYTES_PER_CYCLE = 18  # a multiprocessor's share of an H200's memory
+_BYTES_PER_CYCLE = 16  # a multiprocessor's share of an H200's memory
+_LATENCY = 1500
 
 
 class Layout(NamedTuple):
@@ -40,18 +45,20 @@ class Layout(NamedTuple):
 
     def bytes(self, element: int) -> int:
         line = ceil_div(self.width, self.planes) * self.planes
-        return _aligned((self.depth * self.height * line + 1) * self.pitch * element)
+        zeros = max(self.pitch * element, 16)
+        return _aligned(self.depth * self.height * line * self.pitch * element + zeros)
 
     def filling(self, element: int) -> float:
-        """The instructions of a thread that would fill it alone."""
         chunk = math.gcd(self.padded, 16 // element)
         loads = ceil_div(min(self.channels, chunk), math.gcd(self.channels, chunk))
-        pixels = self.depth * self.height * self.width
-        return pixels * self.groups * self.padded / chunk * (6 + 4 * loads)
+        chunks = self.groups * self.padded / chunk
+        # Each pixel's part of a line of the cache takes a cycle, however short it is.
+        lines = 1 if loads == 1 else 0
+        return self.depth * self.height * self.width * (chunks * (6 + 6 * loads) / 128 + lines)
 
 
 @dataclass(frozen=True)
-class PatchTiling:
+class PatchTiling(ABC):
     """What the two kernels have in common."""
 
     problem: ConvProblem
@@ -64,6 +71,20 @@ class PatchTiling:
     waves: int
 
     @property
+    @abstractmethod
+    def layouts(self) -> dict[str, Layout]: ...
+
+    @property
+    @abstractmethod
+    def constants(self) -> dict[str, int]:
+        """Those that only this kernel reads."""
+
+    @property
+    @abstractmethod
+    def _multiplying(self) -> float:
+        """A tile's time once its patches are there."""
+
+    @property
     def threads(self) -> int:
         return self.waves * self.arch.wave_size
 
@@ -72,43 +93,17 @@ class PatchTiling:
         return typical(self.problem.gemm.n) // (self.groups * self.columns)
 
     @property
-    def across(self) -> int:
-        return ceil_div(self.columns, self.unit.columns)
-
-    @property
-    def element(self) -> int:
-        return bits(self.unit.a) // 8
-
-    @property
     def windows(self) -> int:
         return math.prod(axis.tile // axis.up for axis in self.axes)
 
     @property
     def sums(self) -> int:
-        """Those of a lane, in one group."""
-        return self.bands * self.across * self.unit.rows * self.unit.columns // self.arch.wave_size
-
-    def _pitch(self, padded: int) -> int:
-        return _odd_multiple(self.groups * padded, math.gcd(padded, 16 // self.element))
-
-    def _image(self, channels: int, padded: int) -> Layout:
-        pitch, (depth, height, width) = self._pitch(padded), (axis.reach for axis in self.axes)
-        # Neighbouring taps of narrower pixels fill the banks between two windows.
-        planes = self.axes[2].down if pitch * self.element >= 16 else 1
-        return Layout(depth, height, width, planes, self.groups, channels, padded, pitch)
-
-    @property
-    def layouts(self) -> dict[str, Layout]:
-        raise NotImplementedError
-
-    @property
-    def constants(self) -> dict[str, int]:
-        """Those that only one kernel reads."""
-        return {}
+        """Those of a lane."""
+        return self._products * self.unit.rows * self.unit.columns // self.arch.wave_size
 
     @cached_property
     def shared_bytes(self) -> int:
-        return sum(layout.bytes(self.element) for layout in self.layouts.values())
+        return sum(layout.bytes(self._element) for layout in self.layouts.values())
 
     @property
     def resident(self) -> int:
@@ -116,93 +111,119 @@ class PatchTiling:
         by_registers = _REGISTER_FILE // (self.sums + _OTHER_REGISTERS) // 128 * 4 // self.waves
         return max(min(self.arch.shared_bytes // (self.shared_bytes + 1024), by_registers), 1)
 
-    @property
-    def _multiplying(self) -> float:
-        """A tile's time once its patches are there."""
-        raise NotImplementedError
-
     @cached_property
     def time(self) -> float:
-        layouts = self.layouts.values()
-        filling = sum(layout.filling(self.element) for layout in layouts) / 128
-        # A tile's own time on the multiprocessor, and the wait for memory that other blocks hide.
-        busy = filling + self._multiplying
-        waiting = 1500 + sum(layout.bytes(self.element) for layout in layouts) / _BYTES_PER_CYCLE
+        layouts, element = self.layouts.values(), self._element
+        busy = self._multiplying + sum(layout.filling(element) for layout in layouts)
+        waiting = _LATENCY + sum(layout.bytes(element) for layout in layouts) / _BYTES_PER_CYCLE
         tiles = typical(tile_count(self.problem, self.axes) * self.problem.gemm.batch_count)
         turns = ceil_div(tiles * self.slabs, self.arch.cores)
+        # Other blocks hide one's wait for its patches, and other waves those for shared memory.
         resident = min(self.resident, turns)
         return turns * (busy * (1 + 4 / (resident * self.waves)) + waiting / resident)
+
+    @property
+    def _element(self) -> int:
+        return bits(self.unit.a) // 8
+
+    @property
+    def _across(self) -> int:
+        return ceil_div(self.columns, self.unit.columns)
+
+    @property
+    def _products(self) -> int:
+        """The matrix instructions of a wave in one step."""
+        return self.bands * self._across
+
+    def _reading(self, bands: float, across: float) -> float:
+        """The time in which a wave reads and multiplies so many fragments of each factor."""
+        lines = bands * self.unit.rows + across * self.unit.columns
+        return lines * self.unit.depth * self._element / 128 + bands * across / 2
+
+    def _pitch(self, padded: int) -> int:
+        return _odd_multiple(self.groups * padded, math.gcd(padded, 16 // self._element))
+
+    def _image(self, channels: int, padded: int) -> Layout:
+        pitch, (depth, height, width) = self._pitch(padded), (axis.reach for axis in self.axes)
+        # Neighbouring taps of narrower pixels fill the banks between two windows.
+        planes = self.axes[2].down if pitch * self._element >= 16 else 1
+        return Layout(depth, height, width, planes, self.groups, channels, padded, pitch)
 
 
 @dataclass(frozen=True)
 class WindowTiling(PatchTiling):
     """That of the forward pass or the image gradient, whose waves share out a tile's windows."""
 
-    @property
-    def _piece(self) -> int:
-        channels, _ = group_shape(self.problem)
-        # NVIDIA's fragments have no two words of a row in neighbouring registers.
-        widest = (4 if self.unit.kind == "mma_sync" else 16) // self.element
-        return min(self.unit.k_per_lane, widest, 1 << (channels - 1).bit_length())
-
     @cached_property
-    def image(self) -> Layout:
-        channels, _ = group_shape(self.problem)
-        return self._image(channels, ceil_div(channels, self._piece) * self._piece)
-
-    @property
     def layouts(self) -> dict[str, Layout]:
-        return {"Image": self.image}
-
-    @property
-    def sums(self) -> int:
-        return self.groups * super().sums
-
-    @property
-    def store_run(self) -> int:
-        return math.gcd(self.groups * self.columns, 8)
-
-    @property
-    def rows_at_once(self) -> int:
-        """The pixels that a wave stores together."""
-        lanes = self.groups * self.columns // self.store_run
-        return min(self.arch.wave_size // lanes, self.unit.rows)
-
-    @property
-    def _classes(self) -> int:
-        return math.prod(axis.up for axis in self.axes)
+        return {"Image": self._image(group_shape(self.problem)[0], self._padded)}
 
     @cached_property
     def constants(self) -> dict[str, int]:
-        taps = math.prod(ceil_div(axis.taps, axis.up) for axis in self.axes)
-        depth = ceil_div(taps * self.image.padded, self.unit.depth) * self.unit.depth
+        depth = self._classes * self._steps * self.unit.depth
+        # AMD's compiler would request all of those steps' fragments at once, and spill.
+        unrolled = _MOST_UNROLLED // self._products if self.arch.vendor == "nvidia" else 1
         return {
             "piece": self._piece,
-            "class_depth": depth,
-            "weight_pitch": _odd_multiple(self._classes * depth, max(self.unit.depth, 8)),
+            "unrolled_steps": max(unrolled, 1),
+            "weight_pitch": _odd_multiple(depth, max(self.unit.depth, 8)),
             "slab_stride": _odd_multiple(self.groups * self.columns, 8),
-            "store_run": self.store_run,
+            "store_run": self._store_run,
         }
 
     @cached_property
     def shared_bytes(self) -> int:
         sizes = self.constants
-        weights = self.groups * self.columns * sizes["weight_pitch"] * self.element
-        offsets = 4 * self._classes * sizes["class_depth"] // self._piece
+        weights = self.groups * self.columns * sizes["weight_pitch"] * self._element
+        offsets = 4 * self._steps * self.unit.depth // self._piece
         slabs = 4 * self.waves * self.unit.rows * sizes["slab_stride"]
-        return self.image.bytes(self.element) + sum(map(_aligned, (weights, offsets, slabs)))
+        image = self.layouts["Image"].bytes(self._element)
+        return image + sum(map(_aligned, (weights, offsets, slabs)))
+
+    @property
+    def rows_at_once(self) -> int:
+        """The pixels that a wave stores together."""
+        lanes = self.groups * self.columns // self._store_run
+        return min(self.arch.wave_size // lanes, self.unit.rows)
+
+    @property
+    def _store_run(self) -> int:
+        return math.gcd(self.groups * self.columns, 8)
+
+    @property
+    def _classes(self) -> int:
+        return math.prod(axis.up for axis in self.axes)
+
+    @property
+    def _products(self) -> int:
+        return self._classes * self.groups * super()._products
+
+    @property
+    def _piece(self) -> int:
+        # NVIDIA's fragments have no two words of a row in neighbouring registers.
+        widest = (4 if self.unit.kind == "mma_sync" else 16) // self._element
+        return min(self.unit.k_per_lane, widest, _power_of_two(group_shape(self.problem)[0]))
+
+    @cached_property
+    def _padded(self) -> int:
+        run = self._piece if self._classes == 1 else self.unit.depth
+        return ceil_div(group_shape(self.problem)[0], run) * run
+
+    @cached_property
+    def _steps(self) -> int:
+        pixels = math.prod(axis.window for axis in self.axes)
+        return ceil_div(pixels * self._padded, self.unit.depth)
 
     @property
     def _multiplying(self) -> float:
-        unit = self.unit
-        steps = ceil_div(self.problem.taps * self.image.padded, unit.depth)
-        lines = self.bands * unit.rows + self.across * unit.columns
-        reading = steps * (self.groups * lines * unit.depth * self.element / 128 + 1)
-        stores = self._classes * self.bands * ceil_div(unit.rows, self.rows_at_once)
-        storing = stores * (30 + self.store_run * (2 + 3 * self.problem.gemm.epilogue_steps)) / 4
-        shares = ceil_div(self.windows, self.bands * unit.rows)
+        step = self.groups * self._reading(self.bands, self._classes * self._across) + 1
+        stores = self._classes * self.bands * ceil_div(self.unit.rows, self.rows_at_once)
+        instructions = 40 + self._store_run * (2 + 3 * self.problem.gemm.epilogue_steps)
+        storing = stores * (instructions / 4 + 2 * self._store_run + self.rows_at_once)
+        shares = ceil_div(self.windows, self.bands * self.unit.rows)
         # An idle wave costs half as much as a busy one, since other blocks take some of its time.
-        return (shares + ceil_div(shares, self.waves) * self.waves) / 2 * (reading + storing)
+        charged = (shares + ceil_div(shares, self.waves) * self.waves) / 2
+        return charged * (self._steps * step + storing)
 
 
 @dataclass(frozen=True)
@@ -211,20 +232,25 @@ class TapTiling(PatchTiling):
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
-        channels, padded = self.problem.geometry.channels, _transposable(self.columns, self.unit)
+        padded, joined = _tap_rows(self.problem, self.unit, self.axes[2])
+        image = self._image(self.problem.geometry.channels, padded)
+        columns = ceil_div(self.columns, _transposed_run(self.unit)) * _transposed_run(self.unit)
         depth, height, width = (axis.tile for axis in self.axes)
-        cotangent = (depth, height, width, 1, self.groups, self.columns, padded)
+        cotangent = (depth, height, width, 1, self.groups, self.columns, columns)
         return {
-            "Image": self._image(channels, _transposable(channels, self.unit)),
-            "Cotangent": Layout(*cotangent, self._pitch(padded)),
+            "Image": image._replace(width=ceil_div(image.width, joined) * joined),
+            "Cotangent": Layout(*cotangent, self._pitch(columns)),
         }
 
     @property
+    def constants(self) -> dict[str, int]:
+        _, joined = _tap_rows(self.problem, self.unit, self.axes[2])
+        return {"line_taps": ceil_div(self.axes[2].taps, joined) * joined}
+
+    @property
     def _multiplying(self) -> float:
-        unit = self.unit
-        lines = self.bands * unit.rows + self.across * unit.columns
-        step = lines * unit.depth * self.element / 128 + 4
-        return ceil_div(self.windows, unit.depth) * self.waves * step
+        step = self._reading(self.bands, self._across + self._across % 2) + 6
+        return ceil_div(self.windows, self.unit.depth) * self.waves * step
 
 
 def group_shape(problem: ConvProblem) -> tuple[int, int]:
@@ -237,15 +263,17 @@ def tilings(
     problem: ConvProblem, arch: Architecture, unit: Unit, axes: Sequence[Stencil]
 ) -> Iterator[PatchTiling]:
     """Yields those that fit in shared memory and in registers."""
-    channels, group_columns = group_shape(problem)
+    _, group_columns = group_shape(problem)
     slabs = [(1, n) for n in _divisors(group_columns, _MOST_COLUMNS)]
-    slabs += [(n, group_columns) for n in _divisors(problem.geometry.groups, 8)[1:]]
+    slabs += [(n, group_columns) for n in _divisors(problem.geometry.groups, _MOST_WAVES)[1:]]
     slabs = [slab for slab in slabs if math.prod(slab) <= _MOST_COLUMNS]
+    padded, joined = _tap_rows(problem, unit, axes[2])
+    taps = axes[0].taps * axes[1].taps * ceil_div(axes[2].taps, joined) * joined
+    bands = ceil_div(taps * padded, unit.rows)
     for tile, (groups, columns) in itertools.product(_tiles(axes), slabs[-3:]):
         common = (problem, arch, unit, tile, groups, columns)
         found: list[PatchTiling]
         if problem.kind == "weight_gradient":
-            bands = ceil_div(problem.taps * _transposable(channels, unit), unit.rows)
             shares = {ceil_div(bands, n) for n in range(1, _MOST_WAVES // groups + 1)}
             found = [TapTiling(*common, n, groups * ceil_div(bands, n)) for n in sorted(shares)]
         else:
@@ -269,14 +297,29 @@ def _tiles(axes: Sequence[Stencil]) -> list[tuple[Stencil, ...]]:
     return list(dict.fromkeys(found))
 
 
-def _transposable(channels: int, unit: Unit) -> int:
-    """Pads channels to the 16 bytes that NVIDIA's transposing loads take of a pixel."""
-    run = 8 if unit.kind == "mma_sync" and bits(unit.a) == 16 else 1
-    return ceil_div(channels, run) * run
+def _transposed_run(unit: Unit) -> int:
+    """The values that a weight gradient reads together: NVIDIA's transposing loads take 16 bytes."""
+    return 8 if unit.kind == "mma_sync" and bits(unit.a) == 16 else 1
+
+
+def _tap_rows(problem: ConvProblem, unit: Unit, width: Stencil) -> tuple[int, int]:
+    """Returns a weight gradient's padded channels, and how many pixels it reads together.
+
+    Several do where they fill a run that is aligned in every window.
+    """
+    run, channels = _transposed_run(unit), problem.geometry.channels
+    joined = math.gcd(max(run // _power_of_two(channels), 1), width.down)
+    if joined > 1 and problem.geometry.groups == 1:
+        return run // joined, joined
+    return ceil_div(channels, run) * run, 1
 
 
 def _divisors(n: int, most: int) -> list[int]:
     return [divisor for divisor in range(1, most + 1) if n % divisor == 0]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
 
 def _odd_multiple(length: int, run: int) -> int:

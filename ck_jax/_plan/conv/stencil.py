@@ -60,6 +60,11 @@ class Stencil:
         return max((self.tile - 1) * self.down + self.taps - 1 - self.shift, 0) // self.up + 1
 
     @property
+    def window(self) -> int:
+        """The inputs of the smallest tile."""
+        return self.tiled(1).reach
+
+    @property
     def lag(self) -> int:
         """How many outputs before a tile's first are reached by its first input."""
         return max(self.taps - 1 - self.shift, 0) // self.down

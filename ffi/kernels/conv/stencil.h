@@ -59,6 +59,7 @@ struct Stencil {
   CK_DEVICE constexpr int reach(int outputs) const {
     return max((outputs - 1) * down + taps - 1 - shift, 0) / up + 1;
   }
+  CK_DEVICE constexpr int window() const { return reach(up); }
   CK_DEVICE constexpr int advance(int outputs) const { return outputs / up * down; }
 
   // A task is one tile of one phase.

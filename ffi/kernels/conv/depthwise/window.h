@@ -110,12 +110,10 @@ class LineReader {
       opaque(values);  // or each line of outputs would convert them again
     }
     request(turn + 1);
-    if constexpr (Problem::lookahead > 0) prefetch(turn + 1 + Problem::lookahead);
   }
 
  private:
-  template <class Body>
-  CK_DEVICE void for_each_pixel(int turn, const Body& body) const {
+  CK_DEVICE void request(int turn) {
     const i64 first = matrix_.index(box_.row(0, turn * count, 0), channel_);
     CK_UNROLL
     for (int j = 0; j < count; ++j) {
@@ -125,21 +123,10 @@ class LineReader {
       for (int i = 0; i < pixels; ++i) {
         const i64 distance = box_.row(i / width, j, i % width) - box_.row(0, 0, 0);
         const bool exists = has_line && box_.z.contains(i / width) && box_.x.contains(i % width);
-        body(j, i, first + distance * matrix_.row_stride, exists);
+        stored_[j][i] = matrix_.template read<Steps::run>(first + distance * matrix_.row_stride,
+                                                          exists ? Steps::run : 0);
       }
     }
-  }
-
-  CK_DEVICE void request(int turn) {
-    for_each_pixel(turn, [&](int j, int i, i64 index, bool exists) {
-      stored_[j][i] = matrix_.template read<Steps::run>(index, exists ? Steps::run : 0);
-    });
-  }
-
-  CK_DEVICE void prefetch(int turn) const {
-    for_each_pixel(turn, [&](int, int, i64 index, bool exists) {
-      if (exists) prefetch_l2(matrix_.address(index));
-    });
   }
 
   const Matrix matrix_;

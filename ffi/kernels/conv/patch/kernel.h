@@ -1,108 +1,14 @@
 // A convolution whose groups have few channels, or its image gradient. A block keeps its weights in
-// shared memory, and brings in one patch of the image after another. Each group is a product of its
-// own on the matrix units, whose K runs over taps and channels together.
+// shared memory, and brings in one patch of the image after another.
 //
 // `_plan/conv/patch.py` generates `Problem`.
 
 #pragma once
 
-#include "kernels/conv/patch/taps.h"
+#include "kernels/conv/patch/product.h"
 #include "kernels/conv/pixel_store.h"
 
 namespace ck::conv {
-
-// One wave's product: `bands` of a unit's rows, which are windows, by all the block's columns.
-template <class Problem>
-class PatchProduct {
-  using Unit = typename Problem::Unit;
-  using T = typename Unit::A;
-  using K = Taps<Problem>;
-  static constexpr int groups = Problem::block_groups, columns = Problem::block_columns;
-  static constexpr int across = ceil_div(columns, Unit::columns), bands = Problem::bands;
-  static constexpr bool loads_matrices =
-      Unit::has_matrix_loads && Problem::Image::padded * sizeof(T) % 16 == 0;
-  static constexpr int lines = loads_matrices ? 1 : Unit::a_lines;
-  using Fragment = typename Unit::FragmentA;
-
- public:
-  using Image = Patch<T, typename Problem::Image>;
-  using Slab = typename Problem::Accumulator[Unit::rows][Problem::slab_stride];
-
-  // A tile's windows. Each gives one output of each class.
-  static constexpr u32 height = Problem::height().tile / Problem::height().up;
-  static constexpr u32 width = Problem::width().tile / Problem::width().up;
-  static constexpr u32 windows = Problem::depth().tile / Problem::depth().up * height * width;
-
-  CK_DEVICE PatchProduct(Image& image, const K& taps, u32 first_window, u32 which) {
-    u32 own[bands][lines];
-    CK_UNROLL
-    for (int i = 0; i < bands * lines; ++i) {
-      const int band = i / lines, line = i % lines;
-      const int row = loads_matrices ? lane_index() % 16 : Unit::a_row(lane_index(), line);
-      const u32 window = first_window + band * Unit::rows + row;
-      const Point p = Point::at(min(window, windows - 1), height, width);
-      own[band][line] = Image::offset(
-          {p.z * Problem::depth().down, p.y * Problem::height().down, p.x * Problem::width().down});
-    }
-    for (int step = 0; step < K::steps(which); ++step) {
-      const u32 k = which * Problem::class_depth + step * Unit::depth;
-      const auto offsets = loads_matrices ? taps.chunk_offsets(k) : taps.offsets(k);
-      CK_UNROLL
-      for (int group = 0; group < groups; ++group) {
-        Fragment a[bands];
-        CK_UNROLL
-        for (int i = 0; i < bands; ++i) a[i] = gather(image, own[i], offsets, group);
-        CK_UNROLL
-        for (int j = 0; j < across; ++j) {
-          const int column = min(j * Unit::columns + Unit::b_column(lane_index()), columns - 1);
-          const auto b = taps.weights(group * columns + column, k);
-          CK_UNROLL
-          for (int i = 0; i < bands; ++i) Unit::multiply(a[i], b, sums_[i][group][j]);
-        }
-      }
-    }
-  }
-
-  // Writes one band's sums, without the columns that only fill a unit.
-  template <int band>
-  CK_DEVICE void fill(Slab& slab) const {
-    constexpr int run = min(Unit::output_run, columns & -columns);
-    CK_UNROLL
-    for (int tile = 0; tile < groups * across; ++tile) {
-      const int group = tile / across, j = tile % across;
-      const auto runs = split<Unit::outputs / run>(sums_[band][group][j]);
-      CK_UNROLL
-      for (int e = 0; e < Unit::outputs; e += run) {
-        const int column = j * Unit::columns + Unit::c_column(lane_index(), e);
-        if (column >= columns) continue;
-        store_vec(&slab[Unit::c_row(lane_index(), e)][group * columns + column], runs[e / run]);
-      }
-    }
-  }
-
- private:
-  static CK_DEVICE Fragment gather(Image& image, const u32 (&windows)[lines],
-                                   const Vec<u32, K::pieces>& offsets, int group) {
-    const int channel = group * Problem::Image::padded;
-    if constexpr (loads_matrices) {
-      return fragment_a<Unit>(load_matrices<false>(image.at(windows[0], offsets[0]) + channel));
-    } else {
-      Fragment fragment;
-      CK_UNROLL
-      for (int line = 0; line < lines; ++line) {
-        Vec<Vec<T, K::piece>, K::pieces> pieces;
-        CK_UNROLL
-        for (int i = 0; i < K::pieces; ++i) {
-          pieces[i] = load_vec<K::piece>(image.at(windows[line], offsets[i]) + channel);
-        }
-        fragment[line] = Unit::round(join(pieces));
-      }
-      return fragment;
-    }
-  }
-
-  typename Unit::FragmentC sums_[bands][groups][across] = {};
-};
 
 // Takes a wave's sums through its slab to lanes that each store a run of one pixel's columns.
 template <class Problem>
@@ -117,17 +23,19 @@ class PatchStore {
   CK_DEVICE PatchStore(const Problem& problem, const Slice<Problem>& slice)
       : store_(problem, slice.batch, slice.column + column(), run) {}
 
-  // The band loop stays rolled, so that a long epilogue is compiled and fetched once.
+  // The loop stays rolled, so that a long epilogue is compiled and fetched once.
   CK_DEVICE void finish(const Product& product, typename Product::Slab& slab, const Box& out,
-                        u32 first_window, Point origin) {
+                        u32 first_window) {
+    constexpr u32 classes = Taps<Problem>::classes;
     CK_NO_UNROLL
-    for (int band = 0; band < Problem::bands; ++band) {
+    for (u32 pass = 0; pass < Problem::bands * classes; ++pass) {
       sync_wave();
-      static_for<Problem::bands>([&](auto known) {
-        if (band == known) product.template fill<known.value>(slab);
+      static_for<Problem::bands * classes>([&](auto i) {
+        if (pass == i) product.template fill<i.value / classes, i.value % classes>(slab);
       });
       sync_wave();
-      finish_band(slab, out, first_window + band * rows, origin);
+      finish_band(slab, out, first_window + pass / classes * rows,
+                  Taps<Problem>::origin(pass % classes));
     }
   }
 
@@ -196,11 +104,8 @@ CK_DEVICE void patch_convolution(const Problem& problem) {
     await_patches();
     CK_NO_UNROLL
     for (u32 window = wave * share; window < Product::windows; window += waves * share) {
-      CK_NO_UNROLL
-      for (int which = 0; which < Taps<Problem>::classes; ++which) {
-        const Product product(memory.image, memory.taps, window, which);
-        store.finish(product, memory.slabs[wave], tile.out, window, Taps<Problem>::origin(which));
-      }
+      const Product product(memory.image, memory.taps, window);
+      store.finish(product, memory.slabs[wave], tile.out, window);
     }
     sync_block();
   }

@@ -26,12 +26,13 @@ class alignas(16) Patch {
   static constexpr u32 plane_width = ceil_div(Layout::width, Layout::planes);
   static constexpr u32 line = Layout::planes * plane_width;
   static constexpr u32 zeros = Layout::depth * Layout::height * line * Layout::pitch * sizeof(T);
+  static constexpr int zero_count = max(Layout::pitch, 16 / int{sizeof(T)});
 
  public:
   static constexpr int chunk = access_bytes(Layout::padded * sizeof(T)) / sizeof(T);
 
-  // Offsets count bytes. With this as either of its terms, `at` gives a pixel of zeros. That stands
-  // in for a tap or a window that does not exist: a factor of zero would not stop a NaN.
+  // Offsets count bytes. With this added, `at_or_zeros` gives a pixel of zeros. That stands in for
+  // a tap or a window that does not exist: a factor of zero would not stop a NaN.
   static constexpr u32 nowhere = 1u << 30;
 
   static CK_DEVICE u32 offset(Point p, u32 element = 0) {
@@ -39,11 +40,12 @@ class alignas(16) Patch {
     return (((p.z * Layout::height + p.y) * line + x) * Layout::pitch + element) * sizeof(T);
   }
 
-  CK_DEVICE T* at(u32 window, u32 tap) { return at_offset(min(window + tap, u32{zeros})); }
+  CK_DEVICE T* at(u32 offset) { return reinterpret_cast<T*>(bytes_ + offset); }
+  CK_DEVICE T* at_or_zeros(u32 offset) { return at(min(offset, u32{zeros})); }
 
   template <int threads>
   CK_DEVICE void clear_zeros() {
-    for (int i = thread_index(); i < Layout::pitch; i += threads) store(at_offset(zeros) + i, T{});
+    for (int i = thread_index(); i < zero_count; i += threads) store(at(zeros) + i, T{});
   }
 
   // Starts to bring in `box`, from `channel` on. It is there after `await_patches`. A thread keeps
@@ -65,7 +67,7 @@ class alignas(16) Patch {
           matrix.index(box.row(p.z, p.y, p.x), channel + group * Layout::channels + within);
       const bool exists = box.z.contains_any(p.z) && box.x.contains_any(p.x);
       fill_column<apart>(matrix.moved(index), box, p.y, exists ? Layout::channels - within : 0,
-                         at_offset(offset(p, group * Layout::padded + within)));
+                         at(offset(p, group * Layout::padded + within)));
     }
   }
 
@@ -102,10 +104,15 @@ class alignas(16) Patch {
     }
   }
 
-  CK_DEVICE T* at_offset(u32 offset) { return reinterpret_cast<T*>(bytes_ + offset); }
-
-  u8 bytes_[zeros + Layout::pitch * sizeof(T)];
+  u8 bytes_[zeros + zero_count * sizeof(T)];
 };
+
+template <class Problem>
+CK_DEVICE u32 window_offset(Point window) {
+  return Patch<typename Problem::Unit::A, typename Problem::Image>::offset(
+      {window.z * Problem::depth().down, window.y * Problem::height().down,
+       window.x * Problem::width().down});
+}
 
 CK_DEVICE void await_patches() {
   close_copy_group();

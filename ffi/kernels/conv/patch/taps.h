@@ -1,8 +1,9 @@
-// The K axis of a convolution on a patch: for each k, a weight for each column, and where in a
-// window its pixel lies. A block lays these out once, for all of its tiles.
+// The K axis of a convolution on a patch: for each k, where in a window its pixel lies, and a
+// weight for each column. A block lays these out once, for all of its tiles.
 //
-// The outputs of a strided image gradient fall into *classes*, by their place within the stride.
-// Each class has its own K, of just the taps that reach it.
+// In a strided image gradient a window gives several outputs, one of each *class*, and each class
+// has its own weights for only some of the window's pixels. There a step of K keeps to one pixel,
+// so that a class can skip it.
 
 #pragma once
 
@@ -10,106 +11,108 @@
 
 namespace ck::conv {
 
-// The taps of one class along one axis.
-struct ClassTaps {
-  Stencil axis;
-  int output;  // the class's first in a tile
-
-  CK_DEVICE int first_tap() const { return (axis.shift + axis.up - output) % u32(axis.up); }
-  CK_DEVICE u32 count() const { return u32(axis.taps - first_tap() + axis.up - 1) / axis.up; }
-  CK_DEVICE u32 input(u32 j) const { return u32(output + first_tap() - axis.shift) / axis.up + j; }
-  CK_DEVICE int tap(u32 j) const { return axis.tap(input(j), output); }
-};
-
 template <class Problem>
 class alignas(16) Taps {
   using Unit = typename Problem::Unit;
   using T = typename Unit::B;
   using Layout = typename Problem::Image;
   using Image = Patch<T, Layout>;
-  static constexpr int class_depth = Problem::class_depth, pitch = Problem::weight_pitch;
+  static constexpr u32 height = Problem::height().window(), width = Problem::width().window();
+  static constexpr u32 length = Problem::depth().window() * height * width * Layout::padded;
+  static constexpr u32 columns = Slice<Problem>::columns, pitch = Problem::weight_pitch;
 
  public:
   static constexpr int classes = Problem::depth().up * Problem::height().up * Problem::width().up;
+  static constexpr int steps = ceil_div(length, Unit::depth), whole_steps = length / Unit::depth;
+  static_assert(classes == 1 || Layout::padded % Unit::depth == 0);
 
-  // A lane's values of k are `pieces` runs of one tap's channels. The groups of lanes take those
+  // A lane's values of k are `pieces` runs of one pixel's channels. The groups of lanes take those
   // runs in turns, as `load_matrices` deals them.
   static constexpr int piece = Problem::piece, pieces = Unit::k_per_lane / piece;
 
-  // The first output of a class.
+  // Where the output of a class lies among those of its window.
   static CK_DEVICE Point origin(u32 which) {
     return Point::at(which, Problem::height().up, Problem::width().up);
   }
 
-  static CK_DEVICE int steps(u32 which) {
-    return ceil_div(Class(which).count() * Layout::padded, u32{Unit::depth});
+  static CK_DEVICE bool takes(u32 which, u32 step) {
+    constexpr u32 per_pixel = max(Layout::padded / Unit::depth, 1);
+    return classes == 1 || connects(Point::at(step / per_pixel, height, width), origin(which));
   }
 
   CK_DEVICE void fill(const typename Problem::B& kernel, u32 first_column) {
-    constexpr u32 columns = Slice<Problem>::columns, depth = classes * class_depth;
-    constexpr bool is_forward = !Problem::transpose_b;
-    // Neighbouring threads read neighbouring weights.
-    for (u32 i = thread_index(); i < columns * depth; i += Problem::threads) {
-      const u32 column = is_forward ? i % columns : i / depth,
-                k = is_forward ? i / columns : i % depth;
-      const Class taps(k / class_depth);
-      const u32 dealt = dealt_to(k % class_depth);
-      const u32 number = dealt / Layout::padded, in = dealt % Layout::padded;
-      const bool exists = number < taps.count();
-      const Point j = exists ? taps.at(number) : Point{};
-
-      const u32 out = first_column + column, per_group = Problem::group_columns;
-      const i64 index = is_forward ? kernel.index(taps.tap(j) * Layout::channels + in, out)
-                                   : kernel.index(taps.tap(j) * per_group + out % per_group,
-                                                  out / per_group * Layout::channels + in);
-      const auto weight = kernel.template read<1>(index, exists && in < Layout::channels);
-      store_vec(weights_ + column * pitch + k, Unit::round(weight));
-      if (column == 0 && k % piece == 0) {
-        store(offsets_ + k / piece, exists ? Image::offset(taps.input(j), in) : Image::nowhere);
+    constexpr u32 run = Problem::store_run, depth = steps * Unit::depth;
+    CK_NO_UNROLL
+    for (u32 i = thread_index(); i < classes * depth * (columns / run); i += Problem::threads) {
+      u32 rest = i;
+      const u32 place = take_digit(rest, depth), which = take_digit<u32>(rest, classes);
+      const u32 k = dealt_to(place), in = k % Layout::padded, column = rest * run;
+      const bool exists = k < length && in < Layout::channels && connects(pixel(k), origin(which));
+      Vec<T, 1> weights[run];
+      CK_UNROLL
+      for (u32 j = 0; j < run; ++j) {
+        const i64 index =
+            index_in(kernel, tap(pixel(k), origin(which)), in, first_column + column + j);
+        weights[j] = Unit::round(kernel.template read<1>(index, exists));
+      }
+      CK_UNROLL
+      for (u32 j = 0; j < run; ++j) {
+        store_vec(weights_ + (column + j) * pitch + which * depth + place, weights[j]);
+      }
+      if (i < depth && place % piece == 0) {
+        store(offsets_ + place / piece, k < length ? Image::offset(pixel(k), in) : Image::nowhere);
       }
     }
   }
 
-  // These give the calling lane's part of the step that starts at `k`.
-  CK_DEVICE Vec<u32, pieces> offsets(u32 k) const {
-    return load_vec<pieces>(offsets_ + k / piece + own_k() / piece);
+  // These give the calling lane's part of a step.
+  CK_DEVICE Vec<u32, pieces> offsets(u32 step) const {
+    return load_vec<pieces>(offsets_ + own_place() / piece + step * (Unit::depth / piece));
   }
-  CK_DEVICE typename Unit::FragmentB weights(u32 column, u32 k) const {
-    return load_vec<Unit::k_per_lane>(weights_ + column * pitch + k + own_k());
+  CK_DEVICE typename Unit::FragmentB weights(u32 own_column, u32 first_column, u32 which,
+                                             u32 step) const {
+    const T* own = weights_ + own_column * pitch + own_place();
+    return load_vec<Unit::k_per_lane>(own + first_column * pitch +
+                                      (which * steps + step) * Unit::depth);
   }
 
   // For `load_matrices`, in which each half of the lanes names the rows of one half of the step.
-  CK_DEVICE Vec<u32, pieces> chunk_offsets(u32 k) const {
-    return {{load(offsets_ + k / piece + lane_index() / 16)}};
+  CK_DEVICE Vec<u32, pieces> chunk_offsets(u32 step) const {
+    return {{load(offsets_ + lane_index() / 16 + step * (Unit::depth / piece))}};
   }
 
  private:
-  static CK_DEVICE u32 own_k() { return Unit::k_group(lane_index()) * Unit::k_per_lane; }
+  static CK_DEVICE u32 own_place() { return Unit::k_group(lane_index()) * Unit::k_per_lane; }
 
-  // Which of a class's taps and channels the value at `k` is.
-  static CK_DEVICE u32 dealt_to(u32 k) {
-    const u32 group = k % Unit::depth / Unit::k_per_lane, turn = k % Unit::k_per_lane / piece;
-    return k / Unit::depth * Unit::depth + (turn * Unit::k_groups + group) * piece + k % piece;
+  // The k that is stored at `place`.
+  static CK_DEVICE u32 dealt_to(u32 place) {
+    const u32 within = place % Unit::depth, group = within / Unit::k_per_lane;
+    const u32 turn = within % Unit::k_per_lane / piece;
+    return place - within + (turn * Unit::k_groups + group) * piece + place % piece;
   }
 
-  struct Class {
-    ClassTaps z, y, x;
+  static CK_DEVICE Point pixel(u32 k) { return Point::at(k / Layout::padded, height, width); }
 
-    CK_DEVICE explicit Class(u32 which)
-        : z{Problem::depth(), int(origin(which).z)},
-          y{Problem::height(), int(origin(which).y)},
-          x{Problem::width(), int(origin(which).x)} {}
+  // Whether a window's pixel reaches one of its outputs, and by which tap.
+  static CK_DEVICE bool connects(Point in, Point out) {
+    constexpr Stencil z = Problem::depth(), y = Problem::height(), x = Problem::width();
+    return z.connects(in.z, out.z) && y.connects(in.y, out.y) && x.connects(in.x, out.x);
+  }
+  static CK_DEVICE int tap(Point in, Point out) {
+    constexpr Stencil z = Problem::depth(), y = Problem::height(), x = Problem::width();
+    return (z.tap(in.z, out.z) * y.taps + y.tap(in.y, out.y)) * x.taps + x.tap(in.x, out.x);
+  }
 
-    CK_DEVICE u32 count() const { return z.count() * y.count() * x.count(); }
-    CK_DEVICE Point at(u32 number) const { return Point::at(number, y.count(), x.count()); }
-    CK_DEVICE Point input(Point j) const { return {z.input(j.z), y.input(j.y), x.input(j.x)}; }
-    CK_DEVICE int tap(Point j) const {
-      return (z.tap(j.z) * y.axis.taps + y.tap(j.y)) * x.axis.taps + x.tap(j.x);
-    }
-  };
+  // The image gradient reads each group's weights transposed.
+  static CK_DEVICE i64 index_in(const typename Problem::B& kernel, int tap, u32 in, u32 out) {
+    constexpr u32 per_group = Problem::group_columns;
+    if constexpr (!Problem::transpose_b) return kernel.index(tap * Layout::channels + i64{in}, out);
+    return kernel.index(i64{tap} * per_group + out % per_group,
+                        out / per_group * Layout::channels + in);
+  }
 
-  alignas(16) T weights_[Slice<Problem>::columns * pitch];
-  alignas(16) u32 offsets_[classes * class_depth / piece];
+  alignas(16) T weights_[columns * pitch];
+  alignas(16) u32 offsets_[steps * Unit::depth / piece];
 };
 
 }  // namespace ck::conv

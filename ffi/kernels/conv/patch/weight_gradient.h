@@ -22,8 +22,10 @@ class TapProduct {
   static constexpr int across = ceil_div(columns, Unit::columns);
   static constexpr u32 height = Problem::height().tile, width = Problem::width().tile;
   static constexpr u32 windows = Problem::depth().tile * height * width;
-  static constexpr u32 taps =
-      Problem::depth().taps * Problem::height().taps * Problem::width().taps;
+
+  // Where a transposing load takes several pixels at once, a line of taps is padded to whole loads.
+  static constexpr u32 line_taps = Problem::line_taps;
+  static constexpr u32 taps = Problem::depth().taps * Problem::height().taps * line_taps;
 
   // Both factors lie with K slowest, which only `load_matrices` can transpose.
   static constexpr bool transposes = Unit::has_matrix_loads && sizeof(T) == 2;
@@ -38,7 +40,7 @@ class TapProduct {
     for (int i = 0; i < bands * lines; ++i) {
       const int own = transposes ? lane_index() / 8 % 2 * 8 : Unit::a_row(lane_index(), i % lines);
       const u32 row = first_row() + i / lines * Unit::rows + own, tap = row / Layout::padded;
-      const Point p = Point::at(tap, Problem::height().taps, Problem::width().taps);
+      const Point p = Point::at(tap, Problem::height().taps, line_taps);
       const u32 offset = Image::offset(p, group() * Layout::padded + row % Layout::padded);
       taps_[i / lines][i % lines] = tap < taps ? offset : Image::nowhere;
     }
@@ -63,8 +65,10 @@ class TapProduct {
         const u32 row = first_row() + i / across * Unit::rows + Unit::c_row(lane_index(), e);
         const u32 tap = row / Layout::padded, channel = row % Layout::padded;
         const int column = i % across * Unit::columns + Unit::c_column(lane_index(), e);
-        if (tap >= taps || channel >= Layout::channels || column >= columns) continue;
-        parts.template write_result<0>(tap * Layout::channels + channel,
+        const u32 x = tap % line_taps, stored_tap = tap / line_taps * Problem::width().taps + x;
+        if (tap >= taps || x >= Problem::width().taps) continue;
+        if (channel >= Layout::channels || column >= columns) continue;
+        parts.template write_result<0>(stored_tap * Layout::channels + channel,
                                        first_column + group() * columns + column, runs[e / run]);
       }
     }
@@ -77,15 +81,14 @@ class TapProduct {
 
   static CK_DEVICE u32 in_image(const Box& out, u32 window) {
     const Point p = Point::at(window, height, width);
-    const u32 offset = Image::offset(
-        {p.z * Problem::depth().down, p.y * Problem::height().down, p.x * Problem::width().down});
-    return window < windows && out.contains(p.z, p.y, p.x) ? offset : Image::nowhere;
+    return window < windows && out.contains(p.z, p.y, p.x) ? window_offset<Problem>(p)
+                                                           : Image::nowhere;
   }
 
   // Windows past the tile's last lie past the patch, and so read zeros.
   static CK_DEVICE const T* in_cotangent(Cotangent& cotangent, u32 window, int column) {
     constexpr int padded = Problem::Cotangent::padded;
-    const T* pixel = cotangent.at(window * Problem::Cotangent::pitch * sizeof(T), 0);
+    const T* pixel = cotangent.at_or_zeros(window * Problem::Cotangent::pitch * sizeof(T));
     return pixel + group() * padded + min(column, padded - (transposes ? 8 : 1));
   }
 
@@ -101,7 +104,8 @@ class TapProduct {
     }
     CK_UNROLL
     for (int i = 0; i < bands; ++i) {
-      add_band(i, fragment_a<Unit>(load_matrices<true>(image.at(window, taps_[i][0]))), b);
+      add_band(i, fragment_a<Unit>(load_matrices<true>(image.at_or_zeros(window + taps_[i][0]))),
+               b);
     }
   }
 
@@ -121,7 +125,7 @@ class TapProduct {
       typename Unit::FragmentA a;
       CK_UNROLL
       for (int line = 0; line < lines; ++line) {
-        a[line] = along_k([&](int e) { return image.at(own[e], taps_[i][line]); });
+        a[line] = along_k([&](int e) { return image.at_or_zeros(own[e] + taps_[i][line]); });
       }
       add_band(i, a, b);
       keep_order();  // a register for each value of every band would be too many
