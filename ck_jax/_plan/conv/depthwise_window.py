@@ -90,7 +90,7 @@ class Window:
 
     @cached_property
     def walk(self) -> Stencil:
-        """The height, cut into tiles. More of them fill the chip, but each reads some lines again."""
+        """The height, cut into tiles. More fill the chip, but each reads some lines again."""
         height = self.height
         fewest = ceil_div(height.length, _LONGEST_WALK)
         return min((height.split(fewest * n) for n in _CUTS), key=self._time)

@@ -23,7 +23,7 @@ from ck_jax._plan.sizes import ceil_div, typical
 _MOST_COLUMNS = 64  # of a block
 _MOST_SUMS = 80  # of a lane
 _MOST_WAVES = 8
-_MOST_UNROLLED = 1024  # matrix instructions
+_MOST_UNROLLED = 1280  # matrix instructions, and loads of their windows
 _OTHER_REGISTERS = 56
 _REGISTER_FILE = 65536
 _WINDOWS = (32, 64, 128, 256, 512)  # that a tile aims at
@@ -161,11 +161,12 @@ class WindowTiling(PatchTiling):
     @cached_property
     def constants(self) -> dict[str, int]:
         depth = self._classes * self._steps * self.unit.depth
+        loads = self.groups * self.bands * 16 // math.gcd(self._padded * self._element, 16)
         # AMD's compiler would request all of those steps' fragments at once, and spill.
-        unrolled = _MOST_UNROLLED // self._products if self.arch.vendor == "nvidia" else 1
+        most = _MOST_UNROLLED if self.arch.vendor == "nvidia" else 0
         return {
             "piece": self._piece,
-            "unrolled_steps": max(unrolled, 1),
+            "unrolled_steps": max(most // (self._products + loads), 1),
             "weight_pitch": _odd_multiple(depth, max(self.unit.depth, 8)),
             "slab_stride": _odd_multiple(self.groups * self.columns, 8),
             "store_run": self._store_run,
@@ -298,7 +299,7 @@ def _tiles(axes: Sequence[Stencil]) -> list[tuple[Stencil, ...]]:
 
 
 def _transposed_run(unit: Unit) -> int:
-    """The values that a weight gradient reads together: NVIDIA's transposing loads take 16 bytes."""
+    """The values that a weight gradient reads at once. NVIDIA's transposing loads take 16 bytes."""
     return 8 if unit.kind == "mma_sync" and bits(unit.a) == 16 else 1
 
 
