@@ -47,7 +47,7 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     axes = (window.depth, window.walk, window.width)
     tiles = tile_count(problem, axes)
     lanes = _lanes(window, threads, typical(tiles))
-    teams, slabs = threads // lanes, ceil_div(window.vectors, lanes)
+    teams, slices = threads // lanes, ceil_div(window.vectors, lanes)
     parts = ceil_div(tiles, teams)
     constants = {
         "threads": threads,
@@ -60,7 +60,7 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     if is_summed := problem.kind == "weight_gradient":
         template = "depthwise_weight_gradient"
         # Blocks beyond two waves would only store more parts.
-        most = ceil_div(2 * arch.cores * resident, slabs * typical(gemm.batch_count))
+        most = ceil_div(2 * arch.cores * resident, slices * typical(gemm.batch_count))
         parts = minimum(parts, ceil_div(typical(parts), ceil_div(typical(parts), most)))
         share = threads * window.run * bits(gemm.spec.accumulate) // 8
         constants["taps_at_once"] = min(max(_SHARED_BYTES // share, 1), problem.taps)
@@ -72,7 +72,7 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
             f"conv_depthwise_{problem.kind}_{window.step}x{window.width.tile}x{window.run}",
             f"kernels/conv/depthwise/{'weight_gradient' if is_summed else 'kernel'}.h",
             f"conv::{template}",
-            grid=(gemm.batch_count * parts * slabs,),
+            grid=(gemm.batch_count * parts * slices,),
             block=threads,
             blocks_per_core=1 if roomy else resident,
         )
@@ -83,14 +83,15 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
 
 
 def _lanes(window: Window, threads: int, tiles: int) -> int:
-    """Returns the threads of a team. Few are idle, and a team reads whole lines of the cache."""
+    """Returns the threads of a team. Few are idle, and a team reads whole pairs of sectors."""
     vectors = window.vectors
     run_bytes = window.run * bits(window.problem.gemm.a.dtype) // 8
 
     def merit(lanes: int) -> tuple[float, int, int]:
         blocks = ceil_div(vectors, lanes) * ceil_div(tiles, threads // lanes)
         busy = vectors * tiles / (blocks * threads)
-        return round(busy, 1), math.gcd(lanes, 32), -lanes
+        is_whole = lanes == vectors or lanes * run_bytes >= 2 * _SECTOR_BYTES
+        return round(busy if is_whole else 0.8 * busy, 1), math.gcd(lanes, 32), -lanes
 
     counts = range(1, min(vectors, threads) + 1)
     return max((n for n in counts if n == vectors or n * run_bytes % _SECTOR_BYTES == 0), key=merit)

@@ -26,6 +26,7 @@ from ck_jax._plan.sizes import minimum, typical
 
 _FEW_CHANNELS = 8  # of a lone group
 _SMALL_GROUP = 32
+_FEWEST_FEATURES = 4  # of a group, which fill half of a unit's columns
 
 
 def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
@@ -38,14 +39,25 @@ def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     unit = matrix_unit(problem.gemm, arch, any_shape=True)
     if best := min(tilings(problem, arch, unit, axes), key=lambda t: t.time, default=None):
         for resident in sorted({best.resident, max(best.resident - 1, 1), 1}, reverse=True):
-            yield replace(patch_plan(best, resident), unless_it_spills=resident > 1)
+            plan = patch_plan(best, resident)
+            yield replace(plan, slower_than_xla=_why_slower(best), unless_it_spills=resident > 1)
+
+
+def _why_slower(tiling: PatchTiling) -> str | None:
+    problem = tiling.problem
+    # On an H200, 128x7x7x1024 in 32 groups takes 1.5 times cuDNN's time; 128x14x14x512 ties.
+    if problem.geometry.channels > _SMALL_GROUP // 2:
+        return "the vendor's library is faster on groups of this size"
+    if tiling.unit.kind == "multiply_add" or problem.features < _FEWEST_FEATURES:
+        return "these groups leave the matrix units all but idle"
+    return None
 
 
 def patch_plan(tiling: PatchTiling, resident: int) -> Plan:
     """Returns the plan for one tiling. Its registers let `resident` blocks share a core."""
     problem, arch, gemm = tiling.problem, tiling.arch, tiling.problem.gemm
     # A block takes many tiles, since it first lays out its weights, or at last stores its sums.
-    room = arch.cores * resident // (tiling.slabs * typical(gemm.batch_count))
+    room = arch.cores * resident // (tiling.slices * typical(gemm.batch_count))
     parts = minimum(tile_count(problem, tiling.axes), max(room, 1))
     members = factor_members(gemm) | stencil_members(problem, tiling.axes)
     members |= Members(
@@ -72,7 +84,7 @@ def patch_plan(tiling: PatchTiling, resident: int) -> Plan:
             f"conv_patch_{problem.kind}_{tiling.windows}x{tiling.groups * tiling.columns}",
             f"kernels/conv/patch/{'weight_gradient' if is_summed else 'kernel'}.h",
             f"conv::patch_{'weight_gradient' if is_summed else 'convolution'}",
-            grid=(gemm.batch_count * parts * tiling.slabs,),
+            grid=(gemm.batch_count * parts * tiling.slices,),
             block=tiling.threads,
             blocks_per_core=resident,
             shared_bytes=dynamic_bytes(arch, tiling.shared_bytes),

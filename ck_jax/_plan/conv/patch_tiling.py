@@ -29,6 +29,7 @@ _REGISTER_FILE = 65536
 _WINDOWS = (32, 64, 128, 256, 512)  # that a tile aims at
 _BYTES_PER_CYCLE = 16  # a multiprocessor's share of an H200's memory
 _LATENCY = 1500
+_TILE_CYCLES = 30  # in which a wave finds its place in a tile
 
 
 class Layout(NamedTuple):
@@ -89,7 +90,7 @@ class PatchTiling(ABC):
         return self.waves * self.arch.wave_size
 
     @property
-    def slabs(self) -> int:
+    def slices(self) -> int:
         return typical(self.problem.gemm.n) // (self.groups * self.columns)
 
     @property
@@ -114,13 +115,14 @@ class PatchTiling(ABC):
     @cached_property
     def time(self) -> float:
         layouts, element = self.layouts.values(), self._element
-        busy = self._multiplying + sum(layout.filling(element) for layout in layouts)
+        busy = _TILE_CYCLES * self.waves + self._multiplying
+        busy += sum(layout.filling(element) for layout in layouts)
         waiting = _LATENCY + sum(layout.bytes(element) for layout in layouts) / _BYTES_PER_CYCLE
         tiles = typical(tile_count(self.problem, self.axes) * self.problem.gemm.batch_count)
-        turns = ceil_div(tiles * self.slabs, self.arch.cores)
+        turns = ceil_div(tiles * self.slices, self.arch.cores)
         # Other blocks hide one's wait for its patches, and other waves those for shared memory.
         resident = min(self.resident, turns)
-        return turns * (busy * (1 + 4 / (resident * self.waves)) + waiting / resident)
+        return turns * (busy * (1 + 3 / (resident * self.waves)) + waiting / resident)
 
     @property
     def _element(self) -> int:
@@ -265,13 +267,13 @@ def tilings(
 ) -> Iterator[PatchTiling]:
     """Yields those that fit in shared memory and in registers."""
     _, group_columns = group_shape(problem)
-    slabs = [(1, n) for n in _divisors(group_columns, _MOST_COLUMNS)]
-    slabs += [(n, group_columns) for n in _divisors(problem.geometry.groups, _MOST_WAVES)[1:]]
-    slabs = [slab for slab in slabs if math.prod(slab) <= _MOST_COLUMNS]
+    slices = [(1, n) for n in _divisors(group_columns, _MOST_COLUMNS)]
+    slices += [(n, group_columns) for n in _divisors(problem.geometry.groups, _MOST_WAVES)[1:]]
+    slices = [shape for shape in slices if math.prod(shape) <= _MOST_COLUMNS]
     padded, joined = _tap_rows(problem, unit, axes[2])
     taps = axes[0].taps * axes[1].taps * ceil_div(axes[2].taps, joined) * joined
     bands = ceil_div(taps * padded, unit.rows)
-    for tile, (groups, columns) in itertools.product(_tiles(axes), slabs[-3:]):
+    for tile, (groups, columns) in itertools.product(_tiles(axes), slices[-3:]):
         common = (problem, arch, unit, tile, groups, columns)
         found: list[PatchTiling]
         if problem.kind == "weight_gradient":

@@ -41,9 +41,9 @@ struct Window {
   };
 
   static CK_DEVICE Place place(const Problem& problem) {
-    constexpr u32 lanes = Problem::lanes, slabs = ceil_div(Problem::n, lanes * run);
+    constexpr u32 lanes = Problem::lanes, slices = ceil_div(Problem::n, lanes * run);
     u32 block = block_index(), team = thread_index();
-    const int channel = (take_digit(block, slabs) * lanes + take_digit(team, lanes)) * run;
+    const int channel = (take_digit(block, slices) * lanes + take_digit(team, lanes)) * run;
     const u32 part = take_digit<u32>(block, problem.parts);
     return {block, part, team, channel, channel >= Problem::n || team >= Problem::teams};
   }

@@ -24,7 +24,7 @@ class PatchStore {
       : store_(problem, slice.batch, slice.column + column(), run) {}
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
-  CK_DEVICE void finish(const Product& product, typename Product::Slab& slab, const Box& out,
+  CK_DEVICE void finish(const Product& product, Slab<Problem>& slab, const Box& out,
                         u32 first_window) {
     constexpr u32 classes = Taps<Problem>::classes;
     CK_NO_UNROLL
@@ -47,8 +47,7 @@ class PatchStore {
   static CK_DEVICE int row() { return lane_index() / lanes_per_row; }
   static CK_DEVICE int column() { return lane_index() % lanes_per_row * run; }
 
-  CK_DEVICE void finish_band(typename Product::Slab& slab, const Box& out, u32 first_window,
-                             Point origin) {
+  CK_DEVICE void finish_band(Slab<Problem>& slab, const Box& out, u32 first_window, Point origin) {
     constexpr int turns = ceil_div(rows, rows_at_once), together = min(turns, 4);
     CK_NO_UNROLL
     for (int top = row(); top < turns * rows_at_once; top += together * rows_at_once) {
@@ -70,8 +69,7 @@ class PatchStore {
       CK_UNROLL
       for (int i = 0; i < together; ++i) {
         if (!exists[i]) continue;
-        store_.finish(pixels[i], load_vec<run>(&slab[top + i * rows_at_once][column()]),
-                      operands[i]);
+        store_.finish(pixels[i], slab.read(top + i * rows_at_once, column()), operands[i]);
       }
     }
   }
@@ -86,7 +84,7 @@ CK_DEVICE void patch_convolution(const Problem& problem) {
   struct Memory {
     typename Product::Image image;
     Taps<Problem> taps;
-    alignas(16) typename Product::Slab slabs[waves];
+    Slab<Problem> slabs[waves];
   };
   static_assert(sizeof(Memory) == Problem::shared_bytes, "The plan has miscounted.");
   Memory& memory = shared<Memory>();

@@ -120,7 +120,7 @@ CK_DEVICE void await_patches() {
   sync_block();
 }
 
-// What a block computes: the tiles from `part` on, `problem.parts` apart, for one slab of the
+// What a block computes: the tiles from `part` on, `problem.parts` apart, for one slice of the
 // result's columns. That is `block_columns` of each of `block_groups` groups.
 template <class Problem>
 struct Slice {

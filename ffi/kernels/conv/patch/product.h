@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "kernels/conv/patch/slab.h"
 #include "kernels/conv/patch/taps.h"
 
 namespace ck::conv {
@@ -21,7 +22,6 @@ class PatchProduct {
 
  public:
   using Image = Patch<T, typename Problem::Image>;
-  using Slab = typename Problem::Accumulator[Unit::rows][Problem::slab_stride];
 
   // A tile's windows.
   static constexpr u32 height = Problem::height().tile / Problem::height().up;
@@ -51,8 +51,8 @@ class PatchProduct {
 
   // Writes the sums of one band and class, without the columns that only fill a unit.
   template <int band, int which>
-  CK_DEVICE void fill(Slab& slab) const {
-    constexpr int run = min(Unit::output_run, columns & -columns);
+  CK_DEVICE void fill(Slab<Problem>& slab) const {
+    constexpr int run = min(min(Unit::output_run, Slab<Problem>::chunk), columns & -columns);
     CK_UNROLL
     for (int tile = 0; tile < groups * across; ++tile) {
       const int group = tile / across, j = tile % across;
@@ -61,7 +61,7 @@ class PatchProduct {
       for (int e = 0; e < Unit::outputs; e += run) {
         const int column = j * Unit::columns + Unit::c_column(lane_index(), e);
         if (column >= columns) continue;
-        store_vec(&slab[Unit::c_row(lane_index(), e)][group * columns + column], runs[e / run]);
+        slab.write(Unit::c_row(lane_index(), e), group * columns + column, runs[e / run]);
       }
     }
   }

@@ -20,6 +20,8 @@ class alignas(16) Taps {
   static constexpr u32 height = Problem::height().window(), width = Problem::width().window();
   static constexpr u32 length = Problem::depth().window() * height * width * Layout::padded;
   static constexpr u32 columns = Slice<Problem>::columns, pitch = Problem::weight_pitch;
+  static constexpr u32 run = Problem::store_run;
+  using Run = Vec<T, run>;
 
  public:
   static constexpr int classes = Problem::depth().up * Problem::height().up * Problem::width().up;
@@ -41,23 +43,18 @@ class alignas(16) Taps {
   }
 
   CK_DEVICE void fill(const typename Problem::B& kernel, u32 first_column) {
-    constexpr u32 run = Problem::store_run, depth = steps * Unit::depth;
+    constexpr u32 depth = steps * Unit::depth;
     CK_NO_UNROLL
     for (u32 i = thread_index(); i < classes * depth * (columns / run); i += Problem::threads) {
       u32 rest = i;
       const u32 place = take_digit(rest, depth), which = take_digit<u32>(rest, classes);
       const u32 k = dealt_to(place), in = k % Layout::padded, column = rest * run;
       const bool exists = k < length && in < Layout::channels && connects(pixel(k), origin(which));
-      Vec<T, 1> weights[run];
+      const Run weights = Unit::round(
+          read(kernel, tap(pixel(k), origin(which)), in, first_column + column, exists));
       CK_UNROLL
       for (u32 j = 0; j < run; ++j) {
-        const i64 index =
-            index_in(kernel, tap(pixel(k), origin(which)), in, first_column + column + j);
-        weights[j] = Unit::round(kernel.template read<1>(index, exists));
-      }
-      CK_UNROLL
-      for (u32 j = 0; j < run; ++j) {
-        store_vec(weights_ + (column + j) * pitch + which * depth + place, weights[j]);
+        store(weights_ + (column + j) * pitch + which * depth + place, weights[j]);
       }
       if (i < depth && place % piece == 0) {
         store(offsets_ + place / piece, k < length ? Image::offset(pixel(k), in) : Image::nowhere);
@@ -103,12 +100,24 @@ class alignas(16) Taps {
     return (z.tap(in.z, out.z) * y.taps + y.tap(in.y, out.y)) * x.taps + x.tap(in.x, out.x);
   }
 
-  // The image gradient reads each group's weights transposed.
-  static CK_DEVICE i64 index_in(const typename Problem::B& kernel, int tap, u32 in, u32 out) {
-    constexpr u32 per_group = Problem::group_columns;
-    if constexpr (!Problem::transpose_b) return kernel.index(tap * Layout::channels + i64{in}, out);
-    return kernel.index(i64{tap} * per_group + out % per_group,
-                        out / per_group * Layout::channels + in);
+  // The weights from channel `in` of a group to the columns from `first` on. The image gradient
+  // reads each group's transposed.
+  static CK_DEVICE Run read(const typename Problem::B& kernel, i64 tap, u32 in, u32 first,
+                            bool exists) {
+    if constexpr (!Problem::transpose_b) {
+      return kernel.template read<run>(kernel.index(tap * Layout::channels + in, first),
+                                       exists ? run : 0);
+    } else {
+      constexpr u32 per_group = Problem::group_columns;
+      Vec<Vec<T, 1>, run> weights;
+      CK_UNROLL
+      for (u32 j = 0; j < run; ++j) {
+        const u32 group = (first + j) / per_group, out = (first + j) % per_group;
+        const i64 index = kernel.index(tap * per_group + out, group * Layout::channels + in);
+        weights[j] = kernel.template read<1>(index, exists);
+      }
+      return join(weights);
+    }
   }
 
   alignas(16) T weights_[columns * pitch];
