@@ -23,6 +23,8 @@ from ck_jax._rules.sharding import mesh_of, spans_devices
 # `lax.conv_general_dilated`, with its precision and result type chosen.
 _Convolve = Callable[..., jax.Array]
 
+_EXACT_TERMS = 1024  # products of two int8 whose sum float32 holds
+
 
 def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> jax.Array:
     """Returns the accumulator of a spec with windows, from its factors as they are stored."""
@@ -138,10 +140,15 @@ def _convolver(spec: GemmSpec, a: jax.Array, b: jax.Array) -> _Convolve:
 
     def convolve(lhs: jax.Array, rhs: jax.Array, *args: Any, **options: Any) -> jax.Array:
         # No library gives a result wider than its operands, and JAX has no gradient for one.
-        lhs, rhs = lhs.astype(spec.accumulate), rhs.astype(spec.accumulate)
+        lhs, rhs = (_widened(x, spec.accumulate) for x in (lhs, rhs))
         return lax.conv_general_dilated(lhs, rhs, *args, **options, precision=precision)
 
     return convolve
+
+
+def _widened(x: jax.Array, dtype: str) -> jax.Array:
+    """Casts `x` so that XLA cannot cancel this against an earlier rounding."""
+    return x if x.dtype == dtype else lax.optimization_barrier(x).astype(dtype)
 
 
 def _tap_by_tap(
@@ -155,7 +162,10 @@ def _tap_by_tap(
     dimension_numbers: Sequence[str],
     feature_group_count: int,
 ) -> jax.Array:
-    """Convolves int8 into int32, which XLA's convolution cannot on a GPU."""
+    """Convolves int8 into int32, which XLA's convolution cannot on a GPU.
+
+    It multiplies in float32, since there XLA also gets some small int8 products wrong.
+    """
     spread = lhs_dilation or [1] * len(strides)
     edges = [(*edge, step - 1) for edge, step in zip(padding, spread, strict=True)]
     image = lax.pad(image, image.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
@@ -166,8 +176,13 @@ def _tap_by_tap(
     for tap in np.ndindex(kernel.shape[:-3]):
         axes = zip(tap, kernel.shape, image.shape[1:], strides, rhs_dilation, strict=False)
         pixels = (slice(t * d, size - (taps - 1 - t) * d, s) for t, taps, size, s, d in axes)
-        factors = image[:, *pixels], kernel[tap]
-        terms.append(jnp.einsum("...gc,cgn->...gn", *factors, preferred_element_type=jnp.int32))
+        window, weights = image[:, *pixels].astype(jnp.float32), kernel[tap].astype(jnp.float32)
+        for first in range(0, len(weights), _EXACT_TERMS):
+            own = slice(first, first + _EXACT_TERMS)
+            term = jnp.einsum(
+                "...gc,cgn->...gn", window[..., own], weights[own], precision="default"
+            )
+            terms.append(term.astype(jnp.int32))
     return lax.collapse(sum(terms[1:], terms[0]), -2)
 
 

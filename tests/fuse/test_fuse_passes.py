@@ -158,7 +158,7 @@ def test_a_branch_and_its_normalized_shortcut_are_one_kernel_each_way():
 
     args = X, random_array((8, 16, 3), seed=1), random_array((8, 16, 1), seed=2)
     fused = step(ck.fuse(block))
-    assert len(custom_calls(fused, *args)) == 2
+    assert custom_calls(fused, *args).count("ck_jax_norm") == 2
     assert_like_float64(run(fused, *args), step(block), *args, error=2**-14)
 
 

@@ -17,10 +17,11 @@ from ck_jax._plan.gemm.hopper_tiling import (
     configure,
     depth_bytes,
     divide,
+    is_tall,
 )
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.windowing import Windowing
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.sizes import ceil_div, typical
 
 Option = TypeVar("Option")
 Way = TypeVar("Way")
@@ -93,11 +94,23 @@ def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
     """fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply."""
     if problem.windowing:
         return _for_windows(problem.windowing)
-    usable = _for_groups(problem) if problem.spec.ragged else TILINGS
+    usable = _for_groups(problem) if problem.spec.ragged else _for_shape(problem)
     if problem.spec.multiply != "float8" and not problem.is_scaled:
         return [_for_partners(problem, tiling) for tiling in usable]
     needs = 1 if problem.is_scaled else 1 / 2  # for each column: a slab's sums, and the scales
     return [t for t in usable if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
+
+
+def _for_shape(problem: GemmProblem) -> Sequence[WarpgroupTiling]:
+    """Where memory binds a tall product, the model rates all tiles alike, but the smallest lag.
+
+    On an H200, 802816 x 64 x 256 with a residual took 292 us in tiles of 64 x 64, and 231 in
+    64 x 128. 802816 x 256 x 64 with column sums took 134 us, and 124 in 128 x 64.
+    """
+    if not is_tall(problem) or typical(problem.n) <= 32:
+        return TILINGS
+    larger = (t for t in TILINGS if t.tile_m * t.width > 64 * 96)
+    return (WarpgroupTiling(128, 64, ping_pong=True), *larger)
 
 
 def _for_groups(problem: GemmProblem) -> list[WarpgroupTiling]:

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
@@ -46,6 +46,8 @@ _LONE_TILE = 128 * 192
 _LONE_WIDTH = 64  # of a convolution's tile: 131 us alone, and 139 in pairs, at 256x56x56x64
 
 _TALL_GROUP = 1024  # rows
+
+_TALL_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,12 @@ def depth_bytes(problem: GemmProblem) -> int:
     return tile_depth(problem) * (1 if multiply == "float8" else bits(multiply) // 8)
 
 
+def is_tall(problem: GemmProblem) -> bool:
+    """Whether it has as many rows as a batch of images has pixels, and a short K."""
+    is_plain = problem.spec.multiply in HALVES and not (problem.is_scaled or problem.spec.ragged)
+    return is_plain and typical(problem.m) >= _TALL_ROWS and problem.has_short_k
+
+
 def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int]:
     """The blocks of a cluster along M and N, and the rows of a band."""
     if division.cluster_k > 1:
@@ -234,7 +242,8 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     # Two blocks load the operand that they share only once, so it should be the larger one, or the
     # one that comes from memory and has few other readers. Neither may be left without a tile.
     prefers_a = tile_m > width or across <= 4 < down
-    is_narrow = problem.windowing and width <= _LONE_WIDTH and (across == 1 or division.tiling.halo)
+    is_narrow = width <= _LONE_WIDTH and (across == 1 or division.tiling.halo)
+    is_narrow = is_narrow and bool(problem.windowing or is_tall(problem))
     if is_narrow or (division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE):
         cluster_m, cluster_n = 1, 1
     elif division.tiling.halo:  # a list of pixels is one box, which blocks cannot share out

@@ -34,15 +34,18 @@ _MOST_TERMS = 2048
 def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
     first_scratch = task.results[-1].index + 1
     task = with_views(task)
+    applies_statistics = name == "norm" and not task.row and task.elements > gpu.HUGE
     if arch.vendor == "cpu":  # where the generic form costs nothing, unless rows are short
         forms = (False, True) if cpu.has_many_short_rows(task) else (True,)
         for generic in (False,) if task.is_indirect else forms:
             plan = Schedule(name, Target(arch, generic=generic), first_scratch).plan(task)
             yield replace(plan, slower_than_xla=cpu.why_slower(task, plan))
         return
+    if applies_statistics:  # a convolution has just written its input
+        task = replace(task, repeats=True)
     # Registers are estimated tightly, since occupancy is speed; the compiler has the last word.
     # XLA's loop applies given statistics to 200 MB in 63 us on an H200, and a kernel in 49.
-    verdict = None if name == "norm" and task.elements > gpu.HUGE else gpu.why_slower(task, arch)
+    verdict = None if applies_statistics else gpu.why_slower(task, arch)
     for spare in (0, 24):
         plan = Schedule(name, Target(arch, spare), first_scratch).plan(task)
         yield replace(plan, unless_it_spills=True, slower_than_xla=verdict)
