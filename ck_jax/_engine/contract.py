@@ -208,10 +208,11 @@ def _windowed_gradient(
     roles, other, target = spec.windows.roles, 1 - linear, factors[linear].aval
     windows = spec.windows.giving(roles[linear])
     given = {roles[other]: (factors[other], unrounded[other]), roles.result: (cotangent, True)}
-    (a, b), sides = zip(given[windows.roles.a], given[windows.roles.b], strict=True)
+    (a, a_is_unrounded), (b, b_is_unrounded) = given[windows.roles.a], given[windows.roles.b]
+    sides = Sides(a_is_unrounded, b_is_unrounded)
     backward = _backward_spec(spec, factors[other], *windows.transposes, Merged())
     backward = replace(backward, windows=windows)
-    total = _gradient(backward, a, b, Sides(*sides), False, target, jax.typeof(cotangent))
+    total = _gradient(backward, a, b, sides, False, target, jax.typeof(cotangent))
     return total.astype(target.dtype)
 
 

@@ -1,7 +1,7 @@
 """Gives a batch or group norm its mean and variance from the convolution before it.
 
 The epilogue sums each channel's distances from a *pilot*, and their squares, so the norm reads its
-input once and not twice. The pilot is that channel's value at one pixel, which XLA computes ahead
+input once and not twice. The pilot is a typical value of that channel, which XLA computes ahead
 of the kernel. So the sums stay small however large the mean is.
 
 Only the forward changes, after its derivative has been traced. The backward is the norm's own.
@@ -16,13 +16,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn
 
-from ck_jax._engine import plain_conv
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Call, Kernel
+from ck_jax._engine.pilots import pilots
 from ck_jax._fusion import steps
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import (
@@ -88,20 +87,20 @@ def with_epilogue_moments(function: Function) -> Function:
 
 
 def _from_epilogue(function: Function, mean: Step) -> Function:
-    body, (x,) = list(function.steps), mean.inputs
-    *_, stored = (
-        value for value in _copies(x, body) if value in makers_of(body) or value in function.inputs
-    )
+    """Replaces this mean and its variance, if their operand comes from a marked convolution."""
+    body, (x,), axes = list(function.steps), mean.inputs, mean.eqn.params["axes"]
+    makers = makers_of(body)
+    *_, stored = x, *(value for value in _copies(x, body) if value in makers)
     light = [step for step in body if steps.can_sink(step) or steps.only_arranges(step)]
     sources = free_values(needed(light, [stored]), [stored])
     marked = [
         s for s in body if is_product(s) and _OPTION in s.eqn.params and s.outputs[0] in sources
     ]
-    variances = [s for s in body if s.inputs[:1] == [x] and _is_variance(s)]
-    if not marked or len(variances) != 1:
+    variances = [s for s in body if s.inputs[:1] == [x] and _is_variance(s, axes)]
+    if not marked or len(variances) != 1 or x.dtype != "float32":
         return function
     product, variance = marked[-1], variances[0]
-    rows = rows_of(Space(x.shape, mean.eqn.params["axes"]), product.outputs[0].shape)
+    rows = rows_of(Space(x.shape, axes), product.outputs[0].shape)
     if rows is None:
         return function
 
@@ -109,7 +108,7 @@ def _from_epilogue(function: Function, mean: Step) -> Function:
     with mean.source():
         results = [*mean.outputs, *variance.outputs]
         moments, _ = splice(partial(_moments, rows), [stored, *pilot.outputs], results)
-    at, made = body.index(product), body.index(makers_of(body)[stored]) + 1
+    at, made = body.index(product), body.index(makers[stored]) + 1
     ahead = [*body[:at], *needed(body, pilot.inputs), pilot]
     rest = [step for step in body[made:] if step not in (mean, variance)]
     body = list(dict.fromkeys([*ahead, *body[at:made], *moments, *rest]))
@@ -117,28 +116,24 @@ def _from_epilogue(function: Function, mean: Step) -> Function:
 
 
 def _copies(value: Value, body: Sequence[Step]) -> Iterator[Value]:
-    """Yields `value`, and then each earlier one that has the same elements in the same order."""
+    """Yields each earlier value that has the same elements in the same order."""
     makers = makers_of(expanded(body))
-    yield value
     while step := makers.get(value):
-        source = step.inputs[step.outputs.index(value)] if step.inputs else value
+        source = dict(zip(step.outputs, step.inputs, strict=False)).get(value, value)
         widens = step.name == "convert_element_type" and size_in_bits(source) < size_in_bits(value)
         if not (widens or steps.is_reshape(step) or step.name in ("copy", "ck_keep", rows_p.name)):
             return
         yield (value := source)
 
 
-def _is_variance(step: Step) -> bool:
-    return any(inner.name == "ck_variance" for inner in step.body or ())
+def _is_variance(step: Step, axes: tuple[int, ...]) -> bool:
+    return any(s.name == "ck_variance" and s.eqn.params["axes"] == axes for s in step.body or ())
 
 
 def _pilot(
     function: Function, light: Sequence[Step], product: Step, stored: Value, rows: Rows
 ) -> Call:
-    """Returns the step that gives `stored` at the middle pixel of each image, or of the first.
-
-    It spells out the whole epilogue, of which XLA computes only the elements that are read.
-    """
+    """Returns the step that gives the pilots of `stored`, from the arrays that its kernel reads."""
     anchors = (
         s for s in function.steps if s is not product and (is_product(s) or s.name == rows_p.name)
     )
@@ -148,14 +143,10 @@ def _pilot(
     body = needed(own, [stored])
     operands = [value for value in free_values(body, [stored]) if value not in product.outputs]
     epilogue = Function([*product.outputs, *operands], body, [stored])
-    spec, shape = product.eqn.params["spec"], product.outputs[0].shape
 
     def sample(image: jax.Array, kernel: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-        image = image[(slice(1),) * (image.ndim - 2)] if rows.spans_images else image
-        middle, products = plain_conv.middle_window(spec, image, kernel)
-        (y,) = epilogue(jnp.broadcast_to(products, shape), *operands)
-        y = y.reshape(-1, *shape[-2:])[: 1 if rows.spans_images else None, middle : middle + 1]
-        return [lax.stop_gradient(jnp.nan_to_num(y.astype(jnp.float32), posinf=0, neginf=0))]
+        spec, finish = product.eqn.params["spec"], lambda y: epilogue(y, *operands)[0]
+        return [pilots(spec, image, kernel, finish, of_each_image=not rows.spans_images)]
 
     inputs = [*product.inputs, *operands]
     (*_, last), outputs = splice(sample, inputs)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -67,30 +67,6 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
         )
 
 
-def middle_window(spec: GemmSpec, image: jax.Array, kernel: jax.Array) -> tuple[int, jax.Array]:
-    """Returns the position of a forward pass's middle window, and its row of each accumulator.
-
-    That is spelled without a product, so that XLA fuses it with the steps around it.
-    """
-    assert spec.windows is not None
-    axes, groups = spec.windows.axes, spec.windows.groups(kernel.shape)
-    middle = [axis.windows // 2 for axis in axes]
-    own = [
-        replace(x, windows=1, stride=1, padding=x.padding - k * x.stride)
-        for x, k in zip(axes, middle, strict=True)
-    ]
-    batch, features = image.shape[:-2], kernel.shape[-1]
-    edges = [(axis.padding, _high_padding(axis), 0) for axis in own]
-    window = _spatial(_images(image), [axis.size for axis in axes])
-    window = lax.pad(window, window.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
-    window = window[:, *(slice(None, None, axis.dilation) for axis in axes)]
-    window = window.reshape(*batch, spec.windows.taps, groups, -1).mT.reshape(*batch, -1, groups, 1)
-    kernel = kernel.reshape(*kernel.shape[:-1], groups, features // groups)
-    a, b = (x.astype(spec.multiply).astype(spec.accumulate) for x in (window, kernel))
-    position = np.ravel_multi_index(middle, [axis.windows for axis in axes])
-    return int(position), (a * b).sum(-3).reshape(*batch, 1, features)
-
-
 @dataclass(frozen=True)
 class Equation:
     """Gives the `conv_general_dilated` of a pass when it is called, for a checkpoint policy."""
@@ -141,7 +117,7 @@ def _convolver(spec: GemmSpec, a: jax.Array, b: jax.Array) -> _Convolve:
     def convolve(lhs: jax.Array, rhs: jax.Array, *args: Any, **options: Any) -> jax.Array:
         # No library gives a result wider than its operands, and JAX has no gradient for one.
         lhs, rhs = (_widened(x, spec.accumulate) for x in (lhs, rhs))
-        return lax.conv_general_dilated(lhs, rhs, *args, **options, precision=precision)
+        return lax.conv_general_dilated(lhs, rhs, *args, **options | {"precision": precision})
 
     return convolve
 

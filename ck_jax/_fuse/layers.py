@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ck_jax._fuse.segment import ANCHORED
 from ck_jax._fusion import steps
-from ck_jax._fusion.trace import Function, Step, dependents
+from ck_jax._fusion.trace import Function, Step, Value, dependents
 
 # A convolution reads its image through these, as it is stored.
 _READ_THROUGH = ("pad", "transpose")
@@ -22,7 +22,7 @@ def cut_before(conv: Step, run: Sequence[Step]) -> tuple[list[Step], list[Step]]
         return [], list(run)
     staying: list[Step] = []
     moving: list[Step] = []
-    read, prepared = set(), set(conv.inputs)
+    read, prepared = set[Value](), set(conv.inputs)
     for step in reversed(run):
         is_cheap = steps.is_free(step) or step.name in ("convert_element_type", "rev", "transpose")
         is_parameter = is_cheap and late.isdisjoint(step.inputs)

@@ -163,6 +163,18 @@ def test_those_moments_are_stable(groups, dtype, mean):
     assert not z[..., 2:].any()
 
 
+def test_a_bright_spot_does_not_spoil_those_moments():
+    def layer(x, w):
+        y = conv(x, w)
+        return y, normalized(y, 0)
+
+    x, w = arrays((1, 64, 64, 2), (1, 1, 2, 4))
+    x[0, 32, 32] = 1e5
+    with references_for_kernels():
+        y, (_, variance) = jax.jit(ck.fuse(layer))(x, w)
+    assert_close(variance, f64(y).var((0, 1, 2), keepdims=True))
+
+
 @pytest.mark.parametrize("groups", [None, 2])
 def test_a_norm_s_backward_sums_the_gradient_of_the_bias_before_it(groups):
     def layer(x, w, bias):

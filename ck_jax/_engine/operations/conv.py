@@ -33,6 +33,7 @@ class Convolution(Gemm):
         gemm = Gemm(replace(self.spec, windows=None)).signature([*matrices, *shapes[2:]], dtypes)
         # Devices can share out the images, and the groups or else the forward's features.
         k, blocks = f"k{self.spec.contracted_batch}", dict(gemm.blocks)
+        columns: Labels
         if windows.group_size:
             columns = "n", "n"
             blocks["n"] = math.gcd(blocks.get("n", 0), windows.groups(shapes[1]))

@@ -1,0 +1,64 @@
+"""Computes a typical value of each channel of a convolution's result, ahead of its kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.rearrange.geometry import Axis
+
+_PLACES = (0.25, 0.5, 0.75)  # along the image's diagonal
+
+
+def pilots(
+    spec: GemmSpec,
+    image: jax.Array,
+    kernel: jax.Array,
+    epilogue: Callable[[jax.Array], jax.Array],
+    of_each_image: bool,
+) -> jax.Array:
+    """Returns the median of three pixels of a forward pass, as (images or 1, 1, channels).
+
+    This spells out the whole epilogue, of which XLA computes only the elements that are read.
+    """
+    assert spec.windows is not None
+    axes, shape = spec.windows.axes, spec.accumulator_shape([image.shape, kernel.shape])
+    image = image if of_each_image else image[(slice(1),) * (image.ndim - 2)]
+    places = [[int(axis.windows * share) for axis in axes] for share in _PLACES]
+    windows = jnp.stack([_window(image, axes, place) for place in places])
+    samples = []
+    for place, products in zip(places, _times_kernel(spec, windows, kernel), strict=True):
+        y = epilogue(jnp.broadcast_to(products, shape)).reshape(-1, *shape[-2:])
+        pixel = np.ravel_multi_index(place, [axis.windows for axis in axes])
+        samples.append(y[: None if of_each_image else 1, pixel : pixel + 1].astype(jnp.float32))
+    first, second, third = samples
+    median = jnp.clip(third, jnp.minimum(first, second), jnp.maximum(first, second))
+    return lax.stop_gradient(jnp.where(jnp.isfinite(median), median, 0))
+
+
+def _window(image: jax.Array, axes: Sequence[Axis], place: Sequence[int]) -> jax.Array:
+    """Returns the pixels under one window, as (*batch, taps, channels)."""
+    *batch, _, channels = image.shape
+    edges: list[Any] = [(0, 0, 0)] * len(batch)
+    for axis, window in zip(axes, place, strict=True):
+        start = window * axis.stride - axis.padding
+        edges.append((-start, start + axis.span() - axis.size, 0))
+    pixels = image.reshape(*batch, *(axis.size for axis in axes), channels)
+    pixels = lax.pad(pixels, pixels.dtype.type(0), [*edges, (0, 0, 0)])
+    taps = pixels[..., *(slice(None, None, axis.dilation) for axis in axes), :]
+    return taps.reshape(*batch, math.prod(axis.taps for axis in axes), channels)
+
+
+def _times_kernel(spec: GemmSpec, windows: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Returns each window's row of accumulators. A dot would not fuse with the steps around it."""
+    assert spec.windows is not None
+    batch, groups = windows.shape[:-2], spec.windows.groups(kernel.shape)
+    windows = windows.reshape(*windows.shape[:-1], groups, -1).mT.reshape(*batch, -1, groups, 1)
+    kernel = kernel.reshape(1, *kernel.shape[:-1], groups, -1)
+    a, b = (x.astype(spec.multiply).astype(spec.accumulate) for x in (windows, kernel))
+    return (a * b).sum(-3).reshape(*batch, 1, -1)
