@@ -27,7 +27,8 @@ run: $(VENV)/ck_jax.stamp
 # The sweeps that `make test` leaves to `make test-wide`: over chips, meshes, rivals and models.
 WIDE := tests/codegen tests/cpu/test_cpu_choice.py tests/gemm/test_kernels_amd.py \
   $(patsubst %,tests/transforms/test_%.py,auto_axes auto_traffic collectives random_shardings) \
-  tests/cli/test_benchmarks.py tests/cli/test_bug_report.py tests/fuse/test_model_packages.py
+  tests/cli/test_benchmarks.py tests/cli/test_bug_report.py tests/fuse/test_model_packages.py \
+  tests/fuse/test_fuse_convolutions.py tests/transforms/test_conv_on_meshes.py
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) -m "not hub and not rocm"
 
 test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp

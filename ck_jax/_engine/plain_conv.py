@@ -117,9 +117,9 @@ def _convolver(spec: GemmSpec, a: jax.Array, b: jax.Array) -> _Convolve:
     def convolve(lhs: jax.Array, rhs: jax.Array, *args: Any, **options: Any) -> jax.Array:
         # No library gives a result wider than its operands, and JAX has no gradient for one.
         lhs, rhs = (_widened(x, spec.accumulate) for x in (lhs, rhs))
-        return lax.conv_general_dilated(lhs, rhs, *args, **options | {"precision": precision})
+        return lax.conv_general_dilated(lhs, rhs, *args, **options)
 
-    return convolve
+    return partial(convolve, precision=precision)
 
 
 def _widened(x: jax.Array, dtype: str) -> jax.Array:
