@@ -36,6 +36,7 @@ _REMEDIES = {
     "no more than .* fuse": "Divide the function among several ops.",
     "alone it is left to XLA": "Call it inside a prologue or an epilogue.",
     "except along the last axis": "Quantize along the last axis, or in a norm's epilogue.",
+    "exchanging only its edges|dilated: no kernel computes it (in|with)": "None: XLA runs it.",
     "image is transposed": "Keep the channels last throughout the model.",
     "XLA's own tuned code": "None is needed. ck.backend('kernel') takes the kernel all the same.",
     "is copied before the GEMM": "Store it with batch axes first and contracted ones next or last.",
