@@ -63,12 +63,17 @@ def test_windows_keep_the_interleaved_loop(arch, kind, least_share):
         ("sm_80", "forward", "HMMA LDGSTS"),
         ("sm_90", "forward", "HGMMA UTMALDG.4D.IM2COL UTMASTG"),
         ("sm_90", "image_gradient", "HGMMA UTMALDG.4D.IM2COL STG.E.128"),
-        ("sm_90", "weight_gradient", "HGMMA tnspA UTMALDG.4D.IM2COL"),
     ],
 )
 def test_instructions(arch, kind, instructions):
     text = main_launch(LAYER, kind, arch).disassemble()
     assert [name for name in instructions.split() if name not in text] == []
+
+
+@pytest.mark.compilers("nvrtc", "cuobjdump")
+def test_a_split_weight_gradient_with_padded_channels_compiles():
+    code = main_launch(Case.of((64, 56, 56, 96), (3, 3), 96), "weight_gradient", "sm_90")
+    assert code.launch.grid[1] > 1 and "UTMALDG.4D.IM2COL" in code.disassemble()
 
 
 @pytest.mark.parametrize(

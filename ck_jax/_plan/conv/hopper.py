@@ -15,8 +15,9 @@ from ck_jax._plan.gemm.hopper_tiling import Configuration
 from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS, tma_takes_windows
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.sizes import ceil_div, typical
 
+_FEWEST_CHANNELS = 32  # 113 us to cuDNN's 86 for 16 channels and features, but 72 to 78 for 32
 _LONGEST_HALO = 64  # pixels after a tile's own, which its last windows read
 
 
@@ -30,7 +31,25 @@ def hopper_conv_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan
 
     merged = heapq.merge(*map(ranked, hopper_gemms(problem)), key=lambda option: option[0])
     for _, gemm, config in itertools.islice(merged, RANKED_PLANS):
-        yield configured_plan(gemm, arch, config)
+        plan = configured_plan(gemm, arch, config)
+        yield replace(plan, slower_than_xla=_why_xla_is_faster(gemm))
+
+
+def _why_xla_is_faster(gemm: GemmProblem) -> str | None:
+    """The kernel is level with cuDNN or ahead, unless much of each box is padding."""
+    assert gemm.windowing
+    channels, columns = gemm.windowing.channels, typical(gemm.n)
+    if not (gemm.a.is_aligned and gemm.b[0].is_aligned):
+        return None  # cuDNN copies such arrays too: 95 us to our 61 for 36 channels and features
+    if min(channels, columns) < _FEWEST_CHANNELS:
+        return "cuDNN is faster with so few channels"
+    # 77 us to 72 for 96 channels and features. cuDNN also takes a bias, a residual and a ReLU.
+    is_padded = channels % BLOCK_CHANNELS and columns % BLOCK_CHANNELS
+    program = gemm.spec.epilogue
+    ops = {node.op for node in program.nodes if node.args}
+    if is_padded and len(program.results) == 1 and ops <= {"convert", "add", "maximum"}:
+        return "cuDNN is faster on such numbers of channels, and fuses so short an epilogue too"
+    return None
 
 
 def hopper_gemms(problem: ConvProblem) -> list[GemmProblem]:

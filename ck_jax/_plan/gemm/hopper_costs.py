@@ -14,6 +14,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     STAGE_DEPTH_BYTES,
     Configuration,
     Division,
+    WarpgroupTiling,
     depth_bytes,
     epilogue_length,
 )
@@ -58,8 +59,9 @@ class CostModel:
         lines = m + n * problem.spec.accumulators * used_groups(problem)
         self._factor_bytes = batch * lines * self._depth_bytes
         if problem.windowing:
-            stored = (product(matrix.buffer.shape) for matrix in (problem.a, *problem.b))
-            self._factor_bytes = sum(map(typical, stored)) * bits(problem.a.dtype) // 8
+            a, b = (typical(product(matrix.buffer.shape)) for matrix in (problem.a, *problem.b))
+            read = min(a, batch * m * typical(problem.k))  # a stride may pass over pixels
+            self._factor_bytes = (read + b) * bits(problem.a.dtype) // 8
         whole = batch // problem.windowing.phases if problem.windowing else batch
         self._epilogue_bytes = sum(
             whole * typical(product(matrix.buffer.shape[-2:])) * bits(matrix.dtype) // 8
@@ -145,6 +147,7 @@ class CostModel:
         products = tiling.tile_m * tiling.width * _PRODUCTS
         products *= 1.03 if tiling.sums <= 64 else 1  # too few products for each barrier
         products *= 1.02 if tiling.tile_m > 192 else 1
+        products *= _halo_factor(tiling)
         # In one wave, blocks that wait for each other should share the factor that takes longer.
         shares_smaller = (down - across) * (m - n) > 0
         products *= 1.06 if shares_smaller and tiling.tiles(problem) <= cores else 1
@@ -176,6 +179,7 @@ class CostModel:
         tiling = config.tiling
         products = 1.1 * tiling.tile_m * tiling.width * _PRODUCTS
         products *= _sustained_idle_factor(busy, self.arch.cores)
+        products *= _halo_factor(tiling)
 
         has_half_lines = tiling.width % 64 and not self.problem.spec.transpose_b
         is_shared = config.cluster_m * config.cluster_n > 1
@@ -194,6 +198,15 @@ def least_time(problem: GemmProblem, arch: Architecture) -> float:
     """The time of the products alone, with nothing lost to edges, waves or launches."""
     elements = typical(problem.batch_count * problem.m * problem.n) * problem.spec.accumulators
     return 1.1 * elements * depth_bytes(problem) / STAGE_DEPTH_BYTES * _PRODUCTS / arch.cores
+
+
+def _halo_factor(tiling: WarpgroupTiling) -> float:
+    """A halo leaves the L2 so little to do that shared memory limits a small tile's products."""
+    if not tiling.halo:
+        return 1
+    # In rows of 128 bytes, for each 64 rows of the tile: what `wgmma` reads and what TMA writes.
+    traffic = 64 + tiling.width + (tiling.loaded_rows + tiling.width) * 64 / tiling.tile_m
+    return float(max(traffic / (2 * tiling.width), 1) ** 0.6)
 
 
 def _idle_factor(busy: int, cores: int) -> float:

@@ -7,6 +7,7 @@
 #include "arch/device.h"
 #include "kernels/gemm/scheduler.h"
 #include "kernels/gemm/tile_store.h"
+#include "kernels/gemm/windows.h"
 
 namespace ck {
 
