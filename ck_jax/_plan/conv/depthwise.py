@@ -1,12 +1,11 @@
 """Plans the three passes of a depthwise convolution, `kernels/conv/depthwise`."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.conv.depthwise_window import WAVES, Window, windows
+from ck_jax._plan.conv.depthwise_window import Window, windows
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import (
     PARTS_ONLY,
@@ -22,7 +21,7 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 
 _SHARED_BYTES = 16 * 1024  # in which a weight gradient's teams add up their sums
-_SECTOR_BYTES = 32
+_FEW_PARTS = 8
 _WINDOWS_TRIED = 2
 
 
@@ -43,10 +42,10 @@ def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
 def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     """Returns the plan for one window. If `roomy`, a thread may take all the registers it can."""
     problem, arch, gemm = window.problem, window.arch, window.problem.gemm
-    threads, resident = WAVES * arch.wave_size, window.resident
+    threads, resident = window.threads, window.resident
     axes = (window.depth, window.walk, window.width)
     tiles = tile_count(problem, axes)
-    lanes = _lanes(window, threads, typical(tiles))
+    lanes = window.lanes(typical(tiles))
     teams, slices = threads // lanes, ceil_div(window.vectors, lanes)
     parts = ceil_div(tiles, teams)
     constants = {
@@ -59,9 +58,9 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     template = "depthwise"
     if is_summed := problem.kind == "weight_gradient":
         template = "depthwise_weight_gradient"
-        # Blocks beyond two waves would only store more parts.
-        most = ceil_div(2 * arch.cores * resident, slices * typical(gemm.batch_count))
-        parts = minimum(parts, ceil_div(typical(parts), ceil_div(typical(parts), most)))
+        # More blocks than fit on the chip would only store more parts, so each takes several tiles.
+        room = max(arch.cores * resident // (slices * typical(gemm.batch_count)), _FEW_PARTS)
+        parts = minimum(parts, ceil_div(typical(parts), ceil_div(typical(parts), room)))
         share = threads * window.run * bits(gemm.spec.accumulate) // 8
         constants["taps_at_once"] = min(max(_SHARED_BYTES // share, 1), problem.taps)
     members = factor_members(gemm) | stencil_members(problem, axes)
@@ -80,18 +79,3 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     if is_summed:
         return assemble(gemm, arch, main_loop, PARTS_ONLY, splits=parts)
     return assemble(gemm, arch, main_loop, pixel_tile(gemm, tiles))
-
-
-def _lanes(window: Window, threads: int, tiles: int) -> int:
-    """Returns the threads of a team. Few are idle, and a team reads whole pairs of sectors."""
-    vectors = window.vectors
-    run_bytes = window.run * bits(window.problem.gemm.a.dtype) // 8
-
-    def merit(lanes: int) -> tuple[float, int, int]:
-        blocks = ceil_div(vectors, lanes) * ceil_div(tiles, threads // lanes)
-        busy = vectors * tiles / (blocks * threads)
-        is_whole = lanes == vectors or lanes * run_bytes >= 2 * _SECTOR_BYTES
-        return round(busy if is_whole else 0.8 * busy, 1), math.gcd(lanes, 32), -lanes
-
-    counts = range(1, min(vectors, threads) + 1)
-    return max((n for n in counts if n == vectors or n * run_bytes % _SECTOR_BYTES == 0), key=merit)

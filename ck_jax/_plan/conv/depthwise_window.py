@@ -16,8 +16,8 @@ from ck_jax._plan.conv.stencil import Stencil, tile_count
 from ck_jax._plan.gemm.problem import Matrix
 from ck_jax._plan.sizes import ceil_div, typical
 
-WAVES = 4  # of a block
-
+_WAVES = 4  # of a block
+_SECTOR_BYTES = 32
 _QUARTER_REGISTERS = 512  # of a lane, which the waves on a quarter of a multiprocessor share
 _MOST_REGISTERS = 224
 _OTHER_REGISTERS = 32  # for addresses, bounds and the epilogue's arithmetic
@@ -27,6 +27,7 @@ _CUTS = (1, 2, 3, 4, 8, 16)
 
 # Fitted to an H200's times for windows of 4, 3x3 and 7x7 taps.
 _MULTIPLY_ADD = 1.35  # its three operands often meet in the registers' two banks
+_GUARDED = 1.5  # a weight gradient's sums, where the last tile of a line is not whole
 _BYTES_PER_CYCLE = 16
 _LATENCY = 1100
 
@@ -88,6 +89,35 @@ class Window:
         """The blocks of a multiprocessor, each with a wave on each of its four quarters."""
         return min(_QUARTER_REGISTERS // (ceil_div(self.registers, 8) * 8), 8)
 
+    @property
+    def threads(self) -> int:
+        return _WAVES * self.arch.wave_size
+
+    def lanes(self, tiles: int) -> int:
+        """Returns the threads of a team. Few are idle, and a team reads whole pairs of sectors."""
+        run_bytes = self._run_bytes(self.problem.gemm.a)
+
+        def merit(lanes: int) -> tuple[float, int, int]:
+            busy = self.vectors * tiles / (self._blocks(tiles, lanes) * self.threads)
+            is_whole = lanes == self.vectors or lanes * run_bytes >= 2 * _SECTOR_BYTES
+            return round(busy if is_whole else 0.8 * busy, 1), math.gcd(lanes, 32), -lanes
+
+        return max(self._teams, key=merit)
+
+    @cached_property
+    def _teams(self) -> list[int]:
+        """The sizes of teams that start at a sector, and divide the channels or the block."""
+        vectors, run_bytes = self.vectors, self._run_bytes(self.problem.gemm.a)
+        sizes = (
+            n
+            for n in range(1, min(vectors, self.threads) + 1)
+            if not vectors % n or not self.threads % n
+        )
+        return [n for n in sizes if n == vectors or n * run_bytes % _SECTOR_BYTES == 0]
+
+    def _blocks(self, tiles: int, lanes: int) -> int:
+        return ceil_div(self.vectors, lanes) * ceil_div(tiles, self.threads // lanes)
+
     @cached_property
     def walk(self) -> Stencil:
         """The height, cut into tiles. More fill the chip, but each reads some lines again."""
@@ -107,18 +137,19 @@ class Window:
         each = _MULTIPLY_ADD * math.prod(axis.taps / axis.up for axis in axes) + 1
         if self.problem.kind == "weight_gradient":
             each += self.height.lag / self.step
+            each *= _GUARDED if self.width.length % self.width.tile else 1
         else:
             each += 3 * gemm.epilogue_steps
         reading = self._inputs * (self.run + 3) + 20 + 6 * (self.height.lag + self.step)
         summing = self._outputs * (self.run * each + 2 * len(read + written))
         scale = math.prod(axis.down / axis.up for axis in axes)
         moved = scale * self._run_bytes(gemm.a) + sum(map(self._run_bytes, read + written))
-        return reading, summing, WAVES * 32 * self._outputs * moved / _BYTES_PER_CYCLE
+        return reading, summing, _WAVES * 32 * self._outputs * moved / _BYTES_PER_CYCLE
 
     def _time(self, walk: Stencil) -> float:
-        tiles = tile_count(self.problem, (self.depth, walk, self.width))
-        threads = typical(tiles * self.problem.gemm.batch_count) * self.vectors
-        blocks = ceil_div(threads, WAVES * self.arch.wave_size * self.arch.cores)
+        tiles = typical(tile_count(self.problem, (self.depth, walk, self.width)))
+        blocks = self._blocks(tiles, self.lanes(tiles)) * typical(self.problem.gemm.batch_count)
+        blocks = ceil_div(blocks, self.arch.cores)
         turns = ceil_div(walk.tile + walk.lag, self.step)
         busy = walk.tile / self.step / turns
         reading, summing, moving = self._turn

@@ -20,7 +20,8 @@ class alignas(16) Taps {
   static constexpr u32 height = Problem::height().window(), width = Problem::width().window();
   static constexpr u32 length = Problem::depth().window() * height * width * Layout::padded;
   static constexpr u32 columns = Slice<Problem>::columns, pitch = Problem::weight_pitch;
-  static constexpr u32 run = Problem::store_run;
+  // The columns whose weights a thread loads together.
+  static constexpr u32 run = Problem::transpose_b && columns < 8 ? columns : Problem::store_run;
   using Run = Vec<T, run>;
 
  public:
