@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -26,6 +26,7 @@ class Input:
     dtype: str = "bfloat16"
     scale: float = 1.0
     mean: float = 0.0
+    values: tuple[int, ...] = field(default=(), repr=False)  # in place of random ones
 
     @property
     def struct(self) -> jax.ShapeDtypeStruct:
@@ -47,11 +48,19 @@ def input_sets(inputs: Sequence[Input], generator: Compiled) -> list[list[jax.Ar
     return [generator(np.uint32(seed)) for seed in range(count)]
 
 
+def uneven_sizes(total: int, groups: int) -> np.ndarray:
+    """Sizes of groups that add up to `total`, and differ as much as a router's do."""
+    rng = np.random.default_rng(0)
+    return rng.multinomial(total, rng.dirichlet(np.full(groups, 4))).astype(np.int32)
+
+
 def size_in_bytes(arrays: Sequence[Any]) -> int:
     return sum(math.prod(x.shape) * bits(jnp.dtype(x.dtype).name) // 8 for x in arrays)
 
 
 def _array(spec: Input, seed: jax.Array) -> jax.Array:
+    if spec.values:
+        return jnp.asarray(np.reshape(spec.values, spec.shape), spec.dtype)
     # An integer hash compiles much faster than jax.random, and its four bytes add up to a bell
     # curve between -3.5 and 3.5.
     word = jax.lax.iota(jnp.uint32, math.prod(spec.shape)) + seed * jnp.uint32(0x9E3779B9)

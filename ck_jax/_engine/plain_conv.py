@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,8 @@ from ck_jax._rules.sharding import mesh_of, spans_devices
 
 # `lax.conv_general_dilated`, with its precision and result type chosen.
 _Convolve = Callable[..., jax.Array]
+
+_EXACT_TERMS = 1024  # products of two int8 whose sum float32 holds
 
 
 def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> jax.Array:
@@ -63,30 +65,6 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
         return jax.sharding.auto_axes(batched, axes=mesh.explicit_axes, out_sharding=sharding.spec)(
             a, b
         )
-
-
-def middle_window(spec: GemmSpec, image: jax.Array, kernel: jax.Array) -> tuple[int, jax.Array]:
-    """Returns the position of a forward pass's middle window, and its row of each accumulator.
-
-    That is spelled without a product, so that XLA fuses it with the steps around it.
-    """
-    assert spec.windows is not None
-    axes, groups = spec.windows.axes, spec.windows.groups(kernel.shape)
-    middle = [axis.windows // 2 for axis in axes]
-    own = [
-        replace(x, windows=1, stride=1, padding=x.padding - k * x.stride)
-        for x, k in zip(axes, middle, strict=True)
-    ]
-    batch, features = image.shape[:-2], kernel.shape[-1]
-    edges = [(axis.padding, _high_padding(axis), 0) for axis in own]
-    window = _spatial(_images(image), [axis.size for axis in axes])
-    window = lax.pad(window, window.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
-    window = window[:, *(slice(None, None, axis.dilation) for axis in axes)]
-    window = window.reshape(*batch, spec.windows.taps, groups, -1).mT.reshape(*batch, -1, groups, 1)
-    kernel = kernel.reshape(*kernel.shape[:-1], groups, features // groups)
-    a, b = (x.astype(spec.multiply).astype(spec.accumulate) for x in (window, kernel))
-    position = np.ravel_multi_index(middle, [axis.windows for axis in axes])
-    return int(position), (a * b).sum(-3).reshape(*batch, 1, features)
 
 
 @dataclass(frozen=True)
@@ -138,10 +116,15 @@ def _convolver(spec: GemmSpec, a: jax.Array, b: jax.Array) -> _Convolve:
 
     def convolve(lhs: jax.Array, rhs: jax.Array, *args: Any, **options: Any) -> jax.Array:
         # No library gives a result wider than its operands, and JAX has no gradient for one.
-        lhs, rhs = lhs.astype(spec.accumulate), rhs.astype(spec.accumulate)
-        return lax.conv_general_dilated(lhs, rhs, *args, **options, precision=precision)
+        lhs, rhs = (_widened(x, spec.accumulate) for x in (lhs, rhs))
+        return lax.conv_general_dilated(lhs, rhs, *args, **options)
 
-    return convolve
+    return partial(convolve, precision=precision)
+
+
+def _widened(x: jax.Array, dtype: str) -> jax.Array:
+    """Casts `x` so that XLA cannot cancel this against an earlier rounding."""
+    return x if x.dtype == dtype else lax.optimization_barrier(x).astype(dtype)
 
 
 def _tap_by_tap(
@@ -155,7 +138,10 @@ def _tap_by_tap(
     dimension_numbers: Sequence[str],
     feature_group_count: int,
 ) -> jax.Array:
-    """Convolves int8 into int32, which XLA's convolution cannot on a GPU."""
+    """Convolves int8 into int32, which XLA's convolution cannot on a GPU.
+
+    It multiplies in float32, since there XLA also gets some small int8 products wrong.
+    """
     spread = lhs_dilation or [1] * len(strides)
     edges = [(*edge, step - 1) for edge, step in zip(padding, spread, strict=True)]
     image = lax.pad(image, image.dtype.type(0), [(0, 0, 0), *edges, (0, 0, 0)])
@@ -166,8 +152,13 @@ def _tap_by_tap(
     for tap in np.ndindex(kernel.shape[:-3]):
         axes = zip(tap, kernel.shape, image.shape[1:], strides, rhs_dilation, strict=False)
         pixels = (slice(t * d, size - (taps - 1 - t) * d, s) for t, taps, size, s, d in axes)
-        factors = image[:, *pixels], kernel[tap]
-        terms.append(jnp.einsum("...gc,cgn->...gn", *factors, preferred_element_type=jnp.int32))
+        window, weights = image[:, *pixels].astype(jnp.float32), kernel[tap].astype(jnp.float32)
+        for first in range(0, len(weights), _EXACT_TERMS):
+            own = slice(first, first + _EXACT_TERMS)
+            term = jnp.einsum(
+                "...gc,cgn->...gn", window[..., own], weights[own], precision="default"
+            )
+            terms.append(term.astype(jnp.int32))
     return lax.collapse(sum(terms[1:], terms[0]), -2)
 
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 from conv_oracle import Case, assert_passes
-from implicit_cases import assert_epilogues
+from implicit_cases import assert_epilogues, random_cases
 from support import assert_close, f64, launches, run
 
 from ck_jax._plan.conv import hopper, select
@@ -33,7 +33,7 @@ GEOMETRIES = {
     "3-D, strided": Case.of((2, 6, 9, 11, 64), (2, 3, 3), 64, strides=(2, 1, 2), padding=(0, 1, 1)),
     "groups": Case.of((3, 14, 15, 192), (3, 3), 384, strides=(2, 1), padding=1, groups=3),
     "rows that TMA cannot read": Case.of((3, 14, 15, 36), (3, 3), 44, padding=1),
-    "patches": Case.of((24, 32, 48, 3), (16, 16), 64, strides=16),
+    "patches": Case.of((128, 32, 48, 3), (16, 16), 64, strides=16),
 }
 
 
@@ -59,6 +59,13 @@ def loads(request, monkeypatch):
 @pytest.mark.parametrize("name", GEOMETRIES)
 def test_geometries(name, loads):
     assert_passes(GEOMETRIES[name], "bfloat16")
+
+
+def test_random_geometries(loads, monkeypatch):
+    monkeypatch.setattr(hopper_search, "TILINGS", ())
+    monkeypatch.setattr(hopper_search, "TALL_TILINGS", (WarpgroupTiling(64, 64, ping_pong=True),))
+    for case in random_cases(16, channels=64, features=64):
+        assert_passes(case, "bfloat16")
 
 
 @pytest.mark.parametrize("per_image", [False, True])

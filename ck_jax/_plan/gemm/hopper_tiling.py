@@ -3,11 +3,11 @@
 import functools
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.groups import busy_row_tiles, tile_depth
+from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix, tile_depth
 from ck_jax._plan.gemm.hopper_staging import Staging, loaded_views, stagings
 from ck_jax._plan.gemm.problem import GemmProblem, partners
 from ck_jax._plan.sizes import ceil_div, typical
@@ -44,6 +44,10 @@ _BAND_HEIGHT = 2048
 _LONE_SPLITS = 4
 _LONE_TILE = 128 * 192
 _LONE_WIDTH = 64  # of a convolution's tile: 131 us alone, and 139 in pairs, at 256x56x56x64
+
+_TALL_GROUP = 1024  # rows
+
+_TALL_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -222,6 +226,12 @@ def depth_bytes(problem: GemmProblem) -> int:
     return tile_depth(problem) * (1 if multiply == "float8" else bits(multiply) // 8)
 
 
+def is_tall(problem: GemmProblem) -> bool:
+    """Whether it has as many rows as a batch of images has pixels, and a short K."""
+    is_plain = problem.spec.multiply in HALVES and not (problem.is_scaled or problem.spec.ragged)
+    return is_plain and typical(problem.m) >= _TALL_ROWS and problem.has_short_k
+
+
 def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int]:
     """The blocks of a cluster along M and N, and the rows of a band."""
     if division.cluster_k > 1:
@@ -232,23 +242,29 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     # Two blocks load the operand that they share only once, so it should be the larger one, or the
     # one that comes from memory and has few other readers. Neither may be left without a tile.
     prefers_a = tile_m > width or across <= 4 < down
-    if (division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE) or (
-        problem.windowing and width <= _LONE_WIDTH and (across == 1 or division.tiling.halo)
-    ):
+    is_narrow = width <= _LONE_WIDTH and (across == 1 or division.tiling.halo)
+    is_narrow = is_narrow and bool(problem.windowing or is_tall(problem))
+    if is_narrow or (division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE):
         cluster_m, cluster_n = 1, 1
-    elif division.tiling.halo:
+    elif division.tiling.halo:  # a list of pixels is one box, which blocks cannot share out
         cluster_m, cluster_n = 1 + (down > 1), 1
     elif across % 2 == 0 and (prefers_a or down % 2):
         cluster_m, cluster_n = 1, 2
     else:
         cluster_m, cluster_n = 2 - down % 2, 1
-    # Tiles above one another may differ in their group, and gathered rows are not multicast.
-    if problem.spec.ragged == "m" or problem.spec.gathers == "b":
-        cluster_m, cluster_n = 1, 2 - across % 2
-    if problem.spec.gathers == "a":
-        cluster_m, cluster_n = 1 if problem.spec.ragged == "m" else 2 - down % 2, 1
+    if problem.spec.ragged:
+        cluster_m, cluster_n = _cluster_for_groups(problem, down, across)
     is_resident = n * accumulators * depth_bytes(problem) <= _RESIDENT_BYTES and m > n
     return cluster_m, cluster_n, 1 if is_resident else _BAND_HEIGHT // (tile_m * cluster_m)
+
+
+def _cluster_for_groups(problem: GemmProblem, down: int, across: int) -> tuple[int, int]:
+    """Gathered rows are not multicast, and a cluster's tiles must be in one group."""
+    spec = problem.spec
+    shares_b = rows_per_matrix(problem) >= _TALL_GROUP if spec.ragged == "m" else down % 2 == 0
+    if shares_b and spec.gathers != "b":
+        return 2, 1
+    return 1, 2 if across % 2 == 0 and spec.gathers != "a" else 1
 
 
 def epilogue_length(problem: GemmProblem) -> int:
