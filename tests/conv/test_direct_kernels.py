@@ -1,5 +1,7 @@
 """The depthwise and patch kernels, in all three passes, on the suite's backend."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -195,10 +197,10 @@ def test_one_image_of_more_than_2_to_the_31_elements(groups):
     def grown(x):
         return jnp.pad(x, [(0, 0), (side - 12, 0), (side - 12, 0), (0, 0)])
 
-    def corners(image, kernel, cotangent):
-        y, dx, dw = step_of(small)(grown(image), kernel, grown(cotangent))
-        return y[corner], dx[corner], dw
+    def one_pass(i, image, kernel, cotangent):
+        result = step_of(small)(grown(image), kernel, grown(cotangent))[i]
+        return result if i == 2 else result[corner]
 
-    results = run(corners, image, kernel, cotangent)
-    for y, z in zip(results, small.passes(image, kernel, cotangent), strict=True):
-        assert_close(y, z)
+    # One at a time, so that only two such images exist at once.
+    for i, expected in enumerate(small.passes(image, kernel, cotangent)):
+        assert_close(run(partial(one_pass, i), image, kernel, cotangent, calls=1), expected)
