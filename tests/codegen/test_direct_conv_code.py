@@ -11,7 +11,7 @@ import ck_jax as ck
 
 # the image, the kernel and the stride
 LAYERS = {
-    "depthwise": ((128, 56, 56, 144), (3, 3, 1, 144), 1),
+    "depthwise": ((8, 14, 14, 576), (3, 3, 1, 576), 1),
     "stem": ((64, 224, 224, 3), (7, 7, 3, 64), 2),
     "groups": ((256, 28, 28, 256), (3, 3, 8, 256), 1),
 }

@@ -122,6 +122,15 @@ def test_patches_on_other_layouts_of_lanes(arch, dtype):
         assert_passes(Case.of((2, 9, 11, 6), (3, 3), 16, 2, padding=1, groups=2), dtype)
 
 
+@pytest.mark.compilers("nvrtc")
+@pytest.mark.parametrize(("channels", "kernels"), [(256, 1), (1024, 0)])
+def test_auto_takes_only_the_groups_on_which_it_wins(channels, kernels):
+    case = Case.of((128, 7, 7, channels), (3, 3), channels, padding=1, groups=32)
+    shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.image, case.kernel))
+    with ck.backend("auto"):
+        assert len(ck.explain(case.conv, *shapes, arch="sm_90").kernels) == kernels
+
+
 # No tile divides these images, and their last rows and columns lie under no window.
 RAGGED = {
     "depthwise": depthwise((2, 14, 24, 8), (3, 3), 2),

@@ -190,6 +190,19 @@ _GEMMS = {
 }
 
 
+def _convolution(image: tuple[int, ...], kernel: tuple[int, ...], stride: int = 1) -> Case:
+    fn = partial(ck.conv, strides=stride, padding="SAME", groups=image[-1] // kernel[-2])
+    return _check(fn, image, kernel, under="step")
+
+
+_CONVOLUTIONS = {
+    "convolution, step": _convolution((2, 13, 15, 64), (3, 3, 64, 64), stride=2),
+    "convolution, depthwise, step": _convolution((2, 13, 15, 40), (7, 7, 1, 40)),
+    "convolution of 3 channels, step": _convolution((2, 37, 39, 3), (7, 7, 3, 32), stride=2),
+    "convolution in small groups, step": _convolution((2, 13, 15, 64), (3, 3, 8, 64)),
+}
+
+
 def _plain_block(x: Array, gamma: Array, beta: Array, up: Array, bias: Array, down: Array) -> Array:
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     normalized = (jax.nn.standardize(wide) * gamma + beta).astype(x.dtype)
@@ -230,4 +243,4 @@ _TIMED = {
     **{f"large {name}": _timed(make) for name, (make, _) in EXAMPLES.items()},
 }
 
-CASES = _ROWS | _REARRANGEMENTS | _GEMMS | _TIMED
+CASES = _ROWS | _REARRANGEMENTS | _GEMMS | _CONVOLUTIONS | _TIMED

@@ -23,6 +23,7 @@ from ck_jax._plan.sizes import ceil_div, minimum, typical
 _SHARED_BYTES = 16 * 1024  # in which a weight gradient's teams add up their sums
 _FEW_PARTS = 8
 _WINDOWS_TRIED = 2
+_UNTIMED = "our depthwise convolution has not been timed in float64"
 
 
 def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
@@ -33,10 +34,12 @@ def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     if not (axes := stencils(problem)):
         return
     ranked = sorted(windows(problem, arch, axes), key=lambda window: window.time)
+    verdict = _UNTIMED if problem.gemm.spec.multiply == "float64" else None
     for window in ranked[:_WINDOWS_TRIED]:
-        yield replace(depthwise_plan(window), unless_it_spills=True)
+        yield replace(depthwise_plan(window), slower_than_xla=verdict, unless_it_spills=True)
     if ranked:
-        yield depthwise_plan(min(ranked, key=lambda window: window.registers), roomy=True)
+        smallest = min(ranked, key=lambda window: window.registers)
+        yield replace(depthwise_plan(smallest, roomy=True), slower_than_xla=verdict)
 
 
 def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:

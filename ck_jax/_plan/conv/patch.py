@@ -7,6 +7,7 @@ short, as in an RGB stem or in ResNeXt, it is better to keep a patch of the imag
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.patch_tiling import PatchTiling, WindowTiling, group_shape, tilings
 from ck_jax._plan.conv.problem import ConvProblem
@@ -26,7 +27,7 @@ from ck_jax._plan.sizes import minimum, typical
 
 _FEW_CHANNELS = 8  # of a lone group
 _SMALL_GROUP = 32
-_FEWEST_FEATURES = 4  # of a group, which fill half of a unit's columns
+_SECTOR_BYTES = 32
 
 
 def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
@@ -44,12 +45,17 @@ def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
 
 
 def _why_slower(tiling: PatchTiling) -> str | None:
-    problem = tiling.problem
-    # On an H200, 128x7x7x1024 in 32 groups takes 1.5 times cuDNN's time; 128x14x14x512 ties.
-    if problem.geometry.channels > _SMALL_GROUP // 2:
+    problem, columns = tiling.problem, group_shape(tiling.problem)[1]
+    channels, element = problem.geometry.channels, bits(tiling.unit.a) // 8
+    # On an H200, in 32 groups of bfloat16: 128x14x14x512 takes 36 us to cuDNN's 37, and
+    # 128x7x7x1024 takes 38 to its 25.
+    if channels * element > _SECTOR_BYTES:
         return "the vendor's library is faster on groups of this size"
-    if tiling.unit.kind == "multiply_add" or problem.features < _FEWEST_FEATURES:
-        return "these groups leave the matrix units all but idle"
+    is_narrow = problem.features < 4 or tiling.columns < min(columns, 8)
+    if problem.geometry.groups > 1:
+        is_narrow |= channels % 4 != 0 or tiling.groups * channels * element < _SECTOR_BYTES
+    if is_narrow or tiling.unit.kind == "multiply_add":
+        return "these channels and this precision leave the matrix units all but idle"
     return None
 
 

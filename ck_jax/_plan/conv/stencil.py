@@ -83,8 +83,8 @@ def stencils(problem: ConvProblem) -> tuple[Stencil, ...] | None:
     an image gradient whose stride and dilation share a factor, since its phases would differ.
     """
     depth, height, width = problem.geometry.axes
-    axes = (depth, width, height) if height == Axis() else (depth, height, width)
-    axes = tuple(replace(axis, dilation=1) if axis.taps == 1 else axis for axis in axes)
+    ordered = (depth, width, height) if height == Axis() else (depth, height, width)
+    axes = [replace(axis, dilation=1) if axis.taps == 1 else axis for axis in ordered]
     if any(a.size + abs(a.padding) + a.span(a.windows + 1) > _LONGEST_AXIS for a in axes):
         return None
     if problem.kind != "image_gradient":
