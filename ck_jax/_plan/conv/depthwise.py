@@ -24,6 +24,7 @@ _SHARED_BYTES = 16 * 1024  # in which a weight gradient's teams add up their sum
 _FEW_PARTS = 8
 _WINDOWS_TRIED = 2
 _UNTIMED = "our depthwise convolution has not been timed in float64"
+_SPILLS = "the window and the epilogue together need too many registers"
 
 
 def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
@@ -33,13 +34,15 @@ def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
         return
     if not (axes := stencils(problem)):
         return
-    ranked = sorted(windows(problem, arch, axes), key=lambda window: window.time)
+    if not (ranked := sorted(windows(problem, arch, axes), key=lambda window: window.time)):
+        return
     verdict = _UNTIMED if problem.gemm.spec.multiply == "float64" else None
-    for window in ranked[:_WINDOWS_TRIED]:
-        yield replace(depthwise_plan(window), slower_than_xla=verdict, unless_it_spills=True)
-    if ranked:
-        smallest = min(ranked, key=lambda window: window.registers)
-        yield replace(depthwise_plan(smallest, roomy=True), slower_than_xla=verdict)
+    # A long epilogue may need more registers than were counted; the compiler has the last word.
+    for window, roomy in [*((w, False) for w in ranked[:_WINDOWS_TRIED]), (ranked[0], True)]:
+        plan = depthwise_plan(window, roomy=roomy)
+        yield replace(plan, slower_than_xla=verdict, unless_it_spills=True)
+    smallest = min(ranked, key=lambda window: window.registers)
+    yield replace(depthwise_plan(smallest, roomy=True), slower_than_xla=_SPILLS)
 
 
 def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
