@@ -1,5 +1,7 @@
 """The depthwise and patch kernels, in all three passes, on the suite's backend."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -120,6 +122,15 @@ def test_patches_on_other_layouts_of_lanes(arch, dtype):
         assert_passes(Case.of((2, 9, 11, 6), (3, 3), 16, 2, padding=1, groups=2), dtype)
 
 
+@pytest.mark.compilers("nvrtc")
+@pytest.mark.parametrize(("channels", "kernels"), [(256, 1), (1024, 0)])
+def test_auto_takes_only_the_groups_on_which_it_wins(channels, kernels):
+    case = Case.of((128, 7, 7, channels), (3, 3), channels, padding=1, groups=32)
+    shapes = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in (case.image, case.kernel))
+    with ck.backend("auto"):
+        assert len(ck.explain(case.conv, *shapes, arch="sm_90").kernels) == kernels
+
+
 # No tile divides these images, and their last rows and columns lie under no window.
 RAGGED = {
     "depthwise": depthwise((2, 14, 24, 8), (3, 3), 2),
@@ -195,10 +206,10 @@ def test_one_image_of_more_than_2_to_the_31_elements(groups):
     def grown(x):
         return jnp.pad(x, [(0, 0), (side - 12, 0), (side - 12, 0), (0, 0)])
 
-    def corners(image, kernel, cotangent):
-        y, dx, dw = step_of(small)(grown(image), kernel, grown(cotangent))
-        return y[corner], dx[corner], dw
+    def one_pass(i, image, kernel, cotangent):
+        result = step_of(small)(grown(image), kernel, grown(cotangent))[i]
+        return result if i == 2 else result[corner]
 
-    results = run(corners, image, kernel, cotangent)
-    for y, z in zip(results, small.passes(image, kernel, cotangent), strict=True):
-        assert_close(y, z)
+    # One at a time, so that only two such images exist at once.
+    for i, expected in enumerate(small.passes(image, kernel, cotangent)):
+        assert_close(run(partial(one_pass, i), image, kernel, cotangent, calls=1), expected)
