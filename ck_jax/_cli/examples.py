@@ -227,6 +227,28 @@ def _grouped_gemm(scale: Scale) -> Example:
     return Example(fn, inputs, lambda x, w: jax.nn.gelu(jax.lax.ragged_dot(x, w, sizes)))
 
 
+def _convolution(scale: Scale, *, is_depthwise: bool = False) -> Example:
+    channels = scale.width // 16
+    groups = channels if is_depthwise else 1
+
+    def fn(image: Array, kernel: Array, bias: Array) -> Any:
+        options: dict[str, Any] = {"padding": "SAME", "groups": groups}
+        return ck.conv(image, kernel, **options, epilogue=lambda y: jax.nn.silu(y + bias))
+
+    def plain(image: Array, kernel: Array, bias: Array) -> Array:
+        layout: dict[str, Any] = {
+            "dimension_numbers": ("NHWC", "HWIO", "NHWC"),
+            "feature_group_count": groups,
+        }
+        return jax.nn.silu(
+            jax.lax.conv_general_dilated(image, kernel, (1, 1), "SAME", **layout) + bias
+        )
+
+    weights, bias = linear(9 * channels // groups, channels, scale.dtype)
+    kernel = replace(weights, shape=(3, 3, channels // groups, channels))
+    return Example(fn, (_images(scale, channels), kernel, bias), plain)
+
+
 def _block(scale: Scale) -> Example:
     """A vision transformer's first layer."""
 
@@ -257,5 +279,7 @@ EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "GEMM, int4 weights": (_int4_decoding, ("jit",)),
     "GEMM, int8": (_int8_gemm, ("jit",)),
     "grouped GEMM + GELU": (_grouped_gemm, ("jit",)),
+    "convolution + SiLU": (_convolution, ("jit",)),
+    "depthwise + SiLU": (functools.partial(_convolution, is_depthwise=True), ("jit",)),
     "patches, GEMM, norm": (_block, ("vmap",)),
 }

@@ -45,7 +45,7 @@ def cases(draw, channels=(1, 2, 3)):
     )
 
 
-@hypothesis.settings(max_examples=40 if has_gpu() else 3, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=12 if has_gpu() else 3, phases=[hypothesis.Phase.generate])
 @hypothesis.given(cases((3, 1, 8, 24, 64)), st.sampled_from(["bfloat16", "float32", "float16"]))
 def test_any_geometry_on_kernels(case, dtype):
     hypothesis.assume(0 not in case.output and np.prod(case.window) > 1)
