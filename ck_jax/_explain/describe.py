@@ -75,13 +75,8 @@ def _gemm(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work
 def _conv(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work:
     windows, (a, b) = spec.windows, inputs[:2]
     assert windows is not None
-    shapes = dict(
-        zip(
-            windows.roles,
-            (a.shape, b.shape, spec.accumulator_shape([a.shape, b.shape])),
-            strict=True,
-        )
-    )
+    is_kernel_given = windows.roles.b == "kernel"
+    weights = (b.shape if is_kernel_given else spec.accumulator_shape([a.shape, b.shape]))[-2:]
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def unmerged(aval: Any, role: str) -> str:
@@ -97,7 +92,7 @@ def _conv(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work
         {"forward": "conv", "image_gradient": "conv_transpose"}.get(windows.kind, "conv_weights"),
         ", ".join(map(unmerged, (a, b), windows.roles)) + _result_types(a, outputs),
         _fused(spec.epilogue),
-        2 * elements((*batch, windows.count, *shapes["kernel"][-2:])),
+        2 * elements((*batch, windows.count, *weights)),
     )
 
 

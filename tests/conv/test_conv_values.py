@@ -237,6 +237,18 @@ def test_errors_name_the_expected_layout(image, kernel, options, message):
         ck.conv(np.ones(image, np.float32), np.ones(kernel, np.float32), **options)
 
 
+def test_explain_names_each_pass():
+    step = jax.grad(lambda x, w: jnp.sin(SMALL.conv(x, w)).sum(), (0, 1))
+    with ck.backend("auto"):
+        rows = ck.explain(step, *SMALL.arrays()[:2], arch="cpu").rows
+    flops = 2 * np.prod(SMALL.output) * np.prod(SMALL.kernel[:-1])
+    assert {row.op: (row.types, row.flops) for row in rows} == {
+        "conv": ("f32[2,5,6,4], f32[3,2,4,6]", flops),
+        "conv_transpose": ("f32[2,3,6,6], f32[3,2,4,6]", flops),
+        "conv_weights": ("f32[2,5,6,4], f32[2,3,6,6]", flops),
+    }
+
+
 def test_other_errors():
     x, w = np.ones((9, 6), np.float32), np.ones((3, 6, 4), np.float32)
     with pytest.raises(ValueError, match=r"kernel must have the shape \(kW, C, N\)"):
