@@ -5,8 +5,11 @@ No other module imports them. A JAX that drops one fails here, by its name, and
 """
 
 import inspect
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+from jax._src import pjit, traceback_util
 from jax._src.checkify import checkify_jaxpr, error_checks
 from jax._src.config import eager_constant_folding
 from jax._src.core import mem_kind_to_space
@@ -39,43 +42,6 @@ from jax.interpreters.xla import apply_primitive
 HloSharding = xla_client.HloSharding
 register_custom_call_partitioner = xla_client.register_custom_call_partitioner
 
-__all__ = [
-    "HloSharding",
-    "SPMDAxisContext",
-    "Zero",
-    "apply_primitive",
-    "bdim_at_front",
-    "checkify_jaxpr",
-    "coordinator",
-    "dce_jaxpr",
-    "dce_rules",
-    "defjvp",
-    "defjvp2",
-    "defvectorized",
-    "devices_being_lowered_for",
-    "eager_constant_folding",
-    "error_checks",
-    "fancy_primitive_batchers",
-    "instantiate_zeros",
-    "ir_attribute",
-    "is_export",
-    "is_undefined_primal",
-    "is_under_jit",
-    "jaxpr_being_lowered",
-    "lower_for_each_device",
-    "lower_fun",
-    "lowering_rule",
-    "mem_kind_to_space",
-    "partial_eval_jaxpr_custom_rules",
-    "primitive_jvps",
-    "primitive_transposes",
-    "register_custom_call_partitioner",
-    "register_lowering",
-    "register_plugin_callbacks",
-    "scan_as_while",
-    "zeros_like_aval",
-]
-
 
 def is_export(ctx: Any) -> bool:
     """Whether the lowering rule with the context `ctx` runs for `jax.export`."""
@@ -106,6 +72,18 @@ def lower_for_each_device(primitive: Any) -> None:
     if primitive not in prim_requires_devices_during_lowering:
         prim_requires_devices_during_lowering.add(primitive)
         jaxpr_has_prim_requiring_devices.cache_clear()
+
+
+def around_tracing(context: Callable[[Sequence[Any]], AbstractContextManager[Any]]) -> None:
+    """From now on, `jax.jit` traces within the `context` of its in_shardings and out_shardings."""
+    trace = pjit._trace_for_jit
+
+    def within(function: Any, jit: Any, *args: Any, **kwargs: Any) -> Any:
+        with context([*jit.in_shardings_leaves, *jit.out_shardings_leaves]):
+            return trace(function, jit, *args, **kwargs)
+
+    traceback_util.register_exclusion(__file__)  # or every error under `jit` would show it
+    pjit._trace_for_jit = within  # type: ignore[assignment]
 
 
 def coordinator() -> Any:

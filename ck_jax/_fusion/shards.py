@@ -9,7 +9,9 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from ck_jax._fusion.jit_shardings import jit_devices
 
 
 def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
@@ -40,9 +42,21 @@ def is_on_current_mesh(aval: Any) -> bool:
     return len({mesh.axis_types for mesh in meshes if not mesh.empty}) < 2
 
 
-def meshes_of(arrays: Iterable[jax.Array]) -> list[Any]:
-    """The context's mesh, and those of the arrays. Any of them may be empty."""
-    return [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+def meshes_of(arrays: Iterable[Any]) -> list[Any]:
+    """The meshes of some arrays or abstract values, and then the context's.
+
+    If none shows, the one mesh has an Auto axis over the devices of the `jit`, or else is empty.
+    """
+    avals = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in arrays)
+    meshes = [*(aval.sharding.mesh for aval in avals), jax.sharding.get_abstract_mesh()]
+    if all(mesh.empty for mesh in meshes) and jit_devices.value > 1:
+        return [AbstractMesh((jit_devices.value,), ("devices",), (AxisType.Auto,))]
+    return [mesh for mesh in meshes if not mesh.empty] or meshes[-1:]
+
+
+def has_auto_axes(arrays: Iterable[Any]) -> bool:
+    """Whether XLA may shard the arrays in ways that their types do not show."""
+    return any(mesh.shape[name] > 1 for mesh in meshes_of(arrays) for name in mesh.auto_axes)
 
 
 def resharded(x: jax.Array, along: Sequence[Any]) -> jax.Array:
