@@ -1,5 +1,5 @@
 // A convolution as a GEMM whose factor A is never stored: its rows are the windows of an image, and
-// its columns the channels of each tap. `_plan/gemm/windowing.py` generates the members of
+// its columns the channels of each tap. `_plan/gemm/window_members.py` generates the members of
 // `Problem` that give these structs.
 
 #pragma once
@@ -11,7 +11,7 @@ namespace ck {
 
 using rearrange::Divisor;
 
-// In the two gradients, B is stored as it is in the forward, or is the forward's result.
+// `none` is a plain GEMM.
 enum class Pass { none, forward, image_gradient, weight_gradient };
 
 template <class Problem, class = void>
