@@ -38,17 +38,17 @@ def hopper_conv_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan
 def _why_xla_is_faster(gemm: GemmProblem) -> str | None:
     """The kernel is level with cuDNN or ahead, unless much of each box is padding."""
     assert gemm.windowing
-    channels, columns = gemm.windowing.channels, typical(gemm.n)
-    if not (gemm.a.is_aligned and gemm.b[0].is_aligned):
-        return None  # cuDNN copies such arrays too: 95 us to our 61 for 36 channels and features
-    if min(channels, columns) < _FEWEST_CHANNELS:
+    channels, program = gemm.windowing.channels, gemm.spec.epilogue
+    if min(channels, typical(gemm.n)) < _FEWEST_CHANNELS:
         return "cuDNN is faster with so few channels"
-    # 77 us to 72 for 96 channels and features. cuDNN also takes a bias, a residual and a ReLU.
-    is_padded = channels % BLOCK_CHANNELS and columns % BLOCK_CHANNELS
-    program = gemm.spec.epilogue
+    # cuDNN copies unaligned arrays too. With 36 channels and features, the forward took 61 us to
+    # its 95, and the weight gradient 127 to 122. From 96 channels to 192 it took 145 to 128.
+    is_aligned = gemm.a.is_aligned and gemm.b[0].is_aligned
+    is_behind = is_aligned if gemm.windowing.sums_taps else not is_aligned
     ops = {node.op for node in program.nodes if node.args}
-    if is_padded and len(program.results) == 1 and ops <= {"convert", "add", "maximum"}:
-        return "cuDNN is faster on such numbers of channels, and fuses so short an epilogue too"
+    is_light = len(program.results) == 1 and ops <= {"convert", "add", "maximum"}
+    if channels % BLOCK_CHANNELS and is_behind and is_light:
+        return "cuDNN is faster on this number of channels, and fuses so short an epilogue too"
     return None
 
 
