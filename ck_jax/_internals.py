@@ -14,6 +14,8 @@ from jax._src.checkify import checkify_jaxpr, error_checks
 from jax._src.config import eager_constant_folding
 from jax._src.core import mem_kind_to_space
 from jax._src.core import unsafe_am_i_under_a_jit as is_under_jit
+from jax._src.cudnn.fused_attention_stablehlo import MaskType as CudnnMask
+from jax._src.cudnn.fused_attention_stablehlo import dot_product_attention as cudnn_attention
 from jax._src.dispatch import (
     jaxpr_has_prim_requiring_devices,
     prim_requires_devices_during_lowering,
@@ -23,7 +25,8 @@ from jax._src.interpreters.mlir import _lowerings, lower_jaxpr_to_module
 from jax._src.interpreters.pxla import lower_sharding_computation
 from jax._src.lax.control_flow.loops import _scan_impl as scan_as_while
 from jax._src.lib import xla_client
-from jax._src.xla_bridge import register_plugin_callbacks
+from jax._src.sharding_impls import ShardingContext
+from jax._src.xla_bridge import local_devices, register_plugin_callbacks
 from jax.interpreters.ad import (
     Zero,
     defjvp,
@@ -46,6 +49,15 @@ register_custom_call_partitioner = xla_client.register_custom_call_partitioner
 def is_export(ctx: Any) -> bool:
     """Whether the lowering rule with the context `ctx` runs for `jax.export`."""
     return ctx.module_context.lowering_parameters.for_export
+
+
+def on_one_device(ctx: Any) -> Any:
+    """Returns a lowering rule's context, in which `custom_partitioning` lowers to its plain body.
+
+    JAX tells that rule the devices only if it has seen the call before lowering began.
+    """
+    one = ShardingContext(1, (local_devices()[0],))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=one))
 
 
 def _local_of(function: Any, name: str) -> Any:

@@ -44,7 +44,8 @@ class ResultType:
     dtype: str
     labels: Labels
     summed: frozenset[Hashable] = frozenset()  # labels whose shards give partial sums
-    reducer: str = "sum"  # or "max" or "min", if they give those
+    reducer: str = "sum"  # or another of `REDUCERS`, if they give those
+    peak: int | None = None  # for a "sum_exp", the result that is its maximum
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,13 @@ class Stages(NamedTuple):
     product: "Operation"
     factors: int
     finish: "Operation | None"
+
+
+class Library(NamedTuple):
+    """A vendor's library, and the function that runs an operation in it."""
+
+    name: str
+    run: Callable[..., list[jax.Array]]
 
 
 # Runs an operation on its operands.
@@ -112,6 +120,10 @@ class Operation(ABC):
 
         Raises `UnsupportedError` if there is none. No buffer is known to be empty.
         """
+
+    def library(self, avals: Sequence[Any], arch: Architecture) -> Library | None:
+        """The library that runs it faster than its plans do, and that XLA would not call itself."""
+        return None
 
     def inner_types(self) -> Set[str]:
         """The types in which its fused function computes."""
