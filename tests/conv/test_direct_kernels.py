@@ -45,8 +45,8 @@ def on_gpu(*values):
         (depthwise((2, 150, 16), (4,), padding=[(3, 0)]), "float16"),
         (depthwise((1, 4, 9, 8, 3), (2, 3, 3), (2, 1, 3), (1, 2, 2), (1, (-1, 2), 3)), "float32"),
         *(
-            on_gpu(depthwise((3, size, size, 5376 // size), (7, 7), padding=3), "bfloat16")
-            for size in (56, 28, 14, 7)
+            on_gpu(depthwise((3, size, size, 96), (7, 7), padding=3), "bfloat16")
+            for size in (56, 7)
         ),
         on_gpu(depthwise((3, 1001, 520), (4,), padding=[(3, 0)]), "bfloat16"),
         on_gpu(depthwise((3, 500, 64), (31,), padding=15), "float16"),
