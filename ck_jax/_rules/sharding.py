@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from ck_jax._fusion.casts import convert
 from ck_jax._fusion.dtypes import name_of
 from ck_jax._fusion.reducers import REDUCERS
-from ck_jax._fusion.shards import entries, mesh_axes, resharded, without
+from ck_jax._fusion.shards import entries, mesh_axes, meshes_of, resharded, without
 from ck_jax._internals import defvectorized, register_lowering
 from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Signature, keeps_blocks
 
@@ -39,8 +39,7 @@ def defers_sums(aval: Any) -> bool:
 
 def spans_devices(aval: Any) -> bool:
     """Whether the array is known to lie on a mesh whose Explicit or Auto axes could split it."""
-    mesh = aval.sharding.mesh
-    mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
+    mesh = meshes_of([aval])[0]
     return any(size > 1 for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 

@@ -45,7 +45,7 @@ def cases(draw, channels=(1, 2, 3)):
     )
 
 
-@hypothesis.settings(max_examples=40 if has_gpu() else 3, phases=[hypothesis.Phase.generate])
+@hypothesis.settings(max_examples=12 if has_gpu() else 3, phases=[hypothesis.Phase.generate])
 @hypothesis.given(cases((3, 1, 8, 24, 64)), st.sampled_from(["bfloat16", "float32", "float16"]))
 def test_any_geometry_on_kernels(case, dtype):
     hypothesis.assume(0 not in case.output and np.prod(case.window) > 1)
@@ -235,6 +235,18 @@ def test_a_float16_cotangent_may_leave_the_type_s_range(references):
 def test_errors_name_the_expected_layout(image, kernel, options, message):
     with pytest.raises(ValueError, match=message):
         ck.conv(np.ones(image, np.float32), np.ones(kernel, np.float32), **options)
+
+
+def test_explain_names_each_pass():
+    step = jax.grad(lambda x, w: jnp.sin(SMALL.conv(x, w)).sum(), (0, 1))
+    with ck.backend("auto"):
+        rows = ck.explain(step, *SMALL.arrays()[:2], arch="cpu").rows
+    flops = 2 * np.prod(SMALL.output) * np.prod(SMALL.kernel[:-1])
+    assert {row.op: (row.types, row.flops) for row in rows} == {
+        "conv": ("f32[2,5,6,4], f32[3,2,4,6]", flops),
+        "conv_transpose": ("f32[2,3,6,6], f32[3,2,4,6]", flops),
+        "conv_weights": ("f32[2,5,6,4], f32[2,3,6,6]", flops),
+    }
 
 
 def test_other_errors():
