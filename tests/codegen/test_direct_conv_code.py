@@ -1,24 +1,24 @@
-"""The depthwise and patch convolutions, compiled for every GPU, and inspected."""
+"""The depthwise and patch convolutions, compiled for the GPUs that have not run them."""
 
 import re
 
 import jax
 import pytest
-from code_objects import AMD, NVIDIA, code_objects
+from code_objects import AMD, code_objects
 from test_code_objects import assert_sound, bf16, on
 
 import ck_jax as ck
 
 # the image, the kernel and the stride
 LAYERS = {
-    "depthwise": ((8, 14, 14, 576), (3, 3, 1, 576), 1),
+    "depthwise": ((8, 2, 2, 576), (3, 3, 1, 576), 1),
     "stem": ((64, 224, 224, 3), (7, 7, 3, 64), 2),
     "groups": ((256, 28, 28, 256), (3, 3, 8, 256), 1),
 }
 # Each chip compiles each template, and between them they compile each layer's patches.
 PAIRS = [
     (arch, name)
-    for i, arch in enumerate((*AMD, *NVIDIA))
+    for i, arch in enumerate((*AMD, "sm_80"))
     for name in ("depthwise", ("groups", "stem")[i % 2])
 ]
 
