@@ -152,7 +152,7 @@ class _Builder:
         self._add_pass(tiling, members | _writable(**parts))
         for name, total in results.items():
             flat = replace(total, shape=(1, product(total.shape)))
-            summing = reduce_partials(parts[name], flat, "sum", self.arch, self._next_scratch)
+            summing = reduce_partials([(parts[name], flat)], "sum", self.arch, self._next_scratch)
             self.launches += summing.launches
             self.scratch += summing.scratch
 

@@ -25,5 +25,5 @@ def adding_parts(
     """Returns the plan, which then adds the copies from `in_parts` into `result`."""
     total = replace(result.buffer, shape=(1, copies.buffer.shape[1]))
     unused = problem.first_scratch + len(plan.scratch)
-    rest = reduce_partials(copies.buffer, total, "sum", arch, unused)
+    rest = reduce_partials([(copies.buffer, total)], "sum", arch, unused)
     return Plan((*plan.launches, *rest.launches), (*plan.scratch, *rest.scratch))

@@ -2,7 +2,6 @@
 
 #pragma once
 
-#include "arch/hopper/ring.h"
 #include "kernels/gemm/hopper/group_maps.h"
 #include "kernels/gemm/hopper/loader.h"
 #include "kernels/gemm/hopper/ring.h"

@@ -1,29 +1,12 @@
-// Places in the ring of stages that TMA fills, and where each step's factors lie in it.
+// Where each step's factors lie in the ring of stages that TMA fills.
 // `_plan/gemm/hopper_tiling.py` counts the same bytes.
 
 #pragma once
 
+#include "arch/hopper/ring.h"
 #include "kernels/gemm/hopper/schedule.h"
 
 namespace ck::hopper {
-
-// A place in a ring of `Stages`, with the parity of the laps made.
-template <int Stages>
-struct RingPosition {
-  int stage = 0, lap = 0;
-
-  CK_DEVICE void advance() {
-    if (++stage == Stages) {
-      stage = 0;
-      lap ^= 1;
-    }
-  }
-
-  CK_DEVICE void skip(u32 count) {
-    lap ^= (stage + count) / Stages % 2;
-    stage = (stage + count) % Stages;
-  }
-};
 
 // Each stage holds one step's A, and then its B.
 template <int Stages, int ABytes, int BBytes>
