@@ -12,6 +12,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
 from ck_jax._fusion.program import MOMENTS, Program
+from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._plan.gemm.spec import GemmSpec
 
 _STATISTICS = ("sum", "mean", *MOMENTS)
@@ -42,6 +43,10 @@ def describe(eqn: JaxprEqn) -> Work:
         return Work(op, types, flops=_product_flops(eqn, inputs[0], inputs[1], outputs[0]))
     if operation.name == "gemm":
         return _gemm(operation.spec, inputs, outputs)
+    if operation.name == "conv":
+        return _conv(operation.spec, inputs, outputs)
+    if operation.name == "attention":
+        return _attention(operation.spec, inputs)
     if operation.name == "rearrange":
         return Work(operation.direction, f"{_type(inputs[0])} -> {_type(outputs[0])}")
     program, largest = operation.program, max(inputs, key=lambda aval: elements(aval.shape))
@@ -67,6 +72,45 @@ def _gemm(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work
         f"{left} @ {right}{_result_types(a, outputs)}",
         ", ".join(filter(None, (*features, _fused(spec.epilogue)))),
         2 * len(roles.b) * elements((*batch, rows, columns, n)),
+    )
+
+
+def _conv(spec: GemmSpec, inputs: Sequence[Any], outputs: Sequence[Any]) -> Work:
+    windows, (a, b) = spec.windows, inputs[:2]
+    assert windows is not None
+    is_kernel_given = windows.roles.b == "kernel"
+    weights = (b.shape if is_kernel_given else spec.accumulator_shape([a.shape, b.shape]))[-2:]
+    batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def unmerged(aval: Any, role: str) -> str:
+        *outer, rows, columns = aval.shape
+        field = {"image": "size", "kernel": "taps", "output": "windows"}[role]
+        sizes = [getattr(axis, field) for axis in windows.axes]
+        if role == "kernel":
+            outer = list(itertools.dropwhile(lambda size: size == 1, outer))
+            sizes.append(rows // windows.taps)
+        return _type(aval, (*outer, *sizes, columns))
+
+    return Work(
+        {"forward": "conv", "image_gradient": "conv_transpose"}.get(windows.kind, "conv_weights"),
+        ", ".join(map(unmerged, (a, b), windows.roles)) + _result_types(a, outputs),
+        _fused(spec.epilogue),
+        2 * elements((*batch, windows.count, *weights)),
+    )
+
+
+def _attention(spec: AttentionSpec, inputs: Sequence[Any]) -> Work:
+    """Counts the products that plain JAX would run, which skips no tile and recomputes none."""
+    q, k, v = inputs[:3]
+    lead = jnp.broadcast_shapes(*(x.shape[:-4] for x in inputs))
+    scores = elements((*lead, *q.shape[-4:-1], k.shape[-3]))
+    passes = {"forward": 1, "backward": 2, "captured": 0}[spec.kind]
+    features = ["causal" * spec.is_causal, "mask" * bool(spec.mask), "dropout" * bool(spec.dropout)]
+    return Work(
+        "attention",
+        f"{_type(q)}, {_type(k)}",
+        ", ".join(filter(None, (*features, _fused(spec.score) if spec.score else ""))),
+        2 * passes * scores * (elements(q.shape[-1:]) + elements(v.shape[-1:])),
     )
 
 

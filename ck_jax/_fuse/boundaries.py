@@ -10,13 +10,14 @@ from jax.sharding import NamedSharding
 
 from ck_jax._backend import EXEMPT_SCOPE
 from ck_jax._engine.linearize import with_tangents
+from ck_jax._engine.parts import Call
 from ck_jax._fusion import steps
 from ck_jax._fusion.shards import mesh_axes
 from ck_jax._fusion.trace import Function, Step, Value, dependents, is_placed, scopes, trace
 from ck_jax._rules.autodiff import is_differentiable
 
-# What a kernel would hide from a checkpoint policy or from the partitioner, and heavy work.
-_BOUNDARIES = ("name", "reshard", "sharding_constraint", "conv_general_dilated")
+# What a kernel would hide from a checkpoint policy or from the partitioner.
+_BOUNDARIES = ("name", "reshard", "sharding_constraint")
 
 # For each primitive, which of its operands may be tangents together, if it is to be linear.
 _LINEAR = {
@@ -40,7 +41,7 @@ def is_pinned(step: Step) -> bool:
 
 
 def _is_boundary(step: Step) -> bool:
-    if step.name in _BOUNDARIES or is_pinned(step):
+    if isinstance(step, Call) or step.name in _BOUNDARIES or is_pinned(step):
         return True
     if step.is_custom_call:
         return not _is_activation(step)

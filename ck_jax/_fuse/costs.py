@@ -4,6 +4,7 @@ A planner weighs its kernel's own time. This adds what the kernel would cost the
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 
@@ -26,14 +27,15 @@ def why_not(kernel: Kernel, backend: Backend) -> str | None:
     why_slower = _why_wider if kernel.products else partial(_why_narrower, backend=backend)
     if not backend.demands_kernel and (reason := why_slower(kernel)):
         return reason
+    reasons = (lowering.expected_obstacle(*call, backend) for call in calls_of(kernel, backend))
+    return next(filter(None, reasons), None)
+
+
+def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Returns each operation that the kernel's forward binds, with the types of its operands."""
     traced = trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
     calls = [step for step in traced.function.steps if step.eqn.primitive in PRIMITIVES.values()]
-    avals = (tuple(value.aval for value in call.inputs) for call in calls)
-    reasons = (
-        lowering.expected_obstacle(call.eqn.params["operation"], types, backend)
-        for call, types in zip(calls, avals, strict=True)
-    )
-    return next(filter(None, reasons), None)
+    return [(call.eqn.params["operation"], tuple(v.aval for v in call.inputs)) for call in calls]
 
 
 def _why_wider(kernel: Kernel) -> str | None:

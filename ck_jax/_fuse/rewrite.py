@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ck_jax import _source
 from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fuse import costs, segment, streams, unmapped
+from ck_jax._fuse import costs, layers, segment, softmaxes, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
 from ck_jax._fusion.trace import (
     Function,
@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._recognize import embeddings, pools, products
+from ck_jax._recognize import convolutions, embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
@@ -40,6 +40,7 @@ _ENTERED = ("cond", "jit", "remat2", "scan", "shard_map", "while")
 def rewritten(program: ClosedJaxpr, backend: Backend) -> Callable[..., list[jax.Array]]:
     """Returns the function that `program` computes, fused."""
     function = _with_cheaper_gradients(inlined(program.jaxpr, _is_plain_call), backend)
+    function = softmaxes.replaced(function, backend)
     boundaries = boundaries_of(function.steps)
     runs = list(_segments(function.steps, boundaries))
     last_reads = {v: k for k, run in enumerate(runs) for step in run for v in step.inputs}
@@ -87,17 +88,12 @@ def _segments(body: Sequence[Step], boundaries: set[Step]) -> Iterator[list[Step
     """Yields runs of steps in order. A boundary is a run of its own."""
     run: list[Step] = []
     for step in body:
-        if step.name == "conv_general_dilated" and run and run[0] not in boundaries:
-            # One that needs no norm of this run goes first, as a ResNet's shortcut may. The norms
-            # on both its sides then meet in one segment.
-            ahead = needed(run, step.inputs)
-            if segment.may_fuse(run) and not segment.may_fuse(ahead):
-                yield from filter(None, (ahead, [step]))
-                run = [other for other in run if other not in ahead]
-                continue
         if run and (step in boundaries or run[0] in boundaries or _starts_a_segment(step, run)):
             yield run
             run = []
+        elif run and step.name == convolutions.NAME:
+            earlier, run = layers.cut_before(step, run)
+            yield from filter(None, [earlier])
         run.append(step)
     if run:
         yield run
@@ -121,6 +117,8 @@ def _run(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
 def _entered(step: Step, backend: Backend) -> Step:
     """Returns the step with its bodies fused, if it is a loop, a branch or a call that we know."""
     eqn, params = step.eqn, step.eqn.params
+    if isinstance(step, Call):  # one of our ops, which was found in the whole body
+        return step
     if reason := _why_not_entered(step):
         if backend.inquiry is not None:
             _leave_products(eqn, reason, backend)

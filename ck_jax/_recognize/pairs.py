@@ -46,6 +46,7 @@ def _paired(
 def _gate(function: Function, first: Step, second: Step) -> Step | None:
     (a, b, *routing), (other_a, other_b, *other_routing) = first.inputs, second.inputs
     is_alike = a is other_a and b.aval == other_b.aval and first.eqn.params == second.eqn.params
+    is_alike = is_alike and not first.eqn.params["spec"].windows
     is_alike = is_alike and routing == other_routing and first.eqn.params["spec"].ragged != "k"
     if not (is_alike and _meet(function, first, second, steps.can_sink)):
         return None
@@ -57,7 +58,7 @@ def _gate(function: Function, first: Step, second: Step) -> Step | None:
 
 def _two_norms(function: Function, first: Step, second: Step) -> Step | None:
     def keeps_places(step: Step) -> bool:
-        return all(map(steps.is_pointwise, step.body or [step]))
+        return all(steps.is_pointwise(s) or steps.is_reshape(s) for s in step.body or [step])
 
     if first.eqn.params != second.eqn.params or not _meet(function, first, second, keeps_places):
         return None

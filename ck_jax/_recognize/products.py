@@ -16,7 +16,7 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
-from ck_jax._recognize import ragged
+from ck_jax._recognize import convolutions, ragged
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 
@@ -43,7 +43,7 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
         kind, probe = KINDS[step.name], Inquiry(backend.arch)
         stored = kind.as_stored(step, makers)
         operands = [before_rounding(value, makers) for value in stored.inputs]
-        reason = _why_no_gemm(step) or kind.why_not(step)
+        reason = why_no_gemm(step) or kind.why_not(step)
         if reason is None:
             multiply = partial(kind.multiply, stored, replace(backend, inquiry=probe))
             new, _ = splice(multiply, operands, step.outputs)
@@ -61,7 +61,7 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
     return Found(without_repeats(function), sources)
 
 
-def _why_no_gemm(step: Step) -> str | None:
+def why_no_gemm(step: Step) -> str | None:
     lhs, rhs, result = (value.dtype for value in (*step.inputs[:2], *step.outputs))
     precision = step.eqn.params["precision"]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
@@ -141,5 +141,8 @@ def _multiply(step: Step, backend: Backend, a: jax.Array, b: jax.Array) -> list[
 
 KINDS = {
     "dot_general": _Kind(lambda _: None, without_transposes, _multiply),
+    convolutions.NAME: _Kind(
+        convolutions.why_no_windows, convolutions.on_stored_image, convolutions.multiply
+    ),
     ragged.NAME: _Kind(ragged.why_no_groups, ragged.on_stored_rows, ragged.multiply),
 }

@@ -23,13 +23,16 @@ from benchmarks.flax_models.vit import ViT
 from benchmarks.result import BARE, OURS, PLAIN, TORCH, UNQUANTIZED, Result, Table
 from benchmarks.suites import (
     SUITES,
+    attention,
     blocks,
+    conv,
     cpu,
     elementwise,
     experts,
     fuse,
     gemm,
     heads,
+    loss,
     models,
     norm,
     sampled,
@@ -67,6 +70,8 @@ TINY = (
     *(elementwise.function(name, (9, 96)) for name in elementwise.FORMULAS),
     *Geometry((2, 7, 7, 3), (3, 3), 2, 1).cases(),
     *Geometry((2, 8, 3), (4,), 4, 0).cases(channels_first=True),
+    conv.Layer((2, 7, 6, 4), (3, 3), 8, dilation=2, groups=2).case().step(),
+    conv.Layer((2, 5, 4), (4,), 8, stride=2, is_transposed=True).case(),
     blocks.vit(9, 32)[0],
     blocks.dit(2, 5, 32)[0],
     blocks.unet(1, 4, 64)[0],
@@ -77,6 +82,8 @@ TINY = (
     models.llama_decoding(_LLAMA, int4=True),
     fuse.classifier("ViT", ViT(width=16, heads=2, layers=1, classes=4), 2, side=16),
     heads.projection((2, 5, 32), 8, interleaved=True),
+    attention.standard((1, 9, 2, 8), is_causal=True)[0],
+    attention.with_function((1, 9, 2, 8), "packed documents")[0],
     heads.heads_first((2, 5, 32), 8),
     heads.norm_and_projection((2, 5, 32), 8)[1],
     heads.qk_norm((2, 5, 3, 8))[1],
@@ -85,6 +92,7 @@ TINY = (
     stacked.apart(9, width=32),
     experts.product(experts.Experts(8, 16, 24, 4, 2)),
     experts.layer(experts.Experts(8, 16, 24, 4, 2, crowded=True)),
+    loss.loss(9, 32, 21, capped=True),
 )
 
 

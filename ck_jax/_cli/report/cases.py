@@ -190,6 +190,40 @@ _GEMMS = {
 }
 
 
+def _convolution(image: tuple[int, ...], kernel: tuple[int, ...], stride: int = 1) -> Case:
+    fn = partial(ck.conv, strides=stride, padding="SAME", groups=image[-1] // kernel[-2])
+    return _check(fn, image, kernel, under="step")
+
+
+_CONVOLUTIONS = {
+    "convolution, step": _convolution((2, 13, 15, 64), (3, 3, 64, 64), stride=2),
+    "convolution, depthwise, step": _convolution((2, 13, 15, 40), (7, 7, 1, 40)),
+    "convolution of 3 channels, step": _convolution((2, 37, 39, 3), (7, 7, 3, 32), stride=2),
+    "convolution in small groups, step": _convolution((2, 13, 15, 64), (3, 3, 8, 64)),
+}
+
+
+def _attention(
+    queries: int, keys: int, width: int, dtype: str = "bfloat16", **options: Any
+) -> Case:
+    def fn(q: Array, k: Array, v: Array) -> Any:
+        return ck.attention(q, k, v, precision="highest", **options)
+
+    shapes = (2, queries, 4, width), *[(2, keys, 2, width)] * 2
+    under, tolerance = "step" if queries > 1 else "jit", 4 * TOLERANCES[dtype]
+    return _check(fn, *shapes, under=under, dtype=dtype, tolerance=tolerance)
+
+
+_ATTENTION = {
+    "attention, causal, step": _attention(_M, _M, 128, is_causal=True),
+    "attention, float16, capped, in a window, step": _attention(
+        _M, _K, 40, "float16", score=jnp.tanh, mask=lambda i, j: abs(i - j) < 70
+    ),
+    "attention, float32, step": _attention(_N, _M, 64, "float32"),
+    "attention of 1 query": _attention(1, 2056, 64),
+}
+
+
 def _plain_block(x: Array, gamma: Array, beta: Array, up: Array, bias: Array, down: Array) -> Array:
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     normalized = (jax.nn.standardize(wide) * gamma + beta).astype(x.dtype)
@@ -230,4 +264,7 @@ _TIMED = {
     **{f"large {name}": _timed(make) for name, (make, _) in EXAMPLES.items()},
 }
 
-CASES = _ROWS | _REARRANGEMENTS | _GEMMS | _TIMED
+CASES = _ROWS | _REARRANGEMENTS | _GEMMS | _CONVOLUTIONS | _ATTENTION | _TIMED
+
+# The CPU has no kernel for these, so there they run in the emulator.
+ONLY_FOR_GPUS = {*_ATTENTION, "large attention"}

@@ -14,6 +14,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     STAGE_DEPTH_BYTES,
     Configuration,
     Division,
+    WarpgroupTiling,
     depth_bytes,
     epilogue_length,
 )
@@ -27,6 +28,7 @@ _MEMORY_RATE = 2.9e6  # bytes in a microsecond
 _PRODUCTS = 0.6 / (128 * 256)
 _STORE = 0.63 / (128 * 256)
 _INSTRUCTION = 0.76e-3 / 128
+_FETCH = 0.4 / (128 * 128)  # of one byte of an operand, where the lanes must do that
 _IDLE_GAIN = 0.14  # idle multiprocessors speed up the others
 _TILE = 0.3  # to fill and drain the products' pipeline, which ping-pong hides
 
@@ -56,8 +58,13 @@ class CostModel:
         self._depth_bytes = depth_bytes(problem)
         lines = m + n * problem.spec.accumulators * used_groups(problem)
         self._factor_bytes = batch * lines * self._depth_bytes
+        if problem.windowing:
+            a, b = (typical(product(matrix.buffer.shape)) for matrix in (problem.a, *problem.b))
+            read = min(a, batch * m * typical(problem.k))  # a stride may pass over pixels
+            self._factor_bytes = (read + b) * bits(problem.a.dtype) // 8
+        whole = batch // problem.windowing.phases if problem.windowing else batch
         self._epilogue_bytes = sum(
-            batch * typical(product(matrix.buffer.shape[-2:])) * bits(matrix.dtype) // 8
+            whole * typical(product(matrix.buffer.shape[-2:])) * bits(matrix.dtype) // 8
             for matrix in (*problem.operands, *problem.results)
         )
         self.moved_bytes = self._factor_bytes + self._epilogue_bytes
@@ -107,8 +114,10 @@ class CostModel:
         stores = elements * _STORE * (1 + staged)
         stores *= 1.5 if self._is_sustained else 1.9 if division.tile_n % 64 else 1
 
+        fetches = elements * _FETCH * staged * self.problem.moves_rows
+
         def wave(busy: int) -> float:
-            loop = steps * step_time(busy)
+            loop = steps * step_time(busy) + fetches
             if not tiling.ping_pong:
                 return _TILE + loop + stores + arithmetic
             # Products hide the stores, but little of the arithmetic, which slows them down.
@@ -138,6 +147,7 @@ class CostModel:
         products = tiling.tile_m * tiling.width * _PRODUCTS
         products *= 1.03 if tiling.sums <= 64 else 1  # too few products for each barrier
         products *= 1.02 if tiling.tile_m > 192 else 1
+        products *= _halo_factor(tiling)
         # In one wave, blocks that wait for each other should share the factor that takes longer.
         shares_smaller = (down - across) * (m - n) > 0
         products *= 1.06 if shares_smaller and tiling.tiles(problem) <= cores else 1
@@ -148,9 +158,9 @@ class CostModel:
         a, b = _misalignment(problem.a), _misalignment(problem.b[0])
         zeros = -n % math.gcd(config.tile_n, 64)
         zeros += 0 if config.overlaps_last_rows(problem) else -m % 64
-        requests = tiling.tile_m * (1 + 4.3 * a) / across + 3.8 * zeros
+        requests = tiling.loaded_rows * (1 + 4.3 * a) / across + 3.8 * zeros
         requests += tiling.width * ((5.2 if has_half_lines else 1) + 4.3 * b) / down
-        lines = tiling.tile_m * (1 + 2.3 * a) / across**0.67
+        lines = tiling.loaded_rows * (1 + 2.3 * a) / across**0.67
         lines += tiling.width * (1 + 2.3 * b) * (1.6 if has_half_lines else 1) / down**0.67
 
         # Blocks that split K crowd into a part of the chip; and large factors miss the L2.
@@ -169,6 +179,7 @@ class CostModel:
         tiling = config.tiling
         products = 1.1 * tiling.tile_m * tiling.width * _PRODUCTS
         products *= _sustained_idle_factor(busy, self.arch.cores)
+        products *= _halo_factor(tiling)
 
         has_half_lines = tiling.width % 64 and not self.problem.spec.transpose_b
         is_shared = config.cluster_m * config.cluster_n > 1
@@ -178,7 +189,7 @@ class CostModel:
         loads *= 1 + misses * min(self._factor_bytes / 150e6, 1)
 
         # Each of these costs 3 to 4% even where the products take longer than the loads.
-        shares_smaller = config.cluster_m > 1 and tiling.tile_m > tiling.width
+        shares_smaller = config.cluster_m > 1 and tiling.loaded_rows > tiling.width
         is_hindered = has_half_lines or shares_smaller or config.stages < 4
         return max(products, loads) * (1.035 if is_hindered else 1)
 
@@ -187,6 +198,15 @@ def least_time(problem: GemmProblem, arch: Architecture) -> float:
     """The time of the products alone, with nothing lost to edges, waves or launches."""
     elements = typical(problem.batch_count * problem.m * problem.n) * problem.spec.accumulators
     return 1.1 * elements * depth_bytes(problem) / STAGE_DEPTH_BYTES * _PRODUCTS / arch.cores
+
+
+def _halo_factor(tiling: WarpgroupTiling) -> float:
+    """A halo leaves the L2 so little to do that shared memory limits a small tile's products."""
+    if not tiling.halo:
+        return 1
+    # In rows of 128 bytes, for each 64 rows of the tile: what `wgmma` reads and what TMA writes.
+    traffic = 64 + tiling.width + (tiling.loaded_rows + tiling.width) * 64 / tiling.tile_m
+    return float(max(traffic / (2 * tiling.width), 1) ** 0.6)
 
 
 def _idle_factor(busy: int, cores: int) -> float:

@@ -17,9 +17,11 @@ from ck_jax._plan.gemm.hopper_tiling import (
     configure,
     depth_bytes,
     divide,
+    is_tall,
 )
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.gemm.windowing import Windowing
+from ck_jax._plan.sizes import ceil_div, typical
 
 Option = TypeVar("Option")
 Way = TypeVar("Way")
@@ -30,6 +32,12 @@ TILINGS = (
     *(WarpgroupTiling(64, width, consumers=3) for width in (192, 128)),
     *(WarpgroupTiling(128, width, ping_pong=True) for width in (192, 128)),
     *(WarpgroupTiling(64, width, ping_pong=True) for width in (256, 192, 128, 96, 64, 32)),
+)
+
+# Convolutions often have few features, and so need taller tiles.
+TALL_TILINGS = (
+    *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((192, 128), (256, 64), (128, 160))),
+    *(WarpgroupTiling(*tile, ping_pong=True) for tile in ((256, 96), (256, 32))),
 )
 
 _SHARINGS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4))  # a cluster's tiles along M and N
@@ -84,11 +92,25 @@ def fastest_first(
 
 def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
     """fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply."""
-    usable = _for_groups(problem) if problem.spec.ragged else TILINGS
+    if problem.windowing:
+        return _for_windows(problem.windowing)
+    usable = _for_groups(problem) if problem.spec.ragged else _for_shape(problem)
     if problem.spec.multiply != "float8" and not problem.is_scaled:
         return [_for_partners(problem, tiling) for tiling in usable]
     needs = 1 if problem.is_scaled else 1 / 2  # for each column: a slab's sums, and the scales
     return [t for t in usable if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
+
+
+def _for_shape(problem: GemmProblem) -> Sequence[WarpgroupTiling]:
+    """Where memory binds a tall product, the model rates all tiles alike, but the smallest lag.
+
+    On an H200, 802816 x 64 x 256 with a residual took 292 us in tiles of 64 x 64, and 231 in
+    64 x 128. 802816 x 256 x 64 with column sums took 134 us, and 124 in 128 x 64.
+    """
+    if not is_tall(problem) or typical(problem.n) <= 32:
+        return TILINGS
+    larger = (t for t in TILINGS if t.tile_m * t.width > 64 * 96)
+    return (WarpgroupTiling(128, 64, ping_pong=True), *larger)
 
 
 def _for_groups(problem: GemmProblem) -> list[WarpgroupTiling]:
@@ -105,6 +127,14 @@ def _for_groups(problem: GemmProblem) -> list[WarpgroupTiling]:
         if (t.rows, t.consumers) == (64, 2) and (is_short or not t.ping_pong)
         if gathers != "b" or t.width % 64 == 0
     ]
+
+
+def _for_windows(windowing: Windowing) -> list[WarpgroupTiling]:
+    width, every = windowing.walked[-1], (*TILINGS, *TALL_TILINGS)
+    if not windowing.shares_pixels:
+        return list(every)
+    halo = ceil_div(width.span() - 1, 8) * 8  # a swizzle's pattern has 8 rows
+    return [replace(tiling, sharing_taps=width.taps, halo=halo) for tiling in every]
 
 
 def _for_partners(problem: GemmProblem, tiling: WarpgroupTiling) -> WarpgroupTiling:
@@ -129,6 +159,8 @@ def _splits(
         return [(1, 1)]
     if problem.spec.split_k:
         return [(min(problem.spec.split_k, steps), 1)]
+    if tiling.sharing_taps > 1:
+        return [(1, 1)]
     tiles = tiling.tiles(problem)
     filling = {waves * arch.cores // tiles for waves in range(1, 5)}
     choices = [(splits, 1) for splits in sorted(filling) if splits > 1]
@@ -150,5 +182,6 @@ def _sharings(
         (down, across)
         for down, across in _SHARINGS
         if rows % down == columns % across == 0
+        and (across == 1 or config.tiling.sharing_taps == 1)
         and blocks <= down * across * resident_clusters(arch, down * across)
     ]

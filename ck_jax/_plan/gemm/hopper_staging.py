@@ -24,13 +24,14 @@ _BOX_ROW_BYTES = 128  # at most
 class Staging:
     operand_sizes: tuple[int, ...]  # bytes for a column of each; 0 for one that the lanes read
     result_sizes: tuple[int, ...]
-    reductions: int  # results that are reduced over rows
+    reductions: int  # floats for each column, of the results that are reduced over rows
     columns: int  # of a chunk
     result_slots: int
     operand_slots: int = 2
     borrowers: tuple[int, ...] = ()  # results that use the slots of the one before
     table_repeats: int = 1  # chunks of a tile that read the same values of the tables
     lanes_read_tables: bool = False
+    has_boxes: bool = True  # if not, the lanes fill and empty the slots
 
     def bytes_per_warp(self, tile_n: int) -> int:
         owned = (size for i, size in enumerate(self.result_sizes) if i not in self.borrowers)
@@ -63,11 +64,15 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
     operands, results = loaded_views(problem), result_views(program, problem.results)
     reduced = [i for i, result in enumerate(program.results) if result.summed]
     tables = [i for i, v in enumerate(operands) if v.is_mapped and v.is_two_dimensional]
-    over_rows = [i for i in reduced if problem.reduced_axis(i) == -2]
+    over_rows = [program.results[i] for i in reduced if problem.reduced_axis(i) == -2]
+    totals = sum(2 if result.reducer == "sum_exp" else 1 for result in over_rows)
 
     def sizes_for(columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        read = (_size(v, columns) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
-        return (*read,), tuple(0 if v.position in reduced else _size(v, columns) for v in results)
+        def size(view: View) -> int:
+            return 0 if problem.moves_rows and view.is_mapped else _size(view, columns)
+
+        read = (size(v) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
+        return (*read,), tuple(0 if v.position in reduced else size(v) for v in results)
 
     read, stored = sizes_for(_CHUNK_COLUMNS[-1])
     for columns in widths:
@@ -84,13 +89,14 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
                 yield Staging(
                     sizes,
                     stored,
-                    len(over_rows),
+                    totals,
                     columns,
                     result_slots,
                     slots,
                     borrowers,
                     repeats,
                     by_lanes,
+                    not problem.moves_rows,
                 )
 
 

@@ -10,6 +10,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.program import Program
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.sizes import Size, product, typical
 
@@ -91,10 +92,20 @@ class GemmProblem:
     # of `b` and its scales leads from group to group.
     group_sizes: Matrix | None = field(default=None, repr=False)
     gathered_rows: Matrix | None = field(default=None, repr=False)  # (M, 1) or (K, 1)
+    windowing: Windowing | None = field(default=None, repr=False)  # of a convolution's `a`
 
     @property
     def groups(self) -> Size:
         return self.group_sizes.buffer.shape[-3] if self.group_sizes else 1
+
+    @property
+    def name(self) -> str:
+        """How its main launches' names begin."""
+        return f"conv_{self.windowing.kind}" if self.windowing else "gemm"
+
+    @property
+    def moves_rows(self) -> bool:
+        return bool(self.windowing and self.windowing.moves_rows)
 
     @cached_property
     def batch_count(self) -> Size:

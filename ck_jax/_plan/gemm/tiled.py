@@ -19,6 +19,7 @@ from ck_jax._plan.gemm.tiling import (
     tiling,
 )
 from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.gemm.window_members import window_integer, window_members
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
 
@@ -68,10 +69,15 @@ def tiled_plan(
 
     tile_offset = "u32" if has_near_rows(problem, arch) and not any_shape else "i64"
     members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
+    if problem.windowing:
+        members |= window_members(problem, window_integer(problem))
+        members |= Members(
+            constants={"tiles_within_taps": problem.windowing.channels % tiling.k == 0}
+        )
     table = group_table(problem, arch, tiling.m, problem.first_scratch)
     members |= table.members | Members({"splits": used_splits} if spec.ragged == "k" else {})
     # A chiplet that took a range of tiles could get only idle ones, or all of a large group.
-    chiplets = 8 if arch.family in ("cdna3", "cdna4") and not spec.ragged else 1
+    chiplets = 1 if spec.ragged else arch.chiplets
     members |= Members(
         arguments={"split_depth": split_depth},
         types={"Unit": unit.cpp_type, "TileOffset": tile_offset},
@@ -94,13 +100,12 @@ def tiled_plan(
         },
     )
     tiles = problem.batch_count * row_tiles(problem, tiling.m) * ceil_div(problem.n, tiling.n)
-    # HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31.
-    if typical(tiles) >= (2**32 // threads if arch.vendor == "amd" else 2**31):
+    if typical(tiles) > arch.most_blocks(threads):
         return None
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
-            f"gemm_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
+            f"{problem.name}_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
             "kernels/gemm/tiled/kernel.h",
             "tiled_gemm<StepOrder::interleaved>" if tiling.is_interleaved else "tiled_gemm",
             grid=(tiles, used_splits),

@@ -132,11 +132,13 @@ def _interleaved_tiling(
 def has_near_rows(problem: GemmProblem, arch: Architecture) -> bool:
     """Whether 32 bits hold the distances within a tile, which has at most 256 rows.
 
-    AMD's buffer loads count them in bytes, and in 31 bits. A gathered tile may span all rows.
+    AMD's buffer loads count them in bytes, and in 31 bits. Gathered rows, and windows, may lie
+    anywhere.
     """
 
     def is_near(side: str, matrix: Matrix) -> bool:
-        reach = matrix.row_stride * (matrix.rows if problem.spec.gathers == side else 256)
+        spans_all = problem.spec.gathers == side or problem.windowing
+        reach = matrix.row_stride * (matrix.rows if spans_all else 256)
         unit = ceil_div(bits(matrix.dtype), 8) if arch.vendor == "amd" else 1
         return isinstance(reach, int) and reach * unit < 2**31
 

@@ -4,55 +4,40 @@
 
 #include "kernels/gemm/hopper/group_maps.h"
 #include "kernels/gemm/hopper/loader.h"
+#include "kernels/gemm/hopper/ring.h"
+#include "kernels/gemm/hopper/window_boxes.h"
 #include "kernels/gemm/index_map.h"
 
 namespace ck::hopper {
-
-// A place in a ring of `Stages`, with the parity of the laps made.
-template <int Stages>
-struct RingPosition {
-  int stage = 0, lap = 0;
-
-  CK_DEVICE void advance() {
-    if (++stage == Stages) {
-      stage = 0;
-      lap ^= 1;
-    }
-  }
-
-  CK_DEVICE void skip(u32 count) {
-    lap ^= (stage + count) / Stages % 2;
-    stage = (stage + count) % Stages;
-  }
-};
 
 template <class Problem>
 struct MainLoop {
   using A = typename Problem::A;
   using B = typename Problem::B;
   using Sum = typename Problem::Accumulator;
-  using Position = RingPosition<Problem::stages>;
 
   // The matrices of a pair lie side by side in a stage, and one instruction multiplies by both.
-  using LoaderA = TmaLoader<A, typename Problem::AMap, Problem::tile_m, Problem::a_box,
+  using LoaderA = TmaLoader<A, typename Problem::AMap, RingOf<Problem>::a_rows, Problem::a_box,
                             Problem::cluster_n, Problem::cluster_m>;
   using LoaderB =
       TmaLoader<B, typename Problem::BMap, Problem::tile_n, Problem::b_box, Problem::cluster_m, 1>;
+  static constexpr int b_bytes = Problem::accumulators * LoaderB::bytes;
+  using Position = typename RingOf<Problem>::template Position<LoaderA::bytes, b_bytes>;
 
   static constexpr int sharers = Problem::cluster_m * Problem::cluster_n;   // of a stage's loads
   static constexpr int team = Problem::ping_pong ? 1 : Problem::consumers;  // warpgroups on a tile
   static constexpr int slabs = Problem::tile_m / team / wgmma_rows;         // of each warpgroup
   static constexpr int slab_sums = Problem::tile_n * Problem::accumulators / 2;
-  static constexpr int stage_bytes = LoaderA::bytes + Problem::accumulators * LoaderB::bytes;
-  static constexpr int bytes = Problem::stages * stage_bytes;
+  static constexpr int bytes = Position::bytes;
   static constexpr int barriers = 2 * Problem::stages;
 
   static constexpr bool gathers_a = is_gathered<typename Problem::AMap>;
   static constexpr bool gathers_b = is_gathered<typename Problem::BMap>;
   static constexpr bool gathers = gathers_a || gathers_b;
   static constexpr int box_bytes =
-      stage_bytes - gathers_a * LoaderA::bytes - gathers_b * LoaderB::bytes;
+      !gathers_a * LoaderA::bytes + b_bytes - gathers_b * LoaderB::bytes;
   static constexpr bool is_ragged = ragged_axis<Problem> != Ragged::none;
+  static constexpr bool may_have_no_steps = is_ragged || has_own_depths<Problem>;
 
   // The fp8 instruction keeps about 14 bits of a sum, so each stage's sum is added up outside it.
   // So is that of each block of K that has its own scales.
@@ -88,12 +73,15 @@ struct MainLoop {
     const u32 end = tile.k.begin + u32(tile.k.steps) * tile.k.stride;
     CK_NO_UNROLL
     for (u32 k = tile.k.begin; k < end; k += tile.k.stride, position.advance()) {
-      const SharedAddress a = ring + position.stage * stage_bytes, b = a + LoaderA::bytes;
+      const SharedAddress a = ring + position.a_offset();
+      const SharedAddress b = ring + position.b_offset() + Position::b_start;
       const Barrier arrived = filled[position.stage];
       emptied[position.stage].wait(position.lap ^ 1);
       if (leads) {
-        arrived.arrive_expecting(box_bytes);
-        if constexpr (!gathers_a) LoaderA::load(a, a_map, tile.row, tile.row_end, k, arrived, rank);
+        arrived.arrive_expecting(box_bytes - !position.loads_a() * LoaderA::bytes);
+        if constexpr (!gathers_a) {
+          if (position.loads_a()) LoaderA::load(a, a_map, tile.row, tile.row_end, k, arrived, rank);
+        }
         if constexpr (!gathers_b) LoaderB::load(b, b_map, tile.column, problem.n, k, arrived, rank);
         if constexpr (Problem::accumulators == 2) {
           LoaderB::load(b + LoaderB::bytes, second_b_map, tile.column, problem.n, k, arrived, rank);
@@ -147,18 +135,18 @@ struct MainLoop {
       CK_NO_UNROLL
       for (int step = 0; step < tile.k.steps; ++step, position.advance()) {
         await_stage();
-        begin_products();
-        CK_UNROLL
-        for (int slab = 0; slab < slabs; ++slab)
-          issue<stage_instructions>(sums[slab], row, slab, 0, step > 0);
-        commit_products();
+        if (ends_in_padding(problem, tile, step)) {
+          issue_step<stage_instructions - padding_instructions<Problem>>(sums, row, step > 0);
+        } else {
+          issue_step<stage_instructions>(sums, row, step > 0);
+        }
         await_products<1>();
         if (step > 0) release(previous);
         previous = position.stage;
       }
       issued();
       await_products<0>();
-      if (!is_ragged || tile.k.steps > 0) release(previous);
+      if (!may_have_no_steps || tile.k.steps > 0) release(previous);
       CK_UNROLL
       for (int slab = 0; slab < slabs; ++slab) pin_sums(sums[slab]);
     }
@@ -243,12 +231,21 @@ struct MainLoop {
     return scales;
   }
 
+  template <int count>
+  CK_DEVICE void issue_step(Sums& sums, int row, bool add) const {
+    begin_products();
+    CK_UNROLL
+    for (int slab = 0; slab < slabs; ++slab) issue<count>(sums[slab], row, slab, 0, add);
+    commit_products();
+  }
+
   // Starts `count` of the stage's instructions, from `first` on.
   template <int count>
   CK_DEVICE void issue(Sum (&sums)[slab_sums], int row, int slab, int first, bool add) const {
-    const u32 stage = position.stage * stage_bytes;
-    const u64 a = advance_descriptor(LoaderA::descriptor(ring + LoaderA::offset(row, 0)), stage);
-    const u64 b = advance_descriptor(LoaderB::descriptor(ring + LoaderA::bytes), stage);
+    const u64 a = advance_descriptor(LoaderA::descriptor(ring + LoaderA::offset(row, 0)),
+                                     position.a_offset());
+    const u64 b =
+        advance_descriptor(LoaderB::descriptor(ring + Position::b_start), position.b_offset());
     CK_UNROLL
     for (int i = first; i < first + count; ++i) {
       multiply_async<A, B, LoaderA::k_major, LoaderB::k_major>(
