@@ -266,6 +266,16 @@ def _block(scale: Scale) -> Example:
     return Example(fn, inputs, plain)
 
 
+def _attention(scale: Scale) -> Example:
+    q = Input((scale.images // 2, 16 * scale.side, scale.width // 128, 64), scale.dtype)
+    fn, plain = (
+        functools.partial(attend, is_causal=True)
+        for attend in (ck.attention, jax.nn.dot_product_attention)
+    )
+    # The probabilities are rounded, and the first queries' outputs are far above the typical size.
+    return Example(fn, (q,) * 3, plain, tolerance=2**-3)
+
+
 # By name: how to make an example, and the transformations to run it under.
 EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "add + layer norm": (_add_and_norm, ("jit", "vmap", "grad")),
@@ -281,5 +291,6 @@ EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "grouped GEMM + GELU": (_grouped_gemm, ("jit",)),
     "convolution + SiLU": (_convolution, ("jit",)),
     "depthwise + SiLU": (functools.partial(_convolution, is_depthwise=True), ("jit",)),
+    "attention": (_attention, ("jit",)),
     "patches, GEMM, norm": (_block, ("vmap",)),
 }

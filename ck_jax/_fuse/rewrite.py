@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ck_jax import _source
 from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fuse import costs, layers, segment, streams, unmapped
+from ck_jax._fuse import costs, layers, segment, softmaxes, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
 from ck_jax._fusion.trace import (
     Function,
@@ -40,6 +40,7 @@ _ENTERED = ("cond", "jit", "remat2", "scan", "shard_map", "while")
 def rewritten(program: ClosedJaxpr, backend: Backend) -> Callable[..., list[jax.Array]]:
     """Returns the function that `program` computes, fused."""
     function = _with_cheaper_gradients(inlined(program.jaxpr, _is_plain_call), backend)
+    function = softmaxes.replaced(function, backend)
     boundaries = boundaries_of(function.steps)
     runs = list(_segments(function.steps, boundaries))
     last_reads = {v: k for k, run in enumerate(runs) for step in run for v in step.inputs}
@@ -116,6 +117,8 @@ def _run(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
 def _entered(step: Step, backend: Backend) -> Step:
     """Returns the step with its bodies fused, if it is a loop, a branch or a call that we know."""
     eqn, params = step.eqn, step.eqn.params
+    if isinstance(step, Call):  # one of our ops, which was found in the whole body
+        return step
     if reason := _why_not_entered(step):
         if backend.inquiry is not None:
             _leave_products(eqn, reason, backend)

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from ck_jax._fusion.jit_shardings import jit_devices
 
@@ -59,12 +59,24 @@ def has_auto_axes(arrays: Iterable[Any]) -> bool:
     return any(mesh.shape[name] > 1 for mesh in meshes_of(arrays) for name in mesh.auto_axes)
 
 
-def resharded(x: jax.Array, along: Sequence[Any]) -> jax.Array:
-    """`x` with the entry of `along` for each of its axes, on its own mesh."""
+def resharded(x: jax.Array, along: Sequence[Any], mesh: Any = None) -> jax.Array:
+    """`x` with the entry of `along` for each of its axes, on `mesh` or else on its own."""
     aval = jax.typeof(x)
     if all(mesh_axes(a) == mesh_axes(b) for a, b in zip(entries(aval), along, strict=True)):
         return x
-    return jax.sharding.reshard(x, aval.sharding.update(spec=PartitionSpec(*along)))
+    return jax.sharding.reshard(x, NamedSharding(mesh or aval.sharding.mesh, PartitionSpec(*along)))
+
+
+def sharded_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, sharded as `other` is, which has the same rank."""
+    return resharded(x, entries(jax.typeof(other)))
+
+
+def varying_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, typed as varying over all the Manual mesh axes over which an array or type does."""
+    aval = other if isinstance(other, jax.core.ShapedArray) else jax.typeof(other)
+    own, theirs = jax.typeof(x).manual_axis_type.varying, aval.manual_axis_type.varying
+    return lax.pcast(x, tuple(sorted(theirs - own)), to="varying") if theirs - own else x
 
 
 def gathered(x: jax.Array, axis: int) -> jax.Array:

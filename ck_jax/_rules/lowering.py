@@ -16,7 +16,7 @@ from jax.extend.mlir import ir
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.jit_shardings import jit_devices
-from ck_jax._internals import SPMDAxisContext, lower_fun
+from ck_jax._internals import SPMDAxisContext, is_export, lower_fun, on_one_device
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._plan.launch import Buffer, Plan
@@ -88,6 +88,8 @@ def lower(
     if any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
         return through(operation.reference)
     try:
+        if backend.name == "xla":  # an op whose reference has loops, and so a derivative of its own
+            raise UnsupportedError("the backend is 'xla' here")
         arch = chips.of_call(primitive, ctx, platform, backend)
         batch = None
         if devices > 1 and not partitioned:
@@ -107,6 +109,12 @@ def lower(
                 raise UnsupportedError("XLA partitions it better over Auto axes")
         if expand := operation.expansion():
             return through(lambda *operands: expand(run, operands))
+        may_call_library = backend.name == "auto" and devices == 1 and not is_export(ctx)
+        if may_call_library and (library := operation.library(avals, arch)):
+            if backend.inquiry is not None:  # `explain` may lower where there is no such library
+                raise UnsupportedError(f"{library.name} runs it, and is faster on {arch.name}")
+            ctx = on_one_device(ctx)
+            return through(library.run)
         if batch is not None:
             offer = partial(run, partitioned=len(batch.outer) + 1)
             return through(partial(partitioning.over_batch, offer, operation, batch))

@@ -1,6 +1,13 @@
 """What all tests share: seeded data, the comparison with float64, and counts of custom calls."""
 
-from support.backends import SUITE_BACKEND, emulate, has_gpu, on_cpu, references_for_kernels
+from support.backends import (
+    SUITE_BACKEND,
+    emulate,
+    gpu_sweep,
+    has_gpu,
+    on_cpu,
+    references_for_kernels,
+)
 from support.calls import custom_calls, launches, run
 from support.compare import assert_close, assert_same_bits, ulp
 from support.data import f64, random_array, rounded
@@ -12,6 +19,7 @@ __all__ = [
     "custom_calls",
     "emulate",
     "f64",
+    "gpu_sweep",
     "has_gpu",
     "launches",
     "on_cpu",

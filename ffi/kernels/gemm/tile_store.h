@@ -25,7 +25,8 @@ class TileStore {
 
   // Shared memory for `finish_reductions`.
   struct alignas(16) Scratch {
-    u8 bytes[Steps::template reduces<Over::rows> ? Problem::threads * run * sizeof(f64) : 16];
+    u8 bytes[Steps::template reduces<Over::rows> ? Problem::threads * run * Steps::reducer_bytes
+                                                 : 16];
   };
 
   // Of the columns of `tile`, this block has those from `first_column` on.
