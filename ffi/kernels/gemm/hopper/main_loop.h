@@ -118,6 +118,7 @@ struct MainLoop {
     CK_NO_UNROLL
     for (int step = 0; step < tile.k.steps; ++step, position.advance()) {
       filled[position.stage].wait(position.lap);
+      sync_wave();  // or a late lane could miss the phase
       release(position.stage);
     }
   }
