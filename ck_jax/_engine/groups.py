@@ -6,7 +6,8 @@ from functools import partial
 
 import jax
 
-from ck_jax._engine.parts import Call, Kernel
+from ck_jax._engine.parts import Call, Kernel, Passage
+from ck_jax._engine.plain_conv import Equation
 from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Function, Step, Value, free_values, makers_of, needed, size_in_bits
 from ck_jax._rules.autodiff import Arrays
@@ -24,6 +25,8 @@ def grouped(function: Function, run: Callable[..., Arrays], *, joins: bool) -> F
     for step in function.steps:
         if isinstance(step, Kernel):
             groups.add_kernel(step, joins)
+        elif isinstance(step, Passage):
+            groups.group.append(step)
         else:
             groups.add_step(step)
     groups.close()
@@ -31,7 +34,7 @@ def grouped(function: Function, run: Callable[..., Arrays], *, joins: bool) -> F
     live, body = set(function.outputs), []
     for unit in reversed(groups.units):
         if isinstance(unit, list):
-            made = [v for step in unit if isinstance(step, Kernel) for v in step.outputs]
+            made = [v for step in unit if isinstance(step, Kernel | Passage) for v in step.outputs]
             outputs = [value for value in made if value in live]
             inner = needed(unit, outputs)
             group = Function(free_values(inner, ()), inner, outputs)
@@ -104,9 +107,11 @@ def marked_as_products(group: Function, args: Arrays, results: Arrays) -> Arrays
     return marked
 
 
-def _dot(product: Step) -> tuple[DotOperand, DotOperand]:
+def _dot(product: Step) -> tuple[DotOperand, DotOperand] | Equation:
     """Returns the operands of the `dot_general` that plain JAX would have run."""
     spec, (a, b, *_) = product.eqn.params["spec"], (value.aval for value in product.inputs)
+    if spec.windows:
+        return Equation(spec.windows, (a.shape, b.shape), spec.multiply)
 
     def operand(x: jax.core.ShapedArray, k_axis: int) -> DotOperand:
         spanned = [d for d in range(x.ndim - 2) if x.shape[d] != 1]

@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
-from ck_jax._engine import grouping
+from ck_jax._engine import grouping, plain_conv
 from ck_jax._fusion.dtypes import HALVES, bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered, reshape
@@ -151,6 +151,8 @@ def _product(
     spec: GemmSpec, factors: Factors, a: jax.Array, b: jax.Array, out_sharding: Any
 ) -> jax.Array:
     """The product of `a` and `b`, which take the place of the matrices among `factors`."""
+    if spec.windows:
+        return plain_conv.multiply(spec, a, b, out_sharding)
     if routing := spec.by_role(factors).routing:
         if any(0 in x.shape for x in factors):
             whole = replace(spec, gating=None) if spec.gating == "halves" else spec

@@ -1,8 +1,9 @@
 """Puts a main loop into a whole plan, with the launches that finish split and reduced results."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._fusion.program import identity
@@ -12,6 +13,7 @@ from ck_jax._plan.gemm.groups import row_tiles
 from ck_jax._plan.gemm.members import Members, matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
+from ck_jax._plan.gemm.window_members import row_map_members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
 from ck_jax._plan.rows import add_exponentials, reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
@@ -34,6 +36,7 @@ class StoreTile(NamedTuple):
     columns: int  # likewise
     holds_partners: bool = True
     parts: int = 1  # of these that lie above one another in a tile of the scheduler
+    row_parts: Size | None = None  # the partial results over rows, if not one for each `rows`
 
 
 def block_tile(
@@ -77,12 +80,15 @@ def assemble(
 
     program = problem.spec.epilogue
     stored, reduced_axes = list(problem.results), {}
-    reductions: list[Launch] = []
+    unfinished: dict[tuple[Any, ...], list[tuple[Buffer, Buffer]]] = defaultdict(list)
+    exponentials: list[tuple[Buffer, Buffer, Buffer]] = []  # partial sums, their peaks, the result
     for i, result in enumerate(program.results):
         if result.summed:
             reduced_axes[i] = problem.reduced_axis(i)
             if reduced_axes[i] == -1:
                 sizes = (*problem.batch, problem.m, ceil_div(problem.n, tile.columns))
+            elif tile.row_parts is not None:
+                sizes = (*problem.batch, tile.row_parts, problem.n)
             elif is_fused and problem.spec.ragged == "m":
                 rows = row_tiles(problem, tile.rows * tile.parts) * tile.parts
                 sizes = (*problem.batch, rows, problem.n)
@@ -90,17 +96,23 @@ def assemble(
                 sizes = (*problem.batch, ceil_div(problem.m, tile.rows), problem.n)
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate(sizes, wide)
-            unused = problem.first_scratch + len(scratch)
+            buffer = stored[i].buffer
             if (peak := program.peak_of(result)) is None:
-                rest = reduce_partials(partials, stored[i].buffer, result.reducer, arch, unused)
+                unfinished[result.reducer, sizes, buffer.shape].append((partials, buffer))
             else:
-                peaks = stored[program.buffers.index(peak)].buffer
-                rest = add_exponentials(partials, peaks, stored[i].buffer, arch, unused)
-            scratch += rest.scratch
-            reductions += rest.launches
+                exponentials.append((partials, stored[program.buffers.index(peak)].buffer, buffer))
             stored[i] = dense_matrix(partials)
+    reductions: list[Launch] = []
+    for (reducer, *_), pairs in unfinished.items():
+        rest = reduce_partials(pairs, reducer, arch, problem.first_scratch + len(scratch))
+        scratch += rest.scratch
+        reductions += rest.launches
+    for buffers in exponentials:
+        rest = add_exponentials(*buffers, arch, problem.first_scratch + len(scratch))
+        scratch += rest.scratch
+        reductions += rest.launches
     shape = shape_members(problem)
-    epilogue = shape | _unsplit()
+    epilogue = shape | _unsplit() | row_map_members(problem)
     operands = operand_views(problem)
     epilogue |= epilogue_members(program, operands, stored, reduced_axes, any_shape=any_shape)
 

@@ -31,6 +31,7 @@ class Staging:
     borrowers: tuple[int, ...] = ()  # results that use the slots of the one before
     table_repeats: int = 1  # chunks of a tile that read the same values of the tables
     lanes_read_tables: bool = False
+    has_boxes: bool = True  # if not, the lanes fill and empty the slots
 
     def bytes_per_warp(self, tile_n: int) -> int:
         owned = (size for i, size in enumerate(self.result_sizes) if i not in self.borrowers)
@@ -67,8 +68,11 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
     totals = sum(2 if result.reducer == "sum_exp" else 1 for result in over_rows)
 
     def sizes_for(columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        read = (_size(v, columns) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
-        return (*read,), tuple(0 if v.position in reduced else _size(v, columns) for v in results)
+        def size(view: View) -> int:
+            return 0 if problem.moves_rows and view.is_mapped else _size(view, columns)
+
+        read = (size(v) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
+        return (*read,), tuple(0 if v.position in reduced else size(v) for v in results)
 
     read, stored = sizes_for(_CHUNK_COLUMNS[-1])
     for columns in widths:
@@ -92,6 +96,7 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
                     borrowers,
                     repeats,
                     by_lanes,
+                    not problem.moves_rows,
                 )
 
 

@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
@@ -43,11 +43,14 @@ _BAND_HEIGHT = 2048
 # With so many splits of K, tiles so large ran 2 to 5% faster alone than in clusters of two.
 _LONE_SPLITS = 4
 _LONE_TILE = 128 * 192
+_LONE_WIDTH = 64  # of a convolution's tile: 131 us alone, and 139 in pairs, at 256x56x56x64
 
 # Groups of this many rows repay clusters that share B, which leave more rows idle: 2.6 ms against
 # 3.0 at 8 x 2048 x 4096 x 14336. Bands of this height took 5% less than taller ones, which span
 # more groups.
 _TALL_GROUP = 1024
+
+_TALL_ROWS = 2**18
 
 
 @dataclass(frozen=True)
@@ -59,10 +62,17 @@ class WarpgroupTiling:
     consumers: int = 2  # warpgroups
     ping_pong: bool = False  # each has its own tile; otherwise they lie above one another
     gathers: bool = False  # the whole producer warpgroup copies rows
+    sharing_taps: int = 1  # steps of a convolution that one load of A serves
+    halo: int = 0  # the further rows that it then brings
 
     @functools.cached_property
     def tile_m(self) -> int:
         return self.rows * (1 if self.ping_pong else self.consumers)
+
+    @property
+    def name(self) -> str:
+        traits = "_ping_pong" * self.ping_pong + "_halo" * (self.halo > 0)
+        return f"{self.tile_m}x{self.width}{traits}"
 
     @property
     def warps(self) -> int:
@@ -80,7 +90,17 @@ class WarpgroupTiling:
 
     @functools.cached_property
     def stage_bytes(self) -> int:
-        return (self.tile_m + self.width) * STAGE_DEPTH_BYTES
+        """What a step loads, on average."""
+        return (self.loaded_rows + self.width) * STAGE_DEPTH_BYTES
+
+    @property
+    def loaded_rows(self) -> int:
+        return (self.tile_m + self.halo) // self.sharing_taps
+
+    def ring_bytes(self, stages: int) -> int:
+        """As in kernels/gemm/hopper/ring.h."""
+        lists = ceil_div(stages + self.sharing_taps - 1, self.sharing_taps)
+        return (lists * (self.tile_m + self.halo) + stages * self.width) * STAGE_DEPTH_BYTES
 
     def grid(self, problem: GemmProblem) -> tuple[int, int]:
         """How many tiles cover one product, down and across."""
@@ -106,7 +126,7 @@ class Division:
         """The size of `SharedLayout` in kernels/gemm/hopper/kernel.h."""
         warps = self.tiling.consumers * WARPGROUP_WARPS
         barriers = 2 * stages + warps * staging.operand_slots + self.tiling.consumers
-        total = stages * self.tiling.stage_bytes + barriers * _BARRIER_BYTES + _MAILBOX_BYTES
+        total = self.tiling.ring_bytes(stages) + barriers * _BARRIER_BYTES + _MAILBOX_BYTES
         total += warps * staging.bytes_per_warp(self.tile_n)
         return ceil_div(total, _ALIGNMENT) * _ALIGNMENT
 
@@ -163,6 +183,8 @@ def configure(problem: GemmProblem, arch: Architecture, division: Division) -> C
     for staging in stagings(problem, division.tile_n, division.runs_epilogue):
         excess = max(division.shared_bytes_for(staging, _MOST_STAGES) - arch.shared_bytes, 0)
         stages = _MOST_STAGES - ceil_div(excess, tiling.stage_bytes)
+        while stages > 2 and division.shared_bytes_for(staging, stages) > arch.shared_bytes:
+            stages -= 1
         spills = staging.lanes_read_tables and tiling.spare_registers < _REGISTERS_FOR_TABLES
         if stages > 2 and _holds_partial_sums(division, stages) and not spills:
             fitting.append((staging, stages))
@@ -207,6 +229,12 @@ def depth_bytes(problem: GemmProblem) -> int:
     return tile_depth(problem) * (1 if multiply == "float8" else bits(multiply) // 8)
 
 
+def is_tall(problem: GemmProblem) -> bool:
+    """Whether it has as many rows as a batch of images has pixels, and a short K."""
+    is_plain = problem.spec.multiply in HALVES and not (problem.is_scaled or problem.spec.ragged)
+    return is_plain and typical(problem.m) >= _TALL_ROWS and problem.has_short_k
+
+
 def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int]:
     """The blocks of a cluster along M and N, and the rows of a band."""
     if division.cluster_k > 1:
@@ -217,8 +245,12 @@ def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int
     # Two blocks load the operand that they share only once, so it should be the larger one, or the
     # one that comes from memory and has few other readers. Neither may be left without a tile.
     prefers_a = tile_m > width or across <= 4 < down
-    if division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE:
+    is_narrow = width <= _LONE_WIDTH and (across == 1 or division.tiling.halo)
+    is_narrow = is_narrow and bool(problem.windowing or is_tall(problem))
+    if is_narrow or (division.splits >= _LONE_SPLITS and tile_m * width >= _LONE_TILE):
         cluster_m, cluster_n = 1, 1
+    elif division.tiling.halo:  # a list of pixels is one box, which blocks cannot share out
+        cluster_m, cluster_n = 1 + (down > 1), 1
     elif across % 2 == 0 and (prefers_a or down % 2):
         cluster_m, cluster_n = 1, 2
     else:

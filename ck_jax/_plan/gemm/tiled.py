@@ -19,6 +19,7 @@ from ck_jax._plan.gemm.tiling import (
     tiling,
 )
 from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.gemm.window_members import window_integer, window_members
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
 
@@ -68,6 +69,11 @@ def tiled_plan(
 
     tile_offset = "u32" if has_near_rows(problem, arch) and not any_shape else "i64"
     members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
+    if problem.windowing:
+        members |= window_members(problem, window_integer(problem))
+        members |= Members(
+            constants={"tiles_within_taps": problem.windowing.channels % tiling.k == 0}
+        )
     table = group_table(problem, arch, tiling.m, problem.first_scratch)
     members |= table.members | Members({"splits": used_splits} if spec.ragged == "k" else {})
     # A chiplet that took a range of tiles could get only idle ones, or all of a large group.
@@ -99,7 +105,7 @@ def tiled_plan(
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
-            f"gemm_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
+            f"{problem.name}_{unit.kind}_{tiling.m}x{tiling.n}x{tiling.k}",
             "kernels/gemm/tiled/kernel.h",
             "tiled_gemm<StepOrder::interleaved>" if tiling.is_interleaved else "tiled_gemm",
             grid=(tiles, used_splits),

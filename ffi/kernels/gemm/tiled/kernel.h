@@ -77,12 +77,13 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
 
   constexpr bool is_grouped = ragged_axis<Problem> != Ragged::none;
   if constexpr (is_grouped) await_previous_kernel();
-  auto tile = TileScheduler<TiledSchedule<Problem>>(problem)[0];
+  auto tile = SchedulerFor<TiledSchedule<Problem>, Problem>(problem)[0];
   if (Store::dismiss_if_idle(problem, tile, tile.column)) return;
   // An empty range of K takes one step, of zeros. A branch around the loop would spill on RDNA 3.
   if constexpr (is_grouped) tile.k.steps = max(tile.k.steps, 1);
   typename Loop::Totals totals = {};
-  Loop::template run<order>(problem, tile, memory.ring, totals);
+  if (!has_own_depths<Problem> || tile.k.steps > 0)
+    Loop::template run<order>(problem, tile, memory.ring, totals);
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
   Store store(problem, tile, tile.column);
