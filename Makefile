@@ -29,7 +29,8 @@ WIDE := tests/codegen tests/cpu/test_cpu_choice.py tests/gemm/test_kernels_amd.p
   $(patsubst %,tests/transforms/test_%.py,auto_axes auto_traffic collectives random_shardings) \
   $(patsubst %,tests/attention/test_attention_%.py,chips meshes) \
   tests/cli/test_benchmarks.py tests/cli/test_bug_report.py tests/loss/test_loss_transforms.py \
-  tests/fuse/test_fuse_attention.py tests/fuse/test_model_packages.py
+  tests/fuse/test_model_packages.py tests/fuse/test_fuse_convolutions.py \
+  tests/fuse/test_fuse_attention.py tests/transforms/test_conv_on_meshes.py
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) -m "not hub and not rocm"
 
 test: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
@@ -42,6 +43,7 @@ test-wide: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 # to be loaded first, and to find the C++ library then. Its report is lost if pytest holds the
 # descriptor.
 SANITIZED ?= tests/parts tests/rearrange tests/runtime/sanitizer_proof.py \
+  tests/conv/test_conv_values.py::test_any_geometry_on_the_cpu_s_kernels \
   $(patsubst %,tests/cpu/test_cpu_%.py,rows vectors) \
   $(patsubst %,tests/elementwise/test_%.py,casts elementwise) \
   $(patsubst %,tests/gemm/test_%.py,cpu_gemm gemm_values integer_results stacked_weights) \
@@ -59,7 +61,7 @@ test-rocm: $(patsubst %,$(VENV)/%.stamp,ck_jax test rocm)
 	  PYTHONPATH=$(abspath $(VENV))/rocm $(BIN)/python -m pytest -m rocm $$tests $(ARGS); \
 	done
 
-# Installs PyTorch, and downloads 700 MB of weights from the Hugging Face hub.
+# Installs PyTorch, and downloads 800 MB of weights from the Hugging Face hub.
 test-examples: $(patsubst %,$(VENV)/%.stamp,ck_jax test examples test-examples)
 	$(BIN)/python -m pytest -m hub tests/examples $(ARGS)
 

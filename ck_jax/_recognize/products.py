@@ -16,7 +16,7 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
-from ck_jax._recognize import ragged
+from ck_jax._recognize import convolutions, ragged
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 
@@ -141,5 +141,8 @@ def _multiply(step: Step, backend: Backend, a: jax.Array, b: jax.Array) -> list[
 
 KINDS = {
     "dot_general": _Kind(lambda _: None, without_transposes, _multiply),
+    convolutions.NAME: _Kind(
+        convolutions.why_no_windows, convolutions.on_stored_image, convolutions.multiply
+    ),
     ragged.NAME: _Kind(ragged.why_no_groups, ragged.on_stored_rows, ragged.multiply),
 }
