@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._fusion import markers, steps
-from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.sorter import closing_reductions
 from ck_jax._fusion.trace import Function, Step, Value, dependents, makers_of, needed, splice
 
@@ -66,5 +65,5 @@ def _rescaled(total: Step, x: jax.Array, peak: jax.Array, shift: jax.Array) -> l
     axes = total.eqn.params["axes"]
     with total.source():
         about_peak = lax.squeeze(markers.sum_exp(x, tuple(axis - x.ndim for axis in axes)), axes)
-        distance = finite_or_zero(lax.stop_gradient(peak)) - lax.squeeze(shift, axes)
+        distance = lax.stop_gradient(peak) - lax.squeeze(shift, axes)
         return [about_peak * jnp.exp(distance)]

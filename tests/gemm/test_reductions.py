@@ -90,6 +90,16 @@ def test_log_sum_exp_takes_any_range(split_k):
         np.testing.assert_allclose(y, z, rtol=1e-6, atol=1e-5)
 
 
+def test_a_row_of_minus_infinity_sums_to_zero_under_a_floored_maximum():
+    def sums(c):
+        c = jnp.where(np.bool_([[0], [1]]), c, -jnp.inf)
+        return jnp.exp(c - jnp.maximum(c.max(-1, keepdims=True), -1e30)).sum(-1)
+
+    with ck.backend("auto"):
+        totals = ck.gemm(jnp.ones((2, 1)), jnp.ones((1, 4)), epilogue=sums)
+    np.testing.assert_array_equal(totals, [0, 4])
+
+
 def test_equal_large_values_share_the_gradient_of_their_log_sum_exp():
     def loss(b):
         return ck.gemm(jnp.ones((2, 1)), b, epilogue=lambda c: jax.nn.logsumexp(c, -1)).mean()
