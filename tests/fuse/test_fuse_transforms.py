@@ -15,6 +15,7 @@ from fuse_checks import (
     block,
     gradients,
     kernels_in,
+    references_for_kernels,
 )
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name, print_saved_residuals
@@ -170,3 +171,20 @@ def test_a_norm_of_sharded_rows_is_left_since_its_kernel_would_gather_them(kind,
 
     with on_mesh(kind, cpu_devices):
         assert (kernels("x", "y"), kernels("x", free)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda c: jax.nn.logsumexp(c, -1),
+        lambda c: c + jnp.concatenate(jnp.split(c, 2, -1)[::-1], -1),
+    ],
+    ids=["log-sum-exp", "swapped halves"],
+)
+def test_an_epilogue_that_needs_tiles_follows_a_sum_across_devices(cpu_devices, after):
+    def fn(x, w):
+        return after(jnp.dot(x, w, out_sharding=P(), precision="highest"))
+
+    with on_mesh(AxisType.Explicit, cpu_devices), references_for_kernels():
+        args = placed(X, None, "x"), placed(W, "x")
+        np.testing.assert_allclose(jax.jit(ck.fuse(fn))(*args), fn(*args), atol=1e-5)

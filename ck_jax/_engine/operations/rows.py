@@ -106,6 +106,8 @@ class Elementwise(Operation):
     ) -> Iterator[Plan]:
         if self.program.permuted_axes:
             raise UnsupportedError("only a GEMM itself transposes its result, not its finish")
+        if self.expansion():
+            raise UnsupportedError("XLA takes a part of this epilogue, away from its GEMM's tiles")
         shape = tuple(self._space([buffer.shape for buffer in operands]))
         stored = tuple(results[k] for k in self.program.buffers)
         task = rows.Task(self.program.on_shard(shape), tuple(operands), stored, shape)
