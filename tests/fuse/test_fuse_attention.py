@@ -166,6 +166,64 @@ def test_a_row_of_minus_infinity_gives_nan():
     assert_same_step(fn, *ARGS, step=lambda fn: fn)
 
 
+def safe_softmax(scores):
+    """Gives zeros, where the softmax gives a row of NaN."""
+    visible = causal() & PADDING[:, None, None]
+    return jnp.where(visible, jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), 0)
+
+
+def wrapping(scores, _):
+    return jnp.where(jnp.arange(T) <= jnp.arange(T)[:, None] + (2**31 - 2), scores, -1e9)
+
+
+ODD_FORMS = {
+    "zeros for NaN": by_hand(lambda s, _: s, safe_softmax),
+    "a mask of integers": by_hand(lambda s, _: s + jnp.where(causal(), 0, -10000)),
+    "an offset that wraps around": by_hand(wrapping),
+    "a coarse bias": by_hand(
+        lambda s, b: s + jax.lax.reduce_precision(b[:, :1] + b[..., :1], 5, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_FORMS)
+def test_odd_forms_keep_their_values_and_gradients(name):
+    assert calls_in(ODD_FORMS[name], *ARGS)
+    with references_for_kernels():
+        assert_same_step(ODD_FORMS[name], *ARGS)
+
+
+def test_a_softmax_in_float64_stays(x64):
+    def wide(scores):
+        return jax.nn.softmax(scores.astype("float64")).astype("float32")
+
+    assert not calls_in(by_hand(lambda s, _: s, wide), *ARGS)
+
+
+def test_float16_needs_no_implicit_promotion():
+    def fn(q, k, v):
+        return jax.nn.softmax(q @ k.T).astype("float16") @ v.astype("float16")
+
+    def narrow(*args):
+        return fn(*(x.astype("float16") for x in args))
+
+    with jax.numpy_dtype_promotion("strict"):
+        for form in (fn, narrow):
+            step = jax.make_jaxpr(gradients(ck.fuse(form)))(*(x[0, :, 0] for x in (Q, K, V)))
+            assert "ck_attention" in str(step)
+
+
+def test_only_the_bias_may_vary_between_shards(cpu_devices):
+    mesh = jax.make_mesh((2,), ("a",), (AxisType.Auto,), devices=cpu_devices[:2])
+
+    @jax.shard_map(mesh=mesh, in_specs=(P(), P(), P(), P("a")), out_specs=P("a"))
+    def fn(q, k, v, bias):
+        return jax.nn.softmax(q[0, :, 0] @ k[0, :, 0].T + bias[0]) @ v[0, :, 0]
+
+    assert calls_in(fn, *ARGS)
+    assert_same_step(fn, *ARGS)
+
+
 def test_bfloat16_runs_in_a_kernel():
     def fn(q, k, v):
         return jax.nn.dot_product_attention(q, k[:, :7], v[:, :7])
@@ -212,6 +270,15 @@ def other_sums(scores):
     return weights / weights.sum(-1)[..., None, :]
 
 
+def with_shift(shift):
+    """The sum has the row's own maximum, and the terms have `shift`."""
+
+    def softmax(s):
+        return jnp.exp(s - shift(s)) / jnp.exp(s - s.max(-1, keepdims=True)).sum(-1, keepdims=True)
+
+    return by_hand(lambda s, _: s, softmax)
+
+
 @jax.custom_jvp
 def straight_through(scores):
     return jax.nn.softmax(scores)
@@ -225,6 +292,10 @@ NEAR_MISSES = {
     "transposed": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s).mT),
     "symmetric scores": by_hand(lambda s, _: s + s.mT),
     "another row's sum": by_hand(lambda s, _: s, other_sums),
+    "another maximum": with_shift(lambda s: s.max(-2, keepdims=True)),
+    "one maximum is constant": with_shift(
+        lambda s: jax.lax.stop_gradient(s.max(-1, keepdims=True))
+    ),
     "a gate after it": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s) * BIAS),
     "constant weights": by_hand(lambda s, _: s, lambda s: jax.lax.stop_gradient(jax.nn.softmax(s))),
     "the weights are a result": with_weights,

@@ -146,6 +146,37 @@ def test_a_one_hot_times_a_masked_logit_gives_what_the_original_gives(filling):
     assert_same_step(losses, *ARGS, error=2e-5)
 
 
+def test_a_large_maximum_does_not_absorb_the_logarithm():
+    def losses(x, w, b):
+        return picked(jax.nn.log_softmax(jnp.where(MASK[..., None] > 0, x @ w, -1e30)))
+
+    assert products_in_step(lambda *args: losses(*args).sum(), *ARGS) == 3
+    assert_unchanged(lambda fuse: fuse(losses), *ARGS)
+
+
+def test_float64_logits_of_a_narrower_product_stay(x64):
+    def loss(x, w, b):
+        return integer(jnp.where(MASK[..., None] > 0, (x @ w).astype("float64"), -1e300)).sum()
+
+    assert products_in_step(loss, *ARGS) is None
+
+
+def test_a_comparison_sees_its_operand_rounded():
+    def loss(x, w, b):
+        return integer(jnp.where(x[..., :1] * b == x[0, 0, 0] * b[0], 5, x @ w)).sum()
+
+    assert products_in_step(loss, *(jnp.asarray(x, "bfloat16") for x in ARGS)) is None
+
+
+def test_bfloat16_needs_no_implicit_promotion():
+    def loss(x, w, b):
+        return integer((x @ w + b[None, None]).astype("float32")).mean()
+
+    args = [jnp.asarray(x, "bfloat16") for x in ARGS]
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert "while[" in str(jax.make_jaxpr(jax.grad(ck.fuse(loss), (0, 1, 2)))(*args))
+
+
 def test_bfloat16_with_float32_parameters():
     def loss(x, w, b):
         logits = x.astype("bfloat16") @ w.astype("bfloat16") + b.astype("bfloat16")
