@@ -193,6 +193,29 @@ def test_odd_forms_keep_their_values_and_gradients(name):
         assert_same_step(ODD_FORMS[name], *ARGS)
 
 
+def test_a_row_that_a_division_hides_gives_nan():
+    fn = by_hand(lambda s, _: -abs(s) / (causal() & PADDING[:, None, None]))
+    assert calls_in(fn, *ARGS)
+    assert_same_step(fn, *ARGS, step=lambda fn: fn)
+
+
+def test_the_search_passes_a_deep_residual_stream():
+    def fn(x, w):
+        for _ in range(400):
+            x = x + 1
+        return jnp.exp(x + x @ w)
+
+    assert not calls_in(fn, BIAS[0], BIAS[1])
+
+
+def test_a_symbolic_broadcast_of_the_scores_stays():
+    def fn(x, offsets):
+        return jax.nn.softmax(jnp.broadcast_to(x @ x, offsets.shape) + offsets) @ x
+
+    offsets = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"b, {T}, {T}"), "float32")
+    assert not calls_in(fn, BIAS[0], offsets)
+
+
 def test_a_softmax_in_float64_stays(x64):
     def wide(scores):
         return jax.nn.softmax(scores.astype("float64")).astype("float32")
@@ -298,6 +321,7 @@ NEAR_MISSES = {
     ),
     "a gate after it": by_hand(lambda s, _: s, lambda s: jax.nn.softmax(s) * BIAS),
     "constant weights": by_hand(lambda s, _: s, lambda s: jax.lax.stop_gradient(jax.nn.softmax(s))),
+    "the weights are gathered": lambda q, k, v, b: jax.nn.softmax(b[0] @ b[1])[q[0].astype(int)],
     "the weights are a result": with_weights,
     "exempt": ck.backend("xla")(by_hand(lambda s, _: s)),
 }

@@ -17,6 +17,8 @@ from ck_jax._recognize.attention import axes
 from ck_jax._recognize.attention.axes import Layout
 from ck_jax._recognize.editor import FLOATS
 
+_DEEPEST = 48  # steps; a residual stream is a chain of sums as long as the model is deep
+
 
 @dataclass(frozen=True, eq=False)
 class Expression:
@@ -55,25 +57,25 @@ class Reader:
     makers: Mapping[Value, Step]
     known: dict[Any, Expression] = field(default_factory=dict)
 
-    def read(self, value: Value, layout: Layout) -> Expression:
+    def read(self, value: Value, layout: Layout, depth: int = 0) -> Expression:
         key = value, (layout := axes.spanned(value, layout))
         if key not in self.known:
-            self.known[key] = self._expanded(value, layout) or Expression(value, layout)
+            self.known[key] = self._expanded(value, layout, depth + 1) or Expression(value, layout)
         return self.known[key]
 
-    def _expanded(self, value: Value, layout: Layout) -> Expression | None:
+    def _expanded(self, value: Value, layout: Layout, depth: int) -> Expression | None:
         """Takes in the steps that make `value`, as far as their operands take less memory."""
         step = self.makers.get(value)
-        if step is None:
+        if step is None or depth > _DEEPEST:
             return None
         if step.name == "iota":
             return Expression(value, (layout[step.eqn.params["dimension"]],), step)
         if axes.is_move(step):
             own = axes.before(step, layout)
-            return None if own is None else self.read(step.inputs[0], own)
+            return None if own is None else self.read(step.inputs[0], own, depth)
         if not steps.is_pointwise(step) or step.name in ("name", "reshard") or _is_coarse(step):
             return None
-        found = Expression(value, (), step, tuple(self.read(x, layout) for x in step.inputs))
+        found = Expression(value, (), step, tuple(self.read(x, layout, depth) for x in step.inputs))
         excess = sum(map(size_in_bits, found.arrays)) - size_in_bits(value)
         return found if excess < 0 or (excess == 0 and value.dtype == "bool") else None
 

@@ -57,7 +57,8 @@ def _scaled(function: Expression) -> Scores:
         if factor is None or not 2**-20 < factor < 2**20:
             break
         scaled, scale = reader, scale * factor if reader.name == "mul" else scale / factor
-    return Scores(function, scaled, scale, unseeing="nan" if _has_offsets(function) else None)
+    may_hide = function.arrays or _has_offsets(function)
+    return Scores(function, scaled, scale, unseeing="nan" if may_hide else None)
 
 
 def _has_offsets(function: Expression) -> bool:

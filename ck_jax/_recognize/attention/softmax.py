@@ -82,6 +82,8 @@ class _Walk:
         """Returns the state of the step's result, from those of its operands that are `given`."""
         own = [self.states[value] for value in given]
         state, is_small = own[0], own[0].kind in ("maximum", "sum")
+        if not all(isinstance(size, int) for size in step.outputs[0].shape):
+            return None
         if is_float_cast(step):
             return state
         if (step.name, state.kind) == ("stop_gradient", "maximum"):
@@ -99,6 +101,8 @@ class _Walk:
             return state._replace(kind="exponentials")
         if len(own) == 2:
             return _normalized(step, *own)
+        if step.name not in ("max", "select_n", "mul", "div"):  # others may have another layout
+            return None
         others = [self.reader.read(v, state.layout) for v in step.inputs if v not in given]
         if (step.name, state.kind) == ("max", "maximum"):
             return state if diagonals.constant(others[0]) == -float("inf") else None
