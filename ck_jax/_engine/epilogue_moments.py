@@ -23,6 +23,7 @@ from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Call, Kernel
 from ck_jax._engine.pilots import pilots
 from ck_jax._fusion import steps
+from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import (
     Function,
@@ -120,7 +121,8 @@ def _copies(value: Value, body: Sequence[Step]) -> Iterator[Value]:
     makers = makers_of(expanded(body))
     while step := makers.get(value):
         source = dict(zip(step.outputs, step.inputs, strict=False)).get(value, value)
-        widens = step.name == "convert_element_type" and size_in_bits(source) < size_in_bits(value)
+        is_cast = step.name == "convert_element_type" and is_float(value.dtype)
+        widens = is_cast and size_in_bits(source) < size_in_bits(value)
         if not (widens or steps.is_reshape(step) or step.name in ("copy", "ck_keep", rows_p.name)):
             return
         yield (value := source)
@@ -168,5 +170,6 @@ def _moments(rows: Rows, y: jax.Array, pilot: jax.Array) -> list[jax.Array]:
         for x in (pilot + shift, jnp.maximum(square - shift * shift, 0))
     )
     first = means[tuple(slice(1 if a in rows.row else None) for a in range(-means.ndim, 0))]
+    first = jnp.where(jnp.isfinite(first), first, 0)  # an infinite mean stays
     mean = first + (means - first).mean(rows.row, keepdims=True)  # exact if they are all equal
     return [mean, (variances + jnp.square(means - mean)).mean(rows.row, keepdims=True)]

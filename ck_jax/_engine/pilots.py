@@ -12,7 +12,9 @@ from jax import lax
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.rearrange.geometry import Axis
 
-_PLACES = (0.25, 0.5, 0.75)  # along the image's diagonal
+# Where each sample lies, as shares of the images and of each axis. Two unusual samples would spoil
+# the median, so no two lie in one image, row, column or diagonal, and none at a round fraction.
+_PLACES = ((0.17, 0.29, 0.61, 0.43), (0.53, 0.47, 0.23, 0.71), (0.83, 0.79, 0.38, 0.19))
 
 
 def pilots(
@@ -28,17 +30,30 @@ def pilots(
     """
     assert spec.windows is not None
     axes, shape = spec.windows.axes, spec.accumulator_shape([image.shape, kernel.shape])
-    image = image if of_each_image else image[(slice(1),) * (image.ndim - 2)]
-    places = [[int(axis.windows * share) for axis in axes] for share in _PLACES]
-    windows = jnp.stack([_window(image, axes, place) for place in places])
+    sizes = math.prod(shape[:-2]), *(axis.windows for axis in axes)
+    places = [[int(n * share) for n, share in zip(sizes, own, strict=False)] for own in _PLACES]
+    windows = jnp.stack(
+        [
+            _window(image if of_each_image else _one_image(image, shape[:-2], index), axes, place)
+            for index, *place in places
+        ]
+    )
     samples = []
-    for place, products in zip(places, _times_kernel(spec, windows, kernel), strict=True):
+    for (index, *place), products in zip(places, _times_kernel(spec, windows, kernel), strict=True):
         y = epilogue(jnp.broadcast_to(products, shape)).reshape(-1, *shape[-2:])
-        pixel = np.ravel_multi_index(place, [axis.windows for axis in axes])
-        samples.append(y[: None if of_each_image else 1, pixel : pixel + 1].astype(jnp.float32))
+        images = slice(None) if of_each_image else slice(index, index + 1)
+        pixel = np.ravel_multi_index(place, sizes[1:])
+        samples.append(y[images, pixel : pixel + 1].astype(jnp.float32))
     first, second, third = samples
     median = jnp.clip(third, jnp.minimum(first, second), jnp.maximum(first, second))
     return lax.stop_gradient(jnp.where(jnp.isfinite(median), median, 0))
+
+
+def _one_image(image: jax.Array, batch: Sequence[int], index: int) -> jax.Array:
+    """Returns the image at a flat index into `batch`, to which the images broadcast."""
+    place = np.unravel_index(index, batch)
+    starts = (min(int(k), size - 1) for k, size in zip(place, image.shape, strict=False))
+    return image[tuple(slice(start, start + 1) for start in starts)]
 
 
 def _window(image: jax.Array, axes: Sequence[Axis], place: Sequence[int]) -> jax.Array:

@@ -40,7 +40,8 @@ def sources_of_moments(
                 continue
             product = source.products[0]
             rows = rows_of(norm.region.space, product.outputs[0].shape)
-            if rows is None or source.windows.kind != "forward":
+            sums_in_float32 = product.outputs[0].dtype == "float32"
+            if rows is None or source.windows.kind != "forward" or not sums_in_float32:
                 continue
             saves_a_pass = backend.demands_kernel or _is_read_twice(value, rows)
             if saves_a_pass and _runs_with_sums(source, rows, backend):

@@ -49,7 +49,7 @@ def on_stored_image(step: Step, makers: dict[Value, Step]) -> Step:
             order = maker.eqn.params["permutation"]
             axes = tuple(order[axis] for axis in numbers.lhs_spec)
             params["dimension_numbers"] = numbers._replace(lhs_spec=axes)
-        elif max(params["lhs_dilation"]) == 1 and (
+        elif set(params["lhs_dilation"]) == {1} and (
             edges := _zeros(maker, numbers.lhs_spec, makers)
         ):
             pairs = zip(params["padding"], edges, strict=True)

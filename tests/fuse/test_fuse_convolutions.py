@@ -5,6 +5,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from fuse_checks import assert_same_step, assert_unchanged, gradients
 from jax import lax
@@ -86,6 +87,13 @@ def test_what_is_left_to_xla_has_a_reason(kernel, options, reason):
     assert reason in str(ck.explain(ck.fuse(fn), *args))
 
 
+def test_a_convolution_in_no_dimensions_is_left_to_xla():
+    def layer(x, w):
+        return conv(jnp.tanh(x), w, (), (), None)
+
+    assert_same_step(layer, *arrays((3, 4), (5, 4)), has_kernels=False)
+
+
 @pytest.mark.parametrize("filling", [0.0, 1.0])
 def test_zeros_and_transposes_before_it_are_not_stored(filling):
     def causal(x, w):
@@ -163,16 +171,43 @@ def test_those_moments_are_stable(groups, dtype, mean):
     assert not z[..., 2:].any()
 
 
-def test_a_bright_spot_does_not_spoil_those_moments():
+@pytest.mark.parametrize(
+    ("shape", "bright"),
+    [
+        ((1, 64, 64), np.s_[0, 18, 39]),
+        ((1, 256, 256), np.s_[0, range(256), range(256)]),
+        ((512, 8, 8), np.s_[0]),
+        ((4, 1, 1024), np.s_[:, :, ::256]),
+    ],
+    ids=["a sampled pixel", "the diagonal", "the first image", "a lattice"],
+)
+def test_outliers_do_not_spoil_those_moments(shape, bright):
     def layer(x, w):
         y = conv(x, w)
         return y, normalized(y, 0)
 
-    x, w = arrays((1, 64, 64, 2), (1, 1, 2, 4))
-    x[0, 32, 32] = 1e5
+    x, w = arrays((*shape, 2), (1, 1, 2, 4))
+    x[bright] = 1e5
     with references_for_kernels():
         y, (_, variance) = jax.jit(ck.fuse(layer))(x, w)
-    assert_close(variance, f64(y).var((0, 1, 2), keepdims=True))
+    np.testing.assert_allclose(variance, f64(y).var((0, 1, 2), keepdims=True), rtol=3e-6)
+
+
+def test_an_infinite_mean_stays_infinite():
+    def layer(x, w):
+        y = conv(x, w)
+        return normalized(y, 0), y.mean((0, 1, 2), keepdims=True)
+
+    x, w = arrays((2, 4, 4, 2), (1, 1, 2, 4))
+    x[1, 2, 2, 0] = np.inf
+    assert not takes_moments(ck.fuse(layer), x, w)
+    assert_unchanged(lambda fuse: fuse(layer), x, w)
+
+
+def test_a_float32_norm_of_a_float64_convolution():
+    with jax.enable_x64():
+        args = arrays((2, 4, 4, 2), (3, 3, 2, 4), dtype="float64")
+        assert_unchanged(lambda fuse: fuse(lambda x, w: normalized(conv(x, w), 0)), *args)
 
 
 @pytest.mark.parametrize("groups", [None, 2])
