@@ -6,12 +6,14 @@ from ck_jax._explain import explain
 from ck_jax._fuse.api import fuse
 from ck_jax._fuse.compare import compare
 from ck_jax._fusion import jit_shardings as _jit_shardings
+from ck_jax._ops.attention.api import attention
 from ck_jax._ops.conv.api import conv, conv_transpose
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.experts.grouped import grouped_gemm
 from ck_jax._ops.experts.moe import moe
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
+from ck_jax._ops.loss.api import linear_cross_entropy
 from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
 from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
@@ -31,6 +33,7 @@ __all__ = [
     "NormStats",
     "Quantized",
     "UnsupportedError",
+    "attention",
     "backend",
     "column_to_image",
     "compare",
@@ -48,6 +51,7 @@ __all__ = [
     "grouped_gemm",
     "image_to_column",
     "layer_norm",
+    "linear_cross_entropy",
     "mlp",
     "moe",
     "quantize",

@@ -2,6 +2,7 @@
 
 from benchmarks.case import Suite
 from benchmarks.suites import (
+    attention,
     blocks,
     close_calls,
     conv,
@@ -11,6 +12,7 @@ from benchmarks.suites import (
     experts,
     gemm,
     heads,
+    loss,
     models,
     norm,
     rearrange,
@@ -30,9 +32,12 @@ SUITES: dict[str, Suite] = {
     "conv": conv.SUITE,
     "blocks": blocks.SUITE,
     "heads": heads.SUITE,
+    "attention": attention.SUITE,
+    "attention-decoding": attention.DECODING,
     "stacked": stacked.SUITE,
     "experts": experts.SUITE,
     "experts-decoding": experts.DECODING,
+    "loss": loss.SUITE,
     "models": models.SUITE,
     "fuse": models.FUSED,
     "fuse-tracing": costs.FUSED_TRACING,

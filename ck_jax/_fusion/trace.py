@@ -265,6 +265,16 @@ def needed(steps: Sequence[Step], outputs: Iterable[Value]) -> list[Step]:
     return kept[::-1]
 
 
+def ancestors(steps: Iterable[Step], outputs: Iterable[Value]) -> list[Step]:
+    """The steps that `outputs` depend on. Unlike `needed`, it keeps none for its effects alone."""
+    live, kept = set(outputs), []
+    for step in reversed([*steps]):
+        if not live.isdisjoint(step.outputs):
+            live.update(step.inputs)
+            kept.append(step)
+    return kept[::-1]
+
+
 def dependents(function: Function, sources: Iterable[Value]) -> set[Value]:
     """The `sources`, and every value of `function` that is computed from one of them."""
     found = set(sources)

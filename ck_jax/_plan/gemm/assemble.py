@@ -15,7 +15,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
 from ck_jax._plan.gemm.window_members import row_map_members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
-from ck_jax._plan.rows import reduce_partials
+from ck_jax._plan.rows import add_exponentials, reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 MOST_SPLITS = 65535  # the longest second axis of a grid
@@ -81,6 +81,7 @@ def assemble(
     program = problem.spec.epilogue
     stored, reduced_axes = list(problem.results), {}
     unfinished: dict[tuple[Any, ...], list[tuple[Buffer, Buffer]]] = defaultdict(list)
+    exponentials: list[tuple[Buffer, Buffer, Buffer]] = []  # partial sums, their peaks, the result
     for i, result in enumerate(program.results):
         if result.summed:
             reduced_axes[i] = problem.reduced_axis(i)
@@ -96,11 +97,18 @@ def assemble(
             wide = "float64" if program.nodes[result.node].dtype == "float64" else "float32"
             partials = allocate(sizes, wide)
             buffer = stored[i].buffer
-            unfinished[result.reducer, sizes, buffer.shape].append((partials, buffer))
+            if (peak := program.peak_of(result)) is None:
+                unfinished[result.reducer, sizes, buffer.shape].append((partials, buffer))
+            else:
+                exponentials.append((partials, stored[program.buffers.index(peak)].buffer, buffer))
             stored[i] = dense_matrix(partials)
     reductions: list[Launch] = []
     for (reducer, *_), pairs in unfinished.items():
         rest = reduce_partials(pairs, reducer, arch, problem.first_scratch + len(scratch))
+        scratch += rest.scratch
+        reductions += rest.launches
+    for buffers in exponentials:
+        rest = add_exponentials(*buffers, arch, problem.first_scratch + len(scratch))
         scratch += rest.scratch
         reductions += rest.launches
     shape = shape_members(problem)
