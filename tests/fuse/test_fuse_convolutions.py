@@ -11,7 +11,7 @@ from fuse_checks import assert_same_step, assert_unchanged, gradients
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
-from support import assert_close, f64, random_array, references_for_kernels, run
+from support import assert_close, emulate, f64, random_array, references_for_kernels, run
 
 import ck_jax as ck
 
@@ -191,6 +191,16 @@ def test_outliers_do_not_spoil_those_moments(shape, bright):
     with references_for_kernels():
         y, (_, variance) = jax.jit(ck.fuse(layer))(x, w)
     np.testing.assert_allclose(variance, f64(y).var((0, 1, 2), keepdims=True), rtol=3e-6)
+
+
+def test_the_moments_of_a_single_feature():
+    def layer(x, w):
+        y = conv(x, w)
+        return y, normalized(y, 0)
+
+    with emulate("gfx942"):
+        y, (_, variance) = jax.jit(ck.fuse(layer))(*arrays((1, 300, 1, 8), (3, 1, 8, 1)))
+    np.testing.assert_allclose(variance, f64(y).var(keepdims=True), rtol=3e-6)
 
 
 def test_an_infinite_mean_stays_infinite():

@@ -78,7 +78,11 @@ class Schedule:
             sweep = best_sweep(task, goals, self._cost)
             # Segments of columns whose number is not known would never come down to one.
             is_endless = task.finishing and sweep.merges_across and not isinstance(sweep.width, int)
-            for each in [_down(task, goal) for goal in goals] if is_endless else [sweep]:
+            # With no scratch, a sum must be whole after one launch, which only `_down` ensures.
+            needs_scratch = self._first_scratch is None and any(
+                (sweep.way(g), sweep.rows) != ("down", g.axes) for g in goals if g.axes
+            )
+            for each in [_down(task, g) for g in goals] if is_endless or needs_scratch else [sweep]:
                 self._launch_segmented(each)
             return
         in_runs = interleaved_sweep(task, goals) if self._tiler is gpu else None
@@ -97,11 +101,6 @@ class Schedule:
 
     def _launch_segmented(self, sweep: Sweep) -> list[Buffer]:
         single = self._first_scratch is None
-        if single and any(
-            (sweep.way(g), sweep.rows) != ("down", g.axes) for g in sweep.goals if g.axes
-        ):
-            (goal,) = sweep.goals
-            sweep = _down(sweep.task, goal)
         return self._launch(sweep, self._tiler.segmented(sweep, self._target, single_chunk=single))
 
     def _launch(self, sweep: Sweep, tiling: Tiling) -> list[Buffer]:
