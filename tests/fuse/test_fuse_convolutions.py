@@ -5,12 +5,13 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from fuse_checks import assert_same_step, assert_unchanged, gradients
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
-from support import assert_close, f64, random_array, references_for_kernels, run
+from support import assert_close, emulate, f64, random_array, references_for_kernels, run
 
 import ck_jax as ck
 
@@ -84,6 +85,13 @@ def test_what_is_left_to_xla_has_a_reason(kernel, options, reason):
     args = arrays((2, 5, 5, 4), kernel)
     assert_same_step(fn, *args, has_kernels=False)
     assert reason in str(ck.explain(ck.fuse(fn), *args))
+
+
+def test_a_convolution_in_no_dimensions_is_left_to_xla():
+    def layer(x, w):
+        return conv(jnp.tanh(x), w, (), (), None)
+
+    assert_same_step(layer, *arrays((3, 4), (5, 4)), has_kernels=False)
 
 
 @pytest.mark.parametrize("filling", [0.0, 1.0])
@@ -163,16 +171,53 @@ def test_those_moments_are_stable(groups, dtype, mean):
     assert not z[..., 2:].any()
 
 
-def test_a_bright_spot_does_not_spoil_those_moments():
+@pytest.mark.parametrize(
+    ("shape", "bright"),
+    [
+        ((1, 64, 64), np.s_[0, 18, 39]),
+        ((1, 256, 256), np.s_[0, range(256), range(256)]),
+        ((512, 8, 8), np.s_[0]),
+        ((4, 1, 1024), np.s_[:, :, ::256]),
+    ],
+    ids=["a sampled pixel", "the diagonal", "the first image", "a lattice"],
+)
+def test_outliers_do_not_spoil_those_moments(shape, bright):
     def layer(x, w):
         y = conv(x, w)
         return y, normalized(y, 0)
 
-    x, w = arrays((1, 64, 64, 2), (1, 1, 2, 4))
-    x[0, 32, 32] = 1e5
+    x, w = arrays((*shape, 2), (1, 1, 2, 4))
+    x[bright] = 1e5
     with references_for_kernels():
         y, (_, variance) = jax.jit(ck.fuse(layer))(x, w)
-    assert_close(variance, f64(y).var((0, 1, 2), keepdims=True))
+    np.testing.assert_allclose(variance, f64(y).var((0, 1, 2), keepdims=True), rtol=3e-6)
+
+
+def test_the_moments_of_a_single_feature():
+    def layer(x, w):
+        y = conv(x, w)
+        return y, normalized(y, 0)
+
+    with emulate("gfx942"):
+        y, (_, variance) = jax.jit(ck.fuse(layer))(*arrays((1, 300, 1, 8), (3, 1, 8, 1)))
+    np.testing.assert_allclose(variance, f64(y).var(keepdims=True), rtol=3e-6)
+
+
+def test_an_infinite_mean_stays_infinite():
+    def layer(x, w):
+        y = conv(x, w)
+        return normalized(y, 0), y.mean((0, 1, 2), keepdims=True)
+
+    x, w = arrays((2, 4, 4, 2), (1, 1, 2, 4))
+    x[1, 2, 2, 0] = np.inf
+    assert not takes_moments(ck.fuse(layer), x, w)
+    assert_unchanged(lambda fuse: fuse(layer), x, w)
+
+
+def test_a_float32_norm_of_a_float64_convolution():
+    with jax.enable_x64():
+        args = arrays((2, 4, 4, 2), (3, 3, 2, 4), dtype="float64")
+        assert_unchanged(lambda fuse: fuse(lambda x, w: normalized(conv(x, w), 0)), *args)
 
 
 @pytest.mark.parametrize("groups", [None, 2])
