@@ -93,9 +93,9 @@ def test_vectors_under_vmap_keep_the_fused_backward():
     assert passes(step, args[0], *args, size=48 * HIDDEN) == ["ck_gemm"] * 6
 
 
-def test_a_gradient_for_each_row_takes_a_pass_of_its_own():
+def test_a_gradient_for_each_row_is_a_sum_in_an_epilogue():
     args = arrays((16, WIDTH), *WEIGHTS, (16, 1))
-    assert_agrees(gradient(block), gradient(plain_block), *args, calls=7)
+    assert_agrees(gradient(block), gradient(plain_block), *args, calls=6)
 
 
 @pytest.mark.parametrize(
