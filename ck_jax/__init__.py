@@ -1,4 +1,4 @@
-"""Fused normalization, rearrange and GEMM kernels for JAX."""
+"""Fused norm, GEMM, convolution and attention kernels for JAX."""
 
 from ck_jax._backend import backend
 from ck_jax._errors import CompileError, UnsupportedError

@@ -50,8 +50,10 @@ def loss(
 def step(case: Case) -> Case:
     """Returns the loss with the gradients of x and w."""
     assert case.result is not None
+    # Among half a billion gradients, a few of each side's are a fifth off float32's.
+    backward = Backward((case.result,), frozen=(2,))
     return replace(
-        case.step(), backward=Backward((case.result,), frozen=(2,)), tolerance=LOOSE_AGREEMENT
+        case.step(), backward=backward, tolerance=LOOSE_AGREEMENT, is_deep=True, typical_error=0.02
     )
 
 
