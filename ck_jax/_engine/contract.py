@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive, unmapped_aval
 from jax.sharding import PartitionSpec
 
-from ck_jax._engine import grouping, placement, plain
+from ck_jax._engine import placement, plain, ragged
 from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.plain import Sides
 from ck_jax._fusion import markers
@@ -107,7 +107,7 @@ def _jvp(
 
     def pushed(spec: GemmSpec, side: str, *factors: Any) -> list[jax.Array]:
         given = [x for x in (*factors, *(fixed.routing or ())) if x is not None]
-        spec, given = grouping.for_tangent(spec, side, given)
+        spec, given = ragged.for_tangent(spec, side, given)
         sides = unrounded._replace(**{side: True})
         if spec.gating != "halves" or spans_devices(aval):
             return contract_p.bind(*given, spec=spec, aval=aval, unrounded=sides)
@@ -151,7 +151,7 @@ def _a_gradient(spec: GemmSpec, factors: Any, cotangents: Any, b_is_unrounded: b
     target, roles, (m, n, k) = factors[0].aval, spec.by_role(factors), spec.merged
     matrices = list(roles.b)
     backward = _backward_spec(spec, matrices[0], False, not spec.transpose_b, Merged(m, k, n))
-    backward, routing = grouping.gradient_routing(spec, backward, "a", roles.routing)
+    backward, routing = ragged.gradient_routing(spec, backward, "a", roles.routing)
     if spec.b_scale_block:  # the scales vary along N, which is contracted now
         matrices = [
             plain.right(spec, factors, k).astype(backward.multiply) for k in range(len(matrices))
@@ -177,9 +177,7 @@ def _a_gradient(spec: GemmSpec, factors: Any, cotangents: Any, b_is_unrounded: b
 def _b_gradient(spec: GemmSpec, factors: Any, cotangents: Any, a_is_unrounded: bool) -> jax.Array:
     a, target, (m, n, k) = factors[0], factors[1].aval, spec.merged
     backward = _backward_spec(spec, a, not spec.transpose_a, False, Merged(k, n, m))
-    backward, routing = grouping.gradient_routing(
-        spec, backward, "b", spec.by_role(factors).routing
-    )
+    backward, routing = ragged.gradient_routing(spec, backward, "b", spec.by_role(factors).routing)
     if spec.a_scale_block:
         a = plain.left(spec, factors).astype(backward.multiply)
 

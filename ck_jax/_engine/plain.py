@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
-from ck_jax._engine import grouping, plain_conv
+from ck_jax._engine import plain_conv, ragged
 from ck_jax._fusion.dtypes import HALVES, bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered, reshape
@@ -158,7 +158,7 @@ def _product(
             whole = replace(spec, gating=None) if spec.gating == "halves" else spec
             shape = whole.accumulator_shape([x.shape for x in factors])
             return jnp.zeros(shape, spec.accumulate, out_sharding=out_sharding)
-        return grouping.product(spec, _matmul, a, b, routing, out_sharding)
+        return ragged.product(spec, _matmul, a, b, routing, out_sharding)
     return _matmul(spec, a, b, out_sharding)
 
 

@@ -1,18 +1,16 @@
 """Grouped products and mixtures of experts in plain JAX, with a matrix looked up for each row."""
 
 import contextlib
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import random_array, run
+from support import random_array, references_for_kernels, run
 from support.compiling import QUICK
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
-from ck_jax._rules import lowering
 
 ERRORS = {"float32": 2e-6, "bfloat16": 0.008, "float16": 0.001}
 
@@ -25,8 +23,7 @@ def on_gpu(*values):
 @contextlib.contextmanager
 def without_compiling():
     """The engine and its rules run as for kernels, each of which then lowers to its reference."""
-    refusal = ck.UnsupportedError("this test compiles no kernel")
-    with ck.backend("auto"), mock.patch.object(lowering, "choose_plan", side_effect=refusal):
+    with ck.backend("auto"), references_for_kernels():
         yield
 
 

@@ -1,10 +1,7 @@
-from unittest import mock
-
 import pytest
-from support import has_gpu
+from support import has_gpu, references_for_kernels
 
 import ck_jax as ck
-from ck_jax._rules import lowering
 
 
 @pytest.fixture
@@ -13,6 +10,5 @@ def references():
     if has_gpu():
         yield
         return
-    refusal = ck.UnsupportedError("this test compiles no kernel")
-    with ck.backend("auto"), mock.patch.object(lowering, "choose_plan", side_effect=refusal):
+    with ck.backend("auto"), references_for_kernels():
         yield

@@ -81,6 +81,22 @@ def test_options(references, name, dtype, reduction):
     check_options(name, dtype, reduction)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "reduction"),
+    [("bfloat16", "mean"), ("bfloat16", None), ("float16", None), ("float32", "mean")],
+)
+def test_every_launch_of_a_step_is_planned_for_sm_90(dtype, reduction, requested):
+    x, w, labels = problem(TOKENS, DEPTH, CLASSES, dtype)
+
+    def model(x, w, *others):
+        return our_loss(x, w, labels, reduction=reduction, **OPTIONS["all at once"](*others))
+
+    others = np.ones(CLASSES, "f4"), np.float32(1), np.ones(TOKENS, "f4")
+    with ck.backend("kernel", arch="sm_90"):
+        jax.jit(with_gradients(model)).trace(x, w, *others).lower(lowering_platforms=["cuda"])
+    assert any("kernels/gemm" in source for source in requested)
+
+
 def test_any_other_epilogue_gets_all_logits_and_explain_says_so():
     x, w, labels = problem(TOKENS, DEPTH, CLASSES)
     with ck.backend("auto"):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._engine import grouping, plain
+from ck_jax._engine import plain, ragged
 from ck_jax._engine.operations.rows import Elementwise
 from ck_jax._fusion.commuting import on_rounded_product
 from ck_jax._fusion.dtypes import accumulate_type
@@ -246,7 +246,7 @@ class Gemm(Operation):
         roles, arrays = self.spec.by_role(range(len(operands))), list(operands)
         assert roles.routing and roles.routing.positions
         sizes, positions = roles.routing.group_sizes, arrays.pop(roles.routing.positions)
-        arrays[sizes] = grouping.sizes_within(arrays[sizes], positions)
+        arrays[sizes] = ragged.sizes_within(arrays[sizes], positions)
         return run(Gemm(replace(self.spec, has_positions=False)), arrays)
 
     def _without_slots(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -263,9 +263,7 @@ class Gemm(Operation):
         stores = tuple(Result(k, dtype) for k in range(spec.accumulators))
         bare = replace(identity(spec.accumulate, spec.accumulators), results=stores)
         product = replace(spec, epilogue=bare, scatters=False, has_slots=False, in_place=None)
-        totals = [
-            grouping.scattered(y, slots, spec.accumulate) for y in run(Gemm(product), factors)
-        ]
+        totals = [ragged.scattered(y, slots, spec.accumulate) for y in run(Gemm(product), factors)]
         return interpret(spec.epilogue, *totals, *operands[count:])
 
     def _merged(self, shape: Shape) -> Shape:

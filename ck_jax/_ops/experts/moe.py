@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding
 
 from ck_jax import _backend
 from ck_jax._backend import Backend
-from ck_jax._engine.grouping import scattered
 from ck_jax._engine.placement import explicit_sharding
+from ck_jax._engine.ragged import scattered
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.experts.bias import with_bias
