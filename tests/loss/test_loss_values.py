@@ -93,7 +93,7 @@ def test_every_launch_of_a_step_is_planned_for_sm_90(dtype, reduction, requested
 
     others = np.ones(CLASSES, "f4"), np.float32(1), np.ones(TOKENS, "f4")
     with ck.backend("kernel", arch="sm_90"):
-        jax.jit(with_gradients(model)).trace(x, w, *others).lower(lowering_platforms=["cuda"])
+        jax.jit(with_gradients(model)).trace(x, w, *others).lower(lowering_platforms=("cuda",))
     assert any("kernels/gemm" in source for source in requested)
 
 
