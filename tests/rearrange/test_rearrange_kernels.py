@@ -140,7 +140,7 @@ def test_small_problems_share_one_source():
 
 @pytest.mark.parametrize("divisor", [1, 2, 3, 7, 224, 641, 2**16 + 1, 2**30 - 1, 2**30])
 def test_reciprocals_divide_exactly(divisor):
-    reciprocal = geometry._Divisor(divisor).reciprocal
+    reciprocal = geometry.Divisor(divisor).reciprocal
     multiples = np.linspace(1, (2**31 - 1) // divisor, 1000, dtype=np.int64) * divisor
     n = np.concatenate([multiples, multiples - 1, [0, 2**31 - 1]])
     np.testing.assert_array_equal(n * (reciprocal % 2**32) >> (reciprocal >> 32), n // divisor)
