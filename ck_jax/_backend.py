@@ -107,20 +107,21 @@ def _parse(name: object, arch: str | None, source: str) -> Backend:
         if name in ("auto", "kernel", "xla"):
             return Backend(name, arch)
         kind, _, chip = name.partition(":")
-        if kind == "emulate" and arch is None and _is_amd(chip):
+        if kind == "emulate" and arch is None and _can_emulate(chip):
             return Backend(kind, chip)
     raise ValueError(
         f"{source} is {name!r}, which is no backend. Use 'auto', 'kernel', 'xla', or "
-        "'emulate:ARCH' (without `arch=`) with an AMD architecture: gfx90a, gfx942, gfx950, "
-        "gfx1030, gfx1100, gfx1201 or a sibling."
+        "'emulate:ARCH' (without `arch=`) with sm_90 or an AMD architecture: gfx90a, gfx942, "
+        "gfx950, gfx1030, gfx1100, gfx1201 or a sibling."
     )
 
 
-def _is_amd(name: str) -> bool:
+def _can_emulate(name: str) -> bool:
     try:
-        return architecture(name).vendor == "amd"
+        arch = architecture(name)
     except UnsupportedError:
         return False
+    return arch.vendor == "amd" or arch.family == "hopper"
 
 
 @contextmanager
@@ -141,8 +142,8 @@ def backend(name: str, *, arch: str | None = None) -> Any:
     Args:
         name: "auto" for a kernel wherever one exists and is not known to be slower, else XLA;
             "kernel" for a kernel or `UnsupportedError`; "xla" for the plain JAX reference; or
-            "emulate:ARCH" for that AMD GPU's kernels, run lane by lane on the CPU. Outside any
-            such context, `CK_JAX_BACKEND` decides, and its default is "auto".
+            "emulate:ARCH" for the kernels of an AMD GPU or of sm_90, run lane by lane on the CPU.
+            Outside any such context, `CK_JAX_BACKEND` decides, and its default is "auto".
         arch: the GPU to compile for when it is not this machine's, as under `jax.export`.
     """
     if arch is not None and not isinstance(arch, str):

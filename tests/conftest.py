@@ -15,7 +15,7 @@ if os.environ.get("JAX_PLATFORMS") == "cpu":
 import hypothesis
 import jax
 import pytest
-from support import compilers, has_gpu, on_cpu
+from support import compilers, has_gpu, has_hopper, on_cpu
 from support.compiling import take_code_from
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -40,6 +40,8 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         pytest.skip("needs a GPU, and CK_JAX_BACKEND=kernel")
+    if item.get_closest_marker("hopper") and not has_hopper():
+        pytest.skip("needs a Hopper GPU, or CK_JAX_BACKEND=emulate:sm_90")
     for marker in item.iter_markers("compilers"):
         if hint := compilers.missing(*marker.args):
             if os.environ.get("CI") == "true":

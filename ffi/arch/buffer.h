@@ -32,7 +32,7 @@ constexpr u32 out_of_range = 1u << 31;
 
 #if defined(CK_AMD)
 #include "arch/buffer/amd.h"
-#elif defined(CK_EMULATED)
+#elif defined(CK_EMULATED) && !defined(CK_NVIDIA_FAMILY)
 #include "arch/buffer/emulated.h"
 #else
 

@@ -7,7 +7,7 @@
 
 #include "arch/device.h"
 
-#if defined(CK_NVIDIA)
+#if defined(CK_NVIDIA_FAMILY)
 #include "arch/hopper/barrier.h"
 #endif
 
@@ -31,7 +31,7 @@ class alignas(16) Mailbox<1> {
   }
 };
 
-#if defined(CK_NVIDIA)
+#if defined(CK_NVIDIA_FAMILY)
 
 // It counts the bytes that arrive. A barrier across the cluster would need a fence of global scope.
 template <int blocks>
@@ -53,21 +53,8 @@ class alignas(16) Mailbox {
   // Stores 8 or 16 bytes at the counterpart of a shared `address` in block `rank`.
   template <class T, int N>
   CK_DEVICE void send(int rank, T* address, const Vec<T, N>& x) {
-    const u32 to = in_block(rank, hopper::shared_address(address));
-    const u32 counter = in_block(rank, barrier().address);
-    const auto words = bit_cast<Vec<u32, sizeof(x) / 4>>(x);
-#define CK_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-    if constexpr (sizeof(x) == 16) {
-      asm volatile(CK_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(counter),
-                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
-                   : "memory");
-    } else {
-      static_assert(sizeof(x) == 8);
-      asm volatile(CK_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(counter), "r"(words[0]),
-                   "r"(words[1])
-                   : "memory");
-    }
-#undef CK_SEND
+    const hopper::SharedAddress to = hopper::shared_address(address);
+    hopper::send_words(rank, to, bit_cast<Vec<u32, sizeof(x) / 4>>(x), barrier());
   }
 
   // Waits until this block can read all that it is sent.
@@ -75,11 +62,6 @@ class alignas(16) Mailbox {
 
  private:
   CK_DEVICE hopper::Barrier barrier() const { return {hopper::shared_address(&state_)}; }
-
-  static CK_DEVICE u32 in_block(int rank, hopper::SharedAddress address) {
-    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-    return address;
-  }
 
   u64 state_;
 };

@@ -106,7 +106,7 @@ CK_DEVICE void store_vec(T* address, const Vec<T, N>& x) {
   detail::store(address, x);
 }
 
-#if defined(CK_AMD) || defined(CK_EMULATED)
+#if !defined(CK_NVIDIA_FAMILY) && !defined(CK_CPU)
 
 // What only NVIDIA has, as nvidia.h describes it. Here a copy is done when it returns, and no
 // launch has a dynamic segment or a cluster.

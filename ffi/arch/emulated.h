@@ -10,15 +10,17 @@
   extern "C" __attribute__((visibility("default"))) const ck::emulator::Kernel name = { \
       ck::wave_size, block, [](ck::emulator::Machine& machine, const void* arguments) { \
         using namespace ck;                                                             \
-        native::machine = &machine;                                                     \
+        native::machine = static_cast<native::Machine*>(&machine);                      \
         function(native::read_arguments<Problem>(arguments));                           \
       }};
 
 namespace ck {
 namespace native {
 
+using Machine = Conditional<is_amd, emulator::Machine, emulator::HopperMachine>;
+
 // One for each host thread, since several devices may run the same kernel at once.
-static thread_local emulator::Machine* machine;
+static thread_local Machine* machine;
 
 template <class Problem>
 Problem read_arguments(const void* arguments) {
@@ -47,8 +49,35 @@ inline int block_count() { return native::machine->blocks_along_x; }
 inline void sync_block(int line = __builtin_LINE()) { native::machine->barrier(line); }
 inline void sync_wave() { native::exchange(u8{}); }
 
+#if defined(CK_NVIDIA_FAMILY)
+
+// What only NVIDIA has, as nvidia.h describes it.
+template <class T>
+T& dynamic_shared() {
+  return *static_cast<T*>(native::machine->dynamic_shared(sizeof(T)));
+}
+
+inline void copy_async(void* destination, const void* source, bool exists) {
+  native::machine->start_copy(destination, exists ? source : nullptr);
+}
+
+inline void close_copy_group() { native::machine->close_copy_group(); }
+
+template <int pending>
+void await_copy_groups() {
+  native::machine->await_copy_groups(pending);
+}
+
+inline void arrive_in_cluster() { native::machine->arrive_in_cluster(); }
+inline void await_cluster() { native::machine->await_cluster(); }
+
+#endif
+
 template <class T>
 T& shared() {
+#if defined(CK_NVIDIA_FAMILY)
+  if constexpr (sizeof(T) > 48 * 1024) return dynamic_shared<T>();
+#endif
   static char key;
   return *static_cast<T*>(native::machine->shared(&key, sizeof(T)));
 }

@@ -17,12 +17,12 @@
 
 #include "arch/device.h"
 
-#if defined(CK_NVIDIA)
+#if defined(CK_NVIDIA_FAMILY)
 #include "arch/matrix/nvidia.h"
 #elif defined(CK_AMD)
 #include "arch/matrix/amd.h"
 #else
-#include "arch/matrix/emulated.h"
+#include "arch/matrix/emulated_amd.h"
 #endif
 
 namespace ck {
@@ -80,7 +80,7 @@ struct MultiplyAdd : UnitShape<T, T, wave_size / 8, 8, 1, sizeof(T) == 8 ? 2 : 4
   }
 };
 
-#if defined(CK_NVIDIA)
+#if defined(CK_NVIDIA_FAMILY)
 
 // mma.sync: m16n8 over 32 bytes of k, in which float32 is rounded to tf32; m8n8k4 for float64.
 template <class A, class B, bool wide = is_same<A, f64>>

@@ -31,6 +31,11 @@
 #error "Define one of CK_NVIDIA, CK_AMD, CK_EMULATED and CK_CPU."
 #endif
 
+// Whether real or emulated.
+#if defined(CK_FAMILY_AMPERE) || defined(CK_FAMILY_HOPPER) || defined(CK_FAMILY_BLACKWELL)
+#define CK_NVIDIA_FAMILY 1
+#endif
+
 namespace ck {
 
 enum class Family { cdna2, cdna3, cdna4, rdna2, rdna3, rdna4, ampere, hopper, blackwell, cpu };

@@ -1,5 +1,5 @@
-// One fiber for each thread of a block. The lanes of a wave take turns between its exchanges, the
-// waves take turns between barriers, and blocks run one after another.
+// Puts the parts of the emulated GPU together, and runs a grid's clusters one after another.
+// Without clusters, each block is one.
 
 #include "emulator/emulator.h"
 
@@ -7,230 +7,112 @@
 
 #include <algorithm>
 #include <cstring>
-#include <deque>
-#include <memory>
-#include <sstream>
 
-#include "arch/emulator_interface.h"
-#include "emulator/fiber.h"
 #include "emulator/float_environment.h"
-#include "emulator/shared_memory.h"
+#include "emulator/tma.h"
+#include "emulator/wgmma.h"
 
 namespace ck::emulator {
 namespace {
 
-constexpr int max_wave_size = 64;
+// Hopper's, the only emulated chip with either.
+constexpr std::size_t max_dynamic_shared_bytes = 227 << 10, max_cluster = 16;
 
-// Where a thread has stopped.
-struct Stop {
-  enum { exchange, barrier, end } kind;
-  int detail;  // the bytes of an exchange, or a barrier's line
-
-  bool operator!=(const Stop& other) const { return kind != other.kind || detail != other.detail; }
-
-  std::string describe() const {
-    if (kind == end) return "has returned";
-    if (kind == barrier) return "waits at the barrier of line " + std::to_string(detail);
-    return "waits in a cross-lane operation on " + std::to_string(detail) + " bytes";
-  }
-};
-
-struct DirectLoad {
-  static constexpr int bytes = 16;
-  void* to;
-  const void* from;
-};
-
-// Stacks are kept from launch to launch, since mapping them takes longer than most kernels.
-std::deque<Fiber>& fibers_of_this_thread(int count) {
-  thread_local std::deque<Fiber> fibers;
-  for (int i = fibers.size(); i < count; ++i) fibers.emplace_back(i);
-  return fibers;
-}
-
-class Emulator final : public Machine {
+class Emulator final : public HopperMachine {
  public:
   Emulator(const Kernel& kernel, const Launch& launch, const std::vector<Buffer>& buffers)
-      : kernel_(kernel),
-        launch_(launch),
-        buffers_(buffers),
-        fibers_(fibers_of_this_thread(threads_)) {
+      : kernel_(kernel), launch_(launch), memory_(scheduler_, buffers) {
     blocks_along_x = launch.grid[0];
+    mbarriers = &mbarriers_;
+    tma = &tma_;
+    wgmma = &wgmma_;
   }
 
   std::optional<std::string> run_grid() {
     const auto [x, y, z] = launch_.grid;
-    for (std::uint64_t i = 0; i < std::uint64_t{x} * y * z && !fault_; ++i) {
+    const std::uint64_t blocks = std::uint64_t{x} * y * z;
+    for (std::uint64_t i = 0; i < blocks && !scheduler_.fault(); i += launch_.cluster) {
       block[0] = i % x;
       block[1] = i / x % y;
       block[2] = i / x / y;
-      run_block();
+      run_cluster();
     }
-    return fault_;
+    return scheduler_.fault();
   }
 
   void check(const void* address, int bytes, Access access) override {
-    const char* problem = find_problem(address, bytes, access);
-    if (!problem) return;
-    std::ostringstream text;
-    text << (access == Access::read ? "the read of " : "the write of ") << bytes << " bytes at "
-         << address << " (" << locate(address) << ") " << problem;
-    abandon(text.str());
+    memory_.check(address, bytes, access);
   }
 
-  void barrier(int line) override { stop_at({Stop::barrier, line}); }
+  void* shared(const void* key, int bytes) override { return memory_.shared(key, bytes); }
+
+  void* dynamic_shared(int bytes) override {
+    if (std::size_t(bytes) > launch_.shared_bytes) {
+      scheduler_.fail("it needs ", bytes, " bytes of dynamic shared memory, and its launch has ",
+                      launch_.shared_bytes);
+    }
+    return memory_.shared(&launch_, launch_.shared_bytes);
+  }
+
+  SharedAddress shared_address(const void* pointer) override { return memory_.address_of(pointer); }
+  void* shared_pointer(SharedAddress address) override { return memory_.pointer_to(address); }
+  void fence_async_proxy() override { scheduler_.clock().fence(); }
 
   const void* exchange(const void* deposit, int bytes) override {
-    std::byte* deposits = deposits_[exchanges_ % 2];
-    std::memcpy(deposits + (thread & (kernel_.wave_size - 1)) * bytes, deposit, bytes);
-    stop_at({Stop::exchange, bytes});
-    return deposits;
+    return scheduler_.exchange(deposit, bytes);
   }
 
-  void* shared(const void* key, int bytes) override {
-    void* object = shared_.find_or_add(key, bytes);
-    if (!object) abandon("it asks for more shared memory than any GPU has");
-    return object;
+  void barrier(int line) override { scheduler_.barrier(line); }
+  void arrive_in_cluster() override { scheduler_.arrive_in_cluster(); }
+  void await_cluster() override { scheduler_.await_cluster(); }
+
+  void named_barrier(int name, int threads, bool waits) override {
+    scheduler_.named_barrier(name, threads, waits);
   }
 
-  // The bytes may change at any time until the wait, so they count as written both now and then.
+  void start_copy(void* to, const void* from) override { copies_.start(to, from); }
+  void close_copy_group() override { copies_.queue().close_group(); }
+  void await_copy_groups(int pending) override { copies_.queue().await_groups(pending); }
+
   void start_direct_load(void* to, const void* from) override {
-    if (!shared_.is_near(to)) abandon("its direct load does not lead to shared memory");
-    if (from) check(from, DirectLoad::bytes, Access::read);
-    check(to, DirectLoad::bytes, Access::write);
-    shared_.set_in_flight(to, DirectLoad::bytes, true);
-    direct_loads_[thread].push_back({to, from});
+    start_copy(to, from);
+    close_copy_group();
   }
 
-  void await_direct_loads(int pending) override {
-    auto& loads = direct_loads_[thread];
-    for (; int(loads.size()) > pending; loads.erase(loads.begin())) {
-      const auto [to, from] = loads.front();
-      shared_.set_in_flight(to, DirectLoad::bytes, false);
-      check(to, DirectLoad::bytes, Access::write);
-      from ? std::memcpy(to, from, DirectLoad::bytes) : std::memset(to, 0, DirectLoad::bytes);
-    }
-  }
+  void await_direct_loads(int pending) override { await_copy_groups(pending); }
 
  private:
-  static void run_thread(void* emulator) {
-    auto& self = *static_cast<Emulator*>(emulator);
-    self.kernel_.run_thread(self, self.launch_.arguments);
-    if (!self.direct_loads_[self.thread].empty()) self.abandon("it ends before a direct load");
-    self.stop_at({Stop::end, 0});
-  }
-
-  void run_block() {
-    shared_.start_block();
-    for (int i = 0; i < threads_; ++i) fibers_[i].restart(run_thread, this);
-    // As on a GPU, a barrier does not wait for waves that have ended.
-    std::vector<int> live, waiting;
-    for (int first = 0; first < threads_; first += kernel_.wave_size) live.push_back(first);
-    for (; !live.empty(); live.swap(waiting)) {
-      shared_.start_phase();
-      waiting.clear();
-      for (int first : live) {
-        run_wave(first);
-        if (fault_) return;
-        if (stop_.kind == Stop::barrier) waiting.push_back(first);
-      }
-    }
-  }
-
-  // Runs a wave to its next barrier or its end.
-  void run_wave(int first) {
-    shared_.start_wave();
-    const int end = std::min(first + kernel_.wave_size, threads_);
-    do {
-      ++exchanges_;
-      Stop first_stop{};
-      for (thread = first; thread < end; ++thread) {
-        running_ = &fibers_[thread];
-        running_->resume();
-        if (fault_) return;
-        if (thread == first) first_stop = stop_;
-        if (stop_ != first_stop) {
-          return report("its wave has diverged: it " + stop_.describe() + ", while thread " +
-                        std::to_string(first) + " " + first_stop.describe());
-        }
-      }
-    } while (stop_.kind == Stop::exchange);
-  }
-
-  void stop_at(Stop stop) {
-    stop_ = stop;
-    running_->suspend();
-  }
-
-  const char* find_problem(const void* address, int bytes, Access access) {
-    if (reinterpret_cast<std::uintptr_t>(address) & (bytes - 1)) return "is misaligned";
-    if (shared_.is_near(address)) {
-      if (!shared_.holds(address, bytes)) return "is out of bounds";
-      if (shared_.is_in_flight(address, bytes)) return "meets a direct load: a wait is missing";
-      // Like reads, atomic updates may overlap one another but no plain write.
-      const bool races = shared_.races(address, bytes, access == Access::write);
-      return races ? "races with another wave's access: a barrier is missing" : nullptr;
-    }
-    const char* problem = "is out of bounds";
-    for (const Buffer& buffer : buffers_) {
-      const std::ptrdiff_t offset = offset_in(buffer, address);
-      if (offset < 0 || std::size_t(offset + bytes) > buffer.bytes) continue;
-      if (buffer.writable || access == Access::read) return nullptr;
-      problem = "changes an operand";
-    }
-    return running_->stack_holds(address) ? nullptr : problem;
-  }
-
-  static std::ptrdiff_t offset_in(const Buffer& buffer, const void* address) {
-    return reinterpret_cast<std::intptr_t>(address) -
-           reinterpret_cast<std::intptr_t>(buffer.address);
-  }
-
-  // An address in terms of the nearest buffer.
-  std::string locate(const void* address) const {
-    if (shared_.is_near(address)) return "shared memory";
-    if (buffers_.empty()) return "no buffer";
-    const auto distance = [&](const Buffer& buffer) {
-      const std::ptrdiff_t offset = offset_in(buffer, address);
-      return std::max({-offset, offset - std::ptrdiff_t(buffer.bytes), std::ptrdiff_t{0}});
-    };
-    const auto nearest = std::min_element(
-        buffers_.begin(), buffers_.end(),
-        [&](const Buffer& a, const Buffer& b) { return distance(a) < distance(b); });
-    std::ostringstream text;
-    text << "offset " << offset_in(*nearest, address) << " of buffer " << nearest - buffers_.begin()
-         << ", which has " << nearest->bytes << " bytes";
-    return text.str();
-  }
-
-  void report(const std::string& what) {
-    std::ostringstream text;
-    text << "Emulated kernel " << launch_.name << ", block (" << block[0] << ", " << block[1]
-         << ", " << block[2] << "), thread " << thread << ": " << what << ".";
-    fault_ = text.str();
-  }
-
-  // Reports from inside a fiber, which is never resumed.
-  void abandon(const std::string& what) {
-    report(what);
-    running_->suspend();
+  void run_cluster() {
+    memory_.start_cluster();
+    mbarriers_.start_cluster();
+    wgmma_.start_cluster();
+    int live_threads = scheduler_.threads();
+    scheduler_.run_cluster([&] {
+      kernel_.run_thread(*this, launch_.arguments);
+      copies_.end_thread();
+      tma_.end_thread();
+      wgmma_.end_thread();
+      if (--live_threads == 0) mbarriers_.end_cluster();
+    });
   }
 
   const Kernel& kernel_;
   const Launch& launch_;
-  const std::vector<Buffer>& buffers_;
-  const int threads_ = launch_.block;
-  std::deque<Fiber>& fibers_;
-  Fiber* running_ = nullptr;
-  Stop stop_{};  // of the thread that ran last
-  std::optional<std::string> fault_;
-  SharedMemory shared_;
-  std::vector<std::vector<DirectLoad>> direct_loads_{std::size_t(threads_)};  // oldest first
-
-  // Two sets, as the first lanes make their next deposits while the last still read the previous.
-  alignas(max_exchange_bytes) std::byte deposits_[2][max_wave_size * max_exchange_bytes];
-  unsigned exchanges_ = 0;
+  Scheduler scheduler_{*this, launch_, kernel_.wave_size};
+  Memory memory_;
+  Copies copies_{scheduler_, memory_};
+  Mbarriers mbarriers_{scheduler_, memory_, copies_};
+  Tma tma_{scheduler_, memory_, mbarriers_};
+  Wgmma wgmma_{scheduler_, memory_};
 };
+
+const char* find_problem(const Kernel& kernel, const Launch& launch) {
+  if (launch.block > std::uint32_t(kernel.max_threads)) return "more threads than it allows";
+  if (launch.shared_bytes > max_dynamic_shared_bytes) return "more shared memory than a core has";
+  if (launch.cluster > max_cluster) return "clusters of more than 16 blocks";
+  if (launch.grid[0] % launch.cluster != 0) return "a grid that is not made of whole clusters";
+  return nullptr;
+}
 
 }  // namespace
 
@@ -246,11 +128,11 @@ void poison_results(const std::vector<Buffer>& buffers) {
 std::optional<std::string> run(const Launch& launch, const std::vector<Buffer>& buffers) {
   const auto* kernel = static_cast<const Kernel*>(dlsym(launch.library, launch.name.c_str()));
   if (!kernel) return "The emulated code object has no kernel called " + launch.name + ".";
-  if (launch.block > std::uint32_t(kernel->max_threads)) {
-    return "Emulated kernel " + launch.name + " was launched with more threads than it allows.";
+  if (const char* problem = find_problem(*kernel, launch)) {
+    return text("Emulated kernel ", launch.name, " was launched with ", problem, ".");
   }
   const DefaultFloatEnvironment environment;
-  return std::make_unique<Emulator>(*kernel, launch, buffers)->run_grid();
+  return Emulator(*kernel, launch, buffers).run_grid();
 }
 
 }  // namespace ck::emulator

@@ -26,8 +26,9 @@ struct Launch {
   std::string name;
   std::array<std::uint32_t, 3> grid;
   std::uint32_t block;
-  std::size_t shared_bytes;  // dynamic shared memory
-  const void* arguments;     // the kernel's one struct; it needs no alignment
+  std::size_t shared_bytes;   // dynamic shared memory
+  const void* arguments;      // the kernel's one struct; it needs no alignment
+  std::uint32_t cluster = 1;  // blocks along x
 };
 
 // Fills the results that alias no operand with 0xFF bytes, a NaN in most float types, so that an

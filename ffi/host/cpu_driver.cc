@@ -15,6 +15,7 @@
 
 #include "emulator/emulator.h"
 #include "emulator/float_environment.h"
+#include "emulator/tensor_map.h"
 #include "host/drivers.h"
 #include "host/shared_library.h"
 
@@ -63,12 +64,26 @@ class EmulatedDriver final : public HostDriver {
   std::int64_t max_blocks(std::uint32_t block) override { return max_amd_blocks(block); }
   void* kernel(int, void* library, const Launch&) override { return library; }
 
+  void encode(const TensorMap& map, const Values& values, std::byte* descriptor) override {
+    const auto at = [&](const std::vector<Slot>& slots) {
+      Values items;
+      for (Slot slot : slots) items.push_back(values[slot]);
+      return items;
+    };
+    const auto problem =
+        emulator::encode({values[map.address], map.element_bytes, map.swizzle_bytes, at(map.sizes),
+                          at(map.byte_strides), at(map.box), at(map.lower_corner),
+                          at(map.upper_corner), at(map.window_strides)},
+                         descriptor);
+    if (problem) fail("the emulator refuses a tensor map: ", *problem);
+  }
+
   void begin(const Queue& queue) override { emulator::poison_results(ranges(queue.buffers)); }
 
   void launch(const Queue& queue, void* library, const Dispatch& dispatch) override {
     const Launch& launch = dispatch.launch;
     const auto fault = emulator::run({library, launch.name, dispatch.grid, launch.block,
-                                      launch.shared_bytes, dispatch.arguments},
+                                      launch.shared_bytes, dispatch.arguments, launch.cluster},
                                      ranges(queue.buffers));
     if (fault) fail(*fault);
   }

@@ -156,9 +156,9 @@ static CK_DEVICE void run(const Problem& p) {
 @pytest.mark.parametrize(
     ("fault", "report"),
     [
-        (1, "thread 0: the read .* meets a direct load: a wait is missing"),
-        (2, "thread 0: the read .* meets a direct load: a wait is missing"),
-        (3, "thread 0: it ends before a direct load"),
+        (1, "thread 0: the read .* meets a copy in flight: a wait is missing"),
+        (2, "thread 0: the read .* meets a copy in flight: a wait is missing"),
+        (3, "thread 0: it ends before its copy"),
         (4, r"\(0, 0, 0\), thread 96: the read of 16 bytes .*offset 1536.*bounds"),
     ],
 )

@@ -13,7 +13,7 @@ from support import assert_same_bits, launches, run
 import ck_jax as ck
 from ck_jax._plan.attention import hopper, hopper_tiling, select
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hopper
 
 ATOMIC = {"deterministic": False}
 LONG = {"queries": 700, "keys": 700}
@@ -64,9 +64,7 @@ ALL_CASES = OWN_CASES | {name: case for name, case in CASES.items() if is_for_ho
 
 
 @pytest.fixture(autouse=True)
-def needs_hopper(monkeypatch):
-    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        pytest.skip("needs a Hopper GPU")
+def atomics_at_any_length(monkeypatch):
     monkeypatch.setattr(hopper_tiling, "_LEAST_KEYS_FOR_ATOMICS", 0)
 
 

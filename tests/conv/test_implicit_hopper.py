@@ -13,7 +13,7 @@ from ck_jax._plan.conv import hopper, select
 from ck_jax._plan.gemm import hopper_search
 from ck_jax._plan.gemm.hopper_tiling import WarpgroupTiling
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hopper
 
 SAME = Case.of((5, 19, 23, 64), (3, 3), 136, padding=1)
 STRIDED = Case.of((5, 19, 22, 128), (3, 3), 72, strides=2, padding=((1, 1), (0, 1)))
@@ -39,8 +39,6 @@ GEOMETRIES = {
 
 def plan_with(monkeypatch, shares_pixels, cores=4):
     """Leaves only Hopper's kernel. On few cores, small problems take several waves."""
-    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        pytest.skip("needs a Hopper GPU")
     every = hopper.hopper_gemms
     monkeypatch.setattr(hopper, "hopper_gemms", lambda p: [every(p)[-1 if shares_pixels else 0]])
 

@@ -25,7 +25,7 @@ from ck_jax._plan.gemm import hopper, hopper_search, hopper_tiling, hopper_waves
 from ck_jax._plan.gemm.hopper_search import TILINGS
 from ck_jax._plan.gemm.hopper_tiling import WarpgroupTiling
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hopper
 
 SHARED = WarpgroupTiling(64, 256)
 PING_PONG = WarpgroupTiling(128, 128, ping_pong=True)
@@ -34,8 +34,6 @@ LAYOUTS = ["NN", "NT", "TN", "TT"]
 
 @pytest.fixture(autouse=True)
 def only_hopper(monkeypatch):
-    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(select, "_PLANNERS", (hopper.hopper_plans,))
 
 

@@ -2,20 +2,17 @@
 
 from dataclasses import dataclass, replace
 
-import jax
 import pytest
 from support.grouped_cases import LARGEST, Grouped
 
 from ck_jax._plan.gemm import hopper, hopper_search, select
 from ck_jax._plan.gemm.hopper_tiling import WarpgroupTiling
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hopper
 
 
 @pytest.fixture(autouse=True)
 def hopper_with_few_cores(monkeypatch):
-    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        pytest.skip("needs a Hopper GPU")
 
     def plans(problem, arch):
         return hopper.hopper_plans(problem, replace(arch, cores=4))

@@ -5,6 +5,7 @@ from support.backends import (
     emulate,
     gpu_sweep,
     has_gpu,
+    has_hopper,
     on_cpu,
     references_for_kernels,
 )
@@ -21,6 +22,7 @@ __all__ = [
     "f64",
     "gpu_sweep",
     "has_gpu",
+    "has_hopper",
     "launches",
     "on_cpu",
     "random_array",

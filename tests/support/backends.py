@@ -18,6 +18,12 @@ def has_gpu():
     return jax.default_backend() != "cpu"
 
 
+def has_hopper():
+    """Whether the suite runs sm_90's kernels, on that GPU or in the emulator."""
+    capability = getattr(jax.devices()[0], "compute_capability", None)
+    return capability == "9.0" or SUITE_BACKEND == "emulate:sm_90"
+
+
 def gpu_sweep(everywhere, *axes):
     """Returns all combinations of `axes`. Only a GPU runs those not listed `everywhere`."""
     others = (case for case in itertools.product(*axes) if case not in everywhere)
@@ -26,7 +32,7 @@ def gpu_sweep(everywhere, *axes):
 
 @contextlib.contextmanager
 def emulate(arch):
-    """Runs the kernels of the AMD GPU `arch` on the CPU, whatever the default device is."""
+    """Runs the kernels of the GPU `arch` on the CPU, whatever the default device is."""
     with jax.default_device(jax.devices("cpu")[0]), ck.backend(f"emulate:{arch}"):
         yield
 

@@ -9,10 +9,6 @@ namespace ck::hopper {
 // The instructions of this folder take shared memory by its 32-bit offset.
 using SharedAddress = u32;
 
-CK_DEVICE SharedAddress shared_address(const void* pointer) {
-  return static_cast<u32>(__cvta_generic_to_shared(pointer));
-}
-
 // A barrier whose phase ends when all its arrivals, and all the bytes they announced, have come.
 struct Barrier {
   SharedAddress address;
@@ -21,45 +17,110 @@ struct Barrier {
 
   CK_DEVICE Barrier operator[](int index) const { return {address + index * bytes}; }
 
-  CK_DEVICE void initialize(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
-  }
-
-  CK_DEVICE void arrive() const {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
-  }
-
-  CK_DEVICE void arrive_expecting(int copied_bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
-                 "r"(copied_bytes)
-                 : "memory");
-  }
+  CK_DEVICE void initialize(int arrivals) const;
+  CK_DEVICE void arrive() const;
+  CK_DEVICE void arrive_expecting(int copied_bytes) const;
 
   // Arrives once the copies that this thread has started with `copy_to_stage` are done.
-  CK_DEVICE void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
-  }
+  CK_DEVICE void arrive_after_copies() const;
 
   // Arrives at this barrier's counterpart in block `rank` of the cluster.
-  CK_DEVICE void arrive_in(int rank) const {
-    asm volatile(
-        "{ .reg .b32 remote;\n"
-        "mapa.shared::cluster.u32 remote, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
-        "r"(rank)
-        : "memory");
-  }
+  CK_DEVICE void arrive_in(int rank) const;
 
   // Waits for the end of the phase of this parity. On a new barrier, parity 1 passes at once.
-  CK_DEVICE void wait(int parity) const {
-    asm volatile(
-        "{ .reg .pred over;\n"
-        "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
-        "@!over bra retry; }" ::"r"(address),
-        "r"(parity)
-        : "memory");
-  }
+  CK_DEVICE void wait(int parity) const;
 };
+
+constexpr int warpgroup_warps = 4;
+constexpr int warpgroup_threads = warpgroup_warps * wave_size;
+
+// Tells the compiler that all lanes agree on `x`, so that what derives from it stays in uniform
+// registers.
+template <class T>
+CK_DEVICE T uniform(const T& x) {
+  return shuffle(x, 0);
+}
+
+CK_DEVICE int uniform_warp_index() { return uniform(int(thread_index()) / wave_size); }
+
+}  // namespace ck::hopper
+
+#if defined(CK_EMULATED)
+#include "arch/hopper/emulated/barrier.h"
+#else
+
+namespace ck::hopper {
+
+CK_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<u32>(__cvta_generic_to_shared(pointer));
+}
+
+CK_DEVICE void Barrier::initialize(int arrivals) const {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));
+}
+
+CK_DEVICE void Barrier::arrive() const {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
+}
+
+CK_DEVICE void Barrier::arrive_expecting(int copied_bytes) const {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address),
+               "r"(copied_bytes)
+               : "memory");
+}
+
+CK_DEVICE void Barrier::arrive_after_copies() const {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+}
+
+CK_DEVICE void Barrier::arrive_in(int rank) const {
+  asm volatile(
+      "{ .reg .b32 remote;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
+      "r"(rank)
+      : "memory");
+}
+
+CK_DEVICE void Barrier::wait(int parity) const {
+  asm volatile(
+      "{ .reg .pred over;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
+      "@!over bra retry; }" ::"r"(address),
+      "r"(parity)
+      : "memory");
+}
+
+// Stores 1, 2 or 4 words at the counterpart of `to` in block `rank` of the cluster, and counts
+// their bytes at the counterpart of `arrived`.
+template <int N>
+CK_DEVICE void send_words(int rank, SharedAddress to, const Vec<u32, N>& words, Barrier arrived) {
+  if constexpr (N == 1) {
+    asm volatile(
+        "{ .reg .b32 slot, barrier;\n"
+        "mapa.shared::cluster.u32 slot, %0, %3;\n"
+        "mapa.shared::cluster.u32 barrier, %2, %3;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %1, [barrier]; }" ::"r"(
+            to),
+        "r"(words[0]), "r"(arrived.address), "r"(rank)
+        : "memory");
+  } else {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(to) : "r"(rank));
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(arrived.address) : "r"(rank));
+#define CK_SEND "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+    if constexpr (N == 4) {
+      asm volatile(CK_SEND ".v4.b32 [%0], {%2, %3, %4, %5}, [%1];" ::"r"(to), "r"(arrived.address),
+                   "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                   : "memory");
+    } else {
+      static_assert(N == 2);
+      asm volatile(CK_SEND ".v2.b32 [%0], {%2, %3}, [%1];" ::"r"(to), "r"(arrived.address),
+                   "r"(words[0]), "r"(words[1])
+                   : "memory");
+    }
+#undef CK_SEND
+  }
+}
 
 // Starts a copy of 16 aligned bytes from global memory, or of zeros unless it `exists`.
 CK_DEVICE void copy_to_stage(SharedAddress to, const void* from, bool exists) {
@@ -80,9 +141,6 @@ CK_DEVICE void sync_cluster() {
                    : "memory");
 }
 
-constexpr int warpgroup_warps = 4;
-constexpr int warpgroup_threads = warpgroup_warps * wave_size;
-
 // A barrier for `Threads`, of which some wait and the others only arrive. `name` is from 1 to 15;
 // `sync_block` uses 0.
 template <int Threads>
@@ -94,18 +152,6 @@ template <int Threads>
 CK_DEVICE void arrive_at_named(int name) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(Threads) : "memory");
 }
-
-// `name` differs between warpgroups.
-CK_DEVICE void sync_warpgroup(int name) { await_named<warpgroup_threads>(name); }
-
-// Tells the compiler that all lanes agree on `x`, so that what derives from it stays in uniform
-// registers.
-template <class T>
-CK_DEVICE T uniform(const T& x) {
-  return shuffle(x, 0);
-}
-
-CK_DEVICE int uniform_warp_index() { return uniform(int(thread_index()) / wave_size); }
 
 CK_DEVICE bool any_lane(bool condition) { return __any_sync(native::all_lanes, condition); }
 
@@ -127,5 +173,14 @@ template <int PerThread>
 CK_DEVICE void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(PerThread));
 }
+
+}  // namespace ck::hopper
+
+#endif
+
+namespace ck::hopper {
+
+// `name` differs between warpgroups.
+CK_DEVICE void sync_warpgroup(int name) { await_named<warpgroup_threads>(name); }
 
 }  // namespace ck::hopper

@@ -6,6 +6,14 @@
 
 namespace ck::hopper {
 
+#if defined(CK_EMULATED)
+
+inline void prefetch_l1(const void*) {}
+inline void keep_branch() {}
+inline void fence_schedule() {}
+
+#else
+
 CK_DEVICE void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
@@ -15,5 +23,7 @@ CK_DEVICE void keep_branch() { asm volatile(""); }
 
 // The assembler moves no arithmetic across this instruction, which only counts a profiler's event.
 CK_DEVICE void fence_schedule() { asm volatile("pmevent 0;" ::: "memory"); }
+
+#endif
 
 }  // namespace ck::hopper

@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "arch/hopper/barrier.h"
+#include "arch/hopper/tma.h"
 
 namespace ck::hopper {
 
@@ -14,6 +14,22 @@ struct WindowsOrigin {
   int corner[rank];  // of the first window
   u16 tap[rank];     // the distance from each window's corner to the pixel that is read
 };
+
+#if defined(CK_EMULATED)
+
+template <bool Multicast, int rank>
+void load_windows(SharedAddress to, const TensorMap& map, const WindowsOrigin<rank>& at,
+                  Barrier arrived, u16 ranks) {
+  emulator::Box box{&map, rank + 2, {at.channel}, true};
+  for (int i = 0; i < rank; ++i) {
+    box.origin[i + 1] = at.corner[rank - 1 - i];
+    box.taps[i] = at.tap[rank - 1 - i];
+  }
+  box.origin[rank + 1] = at.image;
+  start_load<Multicast>(to, box, arrived, ranks);
+}
+
+#else
 
 // clang-format off
 #define CK_IM2COL(dimensions, coordinates, option, tail)                                         \
@@ -38,5 +54,7 @@ CK_DEVICE void load_windows(SharedAddress to, const TensorMap& map, const Window
   CK_IM2COL_OF_RANK(2, "4d", "%6, %7, %5}], [%2], {%9, %10}")
   CK_IM2COL_OF_RANK(3, "5d", "%6, %7, %8, %5}], [%2], {%9, %10, %11}")
 }
+
+#endif
 
 }  // namespace ck::hopper

@@ -26,14 +26,7 @@ class Mailbox {
     const SharedAddress slot = shared_address(&shared<Storage>().slots[turn & 1][sender]);
     CK_UNROLL
     for (int i = 0; i < int(sizeof(T) / 4); ++i) {
-      asm volatile(
-          "{ .reg .b32 slot, barrier;\n"
-          "mapa.shared::cluster.u32 slot, %0, %3;\n"
-          "mapa.shared::cluster.u32 barrier, %2, %3;\n"
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %1, [barrier]; }" ::
-              "r"(slot + 4 * i),
-          "r"(words[i]), "r"(barrier(turn).address), "r"(block)
-          : "memory");
+      send_words(block, slot + 4 * i, Vec<u32, 1>{words[i]}, barrier(turn));
     }
   }
 

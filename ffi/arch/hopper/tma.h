@@ -20,6 +20,14 @@ CK_DEVICE u32 swizzled(int row, int byte) {
   return row * RowBytes + (byte ^ (line % (RowBytes / 16) * 16));
 }
 
+}  // namespace ck::hopper
+
+#if defined(CK_EMULATED)
+#include "arch/hopper/emulated/tma.h"
+#else
+
+namespace ck::hopper {
+
 CK_DEVICE void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
@@ -74,3 +82,5 @@ CK_DEVICE void await_store_reads() {
 }
 
 }  // namespace ck::hopper
+
+#endif

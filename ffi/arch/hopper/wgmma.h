@@ -27,6 +27,14 @@ CK_DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
   return (descriptor & 0xffffffff00000000) | (u32(descriptor) + bytes / 16);
 }
 
+}  // namespace ck::hopper
+
+#if defined(CK_EMULATED)
+#include "arch/hopper/emulated/wgmma.h"
+#else
+
+namespace ck::hopper {
+
 // Orders earlier accesses to the sums' registers before the products that follow.
 CK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -37,6 +45,9 @@ template <int Pending>
 CK_DEVICE void await_products() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
+
+// Tells the emulator that no one will use the next group's sums, so that it may read any bytes.
+CK_DEVICE void discard_products(bool /*are_unused*/) {}
 
 // Keeps the compiler from moving a use of `sums` above the wait for the products that write them.
 template <class Sum, int Count>
@@ -167,3 +178,5 @@ CK_DEVICE void multiply_async(f32 (&sums)[Count], const u32 (&a)[4], u64 b, bool
 }
 
 }  // namespace ck::hopper
+
+#endif

@@ -4,6 +4,10 @@
 
 #include "arch/types.h"
 
+#if defined(CK_EMULATED)
+#include "arch/matrix/emulated_nvidia.h"
+#else
+
 namespace ck {
 namespace detail {
 
@@ -29,8 +33,8 @@ CK_DEVICE u32 operand_word(u32 word) {
 // Adds `a b` to `c` on a 16x8 tile. `a` holds the lane's two rows.
 template <class A, class B, int N, class C>
 CK_DEVICE void mma_sync(const Vec<Vec<A, N>, 2>& a, const Vec<B, N>& b, Vec<C, 4>& c) {
-  auto x = bit_cast<Vec<u32, 4>>(a);
-  auto y = bit_cast<Vec<u32, 2>>(b);
+  auto x = bit_cast<Vec<u32, 4> >(a);
+  auto y = bit_cast<Vec<u32, 2> >(b);
   static_for<4>([&](auto i) { x[i] = detail::operand_word<A>(x[i]); });
   static_for<2>([&](auto i) { y[i] = detail::operand_word<B>(y[i]); });
 #define CK_MMA(TypeA, TypeB, shape, types, sum)                              \
@@ -95,3 +99,5 @@ CK_DEVICE void store_matrices(u32 row, const Vec<u32, 4>& words) {
 }
 
 }  // namespace ck
+
+#endif

@@ -85,6 +85,7 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
       turns.await();
       start_dot_products(scores, queries, keys);
       // A block's very first step has no values, and makes sums that are never used.
+      discard_products(!has_values);
       start_weighted_sums(sums, weights, pipeline.await_vo(has_values), has_sums);
       turns.pass();
       has_sums = !is_first;

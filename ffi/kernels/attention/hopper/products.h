@@ -86,7 +86,7 @@ struct Weights {
   CK_DEVICE void round(const Sums<Columns>& sums) {
     CK_UNROLL
     for (int i = 0; i < sums.count; i += 2) {
-      words[i / 8][i / 2 % 4] = native::narrow_pair<T>(sums[i], sums[i + 1]);
+      words[i / 8][i / 2 % 4] = bit_cast<u32>(convert<T>(Vec<f32, 2>{sums[i], sums[i + 1]}));
     }
   }
 

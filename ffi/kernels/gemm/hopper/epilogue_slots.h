@@ -11,8 +11,9 @@ namespace ck::hopper {
 template <class Problem, class = typename Problem::Operands, class = typename Problem::Stores>
 struct EpilogueSlots;
 
-template <class Problem, class... Operands, class... Stores>
-struct EpilogueSlots<Problem, List<Operands...>, List<Stores...>> {
+// The packs are not named as the members of `Problem` are, since g++ would confuse the two.
+template <class Problem, class... AllOperands, class... AllStores>
+struct EpilogueSlots<Problem, List<AllOperands...>, List<AllStores...>> {
   using Common = Epilogue<Problem>;
   template <class T>
   using ChunkOf = Chunk<T, Problem::chunk_columns>;
@@ -37,14 +38,14 @@ struct EpilogueSlots<Problem, List<Operands...>, List<Stores...>> {
   // The bytes of one chunk of each copied operand before the given one.
   static constexpr int operand_bytes(int end) {
     int i = 0, total = 0;
-    ((total += i < end && copies_operand(i) ? box_bytes<Operands> : 0, ++i), ...);
+    ((total += i < end && copies_operand(i) ? box_bytes<AllOperands> : 0, ++i), ...);
     return total;
   }
 
   // Shared memory holds the operands' slots, and then for each result its slots or its totals.
   static constexpr int result_offset(int end) {
     int i = 0, total = Problem::operand_slots * operand_bytes(Common::operand_count);
-    ((total += i < end ? result_bytes<Stores>(i) : 0, ++i), ...);
+    ((total += i < end ? result_bytes<AllStores>(i) : 0, ++i), ...);
     return warps * total;
   }
 

@@ -23,8 +23,9 @@ namespace ck::hopper {
 template <class Problem, class = typename Problem::Operands, class = typename Problem::Stores>
 class TileEpilogue;
 
-template <class Problem, class... Operands, class... Stores>
-class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
+// The packs are not named as the members of `Problem` are, since g++ would confuse the two.
+template <class Problem, class... AllOperands, class... AllStores>
+class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
   using Common = Epilogue<Problem>;
   using Loop = MainLoop<Problem>;
   using Part = WarpTile<Problem>;
@@ -36,8 +37,8 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   template <class T>
   using ChunkOf = Chunk<T, columns>;
   using Products = ChunkOf<typename Loop::Sum>[Common::product_count];
-  using Inputs = Tuple<ChunkOf<typename Operands::Element>...>;
-  using Outputs = Tuple<ChunkOf<typename Stores::Element>...>;
+  using Inputs = Tuple<ChunkOf<typename AllOperands::Element>...>;
+  using Outputs = Tuple<ChunkOf<typename AllStores::Element>...>;
   using RowReducers = typename Common::template Reducers<2 * Loop::slabs>;  // of this lane's rows
 
  public:
