@@ -19,7 +19,7 @@ has_jax = $(shell $(PYTHON) -c 'import importlib.metadata as m, re, sys; \
   print("yes" * any(numbers(d.version) >= numbers(sys.argv[1]) for d in m.distributions(name="jax")))' \
   $(OLDEST_JAX))
 
-.PHONY: run test test-wide test-sanitized test-rocm test-examples lint format clean
+.PHONY: run test test-wide test-sanitized test-rocm test-examples lint format dist clean
 
 run: $(VENV)/ck_jax.stamp
 	$(BIN)/python -m ck_jax
@@ -77,6 +77,13 @@ format: $(VENV)/lint.stamp
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE) $(wildcard tests/*/*.cc)
 
+# An sdist, and a wheel built from it, which is tagged for the oldest glibc that can load it.
+dist: $(VENV)/dist.stamp
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist dist/*-linux_*.whl
+	rm dist/*-linux_*.whl
+
 clean:
 	rm -rf $(VENV) build dist
 
@@ -110,7 +117,7 @@ $(VENV)/rocm.stamp: $(VENV)/jax.stamp pyproject.toml
 
 # The dependencies and one extra, read from pyproject.toml so that nothing is built for them.
 # JAX stays as it is, since its plugin would not follow.
-EXTRAS := $(patsubst %,$(VENV)/%.stamp,test examples test-examples lint)
+EXTRAS := $(patsubst %,$(VENV)/%.stamp,test examples test-examples lint dist)
 $(EXTRAS): $(VENV)/%.stamp: $(VENV)/jax.stamp pyproject.toml
 	$(BIN)/python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
 	  print(*p["dependencies"], *p["optional-dependencies"]["$*"], sep="\n")' > $(VENV)/$*.txt

@@ -4,8 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
-from ck_jax._cli.data import Input
-from ck_jax._cli.programs import AGREEMENT
+from ck_jax.bench import AGREEMENT, Input
 
 Function: TypeAlias = Callable[..., Any]
 
@@ -48,6 +47,9 @@ class Case:
     beside: Mapping[str, Rival] = field(default_factory=dict)  # each gets a column of its own
     on_request: Mapping[str, Rival] = field(default_factory=dict)  # the same, but slow to run
     torch: Function | None = None  # takes the `torch` module, then the inputs
+    trained: int = (
+        0  # if `ours` is a whole step and `torch` its loss: how many inputs are parameters
+    )
     rotates: bool = True  # whether calls take turns through several sets of inputs
     queued: int = 1  # calls made before each wait for the device; the time is that of one
     tolerance: float = AGREEMENT

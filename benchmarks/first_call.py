@@ -16,7 +16,7 @@ from benchmarks.case import Case, Suite
 from benchmarks.programs import timed_function
 from benchmarks.result import OURS, Result
 from benchmarks.suites import SUITES
-from ck_jax._cli.data import compile_generator
+from ck_jax.bench import compile_generator
 
 
 def run(name: str, suite: Suite) -> Iterator[Result]:

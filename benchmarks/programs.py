@@ -12,8 +12,8 @@ from jax.stages import Compiled
 
 from benchmarks.case import Case, Function, Prepared, Rival
 from benchmarks.plain import wide
-from ck_jax._cli.data import compile_generator
-from ck_jax._cli.programs import (
+from ck_jax.bench import (
+    compile_generator,
     compile_rival,
     compile_under,
     compile_untimed,

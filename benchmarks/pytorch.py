@@ -24,13 +24,15 @@ def compile_case(case: Case, example: Sequence[jax.Array]) -> Callable[..., None
     importlib.import_module("torch._dynamo.config").recompile_limit = 256  # type: ignore[attr-defined]
     forward = torch.compile(functools.partial(case.torch, torch), dynamic=False)
     count = len(case.inputs)
-    trained = [i for i in range(count) if case.backward and i not in case.backward.frozen]
+    trained = list(range(case.trained))
+    if case.backward:
+        trained = [i for i in range(count) if i not in case.backward.frozen]
 
     def program(*arrays: jax.Array) -> None:
         tensors = [torch.from_dlpack(x).requires_grad_(i in trained) for i, x in enumerate(arrays)]
         results = forward(*tensors[:count])
         if trained:
-            torch.autograd.grad(results, [tensors[i] for i in trained], tensors[count:])
+            torch.autograd.grad(results, [tensors[i] for i in trained], tensors[count:] or None)
         torch.cuda.synchronize()
 
     program(*jax.block_until_ready(example))

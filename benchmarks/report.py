@@ -113,16 +113,18 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.report")
     parser.add_argument("files", nargs="+", type=Path, help="JSON files; a later one's suites win")
     parser.add_argument("--page", type=Path, help="a Markdown file whose tables to replace")
-    parser.add_argument("--chart", type=Path, help="an SVG file to draw the headline speedups in")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the suite `fuse` in")
     options = parser.parse_args()
     tables = {name: table for path in options.files for name, table in load(path).items()}
+    if options.chart and "fuse" not in tables:
+        parser.error("--chart needs results of the suite `fuse`")
     if options.page:
         options.page.write_text(update(options.page.read_text(), tables))
     else:
         for table in tables.values():
             print(f"## {table.title}\n\n{markdown(table)}")
     if options.chart:
-        options.chart.write_text(chart.draw(tables))
+        options.chart.write_text(chart.draw(tables["fuse"]))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -15,12 +15,19 @@ from benchmarks import pytorch
 from benchmarks.case import Case, Suite
 from benchmarks.programs import Program, Programs, compile_case
 from benchmarks.result import COPY, OURS, PLAIN, TORCH, Result
-from ck_jax._cli.data import Input, compile_generator, input_sets, size_in_bytes
-from ck_jax._cli.programs import count_calls
-from ck_jax._cli.timing import Call, Timing, measure_each, on_gpu
+from ck_jax.bench import (
+    Input,
+    Timing,
+    compile_generator,
+    count_calls,
+    input_sets,
+    measure_each,
+    size_in_bytes,
+)
 
 # A case is its programs until it has a result, which one that fails gets at once.
 Progress: TypeAlias = Programs | Result
+Call: TypeAlias = Callable[[], Any]
 
 _CASES_PER_PROFILE = 25  # starting and stopping the profiler takes longer than timing a case
 
@@ -68,7 +75,7 @@ def _with_torch(programs: Progress) -> Progress:
 def time_suite(suite: Suite, compiled: Sequence[Progress]) -> Iterator[Result]:
     """Checks and times the compiled cases of `suite`, and yields their results in order."""
     copy = _Copy() if suite.memory_bound else None
-    count = _CASES_PER_PROFILE if on_gpu() else 1
+    count = _CASES_PER_PROFILE if jax.default_backend() == "gpu" else 1
     for start in range(0, len(compiled), count):
         batch = [_checked(programs) for programs in compiled[start : start + count]]
         timed = iter(_time([item for item in batch if isinstance(item, Programs)], suite, copy))
@@ -92,7 +99,7 @@ class _Copy:
     """The yardstick: an elementwise kernel of XLA's over far more memory than any cache holds."""
 
     def __init__(self) -> None:
-        inputs = [Input((2**26 if on_gpu() else 2**22,), "float32")]
+        inputs = [Input((2**26 if jax.default_backend() == "gpu" else 2**22,), "float32")]
         self._sets = itertools.cycle(input_sets(inputs, compile_generator(inputs)))
         self._negate = jax.jit(jnp.negative).lower(inputs[0].struct).compile()
         self.moved = 2 * size_in_bytes(inputs)

@@ -23,6 +23,8 @@ from ck_jax._rules import eager as _eager
 from ck_jax._rules import stacks as _stacks
 from ck_jax._rules.primitives import export_safety_checks
 
+__version__ = "0.2.0.dev0"
+
 _checks.register()
 _eager.register()
 _jit_shardings.register()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 import ck_jax as ck
 from benchmarks.case import LOOSE_AGREEMENT, Case, Suite, label
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 Array = jax.Array
 Shape = tuple[int, int, int, int]

@@ -13,7 +13,7 @@ from benchmarks.case import LOOSE_AGREEMENT, Case, Function, Prepared, Rival, Su
 from benchmarks.plain import exact_gelu, gelu_by_erf, wide
 from benchmarks.suites.gemm import packed_swiglu, swiglu, weights
 from benchmarks.suites.norm import group, modulate
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 Array = jax.Array
 

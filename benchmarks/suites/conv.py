@@ -10,7 +10,7 @@ from jax import lax
 import ck_jax as ck
 from benchmarks.case import Case, Suite, label
 from benchmarks.result import BARE
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 
 @dataclass(frozen=True)

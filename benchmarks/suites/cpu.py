@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from benchmarks.case import Case, Suite
 from benchmarks.suites import gemm, norm, rearrange
-from ck_jax._cli.data import size_in_bytes
+from ck_jax.bench import size_in_bytes
 
 
 def backward(op: norm.Norm) -> Case:

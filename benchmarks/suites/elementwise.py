@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import ck_jax as ck
 from benchmarks.case import Case, Function, Suite, label
 from benchmarks.plain import wide
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import ck_jax as ck
 from benchmarks.case import Case, Function, Prepared, Suite, label
 from benchmarks.plain import INT4_BLOCK, dequantize, exact_gelu, gelu_by_erf, wide
 from benchmarks.result import BARE, UNQUANTIZED
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 Sizes = tuple[int, int, int]  # M, K and N
 

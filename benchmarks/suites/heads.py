@@ -12,7 +12,7 @@ from benchmarks.case import LOOSE_AGREEMENT, Backward, Case, Function, Suite, la
 from benchmarks.plain import wide
 from benchmarks.result import BARE
 from benchmarks.suites.gemm import weights
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 Array = jax.Array
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import ck_jax as ck
 from benchmarks.case import LOOSE_AGREEMENT, Backward, Case, Function, Suite, label
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 Epilogue = Callable[[jax.Array], jax.Array]
 

@@ -14,7 +14,7 @@ from benchmarks.case import Case, Function, Prepared, Suite
 from benchmarks.plain import INT4_BLOCK, dequantize, exact_gelu, gelu_by_erf, wide
 from benchmarks.result import UNQUANTIZED
 from benchmarks.suites.gemm import packed_swiglu, swiglu, weights
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 Array = jax.Array
 Parameters = dict[str, Any]

@@ -11,7 +11,7 @@ import ck_jax as ck
 from benchmarks import plain
 from benchmarks.case import Backward, Case, Function, Suite, label
 from benchmarks.plain import wide
-from ck_jax._cli.data import Input, size_in_bytes
+from ck_jax.bench import Input, size_in_bytes
 
 Shape = tuple[int, ...]
 

@@ -10,7 +10,7 @@ import jax
 import ck_jax as ck
 from benchmarks import plain
 from benchmarks.case import Case, Function, Suite, label
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 
 @dataclass(frozen=True)

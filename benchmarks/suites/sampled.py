@@ -11,7 +11,7 @@ from benchmarks.case import Case, Function, Suite
 from benchmarks.plain import INT4_BLOCK
 from benchmarks.suites import elementwise, gemm, norm
 from benchmarks.suites.rearrange import Geometry
-from ck_jax._cli.data import size_in_bytes
+from ck_jax.bench import size_in_bytes
 
 COUNT = 100
 

@@ -12,7 +12,7 @@ from jax import lax
 
 import ck_jax as ck
 from benchmarks.case import Case, Function, Suite, label
-from ck_jax._cli.data import Input
+from ck_jax.bench import Input
 
 _LAYERS = 16
 _WIDTH = 4096

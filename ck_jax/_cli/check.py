@@ -15,11 +15,11 @@ import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._cli import trial
 from ck_jax._cli.examples import EXAMPLES, TRANSFORMATIONS, scale_for
-from ck_jax._cli.programs import EMULATOR, count_calls
-from ck_jax._cli.timing import on_gpu
 from ck_jax._cli.trial import Program
 from ck_jax._plan.architectures import CPU
 from ck_jax._runtime.extension import targets
+from ck_jax.bench._programs import EMULATOR, count_calls
+from ck_jax.bench._timing import on_gpu
 
 _ABOUT_THE_REST = "On a CPU the rest run wholly or partly in XLA, where a kernel would not gain."
 _ABOUT_EMULATION = "The GPU kernels below are checked in an emulator, and so are not timed."

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 import ck_jax as ck
-from ck_jax._cli.data import Input, uneven_sizes
-from ck_jax._cli.timing import on_gpu
+from ck_jax.bench._inputs import Input, uneven_sizes
+from ck_jax.bench._timing import on_gpu
 
 Array = jax.Array
 

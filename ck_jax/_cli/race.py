@@ -14,9 +14,6 @@ from jax.stages import Compiled
 
 import ck_jax as ck
 from ck_jax import _backend
-from ck_jax._cli.data import Input, compile_generator, input_sets, uneven_sizes
-from ck_jax._cli.programs import compile_under, compile_untimed, disagreement, largest_errors
-from ck_jax._cli.timing import measure_by_best_clock
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.spec import GemmSpec
@@ -25,6 +22,9 @@ from ck_jax._rules import sharding
 from ck_jax._rules.lowering import Call
 from ck_jax._rules.operation import Operation, Signature
 from ck_jax._rules.primitives import bind
+from ck_jax.bench._inputs import Input, compile_generator, input_sets, uneven_sizes
+from ck_jax.bench._programs import compile_under, compile_untimed, disagreement, largest_errors
+from ck_jax.bench._timing import measure_by_best_clock
 
 _MOST_CANDIDATES = 24
 

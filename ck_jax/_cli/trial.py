@@ -12,11 +12,11 @@ import numpy as np
 from jax.stages import Compiled
 
 import ck_jax as ck
-from ck_jax._cli.data import Input, compile_generator, input_sets
 from ck_jax._cli.examples import Example
-from ck_jax._cli.programs import compile_rival, compile_under, compile_untimed, largest_errors
-from ck_jax._cli.timing import Call, measure_by_best_clock
 from ck_jax._fusion.dtypes import is_float
+from ck_jax.bench._inputs import Input, compile_generator, input_sets
+from ck_jax.bench._programs import compile_rival, compile_under, compile_untimed, largest_errors
+from ck_jax.bench._timing import Call, measure_by_best_clock
 
 # Of an element's size plus the typical size. A 16-bit GEMM's backward rounds between its kernels.
 TOLERANCES = {"bfloat16": 2**-5, "float16": 2**-8, "float32": 1e-4, "float64": 1e-10}

@@ -16,7 +16,7 @@ import pytest
 from support import SUITE_BACKEND, f64
 
 import ck_jax as ck
-from benchmarks import chart, programs, report, result
+from benchmarks import chart, programs, report, result, training
 from benchmarks.__main__ import main
 from benchmarks.case import LOOSE_AGREEMENT, Case, Prepared, Suite
 from benchmarks.flax_models.vit import ViT
@@ -39,7 +39,7 @@ from benchmarks.suites import (
     stacked,
 )
 from benchmarks.suites.rearrange import Geometry
-from ck_jax._cli import timing
+from ck_jax.bench import _timing as timing
 
 _SIZES = (9, 128, 24)
 _VIT = models.ViT(side=32, width=64, depth=2, classes=8)
@@ -318,14 +318,14 @@ def test_results_become_a_page_s_table():
 
 def test_a_speedup_is_over_the_best_rival_in_the_table_and_the_chart():
     rows = [
-        Result("int4 weights 1x4096x14336", {OURS: 100, PLAIN: 700, UNQUANTIZED: 250}),
-        Result("bias + exact GELU 32768x768x3072", {OURS: 200, PLAIN: 500, BARE: 150, TORCH: 300}),
-        Result("plain 8192x8192x8192", {OURS: 100, PLAIN: 110, TORCH: 120}),
+        Result("int4 weights", {OURS: 100, PLAIN: 700, UNQUANTIZED: 250}),
+        Result("bias + exact GELU", {OURS: 200, PLAIN: 500, BARE: 150, TORCH: 300}),
+        Result("plain", {OURS: 100, PLAIN: 110, TORCH: 120}),
     ]
     table = Table("GEMM", "a GPU", "gemm", results=rows)
     found = re.findall(r"\| ([\d.]+x) \| (.*) \|", _page("gemm", table))
     assert found == [("2.50x", UNQUANTIZED), ("1.50x", TORCH), ("1.10x", PLAIN)]
-    texts = set(ElementTree.fromstring(chart.draw({"gemm": table})).itertext())
+    texts = set(ElementTree.fromstring(chart.draw(table)).itertext())
     assert {f"2.50x over {UNQUANTIZED}", f"1.50x over {TORCH}", "1.10x"} <= texts
 
 
@@ -344,6 +344,18 @@ def test_random_cases_are_summed_up_with_the_ten_worst():
     assert (len(shown), shown[:3]) == (10, ["broken", "case 11", "case 6"])
 
 
-def test_the_chart_names_only_cases_that_exist():
-    for suite, names in chart.HEADLINES.items():
-        assert set(names) <= {case.name for case in SUITES[suite].cases}
+def test_a_bar_that_would_dwarf_the_others_is_cut_and_keeps_its_figure():
+    rows = [Result(str(time), {OURS: 100, PLAIN: time}) for time in (100, 200, 1500)]
+    svg = ElementTree.fromstring(chart.draw(Table("Models", "a GPU", "fuse", results=rows)))
+    lengths = [float(bar.get("width")) for bar in svg if bar.get("class") in ("faster", "level")]
+    assert lengths[1] == pytest.approx(2 * lengths[0], abs=0.2)
+    assert lengths[1] < lengths[2] < 2 * lengths[1]
+    assert "15.00x" in svg.itertext()
+
+
+def test_a_model_learns_under_fuse_as_it_does_without(capsys):
+    sizes = "--steps 12 --batch 2 --length 16 --width 32 --heads 2 --layers 1"
+    curves = training.main(sizes.split())
+    np.testing.assert_allclose(curves["ck.fuse"], curves["plain JAX"], rtol=2e-3)
+    assert curves["ck.fuse"][-1] < 0.98 * curves["ck.fuse"][0]
+    assert "has 0 of our kernels" not in capsys.readouterr().out

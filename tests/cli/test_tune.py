@@ -13,12 +13,13 @@ from support import assert_close, f64, has_gpu, random_array, run
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
-from ck_jax._cli import race, timing
+from ck_jax._cli import race
 from ck_jax._cli.main import main
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.launch import Buffer
 from ck_jax._rules import lowering
 from ck_jax._runtime import ranking, tuning
+from ck_jax.bench import _timing as timing
 
 A, B = random_array((72, 32), "bfloat16"), random_array((32, 40), "bfloat16", 1)
 

@@ -22,6 +22,7 @@ from ck_jax._runtime.compile import code_object
 from ck_jax._runtime.compilers import compiler_for, hiprtc_probe, rtc
 from ck_jax._runtime.compilers.commands import Clang
 from ck_jax._runtime.compilers.rtc import nvrtc
+from ck_jax._runtime.spills import spills
 
 ELF_MACHINES = {"amd": 224, "nvidia": 190}
 GPUS = [
@@ -190,6 +191,7 @@ import ctypes, sys
 ctypes.CDLL(sys.argv[1])
 from ck_jax._runtime import sources
 from ck_jax._runtime.compilers.rtc import nvrtc
+from ck_jax._runtime.spills import spills
 nvrtc().compile(sources.unit("__global__ void f() {}"), ["--gpu-architecture=sm_90"])
 """
     subprocess.run([sys.executable, "-c", program, nvrtc().path], check=True)
@@ -298,3 +300,12 @@ assert np.array_equal(jax.jit(function)(x), 2 * x + 1)
     (entry,) = (tmp_path / "cache").iterdir()
     entry.write_bytes(entry.read_bytes()[:1000])
     assert compilations_after(1) == cold + 1
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_scratch_memory_is_found_in_a_code_object(name):
+    arch = architecture(name)
+    lean = toy_launch(arch)
+    indexed = "volatile f32 kept[999]; kept[count % 999] = 1; y[0] = kept[i % 999]; if (i < count)"
+    hungry = dataclasses.replace(lean, source=lean.source.replace("if (i < count)", indexed))
+    assert [spills(code_object(launch, arch), arch) for launch in (lean, hungry)] == [False, True]

@@ -9,9 +9,9 @@ from jax.stages import Compiled
 
 import ck_jax as ck
 from ck_jax import _backend
-from ck_jax._cli.timing import on_gpu
 from ck_jax._plan.architectures import Architecture, architecture
 from ck_jax._rules.chips import device_architecture
+from ck_jax.bench._timing import on_gpu
 
 # Agreement is a check for a wrong kernel, not for its last bits: plain JAX rounds as it goes.
 AGREEMENT = 2**-4

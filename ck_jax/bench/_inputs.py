@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 
-from ck_jax._cli.programs import compile_untimed
 from ck_jax._fusion.dtypes import bits
+from ck_jax.bench._programs import compile_untimed
 
 # Timed calls take turns through this many bytes, or sets, so that none finds its inputs in a cache.
 _ROTATED_BYTES = 128 * 2**20
