@@ -137,6 +137,8 @@ class HopperMachine : public Machine {
   virtual void arrive_in_cluster() = 0;
   virtual void await_cluster() = 0;
 
+  virtual void fail(const char* what) = 0;
+
  protected:
   ~HopperMachine() = default;
 };

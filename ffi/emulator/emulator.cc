@@ -66,6 +66,8 @@ class Emulator final : public HopperMachine {
   void arrive_in_cluster() override { scheduler_.arrive_in_cluster(); }
   void await_cluster() override { scheduler_.await_cluster(); }
 
+  void fail(const char* what) override { scheduler_.fail(what); }
+
   void named_barrier(int name, int threads, bool waits) override {
     scheduler_.named_barrier(name, threads, waits);
   }

@@ -34,7 +34,8 @@ std::string unique_path(int descriptor) {
 }
 
 std::size_t bytes_of(const ffi::AnyBuffer& buffer) {
-  const bool packed = buffer.element_type() == ffi::S4 || buffer.element_type() == ffi::U4;
+  const ffi::DataType type = buffer.element_type();
+  const bool packed = type == ffi::S4 || type == ffi::U4 || type == ffi::F4E2M1FN;
   return packed ? (buffer.element_count() + 1) / 2 : buffer.size_bytes();
 }
 

@@ -154,7 +154,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
     span = 2 if problem.is_scaled and problem.spec.b_scale_block % (2 * depth) == 0 else 1
     has_whole_chunks = isinstance(problem.n, int) and problem.n % staging.columns == 0
-    resident = resident_clusters(arch, config.cluster)
+    resident = max(resident_clusters(arch, config.cluster), 1)
     persistent = config.cluster_k == 1 and not (isinstance(units, int) and units <= resident)
     schedule = Members(
         arguments={

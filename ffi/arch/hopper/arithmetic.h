@@ -13,6 +13,7 @@ inline void add_four(f32* totals, const Vec<f32, 4>& x) {
   for (int i = 0; i < 4; ++i) totals[i] += x[i];
 }
 
+inline f32 subtract_unfused(f32 a, f32 b) { return a - b; }
 inline f32 quick_tanh(f32 x) { return math::tanh(x); }
 
 #else
@@ -23,6 +24,9 @@ CK_DEVICE void add_four(f32* totals, const Vec<f32, 4>& x) {
                "f"(x[2]), "f"(x[3])
                : "memory");
 }
+
+// The compiler never merges this with the multiplication that made `a`.
+CK_DEVICE f32 subtract_unfused(f32 a, f32 b) { return __fsub_rn(a, b); }
 
 // PTX promises a relative error of 2^-11. On this chip it is below 2^-16, for every normal float.
 CK_DEVICE f32 quick_tanh(f32 x) {

@@ -8,11 +8,17 @@ namespace ck::hopper {
 
 #if defined(CK_EMULATED)
 
+inline void assume(bool holds) {
+  if (!holds) native::machine->fail("what it lets the compiler assume is false");
+}
+
 inline void prefetch_l1(const void*) {}
 inline void keep_branch() {}
 inline void fence_schedule() {}
 
 #else
+
+CK_DEVICE void assume(bool holds) { __builtin_assume(holds); }
 
 CK_DEVICE void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));

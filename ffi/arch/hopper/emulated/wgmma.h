@@ -21,11 +21,9 @@ emulator::Factor factor(u64 descriptor, const u32* registers = nullptr) {
   return {widen<T>, sizeof(T), AlongK, descriptor, registers};
 }
 
-// The first lane acts for its warp: after all lanes have come, and before any other goes on.
-inline bool leads_warp() { return elect_lane(); }
-
 template <class Sum, int Count>
 void start_product(Sum (&sums)[Count], emulator::Factor a, emulator::Factor b, bool add) {
+  static_assert(Count % 8 == 0 && Count <= 128, "N is 16, 32, ... or 256");
   const auto* lanes =
       native::exchange(emulator::Product{a, b, sums, 2 * Count, is_same<Sum, i32>, add});
   if (lane_index() == 0) native::machine->wgmma->start(lanes);
@@ -33,21 +31,22 @@ void start_product(Sum (&sums)[Count], emulator::Factor a, emulator::Factor b, b
 
 }  // namespace emulated
 
+// The elected lane acts for its warp: after all lanes have come, and before any other goes on.
 inline void begin_products() {
-  if (emulated::leads_warp()) native::machine->wgmma->fence();
+  if (elect_lane()) native::machine->wgmma->fence();
 }
 
 inline void commit_products() {
-  if (emulated::leads_warp()) native::machine->wgmma->commit();
+  if (elect_lane()) native::machine->wgmma->commit();
 }
 
 template <int Pending>
 void await_products() {
-  if (emulated::leads_warp()) native::machine->wgmma->await(Pending);
+  if (elect_lane()) native::machine->wgmma->await(Pending);
 }
 
 inline void discard_products(bool are_unused) {
-  if (emulated::leads_warp() && are_unused) native::machine->wgmma->discard_group();
+  if (elect_lane() && are_unused) native::machine->wgmma->discard_group();
 }
 
 template <class Sum, int Count>
@@ -61,6 +60,7 @@ void multiply_async(Sum (&sums)[Count], u64 a, u64 b, bool add) {
 
 template <class T, bool BAlongK, int Count>
 void multiply_async(f32 (&sums)[Count], const u32 (&a)[4], u64 b, bool add) {
+  static_assert(is_one_of<T, f16, bf16>);
   using emulated::factor;
   emulated::start_product(sums, factor<T, true>(0, a), factor<T, BAlongK>(b), add);
 }

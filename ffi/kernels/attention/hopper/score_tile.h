@@ -147,7 +147,7 @@ class ScoreTiles {
       constexpr int i = number * run, half = Tile::half(i);
       const int row = rows_.token[half], column = first + Tile::column(i);
       // Spares the reads of captured arrays their checks of the edge.
-      if constexpr (length % Problem::step_rows == 0) __builtin_assume(length - column >= run);
+      if constexpr (length % Problem::step_rows == 0) assume(length - column >= run);
       const Scores<Problem>& scores = of_half_[Problem::packed_heads > 1 ? half : 0];
       Problem::streams_queries ? visit(i, scores, column, row) : visit(i, scores, row, column);
     });

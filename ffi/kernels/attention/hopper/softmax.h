@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include "arch/hopper/arithmetic.h"
 #include "arch/hopper/hints.h"
 #include "kernels/attention/hopper/products.h"
 #include "kernels/attention/scores.h"
@@ -37,7 +38,7 @@ class Softmax {
       keep_branch();
       CK_UNROLL
       for (int i = 0; i < scores.count; ++i)
-        scores[i] = __fsub_rn(scores[i], origin[scores.half(i)]);
+        scores[i] = subtract_unfused(scores[i], origin[scores.half(i)]);
       offset = {};
     }
     CK_UNROLL

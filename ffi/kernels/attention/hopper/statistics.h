@@ -3,6 +3,7 @@
 
 #pragma once
 
+#include "arch/hopper/arithmetic.h"
 #include "kernels/attention/hopper/softmax.h"
 
 namespace ck::hopper::attention {
@@ -31,7 +32,7 @@ struct Statistics {
 
   // The score is rounded before the subtraction, as the maximum was, or the largest would keep its
   // rounding error.
-  CK_DEVICE f32 from_origin(f32 score) const { return __fsub_rn(score, origin()); }
+  CK_DEVICE f32 from_origin(f32 score) const { return subtract_unfused(score, origin()); }
 
   // `scale * distance` is the score's distance from the origin.
   CK_DEVICE f32 probability(f32 distance, f32 scale) const {
