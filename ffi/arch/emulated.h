@@ -91,7 +91,12 @@ T atomic_add(T* address, T x) {
   return old;
 }
 
-inline void await_previous_kernel() {}
+inline void await_previous_kernel() {
+#if defined(CK_NVIDIA_FAMILY)
+  native::machine->await_previous_kernel();
+#endif
+}
+
 inline void release_next_kernel() {}
 inline void prefetch_l2(const void*) {}
 inline void keep_order() {}

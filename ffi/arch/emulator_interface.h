@@ -138,6 +138,7 @@ class HopperMachine : public Machine {
   virtual void await_cluster() = 0;
 
   virtual void fail(const char* what) = 0;
+  virtual void await_previous_kernel() = 0;
 
  protected:
   ~HopperMachine() = default;

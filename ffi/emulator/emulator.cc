@@ -63,6 +63,7 @@ class Emulator final : public HopperMachine {
   }
 
   void barrier(int line) override { scheduler_.barrier(line); }
+  void await_previous_kernel() override { scheduler_.await_previous_kernel(); }
   void arrive_in_cluster() override { scheduler_.arrive_in_cluster(); }
   void await_cluster() override { scheduler_.await_cluster(); }
 

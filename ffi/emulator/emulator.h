@@ -29,6 +29,7 @@ struct Launch {
   std::size_t shared_bytes;   // dynamic shared memory
   const void* arguments;      // the kernel's one struct; it needs no alignment
   std::uint32_t cluster = 1;  // blocks along x
+  bool overlaps = false;      // whether it may start before the previous kernel ends
 };
 
 // Fills the results that alias no operand with 0xFF bytes, a NaN in most float types, so that an

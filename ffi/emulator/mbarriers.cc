@@ -12,7 +12,8 @@ constexpr int barrier_bytes = 8, max_count = (1 << 20) - 1;
 
 void Mbarriers::start_cluster() {
   barriers_.clear();
-  agents_ = scheduler_.waves();
+  remote_arrivals_.clear();
+  agents_ = scheduler_.agents();
 }
 
 // This counts as a write and each use as a read, so a use that may come too early is a race.
@@ -46,7 +47,9 @@ void Mbarriers::count(Barrier& barrier, int arrivals, int bytes) {
 
 void Mbarriers::arrive(SharedAddress address, int rank, int expected_bytes) {
   Barrier& barrier = find(memory_.in_block(rank, address));
-  scheduler_.clock().release_to(barrier.arriving);
+  Clock& clock = scheduler_.clock();
+  if (rank != scheduler_.rank()) remote_arrivals_[{rank, clock.agent()}] = clock.now();
+  clock.release_to(barrier.arriving);
   count(barrier, 1, -expected_bytes);
 }
 
@@ -107,6 +110,11 @@ void Mbarriers::start_transaction(SharedAddress address, int bytes,
 }
 
 void Mbarriers::end_cluster() {
+  for (const auto& [route, time] : remote_arrivals_) {
+    if (scheduler_.has_seen(route.first, route.second, time)) continue;
+    scheduler_.fail("the block of rank ", route.first,
+                    " may end before another's arrival at its mbarrier: a wait is missing");
+  }
   for (const auto& [address, barrier] : barriers_) {
     if (barrier.transactions == 0) continue;
     scheduler_.fail("a block ends before a copy to it: a wait is missing at the mbarrier at ",

@@ -46,6 +46,7 @@ class Mbarriers final : public MbarrierUnit {
   Memory& memory_;
   Copies& copies_;
   std::map<SharedAddress, Barrier> barriers_;
+  std::map<std::pair<int, int>, std::uint32_t> remote_arrivals_;  // the latest, by rank and wave
   int agents_ = 0;
 };
 

@@ -82,6 +82,9 @@ void Memory::check_global(const char* what, const void* address, std::size_t byt
   for (const Buffer& buffer : buffers_) {
     const std::ptrdiff_t offset = offset_in(buffer, address);
     if (offset < 0 || offset + bytes > buffer.bytes) continue;
+    if (scheduler_.may_overlap_previous_kernel()) {
+      fail(what, address, bytes, "may overlap the previous kernel: a wait is missing");
+    }
     if (buffer.writable || access == Access::read) return;
     problem = "changes an operand";
   }

@@ -95,6 +95,12 @@ void Scheduler::run_wave(Wave& wave) {
   }
 }
 
+bool Scheduler::has_seen(int rank, int agent, std::uint32_t time) const {
+  return std::any_of(waves_.begin(), waves_.end(), [&](const Wave& wave) {
+    return wave.rank == rank && wave.clock.seen(agent) >= time;
+  });
+}
+
 void Scheduler::select(int thread) {
   running_ = thread;
   machine_.rank = waves_[wave()].rank;

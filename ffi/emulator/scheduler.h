@@ -46,6 +46,16 @@ class Scheduler {
 
   Clock& clock() { return clock_of(running_); }
   Clock& clock_of(int thread) { return waves_[threads_[thread].wave].clock; }
+
+  // The waves are agents, and so is the previous kernel. Further ones take the numbers from here
+  // on.
+  int agents() const { return waves() + 1; }
+  void await_previous_kernel() { clock().acquire(Clock(waves())); }
+  bool may_overlap_previous_kernel() { return launch_.overlaps && !clock().seen(waves()); }
+
+  // Whether any wave of a block has seen `agent` get to `time`.
+  bool has_seen(int rank, int agent, std::uint32_t time) const;
+
   bool has_ended(int rank) const { return blocks_[rank].live_waves == 0; }
   bool is_on_stack(const void* address) const { return fibers_[running_].stack_holds(address); }
 

@@ -17,23 +17,21 @@ struct Descriptor {
       : start((bits & 0x3FFF) * 16),
         leading((bits >> 16 & 0x3FFF) * 16),
         stride((bits >> 32 & 0x3FFF) * 16),
-        span(bits >> 62 == 0 ? 16 : 256 >> (bits >> 62)) {}
+        span(256 >> (bits >> 62)) {}
 
-  static bool has_other_fields(std::uint64_t bits) { return bits & 0x3FFFC000C000C000; }
+  // Whether it has a swizzle, and neither a base offset nor reserved bits.
+  static bool is_emulated(std::uint64_t bits) { return bits >> 62 && !(bits & 0x3FFFC000C000C000); }
 
   // Where K runs along the rows: one half of a line's 32 bytes.
   SharedAddress along_k(int line, int half) const {
-    const unsigned across = half * (span == 16 ? leading : 16);
-    return swizzle(start + line / 8 * stride + line % 8 * span + across, span);
+    return swizzle(start + line / 8 * stride + line % 8 * span + half * chunk_bytes, span);
   }
 
   // Otherwise: the eight lines from `line` on, at one k.
   SharedAddress across_k(int line, int k) const {
     const unsigned byte = 2 * line;
-    const unsigned to_next_lines = span == 16 ? stride : leading;
-    const unsigned to_next_k = span == 16 ? leading : stride;
-    return swizzle(
-        start + byte / span * to_next_lines + byte % span + k / 8 * to_next_k + k % 8 * span, span);
+    return swizzle(start + byte / span * leading + byte % span + k / 8 * stride + k % 8 * span,
+                   span);
   }
 
   unsigned start, leading, stride, span;
@@ -64,9 +62,8 @@ void Wgmma::check_agreement(const Product* of_lanes) {
 
 // The chunks are in the order in which `read` takes them.
 std::vector<SharedAddress> Wgmma::start_reads(const Factor& factor, int first_line, int lines) {
-  if (Descriptor::has_other_fields(factor.descriptor)) {
-    scheduler_.fail(
-        "a wgmma descriptor has reserved bits, or a base offset, which is not emulated");
+  if (!Descriptor::is_emulated(factor.descriptor)) {
+    scheduler_.fail("wgmma is emulated only for descriptors with a swizzle and no base offset");
   }
   const Descriptor descriptor(factor.descriptor);
   const SharedAddress base = memory_.in_block(scheduler_.rank(), 0);

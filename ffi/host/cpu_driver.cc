@@ -83,9 +83,10 @@ class EmulatedDriver final : public HostDriver {
 
   void launch(const Queue& queue, void* library, const Dispatch& dispatch) override {
     const Launch& launch = dispatch.launch;
-    const auto fault = emulator::run({library, launch.name, dispatch.grid, launch.block,
-                                      launch.shared_bytes, dispatch.arguments, launch.cluster},
-                                     ranges(queue.buffers));
+    const auto fault =
+        emulator::run({library, launch.name, dispatch.grid, launch.block, launch.shared_bytes,
+                       dispatch.arguments, launch.cluster, launch.overlaps},
+                      ranges(queue.buffers));
     if (fault) fail(*fault);
   }
 
