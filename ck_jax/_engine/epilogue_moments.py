@@ -2,7 +2,8 @@
 
 The epilogue sums each channel's distances from a *pilot*, and their squares, so the norm reads its
 input once and not twice. The pilot is a typical value of that channel, which XLA computes ahead
-of the kernel. So the sums stay small however large the mean is.
+of the kernel. So the sums stay small however large the mean is. They also show whether the pilot
+was an outlier after all, and only then does XLA sum again, about the mean.
 
 Only the forward changes, after its derivative has been traced. The backward is the norm's own.
 """
@@ -16,7 +17,9 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
+from jax.sharding import PartitionSpec
 
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import is_product
@@ -24,6 +27,7 @@ from ck_jax._engine.parts import Call, Kernel
 from ck_jax._engine.pilots import pilots
 from ck_jax._fusion import steps
 from ck_jax._fusion.dtypes import is_float
+from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import (
     Function,
@@ -41,6 +45,10 @@ from ck_jax._fusion.trace import (
 
 _OPTION = "gives_moments"
 
+# How many times the variance the mean square about a pilot may be. Their difference then loses
+# three bits at most. Of normally distributed channels, about one in 10,000 exceeds this.
+_MOST_CANCELLATION = 8
+
 
 def giving_moments(product: JaxprEqn) -> JaxprEqn:
     """Returns the same convolution, whose epilogue is to sum the moments of a norm that follows."""
@@ -55,6 +63,15 @@ class Rows(NamedTuple):
     channels: tuple[Any, ...]
     spans_images: bool  # whether a row holds all images, as a batch norm's does
     row: tuple[int, ...]
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(math.prod, (self.images, self.pixels, self.channels)))
+
+    @property
+    def terms(self) -> Any:
+        """How many elements of one channel a row holds."""
+        return math.prod(self.pixels) * (math.prod(self.images) if self.spans_images else 1)
 
 
 def rows_of(space: Space, accumulator: Sequence[Any]) -> Rows | None:
@@ -107,8 +124,9 @@ def _from_epilogue(function: Function, mean: Step) -> Function:
 
     pilot = _pilot(function, light, product, stored, rows)
     with mean.source():
-        results = [*mean.outputs, *variance.outputs]
-        moments, _ = splice(partial(_moments, rows), [stored, *pilot.outputs], results)
+        summing, sums = splice(partial(_sums, rows), [stored, *pilot.outputs])
+    inputs, results = [stored, *pilot.outputs, *sums], [*mean.outputs, *variance.outputs]
+    moments = [*summing, Call(mean.eqn, inputs, results, fn=partial(_moments, rows))]
     at, made = body.index(product), body.index(makers[stored]) + 1
     ahead = [*body[:at], *needed(body, pilot.inputs), pilot]
     rest = [step for step in body[made:] if step not in (mean, variance)]
@@ -150,26 +168,49 @@ def _pilot(
         spec, finish = product.eqn.params["spec"], lambda y: epilogue(y, *operands)[0]
         return [pilots(spec, image, kernel, finish, of_each_image=not rows.spans_images)]
 
-    inputs = [*product.inputs, *operands]
-    (*_, last), outputs = splice(sample, inputs)
-    return Call(last.eqn, inputs, outputs, fn=sample)
+    images, _, channels = rows.shape
+    shape = (1 if rows.spans_images else images, 1, channels)
+    sharding = stored.aval.sharding.update(spec=PartitionSpec(None, None, None))
+    aval = stored.aval.update(shape=shape, dtype=jnp.dtype(jnp.float32), sharding=sharding)
+    return Call(product.eqn, [*product.inputs, *operands], [Value(aval)], fn=sample)
 
 
-def _moments(rows: Rows, y: jax.Array, pilot: jax.Array) -> list[jax.Array]:
-    """Returns the rows' means and variances, by merging those of their channels."""
-    shape = [math.prod(run) for run in rows[:3]]
+def _sums(rows: Rows, y: jax.Array, pilot: jax.Array) -> list[jax.Array]:
+    """Returns each channel's sum of distances from its pilot, and of their squares."""
+    distances = lax.sub(y.reshape(rows.shape).astype(jnp.float32), pilot)
     axes = (0, 1) if rows.spans_images else (1,)
-    count = math.prod(shape[axis] for axis in axes)
-    distances = y.reshape(shape).astype(jnp.float32) - pilot
-    shift, square = (
-        terms.sum(axes, keepdims=True) / count for terms in (distances, distances * distances)
-    )
+    return [lax.reduce_sum(terms, axes) for terms in (distances, lax.mul(distances, distances))]
+
+
+@partial(jax.jit, static_argnums=0)  # which caches its traces
+def _moments(rows: Rows, y: jax.Array, pilot: jax.Array, *sums: jax.Array) -> list[jax.Array]:
+    """Returns the rows' means and variances. It reads `y` again if the pilots were far off."""
+    mean, variance, square = _merged(rows, pilot, *sums)
+
+    def about_the_mean() -> list[jax.Array]:
+        shape = (*mean.shape[: -len(rows.channels)], *rows.channels)
+        centre = jnp.broadcast_to(finite_or_zero(mean), shape).reshape(pilot.shape)
+        return _merged(rows, centre, *_sums(rows, y, centre))[:2]
+
+    # As a difference, this also fails for squares that have overflowed.
+    is_accurate = (square - _MOST_CANCELLATION * variance <= 0).all()
+    return lax.cond(is_accurate, lambda: [mean, variance], about_the_mean)
+
+
+@partial(jax.jit, static_argnums=0)
+def _merged(rows: Rows, pilot: jax.Array, *sums: jax.Array) -> list[jax.Array]:
+    """Returns each row's mean, its variance, and its mean squared distance from the pilots."""
     images = [1] * len(rows.images) if rows.spans_images else rows.images
-    means, variances = (
-        x.reshape(*images, *[1] * len(rows.pixels), *rows.channels)
-        for x in (pilot + shift, jnp.maximum(square - shift * shift, 0))
-    )
-    first = means[tuple(slice(1 if a in rows.row else None) for a in range(-means.ndim, 0))]
-    first = jnp.where(jnp.isfinite(first), first, 0)  # an infinite mean stays
-    mean = first + (means - first).mean(rows.row, keepdims=True)  # exact if they are all equal
-    return [mean, (variances + jnp.square(means - mean)).mean(rows.row, keepdims=True)]
+    shape = (*images, *[1] * len(rows.pixels), *rows.channels)
+    pilot, count = pilot.reshape(shape), float(rows.terms)
+    shift, square = (total.reshape(shape) / count for total in sums)
+    variance = jnp.maximum(square - shift * shift, 0)
+    if all(pilot.shape[axis] == 1 for axis in rows.row):
+        return [pilot + shift, variance, square]
+
+    # A group's channels are merged by their distances from one pilot, so no large mean is rounded.
+    over_row = partial(jnp.mean, axis=rows.row, keepdims=True)
+    first = pilot[tuple(slice(1 if a in rows.row else None) for a in range(-pilot.ndim, 0))]
+    shifts = pilot - first + shift
+    shift = over_row(shifts)
+    return [first + shift, over_row(variance + jnp.square(shifts - shift)), over_row(square)]

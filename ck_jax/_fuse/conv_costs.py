@@ -3,7 +3,6 @@
 Taken alone, such a forward pass may be no faster than the library's.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -54,8 +53,7 @@ def _is_plain(value: Value) -> bool:
 
 
 def _is_read_twice(value: Value, rows: Rows) -> bool:
-    pixels = math.prod(rows.pixels) * (math.prod(rows.images) if rows.spans_images else 1)
-    return pixels >= _FEWEST_PIXELS and size_in_bits(value) >= 8 * _FEWEST_BYTES
+    return rows.terms >= _FEWEST_PIXELS and size_in_bits(value) >= 8 * _FEWEST_BYTES
 
 
 def _runs_with_sums(kernel: Kernel, rows: Rows, backend: Backend) -> bool:

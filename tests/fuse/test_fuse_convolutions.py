@@ -174,23 +174,61 @@ def test_those_moments_are_stable(groups, dtype, mean):
 @pytest.mark.parametrize(
     ("shape", "bright"),
     [
+        ((1, 64, 64), np.s_[:0]),
         ((1, 64, 64), np.s_[0, 18, 39]),
-        ((1, 256, 256), np.s_[0, range(256), range(256)]),
+        ((1, 64, 64), np.s_[0, (18, 30), (39, 14)]),
+        ((1, 64, 64), np.s_[0, (18, 30, 50), (39, 14, 24)]),
         ((512, 8, 8), np.s_[0]),
-        ((4, 1, 1024), np.s_[:, :, ::256]),
     ],
-    ids=["a sampled pixel", "the diagonal", "the first image", "a lattice"],
+    ids=["no outlier", "a sampled pixel", "two sampled pixels", "all three", "the first image"],
 )
-def test_outliers_do_not_spoil_those_moments(shape, bright):
-    def layer(x, w):
-        y = conv(x, w)
-        return y, normalized(y, 0)
-
+@pytest.mark.parametrize("groups", [0, 2])
+def test_outliers_do_not_spoil_those_moments(shape, bright, groups):
     x, w = arrays((*shape, 2), (1, 1, 2, 4))
     x[bright] = 1e5
+    assert_exact_variance(x, w, groups)
+
+
+def assert_exact_variance(x, w, groups):
+    def layer(x, w):
+        y = conv(x, w)
+        return y, normalized(y, groups)
+
     with references_for_kernels():
         y, (_, variance) = jax.jit(ck.fuse(layer))(x, w)
-    np.testing.assert_allclose(variance, f64(y).var((0, 1, 2), keepdims=True), rtol=3e-6)
+    rows = f64(y).reshape(*y.shape[:-1], groups, -1) if groups else f64(y)
+    expected = rows.var((1, 2, 4) if groups else (0, 1, 2), keepdims=True)
+    np.testing.assert_allclose(variance, expected, rtol=3e-6)
+
+
+def test_squares_that_overflow_only_about_an_outlier():
+    x, w = arrays((1, 64, 64, 2), (1, 1, 2, 4))
+    x[0, (18, 30), (39, 14)] = 1e18
+    assert_exact_variance(x, w, 0)
+
+
+def test_a_group_s_channels_share_a_large_mean():
+    x, w = arrays((2, 16, 16, 3), (1, 1, 3, 4))
+    x[..., 0], x[..., 1], w[:, :, 0] = 1e4, 2, 1
+    assert_exact_variance(x, w, 2)
+
+
+@pytest.mark.parametrize(("outlier", "rereads"), [(None, False), (1e5, True)])
+def test_only_outliers_cost_a_second_pass(outlier, rereads, monkeypatch):
+    taken, cond = [], lax.cond
+
+    def recording(is_accurate, *branches):
+        jax.debug.callback(taken.append, is_accurate)
+        return cond(is_accurate, *branches)
+
+    x, w = arrays((1, 64, 64, 2), (1, 1, 2, 4))
+    x += 100
+    if outlier:
+        x[0, (18, 30), (39, 14)] = outlier
+    monkeypatch.setattr(lax, "cond", recording)
+    with references_for_kernels(), jax.disable_jit():
+        jax.block_until_ready(ck.fuse(lambda x, w: normalized(conv(x, w), 0))(x, w))
+    assert taken == [not rereads]
 
 
 def test_the_moments_of_a_single_feature():
