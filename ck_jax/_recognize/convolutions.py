@@ -35,6 +35,11 @@ def why_no_windows(step: Step) -> str | None:
         return f"{NAME}: no kernel computes it with a symbolic size other than the batch's"
     if any(shards.entries(image.aval)[axis] for axis in params["dimension_numbers"].lhs_spec[2:]):
         return f"{NAME}: XLA divides an image among devices better, by exchanging only its edges"
+    if shards.has_auto_axes([image.aval, kernel.aval]):
+        return (
+            f"{NAME}: on Auto mesh axes the pixels may be sharded, and a kernel would gather them. "
+            "Make the axes Explicit, or use jax.shard_map"
+        )
     if step.outputs[0].dtype != image.dtype:  # JAX has no gradient for that
         return f"{NAME}: no kernel computes {step.outputs[0].dtype} from {image.dtype} under fuse"
     return None

@@ -1,5 +1,6 @@
 """Convolutions whose images, features, groups or pixels are sharded."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import jax
@@ -7,7 +8,16 @@ import jax.numpy as jnp
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
-from meshes import AUTO, EXPLICIT, collectives, placed, using_mesh, with_gradient
+from meshes import (
+    AUTO,
+    EXPLICIT,
+    assert_no_more,
+    collectives,
+    partitioned,
+    placed,
+    using_mesh,
+    with_gradient,
+)
 from op_table import UNOPTIMIZED, assert_trees_agree, gradient
 from support import random_array, references_for_kernels
 
@@ -83,3 +93,27 @@ def test_fuse_leaves_sharded_pixels_to_xla(cpu_devices):
         for spec, is_taken in ((P("x"), True), (P(None, "x"), False)):
             args = placed(arrays(), (spec, P(), P()))
             assert ("ck_conv" in str(jax.make_jaxpr(ck.fuse(plain))(*args))) == is_taken
+
+
+@pytest.mark.parametrize(
+    ("spec", "names_mesh"),
+    [(P("x", "y"), True), (P(None, "x", "y"), True), (P(None, None, ("x", "y")), False)],
+    ids=["images and rows", "rows and columns", "columns, by the jit's shardings alone"],
+)
+def test_fuse_sends_no_more_than_plain_jax_on_auto_axes(cpu_devices, spec, names_mesh):
+    def block(x, w, bias):
+        y = jax.nn.standardize(plain(x, w, bias), (0, 1, 2))
+        return plain(jax.nn.relu(y), w[:1, :1].mT, bias[:4]) + x
+
+    args = random_array((2, 8, 8, 4)), *arrays()[1:]
+    mesh = jax.make_mesh((2, 2), ("x", "y"), AUTO, devices=cpu_devices)
+    shardings = [jax.NamedSharding(mesh, own) for own in (spec, P(), P())]
+    with jax.set_mesh(mesh) if names_mesh else nullcontext(), ck.backend("emulate:gfx942"):
+        (ours, sent), (theirs, expected) = (
+            partitioned(with_gradient(fn), *args, in_shardings=shardings)
+            for fn in (ck.fuse(block), block)
+        )
+        assert_trees_agree(ours(*args), theirs(*args))
+    assert_no_more(sent, expected)
+    assert "collective-permute" in {transfer.kind for transfer in sent}
+    assert "all-gather" not in {transfer.kind for transfer in sent}
