@@ -31,7 +31,7 @@ from ck_jax._engine.partition import is_product, partition
 from ck_jax._engine.residuals import linearize
 from ck_jax._fusion.jit_shardings import jit_devices
 from ck_jax._fusion.shards import meshes_of
-from ck_jax._fusion.sorter import Transposition
+from ck_jax._fusion.sorter import NestedKernel, Transposition
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import Function, Traced, Value, needed, splice
 from ck_jax._internals import is_under_jit
@@ -147,7 +147,7 @@ def _forward(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
     parts, obstacles = cut(with_narrow_matrices(with_epilogue_moments(function)))
     for reason, anchor in obstacles:
         # After a gradient's product come only its sum over a batch and the operand's own steps.
-        if not is_product(anchor):
+        if not (is_product(anchor) or isinstance(reason, NestedKernel)):
             backend.note(reason)
     return launch(parts, backend, args)
 

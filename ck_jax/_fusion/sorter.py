@@ -31,6 +31,10 @@ class Transposition(str):
         return cls(f"{what} does not fuse: it is a copy {when} the kernel")
 
 
+class NestedKernel(str):
+    """An obstacle that leaves nothing to XLA: the step is one of our ops, with its own kernel."""
+
+
 @dataclass
 class Sorter:
     """Sorts steps, in order, into the three parts."""
@@ -279,6 +283,8 @@ class Sorter:
         misfit = step if misfit.name in moves.KINDS else misfit
         types = ", ".join(f"{value.dtype}{list(value.shape)}" for value in misfit.inputs)
         what = f"{misfit.name.removeprefix('ck_')} of {types}"
+        if "operation" in misfit.eqn.params:
+            return NestedKernel(f"{what} does not fuse")
         if misfit.name in steps.REDUCTIONS and not self.space.row:
             return (
                 f"{what} does not fuse: reductions do only in a norm, or of floats over a GEMM's "

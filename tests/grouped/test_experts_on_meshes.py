@@ -127,3 +127,32 @@ def test_biases_and_scales_on_a_mesh_that_only_the_arrays_name(backend, cpu_devi
     with ck.backend(backend):
         actual = quick_jit(partial(gradients, ck.moe, ck.Quantized))(*placed)
     assert_all_close(actual, in_float64(partial(gradients, plain.moe, jnp.multiply), *args))
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_an_eager_call_finds_the_mesh_in_its_arrays(backend, cpu_devices, layer_in_float64):
+    args, expected = layer_in_float64
+    specs = P("data"), HIDDEN[0], *HIDDEN, P("data")
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=cpu_devices)
+    placed = jax.device_put(args, [NamedSharding(mesh, spec) for spec in specs])
+    with ck.backend(backend), jax.default_matmul_precision("highest"):
+        actual = layer(ck.moe, EXPERTS, *placed)
+    assert_all_close(actual, expected[0])
+    assert actual.sharding.is_equivalent_to(placed[0].sharding, 3)
+
+
+def test_a_device_with_no_rows_adds_nothing_to_an_activation_s_gradient(cpu_devices):
+    experts = np.clip(EXPERTS[0, :8], -1, 0)  # of four, one on each device
+
+    def with_gain(moe, experts, x, w_in, w_out, gates, gain):
+        return moe(x, w_in, w_out, experts, gates, activation=lambda y: gain * jnp.sin(y) / y)
+
+    @partial(jax.shard_map, in_specs=(P(), P("e"), P("e"), P(), P()), out_specs=P())
+    def ours(*xs):
+        return jax.lax.psum(with_gain(ck.moe, experts - jax.lax.axis_index("e"), *xs), "e")
+
+    args = arrays((8, D), (4, D, H), (4, H, D), experts.shape, (H,))
+    with jax.set_mesh(jax.make_mesh((4,), ("e",), (AxisType.Auto,), devices=cpu_devices)):
+        with without_compiling(), jax.default_matmul_precision("highest"):
+            actual = quick_jit(step(ours))(*args)
+    assert_all_close(actual, in_float64(step(partial(with_gain, plain.moe, experts)), *args))

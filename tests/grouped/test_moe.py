@@ -124,6 +124,31 @@ def test_a_number_out_of_range_adds_nothing(has_bias):
     assert not (y[1:].any() or dx[1:].any() or dgates.ravel()[1:].any())
 
 
+@pytest.mark.parametrize(
+    ("backend", "experts"),
+    [("references", EXPERTS), ("xla", EXPERTS), ("references", np.full_like(EXPERTS, E))],
+    ids=["some", "some in XLA", "all"],
+)
+def test_numbers_out_of_range_leave_an_activation_s_parameters_alone(backend, experts):
+    def layer(moe, x, w_in, w_out, gates, gain, power):
+        def activation(g, u):  # NaN at 0, as are all its slopes
+            return gain * g / jnp.linalg.norm(g, axis=-1, keepdims=True) * (1 / u**2) ** -power
+
+        return moe(x, (w_in, w_in[::-1]), w_out, experts, gates, activation=activation)
+
+    ours, theirs = (step(partial(layer, moe)) for moe in (ck.moe, plain.moe))
+    args = *arrays(*SHAPES, (H,)), np.float32(1.5)
+    with without_compiling() if backend == "references" else ck.backend("xla"):
+        assert_agrees(ours, theirs, *args, calls=0)
+
+
+def test_explain_leaves_nothing_of_the_biases_gradients_to_xla():
+    args = arrays(*SHAPES, *FORMS[both_biases])
+    with without_compiling():
+        report = ck.explain(step(partial(both_biases, ck.moe)), *args, arch="gfx942")
+    assert "does not fuse" not in str(report)
+
+
 def test_a_backward_keeps_no_gathered_copy():
     x, w_in, w_out, gates, w_up = arrays(*SHAPES, (E, D, H), dtype="bfloat16")
     _, pull = jax.eval_shape(

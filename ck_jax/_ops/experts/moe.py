@@ -16,6 +16,7 @@ from ck_jax._engine.placement import explicit_sharding
 from ck_jax._engine.ragged import scattered
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
+from ck_jax._ops.experts.activation import activated
 from ck_jax._ops.experts.bias import with_bias
 from ck_jax._ops.experts.grouped import group_count, in_groups, integers, shape_of
 from ck_jax._ops.experts.routing import Routes, route
@@ -148,12 +149,18 @@ class _Experts:
     def _second(self, x: jax.Array, routes: Routes, finish: Callable[[Any], Any]) -> Product:
         """Returns the second product, on the hidden layer as `finish` leaves it."""
         sizes = routes.group_sizes
-        first = in_groups(self.times(x, self.w_in, names=("x", "w_in")), sizes, routes.tokens)
+        dense = self.times(x, self.w_in, names=("x", "w_in"))
+        first = in_groups(dense, sizes, routes.tokens)
         factors = [*first.factors, routes.slots[None]]
         first = replace(first, spec=replace(first.spec, has_slots=True), factors=factors)
 
         def hidden(*products: jax.Array) -> Any:
-            y = self.activation(*self._with_biases(products, self.b_in, routes, first))
+            y = activated(
+                self.activation,
+                self._with_biases(products, self.b_in, routes, first),
+                routes.experts < self.w_out.shape[0],
+                partial(self._first_row, dense, routes),
+            )
             if not isinstance(y, jax.Array | Quantized):
                 return y  # which `after_activation` refuses
             if y.shape[:-1] != routes.tokens.shape:
@@ -168,11 +175,21 @@ class _Experts:
 
         return after_activation(first, hidden, self.backend, times_weights)
 
+    def _first_row(self, dense: Product, routes: Routes) -> list[jax.Array]:
+        """Returns the activation's arguments in the first row, which XLA computes ahead."""
+        in_xla = replace(self, backend=Backend("xla"))
+        routes = routes._replace(experts=routes.experts[:1], tokens=routes.tokens[:1])
+        row = in_groups(dense, routes.group_sizes, routes.tokens)
+        wide = rounding.accumulate_type(row.spec.accumulate)
+        return layer(
+            row, in_xla.backend, lambda *ys: in_xla._with_biases(ys, self.b_in, routes, row), wide
+        )
+
     def _with_biases(
         self, products: Any, biases: tuple[jax.Array, ...], routes: Routes, bare: Product
     ) -> list[jax.Array]:
         add = partial(with_bias, routes=routes, spec=bare.spec, backend=self.backend)
-        return list(map(add, products, biases)) if biases else products
+        return list(map(add, products, biases) if biases else products)
 
 
 def _whole_rows(x: jax.Array) -> NamedSharding | None:

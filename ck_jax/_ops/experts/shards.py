@@ -1,5 +1,6 @@
 """Has each device route its own tokens, since one sort of them all would gather them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -7,7 +8,10 @@ from typing import Any
 
 import jax
 
+from ck_jax._engine.fingerprint import Fingerprinted, fingerprinted
 from ck_jax._fusion.shards import entries, mesh_axes, meshes_of, reshape, resharded, without
+from ck_jax._fusion.trace import trace
+from ck_jax._internals import is_under_jit
 
 # XLA shards Auto axes only later. With fewer rows for each expert, a device that turned out to have
 # several parts would spend its time reading the weights for each.
@@ -48,10 +52,27 @@ def by_shards(
         y = jax.vmap(lambda *xs: from_axis(axis + 1, *xs), axis, axis)(*cut)
         return reshape(y, (*y.shape[:axis], shape[axis], *y.shape[axis + 2 :]))
 
-    # A `vmap` over a sharded axis finds its mesh only in the context.
-    with jax.sharding.use_abstract_mesh(mesh) if any(along) else nullcontext():
-        y = from_axis(0, *(_placed(x, along, mesh) for x in arrays))
-    return resharded(y, [*given, None]) if any(given) else y
+    def whole() -> jax.Array:
+        # A `vmap` over a sharded axis finds its mesh only in the context.
+        with jax.sharding.use_abstract_mesh(mesh) if any(along) else nullcontext():
+            y = from_axis(0, *(_placed(x, along, mesh) for x in arrays))
+        return resharded(y, [*given, None]) if any(given) else y
+
+    lacks_devices = mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty
+    return _as_one_program(whole) if lacks_devices and not is_under_jit() else whole()
+
+
+def _as_one_program(fn: Callable[[], jax.Array]) -> jax.Array:
+    """Returns `fn()` by a `jit`, which finds the mesh's devices in the arrays that `fn` reads."""
+    traced = trace(fn)
+    same = fingerprinted(traced.function)
+    (y,) = (_jitted(same) if same else jax.jit(traced.function.arrays))(*traced.captured)
+    return y
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(same: Fingerprinted) -> Callable[..., Any]:
+    return jax.jit(same.function.arrays)
 
 
 def _auto_parts(mesh: Any, tokens: Any, choices: int, experts: int) -> int:
