@@ -39,7 +39,12 @@ from jax.interpreters.ad import (
 )
 from jax.interpreters.batching import bdim_at_front, defvectorized, fancy_primitive_batchers
 from jax.interpreters.mlir import SPMDAxisContext, ir_attribute, lower_fun, register_lowering
-from jax.interpreters.partial_eval import dce_jaxpr, dce_rules, partial_eval_jaxpr_custom_rules
+from jax.interpreters.partial_eval import (
+    dce_jaxpr,
+    dce_rules,
+    partial_eval_jaxpr_custom_rules,
+    trace_to_jaxpr_dynamic,
+)
 from jax.interpreters.xla import apply_primitive
 
 HloSharding = xla_client.HloSharding

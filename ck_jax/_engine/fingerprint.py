@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 
 from ck_jax import _source
 from ck_jax._engine.linearize import with_tangents
-from ck_jax._fusion.trace import Function, Step, Value, trace
+from ck_jax._fusion.trace import Function, Step, Value, flat_trace
 from ck_jax._rules.autodiff import is_differentiable, is_op
 
 _DEEPEST_RULE = 3  # of rules that call further functions with rules
@@ -82,8 +82,9 @@ def _of_custom_call(step: Step, within: tuple[Any, ...]) -> Hashable:
 
 def _of_rule(step: Step, avals: Sequence[Any], within: tuple[Any, ...]) -> Hashable:
     active = [is_differentiable(aval) for aval in avals]
+    tangents = itertools.compress(avals, active)
     try:
-        traced = trace(with_tangents(step, active), *avals, *itertools.compress(avals, active))
+        traced = flat_trace(with_tangents(step, active), *avals, *tangents)
     except Exception as refusal:  # a program that takes no derivative must not meet it
         if len(avals) > 1:
             raise _InDoubtError from None

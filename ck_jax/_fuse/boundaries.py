@@ -13,7 +13,7 @@ from ck_jax._engine.linearize import with_tangents
 from ck_jax._engine.parts import Call
 from ck_jax._fusion import steps
 from ck_jax._fusion.shards import mesh_axes
-from ck_jax._fusion.trace import Function, Step, Value, dependents, is_placed, scopes, trace
+from ck_jax._fusion.trace import Function, Step, Value, dependents, flat_trace, is_placed, scopes
 from ck_jax._rules.autodiff import is_differentiable
 
 # What a kernel would hide from a checkpoint policy or from the partitioner.
@@ -93,9 +93,10 @@ def _is_activation(call: Step) -> bool:
         return False
     avals = [value.aval for value in call.inputs]
     active = list(map(is_differentiable, avals))
+    tangents = itertools.compress(avals, active)
     try:
         with call.eqn.ctx.manager:
-            rule = trace(with_tangents(call, active), *avals, *itertools.compress(avals, active))
+            rule = flat_trace(with_tangents(call, active), *avals, *tangents)
     except Exception:  # JAX raises it again if the program takes this derivative
         return False
     is_pure = not any(step.eqn.effects for step in rule.function.steps)

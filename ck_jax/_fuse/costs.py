@@ -13,7 +13,7 @@ from ck_jax._engine.launch import launch_kernel
 from ck_jax._engine.parts import Kernel
 from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.space import rough_size
-from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
+from ck_jax._fusion.trace import Function, Step, flat_trace, makers_of, size_in_bits
 from ck_jax._rules import lowering
 from ck_jax._rules.primitives import PRIMITIVES
 
@@ -33,7 +33,7 @@ def why_not(kernel: Kernel, backend: Backend) -> str | None:
 
 def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...]]]:
     """Returns each operation that the kernel's forward binds, with the types of its operands."""
-    traced = trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
+    traced = flat_trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
     calls = [step for step in traced.function.steps if step.eqn.primitive in PRIMITIVES.values()]
     return [(call.eqn.params["operation"], tuple(v.aval for v in call.inputs)) for call in calls]
 

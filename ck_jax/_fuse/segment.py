@@ -72,9 +72,10 @@ def _run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
         found = pairs.paired(norms.anchored(products.anchored(Found(segment), backend, left), left))
         parts, _ = partition(small_products_first(found.function))
         kernels = [step for step in parts.steps if isinstance(step, Kernel)]
-        reasons = {kernel: costs.why_not(kernel, backend) for kernel in kernels}
+        reasons = {k: costs.why_not(k, backend) for k in kernels if not k.products}
         summing = list(conv_costs.sources_of_moments(parts, reasons, backend))
         reasons |= dict.fromkeys(summing)
+        reasons |= {k: costs.why_not(k, backend) for k in kernels if k not in reasons}
         refused = {
             step: reason
             for kernel in kernels

@@ -49,7 +49,7 @@ def rough_size(shape: Sequence[Any]) -> int:
 
 
 def parts_of(layout: Iterable[Parts]) -> Parts:
-    return tuple(part for group in layout for part in group)
+    return tuple(itertools.chain.from_iterable(layout))
 
 
 def axes_of(parts: Iterable[Part]) -> tuple[int, ...]:
@@ -62,11 +62,13 @@ def is_ordered(parts: Parts) -> bool:
     return all(first.precedes(second) for first, second in itertools.pairwise(parts))
 
 
+@functools.lru_cache(maxsize=1024)
 def ordered(parts: Parts) -> Parts:
     """The parts in the space's order. Sizes may be symbolic, so they are not compared."""
     return tuple(sorted(parts, key=lambda part: sum(other.precedes(part) for other in parts)))
 
 
+@functools.lru_cache(maxsize=1024)
 def joined(parts: Parts) -> Parts:
     """The same sequence, with each run of neighbouring parts of an axis made into one."""
     runs: list[Part] = []
@@ -141,6 +143,7 @@ class Space:
         """The axes of which all is among `parts`."""
         return tuple(p.axis for p in joined(ordered(parts)) if p.size == self.shape[p.axis])
 
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def gaps(self, parts: Parts) -> Parts:
         """The rest of each axis of which `parts` hold only some."""
         gaps = []

@@ -8,16 +8,21 @@ from typing import Any
 
 import jax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import DebugInfo, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.linear_util import wrap_init
 
 from ck_jax import _source
 from ck_jax._fusion.dtypes import name_of
 from ck_jax._fusion.space import rough_size
-from ck_jax._internals import eager_constant_folding
+from ck_jax._internals import eager_constant_folding, trace_to_jaxpr_dynamic
 
 # Calls that mean no more than their bodies, and calls whose derivative is not their bodies'.
 _PLAIN_CALLS = frozenset({"jit", "closed_call", "remat2"})
 _CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
+
+# JAX's errors quote this name. A leak, as by Linen's `self.param`, shows only at a later use.
+_NAME = "ck_jax's epilogue, prologue or other fused function"
+_DEBUG_INFO = DebugInfo("ck_jax", _NAME, None, None)
 
 _tracing = jax.make_user_context(False)
 
@@ -160,16 +165,34 @@ def trace(fn: Callable[..., Any], *args: Any) -> Traced:
     def fused(*xs: jax.Array) -> Any:
         return fn(*xs)
 
-    # JAX's errors quote this name. A leak, as by Linen's `self.param`, shows only at a later use.
-    fused.__name__ = fused.__qualname__ = "ck_jax's epilogue, prologue or other fused function"
+    fused.__name__ = fused.__qualname__ = _NAME
     types = [
         x if isinstance(x, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(x)
         for x in args
     ]
-    # Under `jax.ensure_compile_time_eval`, an anchor on captured arrays would run at once.
-    with _tracing(True), _explaining_mutation(), eager_constant_folding(False):
+    with _staging(), _explaining_mutation():
         closed, shapes = jax.make_jaxpr(fused, return_shape=True)(*types)
     return Traced(inlined(closed.jaxpr), list(closed.consts), jax.tree.structure(shapes))
+
+
+def flat_trace(fn: Callable[..., Any], *args: Any) -> Traced:
+    """As `trace`, for the engine's own functions, whose results come as a flat list.
+
+    A model takes hundreds of these, most of a step or two. `jax.make_jaxpr` would make and check a
+    `jit` for each, which takes several times as long as such a trace.
+    """
+    avals = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in args]
+    flat = wrap_init(lambda *xs: jax.tree.leaves(fn(*xs)), debug_info=_DEBUG_INFO)
+    with _staging():
+        jaxpr, results, captured = trace_to_jaxpr_dynamic(flat, avals)
+    return Traced(inlined(jaxpr), list(captured), jax.tree.structure([0] * len(results)))
+
+
+@contextmanager
+def _staging() -> Iterator[None]:
+    # Under `jax.ensure_compile_time_eval`, an anchor on captured arrays would run at once.
+    with _tracing(True), eager_constant_folding(False):
+        yield
 
 
 def _is_plain_call(eqn: JaxprEqn) -> bool:
@@ -186,8 +209,8 @@ def inlined(jaxpr: Any, inlines: Callable[[JaxprEqn], bool] = _is_plain_call) ->
 
 
 def closed_trace(fn: Callable[..., Any], *args: Any) -> Function:
-    """As `trace`, for a function that captures only constants, such as a derivative rule's."""
-    traced = trace(fn, *args)
+    """As `flat_trace`, for a function that captures only constants, as a derivative rule does."""
+    traced = flat_trace(fn, *args)
     function = traced.function
     for value, array in zip(function.inputs[len(args) :], traced.captured, strict=True):
         value.constant = array
@@ -202,7 +225,7 @@ def splice(
     steps, names = list(function.steps), dict(zip(function.inputs, inputs, strict=True))
     for own, given in zip(function.outputs, outputs, strict=False):
         if own in names or own.constant is not None:
-            (copy,) = trace(jax.lax.copy_p.bind, own.aval).function.steps
+            (copy,) = flat_trace(jax.lax.copy_p.bind, own.aval).function.steps
             steps.append(Step(copy.eqn, [own], [given]))
         else:
             names[own] = given

@@ -152,7 +152,7 @@ def test_a_device_with_no_rows_adds_nothing_to_an_activation_s_gradient(cpu_devi
         return jax.lax.psum(with_gain(ck.moe, experts - jax.lax.axis_index("e"), *xs), "e")
 
     args = arrays((8, D), (4, D, H), (4, H, D), experts.shape, (H,))
-    with jax.set_mesh(jax.make_mesh((4,), ("e",), (AxisType.Auto,), devices=cpu_devices)):
-        with without_compiling(), jax.default_matmul_precision("highest"):
-            actual = quick_jit(step(ours))(*args)
+    mesh = jax.make_mesh((4,), ("e",), (AxisType.Auto,), devices=cpu_devices)
+    with jax.set_mesh(mesh), without_compiling(), jax.default_matmul_precision("highest"):
+        actual = quick_jit(step(ours))(*args)
     assert_all_close(actual, in_float64(step(partial(with_gain, plain.moe, experts)), *args))

@@ -76,10 +76,12 @@ class Sweep:
         return {"down": self.rows, "across": self.columns, "along": self.places, "each": ()}[way]
 
     def way(self, goal: Goal) -> Way:
+        if not goal.axes:
+            return "each"
         if self.places:
             return "along" if set(goal.axes) >= set(self.places) else "each"
         ways: list[Way] = ["each"]
-        if goal.axes and set(goal.axes) >= set(self.columns):
+        if set(goal.axes) >= set(self.columns):
             ways.append("across")
         if self.rows and set(goal.axes) >= set(self.rows):
             ways.append("down")

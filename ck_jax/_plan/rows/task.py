@@ -28,7 +28,7 @@ class Task:
     finishing: bool = False  # it merges another launch's partial results, which are few and cached
     repeats: bool = False  # an earlier launch has just read its operands
 
-    @property
+    @cached_property
     def axes(self) -> Axes:
         return spanned(self.shape)
 

@@ -18,6 +18,7 @@ Shape = tuple[Size, ...]
 Axes = tuple[int, ...]  # counted from the end, in order, and none of size 1
 
 
+@functools.lru_cache(maxsize=1024)
 def spanned(shape: Shape) -> Axes:
     return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
 
