@@ -28,6 +28,7 @@ from ck_jax._engine.launch import launch
 from ck_jax._engine.linearize import LinearMap
 from ck_jax._engine.merging import partition_merged
 from ck_jax._engine.partition import is_product, partition
+from ck_jax._engine.recompute import bits_to_recompute
 from ck_jax._engine.residuals import linearize
 from ck_jax._fusion.jit_shardings import jit_devices
 from ck_jax._fusion.shards import meshes_of
@@ -155,7 +156,8 @@ def _forward(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
 def _linearize(
     function: Function, backend: Backend, args: Arrays, active: Sequence[bool]
 ) -> tuple[Arrays, Arrays, Derivative]:
-    forward, reads, linear = linearize(partition(function)[0], active)
+    parts, _ = partition(function)
+    forward, reads, linear = linearize(parts, active, bits_to_recompute(parts, backend))
     parts, obstacles = partition(with_epilogue_moments(forward))
     for reason, _ in obstacles:
         backend.note(reason)

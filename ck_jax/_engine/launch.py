@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 
@@ -14,9 +15,9 @@ from ck_jax._engine.operations.rows import Elementwise, Norm
 from ck_jax._engine.parts import Kernel
 from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.program import Result
-from ck_jax._fusion.trace import Function
+from ck_jax._fusion.trace import Function, flat_trace
 from ck_jax._rules.autodiff import Arrays
-from ck_jax._rules.primitives import bind
+from ck_jax._rules.primitives import PRIMITIVES, bind
 from ck_jax._rules.sharding import conform
 
 
@@ -33,6 +34,13 @@ def launch_kernel(kernel: Kernel, backend: Backend, *args: jax.Array) -> Arrays:
     with kernel.source():
         results = run(kernel, backend, list(map(jax.numpy.asarray, args)))
     return [conform(y, value.aval) for y, value in zip(results, kernel.outputs, strict=True)]
+
+
+def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Returns each operation that the kernel's forward binds, with the types of its operands."""
+    traced = flat_trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
+    calls = [step for step in traced.function.steps if step.eqn.primitive in PRIMITIVES.values()]
+    return [(call.eqn.params["operation"], tuple(v.aval for v in call.inputs)) for call in calls]
 
 
 def _rows(kernel: Kernel, backend: Backend, leaves: Arrays) -> Arrays:

@@ -27,7 +27,16 @@ from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import unmarked
 from ck_jax._fusion import dtypes, markers, steps
 from ck_jax._fusion.shards import has_auto_axes
-from ck_jax._fusion.trace import Function, Step, Value, dependents, free_values, needed, splice
+from ck_jax._fusion.trace import (
+    Function,
+    Step,
+    Value,
+    dependents,
+    free_values,
+    needed,
+    size_in_bits,
+    splice,
+)
 from ck_jax._internals import zeros_like_aval
 from ck_jax._plan.gemm.spec import unmerged
 from ck_jax._rules.operation import leading_units
@@ -44,8 +53,13 @@ class Linearization(NamedTuple):
     linear: LinearMap  # gives the tangents of the float results
 
 
-def linearize(function: Function, active: Sequence[bool]) -> Linearization:
-    """Returns the derivative of the partitioned `function` by its `active` inputs."""
+def linearize(
+    function: Function, active: Sequence[bool], bits_to_recompute: int | None = None
+) -> Linearization:
+    """Returns the derivative of the partitioned `function` by its `active` inputs.
+
+    With `bits_to_recompute`, the backward may run the last product again, which reads so many.
+    """
     jvp = trace_jvp(function, active)
     args, tangents = jvp.inputs[: len(active)], jvp.inputs[len(active) :]
     results, pushed = jvp.outputs[: len(function.outputs)], jvp.outputs[len(function.outputs) :]
@@ -54,15 +68,24 @@ def linearize(function: Function, active: Sequence[bool]) -> Linearization:
     folding = _fold(jvp, tangents, linear)
 
     stored: dict[Value, Value] = {}  # for each saved value, the residual that stands for it
+    markers_to_drop = {step for step in jvp.steps if step.name in anchors.MARKERS}
+    products = list(filter(is_product, primal))
     for step in primal:
         if is_product(step):
-            stored |= _saved_of_product(step, folding, pushed)
+            own = _saved_of_product(step, folding, pushed)
+            traffic = 2 * sum(map(size_in_bits, own.values()))  # a store and a load
+            if step is products[-1] and bits_to_recompute and bits_to_recompute < traffic:
+                # Its epilogue takes the place of the rows kernel that starts at its cotangent.
+                exits = [s for s in jvp.steps if s.name == anchors.exit_p.name]
+                markers_to_drop.update(exits[-1:])
+            else:
+                stored |= own
         elif step.name == markers.keep_p.name or step.eqn.effects:
             stored |= {value: value for value in step.outputs}
 
     body: list[Step] = []
     for step in jvp.steps:
-        for inner in unmarked(step) if step.name in anchors.MARKERS else [step]:
+        for inner in unmarked(step) if step in markers_to_drop else [step]:
             if stored.keys().isdisjoint(inner.outputs):
                 body += [] if inner.eqn.effects and step in primal else [inner]
             elif (tangent := inner.outputs[0]) in linear:
@@ -74,7 +97,7 @@ def linearize(function: Function, active: Sequence[bool]) -> Linearization:
     reads = [value in read for value in args]
 
     slopes = _slopes(jvp, folding, {value: r for value, r in saved.items() if value in linear})
-    kept, cuts, merges = _unmerged(saved.values(), filter(is_product, primal))
+    kept, cuts, merges = _unmerged(saved.values(), products)
     outputs, residuals = [*results, *kept], [*itertools.compress(args, reads), *kept]
     return Linearization(
         Function(args, needed([*primal, *slopes, *cuts], outputs), outputs),

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from ck_jax._backend import Backend
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.epilogue_moments import Rows, rows_of
+from ck_jax._engine.launch import calls_of
 from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.parts import Call, Kernel
-from ck_jax._fuse import costs
 from ck_jax._fusion.program import Builder, Node, Result
 from ck_jax._fusion.trace import Function, Value, makers_of, size_in_bits
 from ck_jax._rules.lowering import expected_obstacle
@@ -58,7 +58,7 @@ def _is_read_twice(value: Value, rows: Rows) -> bool:
 
 def _runs_with_sums(kernel: Kernel, rows: Rows, backend: Backend) -> bool:
     """Whether this would be a kernel if its epilogue also summed each channel."""
-    ((operation, avals),) = costs.calls_of(kernel, backend)
+    ((operation, avals),) = calls_of(kernel, backend)
     program, shape = operation.spec.epilogue, kernel.products[0].outputs[0].shape
     axes = tuple(a for a in range(-len(shape) if rows.spans_images else -2, -1) if shape[a] != 1)
     node = program.nodes.index(Node("input", "float32", param=0))

@@ -4,18 +4,16 @@ A planner weighs its kernel's own time. This adds what the kernel would cost the
 """
 
 from functools import partial
-from typing import Any
 
 import jax
 
 from ck_jax._backend import Backend
-from ck_jax._engine.launch import launch_kernel
+from ck_jax._engine.launch import calls_of
 from ck_jax._engine.parts import Kernel
 from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.space import rough_size
-from ck_jax._fusion.trace import Function, Step, flat_trace, makers_of, size_in_bits
+from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits
 from ck_jax._rules import lowering
-from ck_jax._rules.primitives import PRIMITIVES
 
 
 def is_for_gpu(backend: Backend) -> bool:
@@ -29,13 +27,6 @@ def why_not(kernel: Kernel, backend: Backend) -> str | None:
         return reason
     reasons = (lowering.expected_obstacle(*call, backend) for call in calls_of(kernel, backend))
     return next(filter(None, reasons), None)
-
-
-def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...]]]:
-    """Returns each operation that the kernel's forward binds, with the types of its operands."""
-    traced = flat_trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
-    calls = [step for step in traced.function.steps if step.eqn.primitive in PRIMITIVES.values()]
-    return [(call.eqn.params["operation"], tuple(v.aval for v in call.inputs)) for call in calls]
 
 
 def _why_wider(kernel: Kernel) -> str | None:
