@@ -1,8 +1,8 @@
 """Gives a batch or group norm its mean and variance from the convolution before it.
 
-The epilogue sums each channel's distances from a *pilot*, and their squares, so the norm reads its
-input once and not twice. The pilot is a typical value of that channel, which XLA computes ahead
-of the kernel. So the sums stay small however large the mean is. They also show whether the pilot
+The epilogue sums each channel's distances from a *pivot*, and their squares, so the norm reads its
+input once and not twice. The pivot is a typical value of that channel, which XLA computes ahead
+of the kernel. So the sums stay small however large the mean is. They also show whether the pivot
 was an outlier after all, and only then does XLA sum again, about the mean.
 
 Only the forward changes, after its derivative has been traced. The backward is the norm's own.
@@ -24,7 +24,7 @@ from jax.sharding import PartitionSpec
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Call, Kernel
-from ck_jax._engine.pilots import pilots
+from ck_jax._engine.pivots import pivots
 from ck_jax._fusion import steps
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.reducers import finite_or_zero
@@ -45,7 +45,7 @@ from ck_jax._fusion.trace import (
 
 _OPTION = "gives_moments"
 
-# How many times the variance the mean square about a pilot may be. Their difference then loses
+# How many times the variance the mean square about a pivot may be. Their difference then loses
 # three bits at most. Of normally distributed channels, about one in 10,000 exceeds this.
 _MOST_CANCELLATION = 8
 
@@ -122,13 +122,13 @@ def _from_epilogue(function: Function, mean: Step) -> Function:
     if rows is None:
         return function
 
-    pilot = _pilot(function, light, product, stored, rows)
+    pivot = _pivot(function, light, product, stored, rows)
     with mean.source():
-        summing, sums = splice(partial(_sums, rows), [stored, *pilot.outputs])
-    inputs, results = [stored, *pilot.outputs, *sums], [*mean.outputs, *variance.outputs]
+        summing, sums = splice(partial(_sums, rows), [stored, *pivot.outputs])
+    inputs, results = [stored, *pivot.outputs, *sums], [*mean.outputs, *variance.outputs]
     moments = [*summing, Call(mean.eqn, inputs, results, fn=partial(_moments, rows))]
     at, made = body.index(product), body.index(makers[stored]) + 1
-    ahead = [*body[:at], *needed(body, pilot.inputs), pilot]
+    ahead = [*body[:at], *needed(body, pivot.inputs), pivot]
     rest = [step for step in body[made:] if step not in (mean, variance)]
     body = list(dict.fromkeys([*ahead, *body[at:made], *moments, *rest]))
     return replace(function, steps=needed(body, function.outputs))
@@ -150,10 +150,10 @@ def _is_variance(step: Step, axes: tuple[int, ...]) -> bool:
     return any(s.name == "ck_variance" and s.eqn.params["axes"] == axes for s in step.body or ())
 
 
-def _pilot(
+def _pivot(
     function: Function, light: Sequence[Step], product: Step, stored: Value, rows: Rows
 ) -> Call:
-    """Returns the step that gives the pilots of `stored`, from the arrays that its kernel reads."""
+    """Returns the step that gives the pivots of `stored`, from the arrays that its kernel reads."""
     anchors = (
         s for s in function.steps if s is not product and (is_product(s) or s.name == rows_p.name)
     )
@@ -166,7 +166,7 @@ def _pilot(
 
     def sample(image: jax.Array, kernel: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         spec, finish = product.eqn.params["spec"], lambda y: epilogue(y, *operands)[0]
-        return [pilots(spec, image, kernel, finish, of_each_image=not rows.spans_images)]
+        return [pivots(spec, image, kernel, finish, of_each_image=not rows.spans_images)]
 
     images, _, channels = rows.shape
     shape = (1 if rows.spans_images else images, 1, channels)
@@ -175,21 +175,21 @@ def _pilot(
     return Call(product.eqn, [*product.inputs, *operands], [Value(aval)], fn=sample)
 
 
-def _sums(rows: Rows, y: jax.Array, pilot: jax.Array) -> list[jax.Array]:
-    """Returns each channel's sum of distances from its pilot, and of their squares."""
-    distances = lax.sub(y.reshape(rows.shape).astype(jnp.float32), pilot)
+def _sums(rows: Rows, y: jax.Array, pivot: jax.Array) -> list[jax.Array]:
+    """Returns each channel's sum of distances from its pivot, and of their squares."""
+    distances = lax.sub(y.reshape(rows.shape).astype(jnp.float32), pivot)
     axes = (0, 1) if rows.spans_images else (1,)
     return [lax.reduce_sum(terms, axes) for terms in (distances, lax.mul(distances, distances))]
 
 
 @partial(jax.jit, static_argnums=0)  # which caches its traces
-def _moments(rows: Rows, y: jax.Array, pilot: jax.Array, *sums: jax.Array) -> list[jax.Array]:
-    """Returns the rows' means and variances. It reads `y` again if the pilots were far off."""
-    mean, variance, square = _merged(rows, pilot, *sums)
+def _moments(rows: Rows, y: jax.Array, pivot: jax.Array, *sums: jax.Array) -> list[jax.Array]:
+    """Returns the rows' means and variances. It reads `y` again if the pivots were far off."""
+    mean, variance, square = _merged(rows, pivot, *sums)
 
     def about_the_mean() -> list[jax.Array]:
         shape = (*mean.shape[: -len(rows.channels)], *rows.channels)
-        centre = jnp.broadcast_to(finite_or_zero(mean), shape).reshape(pilot.shape)
+        centre = jnp.broadcast_to(finite_or_zero(mean), shape).reshape(pivot.shape)
         return _merged(rows, centre, *_sums(rows, y, centre))[:2]
 
     # As a difference, this also fails for squares that have overflowed.
@@ -198,19 +198,19 @@ def _moments(rows: Rows, y: jax.Array, pilot: jax.Array, *sums: jax.Array) -> li
 
 
 @partial(jax.jit, static_argnums=0)
-def _merged(rows: Rows, pilot: jax.Array, *sums: jax.Array) -> list[jax.Array]:
-    """Returns each row's mean, its variance, and its mean squared distance from the pilots."""
+def _merged(rows: Rows, pivot: jax.Array, *sums: jax.Array) -> list[jax.Array]:
+    """Returns each row's mean, its variance, and its mean squared distance from the pivots."""
     images = [1] * len(rows.images) if rows.spans_images else rows.images
     shape = (*images, *[1] * len(rows.pixels), *rows.channels)
-    pilot, count = pilot.reshape(shape), float(rows.terms)
+    pivot, count = pivot.reshape(shape), float(rows.terms)
     shift, square = (total.reshape(shape) / count for total in sums)
     variance = jnp.maximum(square - shift * shift, 0)
-    if all(pilot.shape[axis] == 1 for axis in rows.row):
-        return [pilot + shift, variance, square]
+    if all(pivot.shape[axis] == 1 for axis in rows.row):
+        return [pivot + shift, variance, square]
 
-    # A group's channels are merged by their distances from one pilot, so no large mean is rounded.
+    # A group's channels are merged by their distances from one pivot, so no large mean is rounded.
     over_row = partial(jnp.mean, axis=rows.row, keepdims=True)
-    first = pilot[tuple(slice(1 if a in rows.row else None) for a in range(-pilot.ndim, 0))]
-    shifts = pilot - first + shift
+    first = pivot[tuple(slice(1 if a in rows.row else None) for a in range(-pivot.ndim, 0))]
+    shifts = pivot - first + shift
     shift = over_row(shifts)
     return [first + shift, over_row(variance + jnp.square(shifts - shift)), over_row(square)]

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.conv.depthwise_window import Window, windows
+from ck_jax._plan.conv.depthwise_window import SlidingWindow, sliding_windows
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import (
-    PARTS_ONLY,
+    PARTIAL_SUMS_TILE,
     pixel_tile,
     stencil_members,
     stencils,
@@ -30,11 +30,11 @@ _SPILLS = "the window and the epilogue together need too many registers"
 def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields nothing unless each channel is a group of its own, whose taps fit in registers."""
     is_depthwise = problem.geometry.channels == problem.features == 1
-    if arch.vendor == "cpu" or not is_depthwise or bits(problem.gemm.spec.multiply) < 16:
+    if not is_depthwise or bits(problem.gemm.spec.multiply) < 16:
         return
     if not (axes := stencils(problem)):
         return
-    if not (ranked := sorted(windows(problem, arch, axes), key=lambda window: window.time)):
+    if not (ranked := sorted(sliding_windows(problem, arch, axes), key=lambda window: window.time)):
         return
     verdict = _UNTIMED if problem.gemm.spec.multiply == "float64" else None
     # A long epilogue may need more registers than were counted; the compiler has the last word.
@@ -45,7 +45,7 @@ def depthwise_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     yield replace(depthwise_plan(smallest, roomy=True), slower_than_xla=_SPILLS)
 
 
-def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
+def depthwise_plan(window: SlidingWindow, *, roomy: bool = False) -> Plan:
     """Returns the plan for one window. If `roomy`, a thread may take all the registers it can."""
     problem, arch, gemm = window.problem, window.arch, window.problem.gemm
     threads, resident = window.threads, window.resident
@@ -62,7 +62,7 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
         "step": window.step,
     }
     template = "depthwise"
-    if is_summed := problem.kind == "weight_gradient":
+    if is_weight_gradient := problem.kind == "weight_gradient":
         template = "depthwise_weight_gradient"
         # More blocks than fit on the chip would only store more parts, so each takes several tiles.
         room = max(arch.cores * resident // (slices * typical(gemm.batch_count)), _FEW_PARTS)
@@ -75,13 +75,13 @@ def depthwise_plan(window: Window, *, roomy: bool = False) -> Plan:
     def main_loop(epilogue: Members, _: object) -> Launch:
         return with_constant_rows(epilogue | members).launch(
             f"conv_depthwise_{problem.kind}_{window.step}x{window.width.tile}x{window.run}",
-            f"kernels/conv/depthwise/{'weight_gradient' if is_summed else 'kernel'}.h",
+            f"kernels/conv/depthwise/{'weight_gradient' if is_weight_gradient else 'kernel'}.h",
             f"conv::{template}",
             grid=(gemm.batch_count * parts * slices,),
             block=threads,
             blocks_per_core=1 if roomy else resident,
         )
 
-    if is_summed:
-        return assemble(gemm, arch, main_loop, PARTS_ONLY, splits=parts)
+    if is_weight_gradient:
+        return assemble(gemm, arch, main_loop, PARTIAL_SUMS_TILE, splits=parts)
     return assemble(gemm, arch, main_loop, pixel_tile(gemm, tiles))

@@ -33,13 +33,15 @@ _LATENCY = 1100
 
 
 @dataclass(frozen=True)
-class Window:
+class SlidingWindow:
+    """The pixels that a thread keeps in registers as it moves down the image, a turn at a time."""
+
     problem: ConvProblem
     arch: Architecture
     depth: Stencil
     height: Stencil  # its tile is one turn's
     width: Stencil
-    run: int
+    run: int  # the channels of a thread
 
     @property
     def step(self) -> int:
@@ -47,7 +49,7 @@ class Window:
 
     @property
     def vectors(self) -> int:
-        """The runs of a pixel's channels."""
+        """How many vectors of `run` channels a pixel has."""
         return self.problem.geometry.groups // self.run
 
     @property
@@ -57,7 +59,7 @@ class Window:
 
     @property
     def _inputs(self) -> int:
-        """The pixels that it reads."""
+        """The pixels that a turn reads."""
         lines = self.step // self.height.up * self.height.down
         return self.depth.reach * lines * self.width.reach
 
@@ -163,8 +165,10 @@ class Window:
         return full * together(self.resident) + (together(rest) if rest else 0)
 
 
-def windows(problem: ConvProblem, arch: Architecture, axes: Sequence[Stencil]) -> Iterator[Window]:
-    """Yields those that fit in a thread's registers."""
+def sliding_windows(
+    problem: ConvProblem, arch: Architecture, axes: Sequence[Stencil]
+) -> Iterator[SlidingWindow]:
+    """Yields the windows that fit in a thread's registers."""
     depth, height, width = axes
     gemm = problem.gemm
     alignment = math.gcd(typical(gemm.n), gemm.a.alignment)
@@ -172,6 +176,6 @@ def windows(problem: ConvProblem, arch: Architecture, axes: Sequence[Stencil]) -
     heights = dict.fromkeys(height.tiled(min(lines, height.length)) for lines in (1, 2, 4, 8))
     widths = dict.fromkeys(width.tiled(n + 1) for n in range(min(_WIDEST_LINE, width.length)))
     for run, lines, line in itertools.product(runs, heights, widths):
-        window = Window(problem, arch, depth, lines, line, run)
+        window = SlidingWindow(problem, arch, depth, lines, line, run)
         if window.registers <= _MOST_REGISTERS:
             yield window

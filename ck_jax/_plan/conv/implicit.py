@@ -16,7 +16,7 @@ _VERDICT = "only the portable kernel takes this convolution, and the vendor's li
 
 def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields the portable loop's plans, which serve any geometry on any GPU."""
-    if arch.vendor != "cpu" and is_supported(gemm := implicit_gemm(problem)):
+    if is_supported(gemm := implicit_gemm(problem)):
         for plan in tiled_plans(gemm, arch):
             yield replace(plan, slower_than_xla=_VERDICT)
 

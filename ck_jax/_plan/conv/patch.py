@@ -12,7 +12,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.patch_tiling import PatchTiling, WindowTiling, group_shape, tilings
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import (
-    PARTS_ONLY,
+    PARTIAL_SUMS_TILE,
     pixel_tile,
     stencil_members,
     stencils,
@@ -35,7 +35,7 @@ def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     geometry = problem.geometry
     is_small = geometry.channels <= (_FEW_CHANNELS if geometry.groups == 1 else _SMALL_GROUP)
     is_float = problem.gemm.spec.multiply in ("bfloat16", "float16", "float32")
-    if arch.vendor == "cpu" or not (is_small and is_float and (axes := stencils(problem))):
+    if not (is_small and is_float and (axes := stencils(problem))):
         return
     unit = matrix_unit(problem.gemm, arch, any_shape=True)
     if best := min(tilings(problem, arch, unit, axes), key=lambda t: t.time, default=None):
@@ -83,13 +83,13 @@ def patch_plan(tiling: PatchTiling, resident: int) -> Plan:
             for name, layout in tiling.layouts.items()
         ),
     )
-    is_summed = problem.kind == "weight_gradient"
+    is_weight_gradient = problem.kind == "weight_gradient"
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return with_constant_rows(epilogue | members).launch(
             f"conv_patch_{problem.kind}_{tiling.windows}x{tiling.groups * tiling.columns}",
-            f"kernels/conv/patch/{'weight_gradient' if is_summed else 'kernel'}.h",
-            f"conv::patch_{'weight_gradient' if is_summed else 'convolution'}",
+            f"kernels/conv/patch/{'weight_gradient' if is_weight_gradient else 'kernel'}.h",
+            f"conv::patch_{'weight_gradient' if is_weight_gradient else 'convolution'}",
             grid=(gemm.batch_count * parts * tiling.slices,),
             block=tiling.threads,
             blocks_per_core=resident,
@@ -97,6 +97,6 @@ def patch_plan(tiling: PatchTiling, resident: int) -> Plan:
         )
 
     if not isinstance(tiling, WindowTiling):
-        return assemble(gemm, arch, main_loop, PARTS_ONLY, splits=parts)
+        return assemble(gemm, arch, main_loop, PARTIAL_SUMS_TILE, splits=parts)
     rows = parts * tiling.waves * tiling.rows_at_once
     return assemble(gemm, arch, main_loop, pixel_tile(gemm, rows))

@@ -21,7 +21,7 @@ from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
 
 _MOST_COLUMNS = 64  # of a block
-_MOST_SUMS = 80  # of a lane
+_MOST_ACCUMULATORS = 80  # of a lane
 _MOST_WAVES = 8
 _MOST_UNROLLED = 1280  # matrix instructions, and loads of their windows
 _OTHER_REGISTERS = 56
@@ -32,8 +32,8 @@ _LATENCY = 1500
 _TILE_CYCLES = 30  # in which a wave finds its place in a tile
 
 
-class Layout(NamedTuple):
-    """That of a `Patch`."""
+class PatchLayout(NamedTuple):
+    """How a `Patch` of the kernel lies in shared memory."""
 
     depth: int
     height: int
@@ -49,7 +49,8 @@ class Layout(NamedTuple):
         zeros = max(self.pitch * element, 16)
         return _aligned(self.depth * self.height * line * self.pitch * element + zeros)
 
-    def filling(self, element: int) -> float:
+    def load_cycles(self, element: int) -> float:
+        """Returns the time to bring the patch from global memory."""
         chunk = math.gcd(self.padded, 16 // element)
         loads = ceil_div(min(self.channels, chunk), math.gcd(self.channels, chunk))
         chunks = self.groups * self.padded / chunk
@@ -60,7 +61,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class PatchTiling(ABC):
-    """What the two kernels have in common."""
+    """The part of a tiling that the forward's kernel and the weight gradient's share."""
 
     problem: ConvProblem
     arch: Architecture
@@ -73,16 +74,16 @@ class PatchTiling(ABC):
 
     @property
     @abstractmethod
-    def layouts(self) -> dict[str, Layout]: ...
+    def layouts(self) -> dict[str, PatchLayout]: ...
 
     @property
     @abstractmethod
     def constants(self) -> dict[str, int]:
-        """Those that only this kernel reads."""
+        """The compile-time constants that only this kernel reads."""
 
     @property
     @abstractmethod
-    def _multiplying(self) -> float:
+    def _compute_cycles(self) -> float:
         """A tile's time once its patches are there."""
 
     @property
@@ -98,25 +99,27 @@ class PatchTiling(ABC):
         return math.prod(axis.tile // axis.up for axis in self.axes)
 
     @property
-    def sums(self) -> int:
-        """Those of a lane."""
+    def accumulators(self) -> int:
+        """How many accumulators a lane holds."""
         return self._products * self.unit.rows * self.unit.columns // self.arch.wave_size
 
     @cached_property
     def shared_bytes(self) -> int:
-        return sum(layout.bytes(self._element) for layout in self.layouts.values())
+        return sum(layout.bytes(self._element_bytes) for layout in self.layouts.values())
 
     @property
     def resident(self) -> int:
         """How many blocks a multiprocessor holds."""
-        by_registers = _REGISTER_FILE // (self.sums + _OTHER_REGISTERS) // 128 * 4 // self.waves
+        by_registers = (
+            _REGISTER_FILE // (self.accumulators + _OTHER_REGISTERS) // 128 * 4 // self.waves
+        )
         return max(min(self.arch.shared_bytes // (self.shared_bytes + 1024), by_registers), 1)
 
     @cached_property
     def time(self) -> float:
-        layouts, element = self.layouts.values(), self._element
-        busy = _TILE_CYCLES * self.waves + self._multiplying
-        busy += sum(layout.filling(element) for layout in layouts)
+        layouts, element = self.layouts.values(), self._element_bytes
+        busy = _TILE_CYCLES * self.waves + self._compute_cycles
+        busy += sum(layout.load_cycles(element) for layout in layouts)
         waiting = _LATENCY + sum(layout.bytes(element) for layout in layouts) / _BYTES_PER_CYCLE
         tiles = typical(tile_count(self.problem, self.axes) * self.problem.gemm.batch_count)
         turns = ceil_div(tiles * self.slices, self.arch.cores)
@@ -125,7 +128,7 @@ class PatchTiling(ABC):
         return turns * (busy * (1 + 3 / (resident * self.waves)) + waiting / resident)
 
     @property
-    def _element(self) -> int:
+    def _element_bytes(self) -> int:
         return bits(self.unit.a) // 8
 
     @property
@@ -137,33 +140,33 @@ class PatchTiling(ABC):
         """The matrix instructions of a wave in one step."""
         return self.bands * self._across
 
-    def _reading(self, bands: float, across: float) -> float:
+    def _fragment_cycles(self, bands: float, across: float) -> float:
         """The time in which a wave reads and multiplies so many fragments of each factor."""
         lines = bands * self.unit.rows + across * self.unit.columns
-        return lines * self.unit.depth * self._element / 128 + bands * across / 2
+        return lines * self.unit.depth * self._element_bytes / 128 + bands * across / 2
 
     def _pitch(self, padded: int) -> int:
-        return _odd_multiple(self.groups * padded, math.gcd(padded, 16 // self._element))
+        return _odd_multiple(self.groups * padded, math.gcd(padded, 16 // self._element_bytes))
 
-    def _image(self, channels: int, padded: int) -> Layout:
+    def _image(self, channels: int, padded: int) -> PatchLayout:
         pitch, (depth, height, width) = self._pitch(padded), (axis.reach for axis in self.axes)
         # Neighbouring taps of narrower pixels fill the banks between two windows.
-        planes = self.axes[2].down if pitch * self._element >= 16 else 1
-        return Layout(depth, height, width, planes, self.groups, channels, padded, pitch)
+        planes = self.axes[2].down if pitch * self._element_bytes >= 16 else 1
+        return PatchLayout(depth, height, width, planes, self.groups, channels, padded, pitch)
 
 
 @dataclass(frozen=True)
 class WindowTiling(PatchTiling):
-    """That of the forward pass or the image gradient, whose waves share out a tile's windows."""
+    """A tiling of the forward or the image gradient, whose waves share out a tile's windows."""
 
     @cached_property
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self) -> dict[str, PatchLayout]:
         return {"Image": self._image(group_shape(self.problem)[0], self._padded)}
 
     @cached_property
     def constants(self) -> dict[str, int]:
         depth = self._classes * self._steps * self.unit.depth
-        loads = self.groups * self.bands * 16 // math.gcd(self._padded * self._element, 16)
+        loads = self.groups * self.bands * 16 // math.gcd(self._padded * self._element_bytes, 16)
         # AMD's compiler would request all of those steps' fragments at once, and spill.
         most = _MOST_UNROLLED if self.arch.vendor == "nvidia" else 0
         return {
@@ -177,10 +180,10 @@ class WindowTiling(PatchTiling):
     @cached_property
     def shared_bytes(self) -> int:
         sizes = self.constants
-        weights = self.groups * self.columns * sizes["weight_pitch"] * self._element
+        weights = self.groups * self.columns * sizes["weight_pitch"] * self._element_bytes
         offsets = 4 * self._steps * self.unit.depth // self._piece
         slabs = 4 * self.waves * self.unit.rows * sizes["slab_stride"]
-        image = self.layouts["Image"].bytes(self._element)
+        image = self.layouts["Image"].bytes(self._element_bytes)
         return image + sum(map(_aligned, (weights, offsets, slabs)))
 
     @property
@@ -204,7 +207,7 @@ class WindowTiling(PatchTiling):
     @property
     def _piece(self) -> int:
         # NVIDIA's fragments have no two words of a row in neighbouring registers.
-        widest = (4 if self.unit.kind == "mma_sync" else 16) // self._element
+        widest = (4 if self.unit.kind == "mma_sync" else 16) // self._element_bytes
         return min(self.unit.k_per_lane, widest, _power_of_two(group_shape(self.problem)[0]))
 
     @cached_property
@@ -218,8 +221,8 @@ class WindowTiling(PatchTiling):
         return ceil_div(pixels * self._padded, self.unit.depth)
 
     @property
-    def _multiplying(self) -> float:
-        step = self.groups * self._reading(self.bands, self._classes * self._across) + 1
+    def _compute_cycles(self) -> float:
+        step = self.groups * self._fragment_cycles(self.bands, self._classes * self._across) + 1
         stores = self._classes * self.bands * ceil_div(self.unit.rows, self.rows_at_once)
         instructions = 40 + self._store_run * (2 + 3 * self.problem.gemm.epilogue_steps)
         storing = stores * (instructions / 4 + 2 * self._store_run + self.rows_at_once)
@@ -231,10 +234,10 @@ class WindowTiling(PatchTiling):
 
 @dataclass(frozen=True)
 class TapTiling(PatchTiling):
-    """That of the weight gradient, whose waves share out the groups and their taps."""
+    """A tiling of the weight gradient, whose waves share out the groups and their taps."""
 
     @cached_property
-    def layouts(self) -> dict[str, Layout]:
+    def layouts(self) -> dict[str, PatchLayout]:
         padded, joined = _tap_rows(self.problem, self.unit, self.axes[2])
         image = self._image(self.problem.geometry.channels, padded)
         columns = ceil_div(self.columns, _transposed_run(self.unit)) * _transposed_run(self.unit)
@@ -242,7 +245,7 @@ class TapTiling(PatchTiling):
         cotangent = (depth, height, width, 1, self.groups, self.columns, columns)
         return {
             "Image": image._replace(width=ceil_div(image.width, joined) * joined),
-            "Cotangent": Layout(*cotangent, self._pitch(columns)),
+            "Cotangent": PatchLayout(*cotangent, self._pitch(columns)),
         }
 
     @property
@@ -251,8 +254,8 @@ class TapTiling(PatchTiling):
         return {"line_taps": ceil_div(self.axes[2].taps, joined) * joined}
 
     @property
-    def _multiplying(self) -> float:
-        step = self._reading(self.bands, self._across + self._across % 2) + 6
+    def _compute_cycles(self) -> float:
+        step = self._fragment_cycles(self.bands, self._across + self._across % 2) + 6
         return ceil_div(self.windows, self.unit.depth) * self.waves * step
 
 
@@ -265,7 +268,7 @@ def group_shape(problem: ConvProblem) -> tuple[int, int]:
 def tilings(
     problem: ConvProblem, arch: Architecture, unit: Unit, axes: Sequence[Stencil]
 ) -> Iterator[PatchTiling]:
-    """Yields those that fit in shared memory and in registers."""
+    """Yields the tilings that fit in shared memory and in registers."""
     _, group_columns = group_shape(problem)
     slices = [(1, n) for n in _divisors(group_columns, _MOST_COLUMNS)]
     slices += [(n, group_columns) for n in _divisors(problem.geometry.groups, _MOST_WAVES)[1:]]
@@ -283,7 +286,9 @@ def tilings(
             ways = (WindowTiling(*common, *way) for way in itertools.product((1, 2, 4), (4, 8)))
             found = [tiling for tiling in ways if tiling.rows_at_once]
         yield from (
-            t for t in found if t.sums <= _MOST_SUMS and t.shared_bytes <= arch.shared_bytes
+            t
+            for t in found
+            if t.accumulators <= _MOST_ACCUMULATORS and t.shared_bytes <= arch.shared_bytes
         )
 
 

@@ -69,12 +69,15 @@ def conv_problem(
     implicit = [replace(x, shape=shape) for x, shape in zip((a, b), shapes, strict=True)]
     gemm = with_permutations(gemm_problem(spec, [*implicit, *others], results))
 
-    is_summed = windows.kind == "weight_gradient"
+    is_weight_gradient = windows.kind == "weight_gradient"
     rows = windows.pixels if windows.kind == "image_gradient" else windows.count
-    images = (gemm.k if is_summed else gemm.m) // rows
+    images = (gemm.k if is_weight_gradient else gemm.m) // rows
     stored_a, stored_b = (
         dense_matrix(replace(x, shape=(*matrix.buffer.shape[:-2], n * x.shape[-2], x.shape[-1])))
-        for x, matrix, n in ((a, gemm.a, images), (b, gemm.b[0], images if is_summed else 1))
+        for x, matrix, n in (
+            (a, gemm.a, images),
+            (b, gemm.b[0], images if is_weight_gradient else 1),
+        )
     )
     channels = gemm.n if windows.kind == "image_gradient" else a.shape[-1]
     features, groups = b.shape[-1], windows.groups(b.shape)

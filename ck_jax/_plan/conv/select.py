@@ -19,7 +19,7 @@ _UNTIMED = (
     "and the vendor's library for each pass of a program, and `auto` then takes the faster"
 )
 
-# In order of preference. A planner yields nothing for a problem that a later one serves better.
+# For GPUs, in order of preference. Each yields nothing if a later one serves the problem better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
     # Sliding windows: depthwise, small groups and few channels.
     depthwise_plans,

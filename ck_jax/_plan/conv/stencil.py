@@ -19,6 +19,8 @@ _LONGEST_AXIS = 2**29  # kernels count pixels along an axis in 32 bits
 
 
 class Lattice(NamedTuple):
+    """Where the pixels of each phase lie along an axis of `size`."""
+
     size: int
     first: int
     phase_pitch: int
@@ -56,12 +58,12 @@ class Stencil:
 
     @property
     def reach(self) -> int:
-        """The inputs of a tile."""
+        """How many inputs a tile reads."""
         return max((self.tile - 1) * self.down + self.taps - 1 - self.shift, 0) // self.up + 1
 
     @property
     def window(self) -> int:
-        """The inputs of the smallest tile."""
+        """How many inputs the smallest tile reads."""
         return self.tiled(1).reach
 
     @property
@@ -77,7 +79,7 @@ class Stencil:
 
 
 def stencils(problem: ConvProblem) -> tuple[Stencil, ...] | None:
-    """Returns those of the depth, the height and the width, each with its smallest tile.
+    """Returns the stencils of the depth, the height and the width, each with its smallest tile.
 
     A lone axis becomes the height. A weight gradient has the forward's stencils. There are none for
     an image gradient whose stride and dilation share a factor, since its phases would differ.
@@ -136,7 +138,7 @@ def tile_count(problem: ConvProblem, axes: Sequence[Stencil]) -> Size:
 
 
 def stencil_members(problem: ConvProblem, axes: Sequence[Stencil]) -> Members:
-    """`depth()`, `height()`, `width()` and the number of `tiles`."""
+    """Returns the kernel's `depth()`, `height()` and `width()`, and its number of `tiles`."""
     code = "".join(map(Stencil.as_constant, axes, ("depth", "height", "width")))
     return Members(arguments={"tiles": tile_count(problem, axes)}, code=code)
 
@@ -153,7 +155,7 @@ def with_constant_rows(members: Members) -> Members:
 
 
 def pixel_tile(gemm: GemmProblem, parts: Size) -> StoreTile:
-    """Returns that of `kernels/conv/pixel_store.h`, which stores `parts` rows of partial results.
+    """Describes `kernels/conv/pixel_store.h`, which stores `parts` rows of partial results.
 
     A thread sees only a few channels, so an epilogue that combines channels gets its own launch.
     """
@@ -162,5 +164,5 @@ def pixel_tile(gemm: GemmProblem, parts: Size) -> StoreTile:
     return StoreTile(1, 1, -1 not in axes and not partners(program), row_parts=parts)
 
 
-# That of a weight gradient, whose kernel only stores its parts of the sums.
-PARTS_ONLY = StoreTile(1, 1, holds_partners=False)
+# A weight gradient's kernel runs no epilogue. It only stores its partial sums.
+PARTIAL_SUMS_TILE = StoreTile(1, 1, holds_partners=False)

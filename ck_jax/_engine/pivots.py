@@ -19,7 +19,7 @@ from ck_jax._plan.rearrange.geometry import Axis
 _PLACES = ((0.17, 0.29, 0.61, 0.43), (0.53, 0.47, 0.23, 0.71), (0.83, 0.79, 0.38, 0.19))
 
 
-def pilots(
+def pivots(
     spec: GemmSpec,
     image: jax.Array,
     kernel: jax.Array,
