@@ -127,7 +127,7 @@ def _jvp(
         # A gate's shares in the gradient of `a` may lie beyond float16 where their sum does not.
         widens = spec.gating and moving.a.dtype == jnp.float16
         a = moving.a.astype(spec.accumulate) if widens else moving.a
-        by_a = pushed(spec, "a", a, *fixed.b, *fixed.b_scales)
+        by_a = pushed(spec, "a", a, *itertools.chain(*fixed.right))
         terms = [[term, *others] for term, others in zip(by_a, terms, strict=True)]
     return results, [sum(t[1:], t[0]) if t else Zero(aval.to_tangent_aval()) for t in terms]
 

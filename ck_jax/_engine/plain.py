@@ -12,9 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 
 from ck_jax._engine import plain_conv, ragged
+from ck_jax._engine.scaling import dequantized, spread
 from ck_jax._fusion.dtypes import HALVES, bits, is_float
 from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import gathered, reshape
 from ck_jax._plan.gemm.spec import GemmSpec, unmerged
 from ck_jax._rules.operation import leading_units
 from ck_jax._rules.sharding import spans_devices
@@ -89,25 +89,54 @@ def copies_type(spec: GemmSpec) -> str:
 def left(spec: GemmSpec, factors: Factors) -> jax.Array:
     """`a` as it is multiplied: cast and scaled."""
     roles = spec.by_role(factors)
-    return _matrix(spec, roles.a, roles.a_scale, spec.a_scale_block, spec.a_k_axis)
+    a = _cast_for_product(spec, roles.a)
+    if roles.a_scale is None:
+        return a
+    blocks = [1] * a.ndim
+    blocks[spec.a_k_axis] = spec.a_scale_block
+    return dequantized(a, roles.a_scale, None, blocks)
 
 
 def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
     """One `b`, likewise."""
     roles = spec.by_role(factors)
-    scale = roles.b_scales[index] if roles.b_scales else None
-    return _matrix(spec, roles.b[index], scale, spec.b_scale_block, spec.b_k_axis)
+    b = _cast_for_product(spec, roles.b[index])
+    if not roles.b_scales:
+        return b
+    b = dequantized(
+        b.astype(spec.accumulate),
+        roles.b_scales[index],
+        roles.b_zero_points[index] if spec.has_zero_points else None,
+        (*[1] * (b.ndim - 2), *spec.b_blocks),
+        (roles.b_group_indices[index], spec.b_indexed_axis) if spec.group_index else None,
+    )
+    return b.astype(spec.multiply) if spec.scales_first else b
 
 
-def spread(scale: jax.Array, axis: int, block: int, size: int) -> jax.Array:
-    """The scale of each of `size` values along `axis`. `jnp.repeat` refuses a sharded axis."""
-    axis %= scale.ndim
-    before, count, after = scale.shape[:axis], scale.shape[axis], scale.shape[axis + 1 :]
-    if count * block != size:  # the blocks do not end where the shards of the values do
-        scale = gathered(scale, axis)
-    blocks = jnp.broadcast_to(jnp.expand_dims(scale, axis + 1), (*before, count, block, *after))
-    scale = reshape(blocks, (*before, count * block, *after))
-    return scale if count * block == size else lax.slice_in_dim(scale, 0, size, axis=axis)
+def as_pair(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[jax.Array]]:
+    """The same call, with the halves of `b` as a pair of matrices."""
+    roles, axis = spec.by_role(operands), -2 if spec.transpose_b else -1
+    size, columns = roles.b[0].shape[axis], spec.b_scale_columns
+    is_straddled = size // 2 % columns != 0
+
+    def halves(x: jax.Array) -> list[jax.Array]:
+        return [x, x] if x.shape[axis] == 1 else jnp.split(x, 2, axis)
+
+    def scaling(x: jax.Array) -> list[jax.Array]:
+        if spec.group_index == "n" or x.shape[axis] == 1:
+            return [x, x]
+        return halves(spread(x, axis, columns, size) if is_straddled else x)
+
+    arrays = [
+        roles.a,
+        *halves(roles.b[0]),
+        *([] if roles.a_scale is None else [roles.a_scale]),
+        *(half for x in (*roles.b_scales, *roles.b_zero_points) for half in scaling(x)),
+        *(half for x in roles.b_group_indices for half in halves(x)),
+        *(roles.routing.given if roles.routing else ()),
+        *roles.epilogue,
+    ]
+    return replace(spec, gating="pair", b_scale_columns=1 if is_straddled else columns), arrays
 
 
 def _products(spec: GemmSpec, out_sharding: Any, *factors: jax.Array) -> list[jax.Array]:
@@ -212,13 +241,8 @@ def _dot(
     )
 
 
-def _matrix(
-    spec: GemmSpec, values: jax.Array, scale: jax.Array | None, block: int, k_axis: int
-) -> jax.Array:
+def _cast_for_product(spec: GemmSpec, values: jax.Array) -> jax.Array:
     # Every fp8 value is also a bfloat16 value.
     values = values.astype("bfloat16" if spec.multiply == "float8" else spec.multiply)
-    if spec.a_scale_block or spec.b_scale_block:
-        values = values.astype(spec.accumulate)
-    if scale is None:
-        return values
-    return values * spread(scale, k_axis, block, values.shape[k_axis]).astype(values.dtype)
+    scales_sums = spec.a_scale_block or (spec.b_scale_block and not spec.scales_first)
+    return values.astype(spec.accumulate) if scales_sums else values

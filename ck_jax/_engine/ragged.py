@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ck_jax._fusion.shards import entries, mesh_axes, without
+from ck_jax._fusion.shards import entries, in_auto_axes, mesh_axes, without
 from ck_jax._plan.gemm.spec import GemmSpec, Routing
 from ck_jax._plan.sizes import ceil_div
 from ck_jax._rules.sharding import mesh_of
@@ -57,7 +57,7 @@ def product(
     if not mesh.explicit_axes:
         return multiply(a, b, routing)
     sharding = out_sharding or NamedSharding(mesh, _natural_spec(spec, a, b, routing))
-    return _in_auto_axes(multiply, sharding)(a, b, routing)
+    return in_auto_axes(multiply, sharding)(a, b, routing)
 
 
 def scattered(y: jax.Array, slots: jax.Array, dtype: str) -> jax.Array:
@@ -96,17 +96,6 @@ def gradient_routing(
         has_slots=spec.has_slots,
     )
     return backward, routing.given
-
-
-def _in_auto_axes(fn: Callable[..., jax.Array], sharding: NamedSharding) -> Callable[..., Any]:
-    """JAX has no rules for gathers from sharded arrays, and XLA has."""
-
-    def call(*args: Any) -> jax.Array:
-        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
-            axes = tuple(sharding.mesh.explicit_axes)
-            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=sharding.spec)(*args)
-
-    return call
 
 
 def _natural_spec(

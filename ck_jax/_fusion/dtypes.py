@@ -30,6 +30,10 @@ CPP_TYPES = {
     "float64": "f64",
 }
 
+# Those, and the types that only a GEMM reads: as a matrix, a scale or a zero point.
+STORED_TYPES = CPP_TYPES | {"uint4": "u4", "float4_e2m1fn": "e2m1", "float8_e8m0fnu": "e8m0"}
+
+FOUR_BIT_TYPES = ("int4", "uint4", "float4_e2m1fn")
 FP8_TYPES = tuple(name for name in CPP_TYPES if name.startswith("float8"))
 
 name_of = functools.cache(str)  # NumPy takes microseconds to name a type
@@ -37,8 +41,8 @@ name_of = functools.cache(str)  # NumPy takes microseconds to name a type
 
 @functools.cache
 def bits(dtype: str) -> int:
-    """The width of one element in device memory, where XLA packs int4 two to a byte."""
-    return 4 if dtype == "int4" else 8 * jnp.dtype(dtype).itemsize
+    """The width of one element in device memory, where XLA packs those of 4 bits in pairs."""
+    return 4 if dtype in FOUR_BIT_TYPES else 8 * jnp.dtype(dtype).itemsize
 
 
 def needs_x64(types: Iterable[DTypeLike]) -> bool:

@@ -4,7 +4,7 @@ Without such axes, each of these functions leaves the sharding alone.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -90,6 +90,17 @@ def following(x: jax.Array, leader: jax.Array) -> jax.Array:
     """`x`, gathered along each axis that `leader`, of the same rank, does not shard likewise."""
     pairs = zip(entries(jax.typeof(x)), entries(jax.typeof(leader)), strict=True)
     return resharded(x, [own if own == theirs else None for own, theirs in pairs])
+
+
+def in_auto_axes(fn: Callable[..., jax.Array], sharding: NamedSharding) -> Callable[..., Any]:
+    """`fn`, sharded by XLA. JAX has no rules for gathers from sharded arrays, and XLA has."""
+
+    def call(*args: Any) -> jax.Array:
+        with jax.sharding.use_abstract_mesh(sharding.mesh.abstract_mesh):
+            axes = tuple(sharding.mesh.explicit_axes)
+            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=sharding.spec)(*args)
+
+    return call
 
 
 def reshape(x: jax.Array, shape: Sequence[Any]) -> jax.Array:

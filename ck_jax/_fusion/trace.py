@@ -11,7 +11,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from ck_jax import _source
-from ck_jax._fusion.dtypes import name_of
+from ck_jax._fusion.dtypes import FOUR_BIT_TYPES, name_of
 from ck_jax._fusion.space import rough_size
 from ck_jax._internals import eager_constant_folding
 
@@ -138,7 +138,8 @@ class Traced:
 
 def size_in_bits(value: Value) -> int:
     """Returns the memory that `value` takes, if each symbolic size is a typical one."""
-    return rough_size(value.shape) * (4 if value.dtype == "int4" else 8 * value.aval.dtype.itemsize)
+    is_packed = value.dtype in FOUR_BIT_TYPES
+    return rough_size(value.shape) * (4 if is_packed else 8 * value.aval.dtype.itemsize)
 
 
 def type_of(x: Any) -> jax.ShapeDtypeStruct:

@@ -20,7 +20,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.permuted import with_permutations
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
-from ck_jax._plan.gemm.spec import GemmSpec, Routing
+from ck_jax._plan.gemm.spec import ONE_BLOCK, GemmSpec, Routing
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Shape, Signature, Stages
 from ck_jax._rules.sharding import spans_devices
@@ -41,11 +41,12 @@ class Gemm(Operation):
         outer = range(len(space) - 2 - spec.contracted_batch)
         program = spec.epilogue.on_shard(space)
 
-        n_label = None if spec.gating == "halves" else "n"
+        is_whole = spec.gating == "halves" or _has_short_block(space[-1], spec.b_scale_columns)
+        n_label = None if is_whole else "n"
         # Devices may each take a part of a contracted axis only if no epilogue waits for the sum,
         # and if no block of a scale is cut short.
         k, blocks = roles.a[spec.a_k_axis], (spec.a_scale_block, spec.b_scale_block)
-        is_ragged = any(not isinstance(k, int) or k % block for block in blocks if block)
+        is_ragged = any(_has_short_block(k, block) for block in blocks)
         *inner, k_label = (
             f"k{index}" if self._is_bare() and not is_ragged else None
             for index in range(spec.contracted_batch + 1)
@@ -81,6 +82,12 @@ class Gemm(Operation):
         def right(shape: Shape) -> Labels:
             return whole_rows("b", shape, labels(shape, k_label, n_label, spec.transpose_b))
 
+        def scaling(shape: Shape) -> Labels:
+            own = list(right(shape))
+            if spec.group_index:  # any line may name any group
+                own[spec.b_indexed_axis] = None
+            return tuple(own)
+
         def whole_rows(side: str, shape: Shape, own: Labels) -> Labels:
             # Only an axis with a label may have a symbolic size.
             tokens = None if isinstance(shape[-2], int) else "tokens"
@@ -93,7 +100,8 @@ class Gemm(Operation):
             left(roles.a),
             *map(right, roles.b),
             *([left(roles.a_scale)] if roles.a_scale else []),
-            *map(right, roles.b_scales),
+            *map(scaling, (*roles.b_scales, *roles.b_zero_points)),
+            *map(right, roles.b_group_indices),
             *(routing(*x) for x in zip(Routing._fields, roles.routing or (), strict=False) if x[1]),
             *(
                 of_epilogue(shape, program.maps_of(k), program.gathered.get(k))
@@ -156,8 +164,7 @@ class Gemm(Operation):
 
     def pairs(self) -> Sequence[Sequence[int]]:
         # The kernels step through both matrices of a pair with the strides of the first.
-        roles = self.spec.by_role(range(self.spec.factor_count))
-        return [roles.b, roles.b_scales]
+        return self.spec.by_role(range(self.spec.factor_count)).right
 
     def keeping(self, used: Sequence[bool]) -> tuple["Gemm", Sequence[int]] | None:
         spec = self.spec
@@ -208,15 +215,13 @@ class Gemm(Operation):
 
     def packed(self) -> Sequence[int]:
         roles = self.spec.by_role(range(self.spec.factor_count))
-        return (*roles.b, *roles.b_scales) if self.spec.gating == "halves" else ()
+        return [k for role in roles.right for k in role] if self.spec.gating == "halves" else ()
 
     def unpacked(self, operands: Sequence[jax.Array]) -> tuple["Gemm", list[jax.Array]]:
-        packed, axis = self.packed(), -2 if self.spec.transpose_b else -1
-        arrays = []
-        for k, x in enumerate(operands):
-            is_shared = x.shape[axis] == 1  # one scale for both halves
-            arrays += [x] if k not in packed else [x, x] if is_shared else jnp.split(x, 2, axis)
-        return (Gemm(replace(self.spec, gating="pair")) if packed else self), arrays
+        if self.spec.gating != "halves":
+            return self, list(operands)
+        spec, arrays = plain.as_pair(self.spec, operands)
+        return Gemm(spec), arrays
 
     def expansion(self) -> Callable[[Run, Sequence[jax.Array]], list[jax.Array]] | None:
         def merged(run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -282,6 +287,11 @@ class Gemm(Operation):
             and all(program.nodes[result.node].op == "input" for result in program.results)
             and not any(r.saturate or r.maps or r.summed for r in program.results)
         )
+
+
+def _has_short_block(size: Any, block: int) -> bool:
+    """Whether the last of an axis's blocks may be short, so that devices cannot share the axis."""
+    return block not in (0, 1, ONE_BLOCK) and (not isinstance(size, int) or size % block != 0)
 
 
 def _reading(program: Program, count: int, dtype: str) -> Program:

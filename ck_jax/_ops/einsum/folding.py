@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from ck_jax._engine.plain import spread
+from ck_jax._engine.scaling import spread
 from ck_jax._fusion.shards import entries, mesh_axes, reshape
 from ck_jax._ops.quantized import Quantized
 
@@ -50,7 +50,15 @@ def fold(x: Any, groups: Groups, per_shard: bool = False) -> Any:
 
 def _fold_quantized(x: Quantized, groups: Groups) -> Quantized:
     """Scales survive a merge as longer blocks, or else are repeated along the merged axes."""
-    scale, blocks, folded_blocks = x.aligned_scale(), x.block or (1,) * x.ndim, []
+    index = x.aligned_index()
+    if index is not None:
+        if all(len(group) < 2 for group in groups) and [index[1]] in map(list, groups):
+            arrays = jax.tree.map(lambda y: fold(y, groups), [x.values, *x.aligned(), index[0]])
+            block = [(x.block or ())[group[0]] if group else 1 for group in groups]
+            return Quantized(arrays[0], arrays[1], block, x.dtype, *arrays[2:])
+        x = x.without_index()
+    scale, zero_point = x.aligned()
+    blocks, folded_blocks, repeated = x.block or (1,) * x.ndim, [], []
     for group in groups:
         length = math.prod(x.shape[axis] for axis in group)
         varying = [place for place, axis in enumerate(group) if scale.shape[axis] != 1]
@@ -63,11 +71,17 @@ def _fold_quantized(x: Quantized, groups: Groups) -> Quantized:
             place = len(group) - 1
         last = group[place]
         keeps_blocks = scale.shape[last] != 1 and (place == 0 or x.shape[last] % blocks[last] == 0)
-        for axis in group[: place if keeps_blocks else place + 1]:
-            scale = _for_each_value(scale, axis, blocks[axis], x.shape[axis])
+        repeated += group[: place if keeps_blocks else place + 1]
         inner = math.prod(x.shape[axis] for axis in group[place + 1 :])
         folded_blocks.append(inner * (blocks[last] if keeps_blocks else 1))
-    return Quantized(fold(x.values, groups), fold(scale, groups), folded_blocks, x.dtype)
+
+    def folded(y: jax.Array) -> jax.Array:
+        for axis in repeated:
+            y = _for_each_value(y, axis, blocks[axis], x.shape[axis])
+        return fold(y, groups)
+
+    scale, zero_point = jax.tree.map(folded, (scale, zero_point))
+    return Quantized(fold(x.values, groups), scale, folded_blocks, x.dtype, zero_point)
 
 
 def _for_each_value(scale: jax.Array, axis: int, block: int, size: Any) -> jax.Array:

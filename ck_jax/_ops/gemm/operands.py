@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,23 @@ import numpy as np
 from jax import lax
 
 from ck_jax._backend import Backend
-from ck_jax._engine.plain import spread
+from ck_jax._engine.scaling import exceeds_float16, spread
 from ck_jax._fusion import dtypes
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantized import Quantized
 from ck_jax._plan.conv.windows import Windows
-from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP, GemmSpec
 from ck_jax._rules.autodiff import forward_only
 
 _WIDE_TYPES = ("float64", "float32", "float16", "bfloat16")
 _NARROW_TYPES = (*dtypes.FP8_TYPES, "int8", "int4")
-_SCALE_STEP = 32  # kernels change the scale only after a multiple of this many values of K
+_QUANTIZED_TYPES = (*_NARROW_TYPES, "uint8", "uint4", "float4_e2m1fn")
+
+# Kernels read these as they are stored. Any others become float32 first.
+_SCALE_TYPES = ("float32", *dtypes.HALVES, *dtypes.FP8_TYPES, "float8_e8m0fnu")
+_ZERO_POINT_TYPES = ("float32", *dtypes.HALVES, "int4", "uint4", "int8", "uint8", "int32")
 
 # The precisions that let float32 be multiplied as TensorFloat-32, as XLA does; and the others.
 _FAST = ("default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
@@ -47,13 +51,28 @@ class Product:
 class _Operand:
     """One matrix as it is stored.
 
-    A scale that varies along K is laid out as the values are; any other, as the accumulator is.
+    A scale with a `block` is laid out as the values are; any other, as the accumulator is.
     """
 
     values: Any
     scale: jax.Array | None = None
-    block: int = 0  # values of K that share a scale, if not all do
+    block: int = 0  # values of K that share a scale, if the main loop applies it
     is_quantized: bool = False
+    columns: int = 1  # that share a scale
+    zero_point: jax.Array | None = None
+    group_index: jax.Array | None = None
+    indexed: Literal["k", "n"] | None = None
+
+    @property
+    def scales_first(self) -> bool:
+        """Whether sums cannot take its scales, or bfloat16 its values less their zero points."""
+        if self.block % SCALE_STEP or self.zero_point is None:
+            return self.block % SCALE_STEP != 0
+        types = self.values.dtype, self.zero_point.dtype
+        if any(map(is_float, types)):
+            return True
+        values, zeros = map(jnp.iinfo, types)
+        return max(values.max - zeros.min, zeros.max - values.min) > 256
 
 
 def product(
@@ -80,20 +99,25 @@ def product(
     a_k, b_k = -2 if transpose_a else -1, -1 if transpose_b else -2
 
     lay_out = partial(_operand, rank=len(shape), note=backend.note)
-    as_left = partial(lay_out, k_axis=a_k, transposed=transpose_a)
-    as_right = partial(lay_out, k_axis=b_k, transposed=transpose_b)
+    as_left = partial(lay_out, k_axis=a_k, transposed=transpose_a, is_left=True)
+    as_right = partial(lay_out, k_axis=b_k, transposed=transpose_b, is_left=False)
     left = as_left(_frozen_if_narrow(a, names[0]))
     rights = [as_right(_frozen_if_narrow(x, names[1])) for x in bs]
     types = [_cast_type(x, dtype) for x in (left, rights[0])]
-    multiply = _multiply_type(types, left.is_quantized or rights[0].is_quantized)
+    multiply = _multiply_type(types, [left.is_quantized, rights[0].is_quantized])
     if multiply is None:
         raise TypeError(
             f"Cannot multiply {names[0]} of {types[0]} by {names[1]} of {types[1]}. Give two "
             "floats, two int8 arrays, or a float of 16 bits or more with int8 or int4."
         )
+    right = rights[0]
+    if multiply in ("int8", "float8") and (right.zero_point is not None or right.scales_first):
+        multiply = "bfloat16"
     if dtype is None:
         advise_on_promotion(backend, a, bs[0], multiply, "Pass dtype=jnp.{}")
-    has_k_scales = bool(left.block or rights[0].block)
+    widens = right.scales_first and exceeds_float16(multiply, right.scale)
+    multiply = "float32" if widens else multiply
+    has_k_scales = bool(left.block or right.block)
     accumulate = "int32" if multiply == "int8" and not has_k_scales else "float32"
     # What was dequantized is float32, but the caller has not agreed to round it.
     is_float32 = any(not isinstance(x, Quantized) and x.dtype == np.float32 for x in (a, bs[0]))
@@ -105,15 +129,21 @@ def product(
         gating="pair" if len(bs) == 2 else None,
         tf32=allows_tf32(precision)
         and multiply == "float32"
-        and (is_float32 or str(dtype) == multiply),
+        and (is_float32 or widens or str(dtype) == multiply),
         a_scale_block=left.block,
-        b_scale_block=rights[0].block,
+        b_scale_block=right.block,
+        b_scale_columns=right.columns,
+        has_zero_points=right.zero_point is not None,
+        group_index=right.indexed,
+        scales_first=right.scales_first,
         split_k=_checked_split(split_k),
         deterministic=deterministic,
         windows=windows,
     )
     operands = (left, *rights)
     factors = [x.values for x in operands] + [x.scale for x in operands if x.block]
+    factors += [x.zero_point for x in rights if x.zero_point is not None]
+    factors += [x.group_index for x in rights if x.indexed]
     scales = [[x.scale for x in (left, y) if x.scale is not None and not x.block] for y in rights]
     out_dtype = default_dtype(a, bs[0]) if dtype is None else dtype
     return Product(spec, factors, scales, shape, vector_axes, out_dtype)
@@ -176,7 +206,10 @@ def _checked_right(b: Any, name: str, dtype: np.dtype | None) -> list[Any]:
 
 def _description(x: Any) -> str:
     if isinstance(x, Quantized):
-        return f"Quantized({_description(x.values)}, {_description(x.scale)}, block={x.block})"
+        optional = {"zero_point": x.zero_point, "group_index": x.group_index}
+        given = [_description(x.values), _description(x.scale), f"block={x.block}"]
+        given += [f"{name}={_description(y)}" for name, y in optional.items() if y is not None]
+        return f"Quantized({', '.join(given)})"
     return f"{x.dtype}{list(x.shape)}"
 
 
@@ -244,6 +277,7 @@ def _operand(
     rank: int,
     k_axis: int,
     transposed: bool,
+    is_left: bool,
     note: Callable[[str], None],
 ) -> _Operand:
     def at_rank(y: Any) -> Any:
@@ -254,19 +288,42 @@ def _operand(
 
     if not isinstance(x, Quantized):
         return _Operand(at_rank(x))
-    scale, blocks = x.aligned_scale().astype(jnp.float32), x.block or (1,) * x.ndim
     k = max(k_axis, -x.ndim) + x.ndim
-    block = 0 if scale.shape[k] == 1 else blocks[k]
-    if block % _SCALE_STEP:
+    n = 2 * x.ndim - 3 - k  # the matrix's other axis, which a vector lacks
+    index = x.aligned_index()
+    if index is not None and (index[1] not in (k, n) or x.aligned()[0].shape[index[1]] == 1):
+        x, index = x.without_index(), None
+    scale, zero_point = x.aligned()
+    blocks = (1,) * x.ndim if index else x.block or (1,) * x.ndim
+    varies = scale.shape[k] != 1
+    block = blocks[k] if varies or index else 0 if zero_point is None else ONE_BLOCK
+    if is_left and (index or zero_point is not None):
+        note("the left operand's zero points and group_index are applied first")
+        return _Operand(at_rank(x.dequantize()), is_quantized=True)
+    if block % SCALE_STEP and not index:
         note(f"scales for each {block} values of K are applied first")
         return _Operand(at_rank(x.dequantize()), is_quantized=True)
-    for axis, size in enumerate(blocks):
-        if axis != k and size != 1 and scale.shape[axis] != 1:
-            scale = spread(scale, axis, size, x.shape[axis])
-    scale = at_rank(scale)
-    if transposed and not block:
-        scale = scale.reshape(scale.mT.shape)
-    return _Operand(at_rank(x.values), scale, block, is_quantized=True)
+    has_columns = block and not is_left and n >= 0 and scale.shape[n] != 1
+
+    def laid_out(y: jax.Array, stored_types: Sequence[str]) -> jax.Array:
+        if is_left or not block or y.dtype.name not in stored_types:
+            y = y.astype(jnp.float32)
+        for axis, size in enumerate(blocks):
+            if axis != k and not (axis == n and has_columns) and size != 1 and y.shape[axis] != 1:
+                y = spread(y, axis, size, x.shape[axis])
+        y = at_rank(y)
+        return y.reshape(y.mT.shape) if transposed and not block else y
+
+    return _Operand(
+        at_rank(x.values),
+        laid_out(scale, _SCALE_TYPES),
+        block,
+        is_quantized=True,
+        columns=blocks[n] if has_columns else 1,
+        zero_point=None if zero_point is None else laid_out(zero_point, _ZERO_POINT_TYPES),
+        group_index=at_rank(index[0]) if index else None,
+        indexed=None if index is None else "k" if index[1] == k else "n",
+    )
 
 
 def can_multiply(a: Any, b: Any, dtype: Any) -> bool:
@@ -276,7 +333,7 @@ def can_multiply(a: Any, b: Any, dtype: Any) -> bool:
         for x in (a, b)
     ]
     types = [_cast_type(x, _checked_dtype(dtype)) for x in pair]
-    return _multiply_type(types, any(x.is_quantized for x in pair)) is not None
+    return _multiply_type(types, [x.is_quantized for x in pair]) is not None
 
 
 def _cast_type(x: _Operand, dtype: np.dtype | None) -> str:
@@ -284,15 +341,16 @@ def _cast_type(x: _Operand, dtype: np.dtype | None) -> str:
     return str(dtype if follows else x.values.dtype)
 
 
-def _multiply_type(types: Sequence[str], is_quantized: bool) -> str | None:
-    if not all(name in (*_WIDE_TYPES, *_NARROW_TYPES) for name in types):
-        return None
+def _multiply_type(types: Sequence[str], are_quantized: Sequence[bool]) -> str | None:
+    for name, is_quantized in zip(types, are_quantized, strict=True):
+        if name not in (*_WIDE_TYPES, *(_QUANTIZED_TYPES if is_quantized else _NARROW_TYPES)):
+            return None
     if wide := {name for name in types if name in _WIDE_TYPES}:
         return "float64" if "float64" in wide else wide.pop() if len(wide) == 1 else "float32"
     if all(name in dtypes.FP8_TYPES for name in types):
         return "float8"
     if all(name == "int8" for name in types):
         return "int8"
-    if is_quantized:  # in a type that holds both exactly
-        return "bfloat16" if any(map(dtypes.is_float, types)) else "int8"
+    if any(are_quantized):  # in a type that holds both exactly
+        return "int8" if {*types} <= {"int8", "int4"} else "bfloat16"
     return None

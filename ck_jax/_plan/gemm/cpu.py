@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
@@ -40,6 +41,8 @@ _TOO_SMALL = "on the CPU, so small a GEMM would not repay compiling a kernel"
 
 def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """One plan, whose source holds no size of the matrices. It never splits K."""
+    if problem.quantized_forms:
+        raise UnsupportedError(f"no GEMM kernel takes {', '.join(sorted(problem.quantized_forms))}")
     tile_n = _in_whole_periods(problem, _tile_columns(problem))
     members = factor_members(problem, any_shape=True) | scale_members(problem)
     table = group_table(problem, arch, _TILE_ROWS, problem.first_scratch)

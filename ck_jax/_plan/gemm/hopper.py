@@ -54,7 +54,7 @@ _UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
 
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
-    if arch.family != "hopper" or not is_covered(problem):
+    if arch.family != "hopper" or problem.quantized_forms or not is_covered(problem):
         return
     if gathered := after_gathering(problem):
         copy, remainder = gathered

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._fusion.program import Program
-from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._plan.gemm.spec import SCALE_STEP, GemmSpec, Operands
 from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.sizes import Size, product, typical
@@ -94,6 +94,10 @@ class GemmProblem:
     gathered_rows: Matrix | None = field(default=None, repr=False)  # (M, 1) or (K, 1)
     windowing: Windowing | None = field(default=None, repr=False)  # of a convolution's `a`
 
+    # Of each there are none, or one for each accumulator. Like scales, they keep their own types.
+    b_zero_points: tuple[Matrix, ...] = field(default=(), repr=False)
+    b_group_indices: tuple[Matrix, ...] = field(default=(), repr=False)
+
     @property
     def groups(self) -> Size:
         return self.group_sizes.buffer.shape[-3] if self.group_sizes else 1
@@ -114,6 +118,21 @@ class GemmProblem:
     @property
     def is_scaled(self) -> bool:
         return bool(self.a_scale or self.b_scales)
+
+    @cached_property
+    def quantized_forms(self) -> frozenset[str]:
+        """What a main loop must know, beyond signed values with float32 scales along K."""
+        spec, types = self.spec, {self.a.dtype, self.b[0].dtype}
+        has = {
+            "unsigned": bool(types & {"uint4", "uint8"}),
+            "float4": "float4_e2m1fn" in types,
+            "narrow scales": any(scale.dtype != "float32" for scale in self.b_scales),
+            "zero points": spec.has_zero_points,
+            "2-D blocks": spec.b_scale_columns != 1,
+            "scales first": spec.scales_first,
+            "group index": bool(spec.group_index),
+        }
+        return frozenset(name for name in has if has[name])
 
     @property
     def gains_by_scaling(self) -> bool:
@@ -175,10 +194,9 @@ def gemm_problem(
     _check_supported(spec, operands, results)
     buffers = _merge_axes(spec, [*operands, *results])
     roles = spec.by_role([dense_matrix(buffer) for buffer in buffers[: len(operands)]])
-    a, b, b_scales = roles.a, roles.b, roles.b_scales
     if spec.gating == "halves":
-        b = _halves(b[0], spec.transpose_b)
-        b_scales = _halves(b_scales[0], spec.transpose_b) if b_scales else ()
+        roles = _as_pair(spec, roles)
+    a, b = roles.a, roles.b
     m, k = (a.columns, a.rows) if spec.transpose_a else (a.rows, a.columns)
     batch = [_extent(buffers, axis) for axis in range(len(buffers[0].shape) - 2)]
     sizes, rows, *_ = roles.routing or (None, None)
@@ -202,18 +220,21 @@ def gemm_problem(
         a=a,
         b=b,
         a_scale=roles.a_scale,
-        b_scales=b_scales,
+        b_scales=roles.b_scales,
         operands=roles.epilogue,
         results=tuple(dense_matrix(buffer) for buffer in buffers[len(operands) :]),
         aliases=aliases,
         first_scratch=results[-1].index + 1,
         group_sizes=sizes,
         gathered_rows=rows,
+        b_zero_points=roles.b_zero_points,
+        b_group_indices=roles.b_group_indices,
     )
 
 
 def _check_supported(spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-    if spec.a_scale_block % 32 or spec.b_scale_block % 32:
+    blocks = spec.a_scale_block, 0 if spec.scales_first else spec.b_scale_block
+    if any(block % SCALE_STEP for block in blocks):
         raise UnsupportedError("A GEMM fuses scales along K only for multiples of 32 values.")
     if spec.ragged == "k" and (spec.a_scale_block or spec.b_scale_block):
         raise UnsupportedError("A GEMM cannot fuse scales along a K that groups divide.")
@@ -239,7 +260,7 @@ def _extent(buffers: Sequence[Buffer], axis: int) -> Size:
 def _merge_axes(spec: GemmSpec, buffers: list[Buffer]) -> list[Buffer]:
     """Folds batch axes into M and into each other where all buffers agree. One always remains."""
     weights = spec.by_role(buffers)
-    right = {buffer.index for buffer in (*weights.b, *weights.b_scales)}
+    right = {buffer.index for role in weights.right for buffer in role}
 
     def merged(buffer: Buffer, axis: int) -> Buffer:
         shape = buffer.shape
@@ -282,6 +303,24 @@ def dense_matrix(buffer: Buffer) -> Matrix:
     *batch, rows, columns = shape = buffer.shape
     strides = tuple(0 if size == 1 else product(shape[i + 1 :]) for i, size in enumerate(batch))
     return Matrix(buffer, rows, columns, columns, strides)
+
+
+def _as_pair(spec: GemmSpec, roles: Operands[Matrix]) -> Operands[Matrix]:
+    """The operands with each that holds two halves as two."""
+
+    def split(role: tuple[Matrix, ...], is_shared: bool = False) -> tuple[Matrix, ...]:
+        return role * 2 if is_shared or not role else _halves(role[0], spec.transpose_b)
+
+    b = split(roles.b)
+    if (b[0].rows if spec.transpose_b else b[0].columns) % spec.b_scale_columns:
+        raise UnsupportedError("A GEMM cannot fuse scales whose block lies in both halves of N.")
+    return replace(
+        roles,
+        b=b,
+        b_scales=split(roles.b_scales, spec.group_index == "n"),
+        b_zero_points=split(roles.b_zero_points, spec.group_index == "n"),
+        b_group_indices=split(roles.b_group_indices),
+    )
 
 
 def _halves(matrix: Matrix, transposed: bool) -> tuple[Matrix, Matrix]:

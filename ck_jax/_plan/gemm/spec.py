@@ -10,6 +10,9 @@ from ck_jax._plan.conv.windows import Windows
 
 T = TypeVar("T")
 
+ONE_BLOCK = 2**30  # the block of a scale that all of K shares
+SCALE_STEP = 32  # a sum changes its scale only after a multiple of this many values of K
+
 
 def cut(size: Any, leading: Sequence[Any]) -> tuple[Any, ...]:
     """Returns the sizes of the axes into which one of `size` is cut, the first ones given."""
@@ -42,8 +45,20 @@ class Operands(Generic[T]):
     b: tuple[T, ...]  # two for a pair
     a_scale: T | None
     b_scales: tuple[T, ...]  # none, or one for each `b`
+    b_zero_points: tuple[T, ...]  # likewise
+    b_group_indices: tuple[T, ...]  # likewise
     routing: Routing[T] | None
     epilogue: tuple[T, ...]
+
+    @property
+    def right(self) -> tuple[tuple[T, ...], ...]:
+        """Gives each role on the right that the call has, with one operand for each `b`."""
+        roles = self.b, self.b_scales, self.b_zero_points, self.b_group_indices
+        return tuple(role for role in roles if role)
+
+    def scaling(self, index: int) -> list[T]:
+        """Returns those that dequantize one `b`."""
+        return [role[index] for role in self.right[1:]]
 
 
 class Merged(NamedTuple):
@@ -64,7 +79,8 @@ class GemmSpec:
 
     A batch axis of size 1 broadcasts, in any operand. The epilogue's operands may also have size 1
     along M and N. A scale is laid out and transposed like its matrix: it has one entry for each
-    block of K, the last of which may be ragged, and along M or N either all entries or one.
+    block of K, and for each row of `a` or each block of columns of `b`. The last block may be
+    ragged, and a single entry broadcasts. The scales of `a` are float32.
     """
 
     # Both matrices are cast to this type first: a float of 16 bits or more, or "int8". "float8"
@@ -84,7 +100,22 @@ class GemmSpec:
 
     tf32: bool = False  # float32 may be rounded to 10 bits of fraction before it is multiplied
     a_scale_block: int = 0  # values of K that share a scale, a multiple of 32; 0 for no scales
-    b_scale_block: int = 0
+    b_scale_block: int = 0  # likewise, but any number if `scales_first`
+    b_scale_columns: int = 1  # columns of `b` that share a scale
+
+    # `b` stands for `(b - zero point) * scale`. Zero points have the shape of the scales. Unless
+    # `scales_first`, both are integers of 8 bits at most, whose types keep them within 256.
+    has_zero_points: bool = False
+
+    # Along this axis, an int32 vector names the scale of each line of `b`, and both blocks are 1.
+    # It is laid out like `b`, with size 1 along the other axis. Its entries are clamped.
+    group_index: Literal["k", "n"] | None = None
+
+    # Each value of `b` is dequantized in float32 and rounded to `multiply`, a float of 16 bits or
+    # more, so its scale may change at any k. Otherwise a kernel may do that, or scale each
+    # block's sum, which is exact.
+    scales_first: bool = False
+
     in_place: tuple[int, int] | None = None  # an epilogue operand, and the result to overwrite it
     split_k: int | None = None  # None leaves it to the planner
     deterministic: bool = True
@@ -139,8 +170,23 @@ class GemmSpec:
     def factor_count(self) -> int:
         """Counts the matrices, scales and routing, which come before the epilogue's operands."""
         matrices = 2 if self.gating == "pair" else 1
-        scales = bool(self.a_scale_block) + matrices * bool(self.b_scale_block)
-        return 1 + matrices + scales + self._routing.count(True)
+        left = 1 + bool(self.a_scale_block)
+        return left + matrices * (1 + sum(self._scaling)) + self._routing.count(True)
+
+    @property
+    def b_blocks(self) -> tuple[int, int]:
+        """Gives the rows and the columns of `b`, as it is stored, that share a scale."""
+        k, n = self.b_scale_block, self.b_scale_columns
+        return (n, k) if self.transpose_b else (k, n)
+
+    @property
+    def b_indexed_axis(self) -> int:
+        """Gives the axis of `b`, as it is stored, along which a group index runs."""
+        return self.b_k_axis if self.group_index == "k" else -3 - self.b_k_axis
+
+    @property
+    def _scaling(self) -> tuple[bool, bool, bool]:
+        return bool(self.b_scale_block), self.has_zero_points, bool(self.group_index)
 
     @property
     def _routing(self) -> Routing[bool]:
@@ -165,11 +211,11 @@ class GemmSpec:
         return (*batch, *[1] * self.contracted_batch, m, n // 2 if self.gating == "halves" else n)
 
     def by_role(self, operands: Sequence[T]) -> Operands[T]:
-        """Sorts a call's operands: a, b, [second b], [scales], [routing], the epilogue's."""
+        """Sorts a call's operands: a, b, [second b], and the rest as in `Operands`."""
         rest = iter(operands)
         a = next(rest)
         b = tuple(next(rest) for _ in range(2 if self.gating == "pair" else 1))
         a_scale = next(rest) if self.a_scale_block else None
-        b_scales = tuple(next(rest) for _ in b if self.b_scale_block)
+        scales, zeros, indices = (tuple(next(rest) for _ in b if has) for has in self._scaling)
         routing: Any = self.ragged and Routing(*(next(rest) if x else None for x in self._routing))
-        return Operands(a, b, a_scale, b_scales, routing, tuple(rest))
+        return Operands(a, b, a_scale, scales, zeros, indices, routing, tuple(rest))

@@ -26,6 +26,8 @@ _RIVALS = 4  # plans for the tuner to race
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The best few layouts, for a problem that this kernel serves best."""
+    if problem.quantized_forms:
+        return
     stream = Stream(problem, arch, matrix_unit(problem, arch))
     if not _is_possible(stream) or rows_per_matrix(problem) > _most_rows(stream):
         return
