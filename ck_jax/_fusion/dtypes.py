@@ -30,6 +30,11 @@ CPP_TYPES = {
     "float64": "f64",
 }
 
+# A GEMM's factors and their scales may also be stored in types that no fused function computes in.
+STORED_TYPES = CPP_TYPES | {"uint4": "u4", "float4_e2m1fn": "e2m1", "float8_e8m0fnu": "e8m0"}
+
+FOUR_BIT_TYPES = ("int4", "uint4", "float4_e2m1fn")
+SMALL_INTEGERS = ("int4", "uint4", "int8", "uint8")
 FP8_TYPES = tuple(name for name in CPP_TYPES if name.startswith("float8"))
 
 name_of = functools.cache(str)  # NumPy takes microseconds to name a type
@@ -37,8 +42,8 @@ name_of = functools.cache(str)  # NumPy takes microseconds to name a type
 
 @functools.cache
 def bits(dtype: str) -> int:
-    """The width of one element in device memory, where XLA packs int4 two to a byte."""
-    return 4 if dtype == "int4" else 8 * jnp.dtype(dtype).itemsize
+    """The width of one element in device memory, where XLA packs 4-bit ones two to a byte."""
+    return 4 if dtype in FOUR_BIT_TYPES else 8 * jnp.dtype(dtype).itemsize
 
 
 def needs_x64(types: Iterable[DTypeLike]) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from ck_jax._fusion.dtypes import CPP_TYPES
+from ck_jax._fusion.dtypes import STORED_TYPES
 from ck_jax._plan.sizes import Size
 
 
@@ -101,7 +101,7 @@ def float_bits(value: float) -> int:
 
 def _declaration(name: str, argument: Argument) -> str:
     if isinstance(argument, Pointer):
-        element = CPP_TYPES[argument.dtype or argument.buffer.dtype]
+        element = STORED_TYPES[argument.dtype or argument.buffer.dtype]
         return f"{'' if argument.writable else 'const '}{element}* {name};"
     if isinstance(argument, TensorMap):
         return f"TensorMap {name};"

@@ -18,7 +18,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ck_jax._fusion.dtypes import CPP_TYPES
+from ck_jax._fusion.dtypes import STORED_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._runtime import cache
@@ -92,7 +92,7 @@ def parse_call(call: str) -> tuple[tuple[Buffer, ...], tuple[Buffer, ...]]:
     buffers = tuple(
         Buffer(index, tuple(map(int, sizes.split(","))), dtype)
         for index, (dtype, sizes) in enumerate(_ARRAY.findall(call))
-        if dtype in CPP_TYPES
+        if dtype in STORED_TYPES
     )
     count = call.partition(" -> ")[0].count("[")
     parts = buffers[:count], buffers[count:]

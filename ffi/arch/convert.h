@@ -12,8 +12,7 @@ namespace ck {
 namespace detail {
 
 template <class T>
-constexpr u64 highest =
-    is_same<T, i4> ? 7 : ~u64{0} >> (64 - 8 * sizeof(T) + (is_signed<T> ? 1 : 0));
+constexpr u64 highest = ~u64{0} >> (64 - bits_of<T> + (is_signed<T> ? 1 : 0));
 template <class T>
 constexpr i64 lowest = is_signed<T> ? -static_cast<i64>(highest<T>) - 1 : 0;
 
@@ -42,7 +41,7 @@ template <class T>
 CK_DEVICE auto widen(T x) {
   if constexpr (native::converts<T>) {
     return f32{native::widen_pair<T>(x.bits)[0]};
-  } else if constexpr (is_narrow_float<T>) {
+  } else if constexpr (is_narrow_float<T> || is_same<T, e8m0>) {
     return portable::widen(x);
   } else {
     return x;
@@ -133,7 +132,7 @@ template <class To, bool saturating, class From>
 CK_DEVICE Unpacked<To> cast(From x) {
   if constexpr (is_same<To, From> && !saturating) {
     return x;
-  } else if constexpr (is_narrow_float<From>) {
+  } else if constexpr (is_narrow_float<From> || is_same<From, e8m0>) {
     return cast<To, saturating>(widen(x));
   } else if constexpr (is_same<To, bool>) {
     return x != 0;

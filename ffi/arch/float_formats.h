@@ -61,6 +61,19 @@ CK_DEVICE f32 widen(T x) {
   }
 }
 
+// The patterns of 2^-127 and of NaN, at the two ends, both set the fraction's first bit.
+CK_DEVICE f32 widen(e8m0 x) {
+  return bit_cast<f32>(u32{x.bits} << 23 | u32{u8(x.bits + 1) < 2} << 22);
+}
+
+// The e2m1 in the low bits of `code`. Takes and gives bits, and so also serves a vector of words.
+template <class Words>
+CK_DEVICE Words widen_e2m1(Words code) {
+  constexpr u32 half = 0x3F000000;
+  const Words magnitude = code & 7;
+  return (magnitude < 2 ? -magnitude & half : (magnitude << 22) + half) | (code & 8) << 28;
+}
+
 // A word whose upper half is `x` as a bfloat16, rounded to nearest even, in four instructions of an
 // AMD GPU. A NaN is replaced, since its carry could reach the sign.
 CK_DEVICE u32 round_to_upper_half(f32 x) {

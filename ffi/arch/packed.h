@@ -1,4 +1,4 @@
-// Work on narrow values inside 32-bit words: moving bytes, and widening integers two at a time.
+// Work on narrow values inside 32-bit words: moving bytes, and arithmetic on pairs of halves.
 
 #pragma once
 
@@ -36,7 +36,16 @@ CK_DEVICE u32 pair_up(u32 first, int i, u32 second, int j) {
   }
 }
 
-namespace detail {
+// The low half of `word` twice, or with `half` of 1 the high one.
+CK_DEVICE u32 repeat_half(u32 word, int half) {
+#if defined(CK_NVIDIA)
+  if (half == 0) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {a, a};}" : "+r"(word));
+  if (half == 1) asm("{.reg .b16 a, b; mov.b32 {a, b}, %0; mov.b32 %0, {b, b};}" : "+r"(word));
+  return word;
+#else
+  return pair_up<16>(word, half, word, half);
+#endif
+}
 
 // `(word & keep) ^ flip` in both halves. NVIDIA's compiler would spend an instruction on each step.
 template <u32 keep, u32 flip>
@@ -48,6 +57,31 @@ CK_DEVICE u32 mask_halves(u32 word) {
 #else
   return (word & keep * both) ^ flip * both;
 #endif
+}
+
+// In both halves, the bits of `first` that `mask` names, and the others of `second`.
+template <u32 mask>
+CK_DEVICE u32 merge_halves(u32 first, u32 second) {
+  constexpr u32 both = mask * 0x10001;
+#if defined(CK_NVIDIA)
+  asm("lop3.b32 %0, %0, %1, %2, 0xE4;" : "+r"(first) : "r"(second), "n"(both));
+  return first;
+#else
+  return (first & both) | (second & ~both);
+#endif
+}
+
+// The two values of a pair of f16 or bf16.
+template <class T>
+CK_DEVICE Vec<f32, 2> unpack_halves(u32 pair) {
+  return convert<f32>(bit_cast<Vec<T, 2>>(pair));
+}
+
+// The reverse, for values that T holds exactly. Most AMD chips would round bfloat16 in software.
+template <class T>
+CK_DEVICE u32 pack_exactly(const Vec<f32, 2>& values) {
+  if constexpr (is_same<T, f16>) return bit_cast<u32>(convert<f16>(values));
+  return pair_up<16>(bit_cast<u32>(values[0]), 1, bit_cast<u32>(values[1]), 1);
 }
 
 // `a - b` on pairs of 16-bit floats whose differences are exact.
@@ -67,31 +101,31 @@ CK_DEVICE u32 subtract_halves(u32 a, u32 b) {
     return bit_cast<u32>(bit_cast<native::HalfPair>(a) - bit_cast<native::HalfPair>(b));
   }
 #endif
-  const auto x = convert<f32>(bit_cast<Vec<T, 2> >(a)), y = convert<f32>(bit_cast<Vec<T, 2> >(b));
-  const Vec<f32, 2> difference = {x[0] - y[0], x[1] - y[1]};
-  if constexpr (is_same<T, f16>) return bit_cast<u32>(convert<f16>(difference));
-  return pair_up<16>(bit_cast<u32>(difference[0]), 1, bit_cast<u32>(difference[1]), 1);
+  const auto x = unpack_halves<T>(a), y = unpack_halves<T>(b);
+  return pack_exactly<T>({x[0] - y[0], x[1] - y[1]});
 #endif
 }
 
-}  // namespace detail
-
-// The two int8 or int4 values of a `pair_up`, as a pair of f16 or bf16. Conversion instructions are
-// several times slower than this: put the bits into the fraction of the power of two whose last
-// place is worth 1, then take that power away.
-template <class To, class From>
-CK_DEVICE u32 widen_integers(u32 pair) {
-  using detail::mask_halves;
-  constexpr u32 power = is_same<To, f16> ? 0x6400 : 0x4300;
-  constexpr u32 sign = is_same<From, i4> ? 0x8 : 0x80;
-  if constexpr (is_same<To, bf16> && is_same<From, i8>) {
-    // The fraction holds only 7 bits. The sign, worth -128, doubles the power that is taken away.
-    return detail::subtract_halves<To>(mask_halves<sign - 1, power>(pair),
-                                       mask_halves<sign, power>(pair));
+// `a * b + c` on pairs of 16-bit floats. With a `c`, the result must be exact in float32.
+template <class T>
+CK_DEVICE u32 multiply_halves(u32 a, u32 b, u32 c = 0x80008000) {
+#if defined(CK_NVIDIA)
+  if constexpr (is_same<T, f16>) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   } else {
-    return detail::subtract_halves<To>(mask_halves<2 * sign - 1, power | sign>(pair),
-                                       (power | sign) * 0x10001);
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   }
+  return a;
+#else
+#if defined(CK_AMD)
+  if constexpr (is_same<T, f16>) {
+    using Pair = native::HalfPair;
+    return bit_cast<u32>(bit_cast<Pair>(a) * bit_cast<Pair>(b) + bit_cast<Pair>(c));
+  }
+#endif
+  const auto x = unpack_halves<T>(a), y = unpack_halves<T>(b), z = unpack_halves<T>(c);
+  return bit_cast<u32>(convert<T>(Vec<f32, 2>{x[0] * y[0] + z[0], x[1] * y[1] + z[1]}));
+#endif
 }
 
 }  // namespace ck

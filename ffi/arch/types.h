@@ -26,7 +26,11 @@ struct e4m3 { u8 bits; };
 struct e5m2 { u8 bits; };
 struct e4m3_fnuz { u8 bits; };
 struct e5m2_fnuz { u8 bits; };
-struct i4 { u8 bits; };  // two values, the first in the low half
+struct e8m0 { u8 bits; };  // a power of two, as a scale
+// Each of these is two values, the first in the low half.
+struct i4 { u8 bits; };
+struct u4 { u8 bits; };
+struct e2m1 { u8 bits; };
 // clang-format on
 
 // A descriptor for Hopper's TMA.
@@ -50,6 +54,11 @@ template <class T>
 constexpr bool is_float = is_one_of<T, f32, f64> || is_narrow_float<T>;
 template <class T>
 constexpr bool is_signed = is_one_of<T, i4, i8, i16, i32, i64>;
+template <class T>
+constexpr bool is_small_integer = is_one_of<T, i4, u4, i8, u8>;
+
+template <class T>
+constexpr int bits_of = is_one_of<T, i4, u4, e2m1> ? 4 : 8 * sizeof(T);
 
 namespace detail {
 

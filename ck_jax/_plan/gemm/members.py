@@ -6,7 +6,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ck_jax._fusion.dtypes import CPP_TYPES
+from ck_jax._fusion.dtypes import CPP_TYPES, STORED_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
@@ -160,7 +160,7 @@ def matrix_members(
         arguments[f"{name}_layer_stride"] = product(first.buffer.shape)
         offset += f" + {name}_layer(which) * {name}_layer_stride"
 
-    element = f"{'' if writable else 'const '}{CPP_TYPES[first.dtype]}"
+    element = f"{'' if writable else 'const '}{STORED_TYPES[first.dtype]}"
     alignment = 0 if any_shape else min(matrix.alignment for matrix in matrices)
     varies = [not broadcasts or size != 1 for size in (first.rows, first.columns)]
     return layers | Members(

@@ -3,45 +3,59 @@
 #pragma once
 
 #include "arch/device.h"
-#include "arch/packed.h"
+#include "arch/widening.h"
 
 namespace ck {
 
-template <class T>
-constexpr int bits_of = is_same<T, i4> ? 4 : 8 * sizeof(T);
-
-// N consecutive values as they lie in memory, where int4 is packed two to a byte.
+// N consecutive values as they lie in memory, where those of 4 bits are packed two to a byte.
 template <class T, int N>
-using Run = Vec<T, is_same<T, i4> ? (N + 1) / 2 : N>;
+using Run = Vec<T, bits_of<T> == 4 ? (N + 1) / 2 : N>;
+
+// Casts values that `To` holds exactly.
+template <class To, class From, int N>
+CK_DEVICE Vec<To, N> convert_exactly(const Vec<From, N>& values) {
+  if constexpr (is_amd && is_same<To, bf16> && N % 2 == 0) {
+    Vec<bf16, N> halves;
+    CK_UNROLL
+    for (int i = 0; i < N; i += 2)
+      halves.words[i / 2] = pack_exactly<To>({values[i], values[i + 1]});
+    return halves;
+  } else {
+    return convert<To>(values);
+  }
+}
 
 // The N values of a run, cast to `To`.
 template <class To, int N, class From, int stored>
 CK_DEVICE Vec<To, N> convert_run(const Vec<From, stored>& run) {
-  if constexpr (is_same<From, i4> || (is_same<From, i8> && is_float<To>)) {
-    constexpr int bits = bits_of<From>, per_word = 32 / bits, bias = 1 << (bits - 1);
+  if constexpr (bits_of<From> == 4 || (is_small_integer<From> && is_float<To>)) {
+    constexpr int bits = bits_of<From>, per_word = 32 / bits, top = 1 << (bits - 1);
+    constexpr int bias = is_signed<From> ? top : 0;
     using Word = Unsigned<min(stored, 4)>;
     const auto words = bit_cast<Vec<Word, stored / sizeof(Word)>>(run);
+    if constexpr (is_same<From, e2m1> && widens_in_pairs<To, From> && N % 2 == 0) {
+      Vec<u32, N / 2> pairs;
+      static_for<N / 2>([&](int i) {
+        const u32 word = words[i / 4];
+        pairs[i] = widen_pair<To, From>({word, 2 * i % 8, word, 2 * i % 8 + 1});
+      });
+      return bit_cast<Vec<To, N>>(pairs);
+    }
     Vec<Conditional<is_float<To>, f32, i32>, N> values;
     CK_UNROLL
     for (int i = 0; i < N; ++i) {
-      const u32 word = words[i / per_word] ^ (bits == 4 ? 0x88888888 : 0x80808080);
-      const u32 biased = word >> i % per_word * bits & (2 * bias - 1);
-      // The low bits of 2^23 count in ones. NVIDIA's own conversion runs at an eighth of the rate.
-      if constexpr (is_float<To>) values[i] = bit_cast<f32>(0x4B000000 | biased) - (0x1p23f + bias);
-      if constexpr (!is_float<To>) values[i] = i32(biased) - bias;
-    }
-    if constexpr (is_amd && is_same<To, bf16> && N % 2 == 0) {
-      // The values are exact, and most of these chips would round them in software.
-      Vec<bf16, N> halves;
-      CK_UNROLL
-      for (int i = 0; i < N; i += 2) {
-        halves.words[i / 2] =
-            pair_up<16>(bit_cast<u32>(values[i]), 1, bit_cast<u32>(values[i + 1]), 1);
+      const u32 word = words[i / per_word] ^ bias * (bits == 4 ? 0x11111111u : 0x01010101u);
+      const u32 biased = word >> i % per_word * bits & (2 * top - 1);
+      if constexpr (is_same<From, e2m1>) {
+        values[i] = bit_cast<f32>(portable::widen_e2m1(biased));
+      } else if constexpr (is_float<To>) {
+        // The low bits of 2^23 count in ones. NVIDIA's own conversion has an eighth of the rate.
+        values[i] = bit_cast<f32>(0x4B000000 | biased) - (0x1p23f + bias);
+      } else {
+        values[i] = i32(biased) - bias;
       }
-      return halves;
-    } else {
-      return convert<To>(values);
     }
+    return convert_exactly<To>(values);
   } else {
     return convert<To>(run);
   }
@@ -87,7 +101,7 @@ struct Matrix {
   static constexpr bool per_column = varies_by_column;
 
   T* data;
-  i64 offset;  // in elements, so that an int4 matrix may start inside a byte
+  i64 offset;  // in elements, so that a 4-bit matrix may start inside a byte
   i64 row_stride;
 
   CK_DEVICE i64 index(i64 row, i64 column) const {
@@ -109,7 +123,10 @@ struct Matrix {
   // and the others read as zero. A constant `count` of N or more costs nothing.
   template <int N>
   CK_DEVICE Run<Element, N> read(i64 index, int count = N) const {
-    if constexpr (!per_column) {
+    if constexpr (!per_column && bits_of<Element> == 4) {
+      static_assert(N == 1);
+      return read_pieces<1, 1>(index, count);
+    } else if constexpr (!per_column) {
       const Element value = count > 0 ? load(address(index)) : Element{};
       Vec<Element, N> run;
       CK_UNROLL
@@ -141,7 +158,7 @@ struct Matrix {
   template <int N, int piece>
   CK_DEVICE Run<Element, N> read_pieces(i64 index, int count) const {
     if constexpr (bits_of<Element> * piece < 8) {
-      Run<i4, N> run = {};
+      Run<Element, N> run = {};
       CK_UNROLL
       for (int i = 0; i < N; ++i) {
         const int pair = i < count ? load(address(index + i)).bits : 0;

@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "arch/packed.h"
+#include "arch/widening.h"
 #include "kernels/gemm/index_map.h"
 #include "kernels/gemm/streaming/lanes.h"
 
@@ -64,16 +64,16 @@ class Weights {
 
     CK_DEVICE u32 word(int at) const { return loads[at / length][at % length / per_word]; }
 
-    CK_DEVICE u32 pair(int column, int k) const {
+    CK_DEVICE StoredPair<Stored> pair(int column, int k) const {
       const int i = position(column, k), j = position(column, k + 1);
-      return pair_up<bits>(word(i), i % per_word, word(j), j % per_word);
+      return {word(i), i % per_word, word(j), j % per_word};
     }
 
     CK_DEVICE Vec<Value, count> line(int column, int k) const {
-      if constexpr (is_one_of<Stored, i4, i8> && is_one_of<Value, f16, bf16>) {
+      if constexpr (bits <= 8 && !is_fp8<Stored> && widens_in_pairs<Value, Stored>) {
         Vec<u32, count / 2> words;
         static_for<count / 2>(
-            [&](int i) { words[i] = widen_integers<Value, Stored>(pair(column, k + 2 * i)); });
+            [&](int i) { words[i] = widen_pair<Value>(pair(column, k + 2 * i)); });
         return bit_cast<Vec<Value, count>>(words);
       } else if constexpr (bits >= 8 && count >= per_word) {
         Vec<u32, count / per_word> words;
@@ -95,9 +95,9 @@ class Weights {
       if constexpr (k_major || bits == 32) {
         return word(position(column, k));
       } else if constexpr (bits == 16) {
-        return pair(column, k);
+        return pair(column, k).halves();
       } else {
-        return permute_bytes(pair(column, k), pair(column, k + 2), 0x6420);
+        return permute_bytes(pair(column, k).halves(), pair(column, k + 2).halves(), 0x6420);
       }
     }
   };
