@@ -34,6 +34,7 @@ CPP_TYPES = {
 STORED_TYPES = CPP_TYPES | {"uint4": "u4", "float4_e2m1fn": "e2m1", "float8_e8m0fnu": "e8m0"}
 
 FOUR_BIT_TYPES = ("int4", "uint4", "float4_e2m1fn")
+SMALL_INTEGERS = ("int4", "uint4", "int8", "uint8")
 FP8_TYPES = tuple(name for name in CPP_TYPES if name.startswith("float8"))
 
 name_of = functools.cache(str)  # NumPy takes microseconds to name a type
