@@ -1,18 +1,21 @@
 """Plans Hopper's GEMM kernel, `kernels/gemm/hopper/kernel.h`."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import HALVES, bits
+from ck_jax._fusion.dtypes import FOUR_BIT_TYPES, HALVES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
+from ck_jax._plan.gemm.hopper_dequantizing import DequantizingTiling, panel_members
 from ck_jax._plan.gemm.hopper_groups import (
     after_gathering,
     covers_groups,
     factor_members,
+    preceded_by,
     sliding_from_above,
 )
 from ck_jax._plan.gemm.hopper_operands import (
@@ -34,7 +37,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
 )
 from ck_jax._plan.gemm.hopper_waves import cut_into_waves
 from ck_jax._plan.gemm.hopper_windows import window_tma_members
-from ck_jax._plan.gemm.members import Members, scale_members
+from ck_jax._plan.gemm.members import Members, matrix_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
 from ck_jax._plan.launch import Launch, Plan
@@ -54,13 +57,15 @@ _UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
 
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
-    if arch.family != "hopper" or problem.quantized_forms or not is_covered(problem):
-        return
+    if arch.family == "hopper" and has_tried_form(problem) and is_covered(problem):
+        yield from ranked_plans(problem, arch)
+
+
+def ranked_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+    """Those of the main loop that reads its factors as they are, or from widened copies."""
     if gathered := after_gathering(problem):
         copy, remainder = gathered
-        for plan in hopper_plans(remainder, arch):
-            launches, scratch = (*copy.launches, *plan.launches), (*copy.scratch, *plan.scratch)
-            yield replace(plan, launches=launches, scratch=scratch)
+        yield from (preceded_by(copy, plan) for plan in ranked_plans(remainder, arch))
         return
     costs = CostModel(problem, arch)
     ranked = itertools.islice(ranked_configurations(costs), RANKED_PLANS)
@@ -117,21 +122,37 @@ def _copy_dominates(problem: GemmProblem) -> bool:
     return is_thin and a.dtype == spec.multiply and a.alignment > 1 and not a.is_aligned
 
 
+def has_tried_form(problem: GemmProblem) -> bool:
+    """Whether a GPU has run this kernel on such factors. `hopper_quantized.py` plans the others."""
+    scales_bytes = problem.b_scales and problem.spec.multiply not in HALVES
+    return not (problem.quantized_forms or problem.a_scale or scales_bytes)
+
+
+def can_promote(problem: GemmProblem) -> bool:
+    """Whether the sums of each block of K can be scaled as in `block_scales.h`."""
+    spec = problem.spec
+    return (
+        spec.multiply != "int8"
+        and not (spec.scales_first or spec.has_zero_points or (problem.a_scale and spec.gathers))
+        and (spec.b_scale_columns == 1 or spec.b_scale_columns % 8 == 0)
+    )
+
+
 def is_covered(problem: GemmProblem) -> bool:
+    """Whether the kernel takes the problem, if one of its loops takes the scales."""
     spec = problem.spec
     dtypes = {problem.a.dtype, problem.b[0].dtype}
     is_half = spec.multiply in HALVES
     if spec.multiply == "float8":
         has_instruction = dtypes <= {"float8_e4m3fn", "float8_e5m2"}
     else:
-        has_instruction = is_half or (spec.multiply == "int8" and "int4" not in dtypes)
+        has_instruction = is_half or (spec.multiply == "int8" and dtypes.isdisjoint(FOUR_BIT_TYPES))
     program = spec.epilogue
     sums = {program.nodes[result.node].dtype for result in program.results if result.summed}
     m, n, k, batch = map(typical, (problem.m, problem.n, problem.k, problem.batch_count))
     return (
         has_instruction
         and covers_groups(problem)
-        and not (problem.a_scale or (problem.b_scales and not is_half))
         and "float64" not in sums
         and max(m, n, k, batch) <= _LONGEST_SIDE
         and max(len(problem.operands), len(problem.results)) < 32  # each has a bit in a mask
@@ -141,8 +162,17 @@ def is_covered(problem: GemmProblem) -> bool:
 
 def configured_plan(problem: GemmProblem, arch: Architecture, config: Configuration) -> Plan:
     repacker = Repacker(problem)
-    a, b = map(repacker.readable, factors(problem))
     tiling, staging = config.tiling, config.staging
+    a, b = factors(problem)
+    a, scales = repacker.readable(a), _scale_members(problem)
+    blocks = [block for block in (problem.spec.a_scale_block, problem.spec.b_scale_block) if block]
+    if isinstance(tiling, DequantizingTiling):
+        b = replace(b, is_dequantized=True)
+        scales |= panel_members(problem, tiling.panel, config.splits * config.cluster_k > 1)
+        header, template = "kernels/gemm/hopper/dequantizing/kernel.h", "hopper::dequantizing_gemm"
+    else:
+        b = repacker.readable(b)
+        header, template = "kernels/gemm/hopper/kernel.h", "hopper::gemm"
     shared_bytes = config.shared_bytes_for(staging, config.stages)
     length = epilogue_length(problem) if config.runs_epilogue else 0
 
@@ -152,7 +182,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     columns = ceil_div(problem.n, config.tile_n * config.cluster_n)
     units = rows * columns * problem.batch_count * config.splits
     depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
-    span = 2 if problem.is_scaled and problem.spec.b_scale_block % (2 * depth) == 0 else 1
+    span = 2 if blocks and math.gcd(*blocks) % (2 * depth) == 0 else 1
     has_whole_chunks = isinstance(problem.n, int) and problem.n % staging.columns == 0
     resident = resident_clusters(arch, config.cluster)
     persistent = config.cluster_k == 1 and not (isinstance(units, int) and units <= resident)
@@ -193,7 +223,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     grid = (rows * columns * config.cluster, problem.batch_count * config.splits)
     members = (
         schedule
-        | scale_members(problem)
+        | scales
         | table.members
         | _factor_members(problem, a, b, config)
         | _staged_members("operand", loaded_views(problem), staging.operand_sizes, config)
@@ -205,8 +235,8 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         results = _staged_members("result", views, staging.result_sizes, config, slides)
         return (epilogue | members | results).launch(
             f"{problem.name}_hopper_{tiling.name}",
-            "kernels/gemm/hopper/kernel.h",
-            "hopper::gemm",
+            header,
+            template,
             grid=(minimum(units, resident) * config.cluster,) if persistent else grid,
             block=(tiling.consumers + 1) * WARPGROUP_WARPS * arch.wave_size,
             shared_bytes=shared_bytes,
@@ -223,6 +253,18 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         before=(*repacker.launches, *table.launches),
         scratch=(*repacker.scratch, *table.scratch),
     )
+
+
+def _scale_members(problem: GemmProblem) -> Members:
+    """The scales, and `ScaleLayout`'s constants where its defaults may not hold."""
+    spec, members = problem.spec, scale_members(problem)
+    if problem.b_zero_points:
+        options = {"broadcasts": True, "grouped": spec.ragged == "m"}
+        members |= matrix_members("b_zero_point", "BZeroPoint", problem.b_zero_points, **options)
+    if has_tried_form(problem):
+        return members
+    layout = {"transpose_a": spec.transpose_a, "transpose_b": spec.transpose_b}
+    return members | Members(constants={**layout, "scale_columns": spec.b_scale_columns})
 
 
 def _factor_members(problem: GemmProblem, a: Factor, b: Factor, config: Configuration) -> Members:

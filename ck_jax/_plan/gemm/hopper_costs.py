@@ -43,6 +43,11 @@ _LATENCY = 0.34
 _SUSTAINED = 100.0
 _SUSTAINED_CACHE_RATE = 9.5e6
 
+# For the loop that dequantizes: the instructions for one column of a stage, and the trip of one sum
+# through shared memory.
+_DEQUANTIZATION = 0.08 / 64
+_TRANSPOSITION = 1.5 / (128 * 256)
+
 _CLUSTER_START = 0.28
 _CLUSTER_RATE = 38e3  # of the partial sums that a cluster's blocks exchange
 _FINISH, _EACH_SPLIT = 0.9, 0.076  # of the launch that adds splits
@@ -192,6 +197,32 @@ class CostModel:
         shares_smaller = config.cluster_m > 1 and tiling.loaded_rows > tiling.width
         is_hindered = has_half_lines or shares_smaller or config.stages < 4
         return max(products, loads) * (1.035 if is_hindered else 1)
+
+
+class DequantizingCosts(CostModel):
+    """The same for the loop that dequantizes. Its own terms are counted, and not fitted."""
+
+    def __init__(self, problem: GemmProblem, arch: Architecture) -> None:
+        super().__init__(problem, arch)
+        columns = typical(problem.batch_count * problem.n) * problem.spec.accumulators
+        widened = columns * used_groups(problem) * self._depth_bytes
+        saved = widened * (16 - bits(problem.b[0].dtype)) // 16
+        self._factor_bytes -= saved
+        self.moved_bytes -= saved
+
+    def time(self, config: Configuration) -> float:
+        tiling, parts = config.tiling, config.splits * config.cluster_k
+        elements = tiling.tile_m * tiling.width
+        transposition = elements * _TRANSPOSITION * parts * STAGE_DEPTH_BYTES / self._depth_bytes
+        shared = tiling.tile_m * STAGE_DEPTH_BYTES * (config.cluster_n > 1) / 3
+
+        def step_time(busy: int) -> float:
+            products = elements * _PRODUCTS * _idle_factor(busy, self.arch.cores)
+            loads = _sustained_loads(int(tiling.stage_bytes - shared), busy)
+            return _soft_max(products, loads, tiling.width * _DEQUANTIZATION) + transposition
+
+        staged = sum(config.staging.operand_sizes) / config.staging.table_repeats
+        return self._time(config, step_time, staged, config.cluster)
 
 
 def least_time(problem: GemmProblem, arch: Architecture) -> float:

@@ -10,7 +10,7 @@ from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, tma_members
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
-from ck_jax._plan.launch import TensorMap
+from ck_jax._plan.launch import Plan, TensorMap
 from ck_jax._plan.sizes import Size, product, typical
 
 # A row is gathered again for each column of tiles. With 16384 rows of 4096 and 28672 columns, that
@@ -40,12 +40,17 @@ def covers_groups(problem: GemmProblem) -> bool:
 
 def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
     """Returns what copies the gathered rows, and the problem that is left, if a copy pays."""
+    width = problem.m if problem.spec.gathers == "b" else problem.n * problem.spec.accumulators
+    pays = typical(width) >= _WIDE and rows_per_matrix(problem) >= _FEWEST_ROWS
+    return gathering_first(problem) if pays else None
+
+
+def gathering_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
+    """Returns the same wherever a copy is possible."""
     spec, numbers = problem.spec, problem.gathered_rows
     if not numbers or numbers.buffer.stack or spec.multiply not in HALVES:
         return None
-    width = problem.m if spec.gathers == "b" else problem.n * spec.accumulators
-    is_batched = product(problem.batch[:-1]) != 1
-    if is_batched or typical(width) < _WIDE or rows_per_matrix(problem) < _FEWEST_ROWS:
+    if product(problem.batch[:-1]) != 1:
         return None
     repacker = Repacker(problem)
     copy = repacker.gathered(problem.a if spec.gathers == "a" else problem.b[0], numbers)
@@ -57,6 +62,11 @@ def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None
         gathered_rows=None,
         first_scratch=problem.first_scratch + 1,
     )
+
+
+def preceded_by(copy: Repacker, plan: Plan) -> Plan:
+    launches, scratch = (*copy.launches, *plan.launches), (*copy.scratch, *plan.scratch)
+    return replace(plan, launches=launches, scratch=scratch)
 
 
 def factor_members(

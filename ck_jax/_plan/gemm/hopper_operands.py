@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
+from ck_jax._fusion.dtypes import CPP_TYPES, STORED_TYPES, bits
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES
 from ck_jax._plan.gemm.members import Members, layer_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
@@ -22,6 +22,7 @@ class Factor:
 
     matrices: tuple[Matrix, ...]
     k_major: bool  # K runs along the stored rows
+    is_dequantized: bool = False  # in registers, so that a stage holds as much of K as 16 bits fill
 
     @property
     def dtype(self) -> str:
@@ -96,7 +97,7 @@ class Repacker:
                 "transposes": transposes,
                 "width": math.gcd(matrix.alignment, breadth),
             },
-            types={"From": CPP_TYPES[matrix.dtype], "To": CPP_TYPES[dtype]},
+            types={"From": STORED_TYPES[matrix.dtype], "To": CPP_TYPES[dtype]},
         )
         if numbers:
             members |= Members({"row_numbers": Pointer(numbers.buffer), "stored_rows": matrix.rows})
@@ -124,12 +125,16 @@ def tma_members(
     Each of the `sharers` blocks that need the same tile loads a part of it for all. With a
     pitch, each matrix of the batch takes `name_pitch` places along the tensor's third axis.
     """
-    size = bits(factor.dtype) // 8
+    width = bits(factor.dtype)
+    depth = 8 * STAGE_DEPTH_BYTES // (16 if factor.is_dequantized else width)
     # A box's rows have 128 bytes at most. Small boxes also let the kernel skip a tile's overhang.
-    is_whole = factor.k_major and typical(factor.matrices[0].rows) % extent == 0
-    box = extent if is_whole else math.gcd(extent, 64)
-    rows = box if factor.k_major else STAGE_DEPTH_BYTES // size
-    row_bytes = box * STAGE_DEPTH_BYTES // rows
+    if factor.is_dequantized:
+        box = extent if factor.k_major else min(extent, 8 * 128 // width)
+    else:
+        is_whole = factor.k_major and typical(factor.matrices[0].rows) % extent == 0
+        box = extent if is_whole else math.gcd(extent, 64)
+    rows, columns = (box, depth) if factor.k_major else (depth, box)
+    row_bytes = columns * width // 8
     maps = [tensor_map(matrix, rows // sharers, row_bytes) for matrix in factor.matrices]
     tensors = {f"{name}_tensor{which}": tensor for which, tensor in enumerate(maps)}
     alias = f"{name.upper()}Map"
@@ -144,7 +149,7 @@ def tma_members(
         arguments=tensors,
         constants={f"{name}_box": box},
         types={
-            name.upper(): CPP_TYPES[factor.dtype],
+            name.upper(): STORED_TYPES[factor.dtype],
             alias: f"hopper::BoxMap<{str(factor.k_major).lower()}>",
         },
         code="".join(methods),
@@ -156,7 +161,9 @@ def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int, *, copies: int = 1
 
     Its third axis runs over the matrices of the batch, in each layer or in each of `copies`.
     """
-    size = bits(matrix.dtype) // 8
+    if bits(matrix.dtype) == 4:
+        matrix = _as_bytes(matrix)
+    size = max(bits(matrix.dtype) // 8, 1)
     *batch, stored_rows, _ = matrix.buffer.shape
     pitch = matrix.row_stride * size
     layers = matrix.buffer.stack.layers if matrix.buffer.stack else 1
@@ -170,6 +177,17 @@ def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int, *, copies: int = 1
         box=(row_bytes // size, box_rows, 1),
         swizzle_bytes=row_bytes,
         byte_offset=matrix.offset * size,
+    )
+
+
+def _as_bytes(matrix: Matrix) -> Matrix:
+    """Returns an aligned 4-bit matrix with its lengths in bytes."""
+    return replace(
+        matrix,
+        columns=matrix.columns // 2,
+        row_stride=matrix.row_stride // 2,
+        batch_strides=tuple(stride // 2 for stride in matrix.batch_strides),
+        offset=matrix.offset // 2,
     )
 
 

@@ -53,7 +53,7 @@ def ranked_configurations(
     divisions = [
         divide(problem, tiling, *parts)
         for tiling in tilings(problem)
-        for parts in _splits(problem, arch, tiling)
+        for parts in splits_of_k(problem, arch, tiling)
     ]
     # A second launch brings partners together only if no tile can.
     unsplit = [d for d in divisions if d.splits == 1 and not d.runs_epilogue]
@@ -97,7 +97,8 @@ def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
     usable = _for_groups(problem) if problem.spec.ragged else _for_shape(problem)
     if problem.spec.multiply != "float8" and not problem.is_scaled:
         return [_for_partners(problem, tiling) for tiling in usable]
-    needs = 1 if problem.is_scaled else 1 / 2  # for each column: a slab's sums, and the scales
+    has_column_scales = problem.b_scales and problem.spec.b_scale_columns == 1
+    needs = 1 if has_column_scales else 1 / 2  # for each column: a slab's sums, and the scales
     return [t for t in usable if not t.ping_pong and t.spare_registers >= needs * t.width + 32]
 
 
@@ -150,7 +151,7 @@ def resident_clusters(arch: Architecture, size: int) -> int:
     return (arch.cores if size <= 2 else arch.cores * 6 // 7) // size
 
 
-def _splits(
+def splits_of_k(
     problem: GemmProblem, arch: Architecture, tiling: WarpgroupTiling
 ) -> list[tuple[int, int]]:
     """Splits of K across launches, and within a cluster, that come close to filling waves."""

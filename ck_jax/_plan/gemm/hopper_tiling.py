@@ -85,8 +85,12 @@ class WarpgroupTiling:
         return self.rows * self.width // 128
 
     @property
+    def has_busy_producer(self) -> bool:
+        return self.gathers
+
+    @property
     def spare_registers(self) -> int:
-        return (160 if self.consumers == 3 else 224 if self.gathers else 240) - self.sums
+        return (160 if self.consumers == 3 else 224 if self.has_busy_producer else 240) - self.sums
 
     @functools.cached_property
     def stage_bytes(self) -> int:
@@ -97,10 +101,13 @@ class WarpgroupTiling:
     def loaded_rows(self) -> int:
         return (self.tile_m + self.halo) // self.sharing_taps
 
-    def ring_bytes(self, stages: int) -> int:
+    def loop_bytes(self, stages: int) -> int:
         """As in kernels/gemm/hopper/ring.h."""
         lists = ceil_div(stages + self.sharing_taps - 1, self.sharing_taps)
         return (lists * (self.tile_m + self.halo) + stages * self.width) * STAGE_DEPTH_BYTES
+
+    def loop_barriers(self, stages: int) -> int:
+        return 2 * stages
 
     def grid(self, problem: GemmProblem) -> tuple[int, int]:
         """How many tiles cover one product, down and across."""
@@ -125,8 +132,9 @@ class Division:
     def shared_bytes_for(self, staging: Staging, stages: int) -> int:
         """The size of `SharedLayout` in kernels/gemm/hopper/kernel.h."""
         warps = self.tiling.consumers * WARPGROUP_WARPS
-        barriers = 2 * stages + warps * staging.operand_slots + self.tiling.consumers
-        total = self.tiling.ring_bytes(stages) + barriers * _BARRIER_BYTES + _MAILBOX_BYTES
+        barriers = self.tiling.loop_barriers(stages) + self.tiling.consumers
+        barriers += warps * staging.operand_slots
+        total = self.tiling.loop_bytes(stages) + barriers * _BARRIER_BYTES + _MAILBOX_BYTES
         total += warps * staging.bytes_per_warp(self.tile_n)
         return ceil_div(total, _ALIGNMENT) * _ALIGNMENT
 

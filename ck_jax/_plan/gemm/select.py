@@ -6,6 +6,7 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.cpu import cpu_plans
 from ck_jax._plan.gemm.hopper import hopper_plans
+from ck_jax._plan.gemm.hopper_quantized import with_quantized_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
@@ -25,7 +26,9 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if arch.vendor == "cpu":
         yield from cpu_plans(problem, arch)
         return
-    plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    plans: Iterator[Plan] = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    if arch.family == "hopper":
+        plans = with_quantized_plans(plans, problem, arch)
     if not is_timed(arch):
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)

@@ -8,23 +8,24 @@
 #pragma once
 
 #include "arch/cluster.h"
-#include "kernels/gemm/hopper/main_loop.h"
+#include "kernels/gemm/hopper/schedule.h"
+#include "kernels/gemm/hopper/sums.h"
 
 namespace ck::hopper {
 
-template <class Problem>
+template <class Problem, int RingBytes>
 class ClusterSum {
-  using Loop = MainLoop<Problem>;
-  using Sum = typename Loop::Sum;
+  using Layout = TileSums<Problem>;
+  using Sum = typename Layout::Sum;
 
   static constexpr int blocks = Problem::cluster_k;
-  static constexpr int warps = Loop::team * warpgroup_warps;  // on one tile
+  static constexpr int warps = Layout::team * warpgroup_warps;  // on one tile
   static constexpr int run = 4;                               // sums in one message
-  static constexpr int lane_sums = Loop::slabs * Loop::slab_sums;
+  static constexpr int lane_sums = Layout::slabs * Layout::slab_sums;
   static constexpr int warp_sums = lane_sums * wave_size;
 
   static_assert(blocks <= warps, "every block must own some rows");
-  static_assert(ceil_div(warps, blocks) * (blocks - 1) * warp_sums * sizeof(Sum) <= Loop::bytes,
+  static_assert(ceil_div(warps, blocks) * (blocks - 1) * warp_sums * sizeof(Sum) <= RingBytes,
                 "the ring cannot hold what an owner receives");
 
  public:
@@ -41,7 +42,7 @@ class ClusterSum {
   }
 
   // Afterwards the owner's `sums` cover all of K.
-  CK_DEVICE void add(typename Loop::Sums& sums, int warp) {
+  CK_DEVICE void add(typename Layout::Sums& sums, int warp) {
     open();
     mailbox.await_open();
     const int to = owner(warp);
@@ -65,11 +66,11 @@ class ClusterSum {
   static CK_DEVICE int owner(int warp) { return u32(warp) * blocks / warps; }
   static CK_DEVICE int first_owned(int block) { return ceil_div(block * warps, blocks); }
 
-  static CK_DEVICE Sum& at(typename Loop::Sums& sums, int i) {
-    return sums[i / Loop::slab_sums][i % Loop::slab_sums];
+  static CK_DEVICE Sum& at(typename Layout::Sums& sums, int i) {
+    return sums[i / Layout::slab_sums][i % Layout::slab_sums];
   }
 
-  CK_DEVICE void send(typename Loop::Sums& sums, int to, Sum* slot) {
+  CK_DEVICE void send(typename Layout::Sums& sums, int to, Sum* slot) {
     CK_UNROLL
     for (int first = 0; first < lane_sums; first += run) {
       Vec<Sum, run> message;
@@ -79,7 +80,7 @@ class ClusterSum {
     }
   }
 
-  static CK_DEVICE void receive(typename Loop::Sums& sums, const Sum* slot) {
+  static CK_DEVICE void receive(typename Layout::Sums& sums, const Sum* slot) {
     CK_UNROLL
     for (int first = 0; first < lane_sums; first += run) {
       const auto message = load_vec<run>(slot + first * wave_size);

@@ -13,9 +13,8 @@
 
 namespace ck::hopper {
 
-template <class Problem>
+template <class Problem, class Loop>
 struct SharedLayout {
-  using Loop = MainLoop<Problem>;
   using Finisher = TileEpilogue<Problem>;
 
   alignas(1024) u8 tiles[Loop::bytes + Finisher::bytes()];
@@ -25,8 +24,8 @@ struct SharedLayout {
   u64 turns[Problem::consumers];  // in ping-pong, a phase ends when that consumer may multiply
 };
 
-template <class Problem>
-CK_DEVICE void produce(const Problem& problem, MainLoop<Problem>& loop, bool leads) {
+template <class Problem, class Loop>
+CK_DEVICE void produce(const Problem& problem, Loop& loop, bool leads) {
   const Scheduler<Problem> scheduler(problem);
   await_previous_kernel();
   const int count = scheduler.count();
@@ -34,13 +33,16 @@ CK_DEVICE void produce(const Problem& problem, MainLoop<Problem>& loop, bool lea
   loop.drain();
 }
 
-template <class Problem>
-CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
-                       SharedLayout<Problem>& memory, int warp) {
-  using Loop = MainLoop<Problem>;
-  constexpr int teams = Problem::consumers / Loop::team;
-  const int consumer = warp / warpgroup_warps, team = consumer / Loop::team;
-  const int row = consumer % Loop::team * Loop::slabs * wgmma_rows;
+template <class Problem, class Loop>
+CK_DEVICE void consume(const Problem& problem, Loop& loop, SharedLayout<Problem, Loop>& memory,
+                       int warp) {
+  using Layout = TileSums<Problem>;
+  using Cluster = ClusterSum<Problem, Loop::bytes>;
+  constexpr int teams = Problem::consumers / Loop::readers;
+  const int consumer = warp / warpgroup_warps, team = consumer / Loop::readers;
+  const int row = consumer % Loop::readers * Layout::slabs * wgmma_rows;
+  // A dequantizing loop divides a tile by columns, so a short one leaves a warpgroup no sums.
+  const bool gets_sums = Layout::team == Loop::readers || row < Problem::tile_m;
   const Barrier turns{shared_address(memory.turns)};
   const Scheduler<Problem> scheduler(problem);
   TileEpilogue<Problem> epilogue(problem, memory.tiles + Loop::bytes,
@@ -53,23 +55,25 @@ CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
   int parity = team == 0;
   const int count = scheduler.count();
   for (int turn = Problem::ping_pong ? team : 0; turn < count; turn += teams, parity ^= 1) {
-    typename Loop::Sums sums;
+    typename Layout::Sums sums;
     // The first product overwrites the sums, but the assembler cannot tell: left undefined, they
     // would all keep their registers throughout the previous tile's epilogue.
     // The tile of a group, or of a stride phase, may also have no product at all.
     if constexpr (Problem::ping_pong || Problem::is_long_epilogue || Loop::may_have_no_steps) {
-      Loop::clear(sums);
+      clear(sums);
     }
     const Tile tile = scheduler[turn];
-    const bool has_rows = ragged_axis<Problem> != Ragged::m || tile.row + row < tile.row_end;
-    const bool finishes = ClusterSum<Problem>::owns(warp) &&
-                          (has_rows || Epilogue<Problem>::template reduces<Over::rows>);
+    const auto has_rows_from = [&](int first) {
+      return ragged_axis<Problem> != Ragged::m || tile.row + first < tile.row_end;
+    };
+    const bool finishes = gets_sums && Cluster::owns(warp) &&
+                          (has_rows_from(row) || Epilogue<Problem>::template reduces<Over::rows>);
     if (finishes) epilogue.begin(tile, row);
     if constexpr (teams > 1) turns[team].wait(parity);
     const auto end_turn = [&] {
       if (teams > 1 && lane_index() == 0) turns[(team + 1) % teams].arrive();
     };
-    if (has_rows) {
+    if (has_rows_from(Loop::dequantizes ? 0 : row)) {
       loop.multiply(sums, tile, row, end_turn);
     } else {
       loop.pass(tile);
@@ -77,26 +81,25 @@ CK_DEVICE void consume(const Problem& problem, MainLoop<Problem>& loop,
     }
     for (int later = 1; later < teams; ++later) loop.skip(scheduler[turn + later].k.steps);
     if constexpr (Problem::cluster_k > 1) {
-      ClusterSum<Problem>(memory.mailbox, memory.tiles).add(sums, warp);
+      if (gets_sums) Cluster(memory.mailbox, memory.tiles).add(sums, warp);
     }
     if (finishes) epilogue.finish(sums);
   }
   epilogue.drain();
 }
 
-template <class Problem>
+template <class Problem, class Loop = MainLoop<Problem>>
 CK_DEVICE void gemm(const Problem& problem) {
-  using Layout = SharedLayout<Problem>;
+  using Layout = SharedLayout<Problem, Loop>;
   static_assert(sizeof(Layout) == Problem::shared_bytes,
                 "the planner counts shared memory wrongly");
   Layout& memory = shared<Layout>();
-  MainLoop<Problem> loop(problem, shared_address(memory.tiles),
-                         {shared_address(memory.loop_barriers)});
+  Loop loop(problem, memory.tiles, {shared_address(memory.loop_barriers)});
 
   const int warp = uniform_warp_index();
   if (warp == 0 && elect_lane()) {
-    if constexpr (!MainLoop<Problem>::gathers_a) prefetch_map(problem.a_tensor0);
-    if constexpr (!MainLoop<Problem>::gathers_b) prefetch_map(problem.b_tensor0);
+    if constexpr (!Loop::gathers_a) prefetch_map(problem.a_tensor0);
+    if constexpr (!Loop::gathers_b) prefetch_map(problem.b_tensor0);
     loop.initialize();
     TileEpilogue<Problem>::initialize({shared_address(memory.epilogue_barriers)});
     const Barrier turns{shared_address(memory.turns)};
@@ -105,21 +108,24 @@ CK_DEVICE void gemm(const Problem& problem) {
   }
   if (warp == warpgroup_warps && elect_lane()) TileEpilogue<Problem>::prefetch_maps(problem);
   sync_block();
-  if constexpr (MainLoop<Problem>::sharers > 1) sync_cluster();
+  if constexpr (Loop::sharers > 1) sync_cluster();
 
   // The producer needs few registers, and the consumers share all the rest.
-  constexpr bool gathers = MainLoop<Problem>::gathers;
-  constexpr int producer_registers = Problem::consumers == 3 ? 32 : gathers ? 56 : 24;
-  constexpr int consumer_registers = Problem::consumers == 3 ? 160 : gathers ? 224 : 240;
+  constexpr bool is_busy = Loop::gathers || Loop::dequantizes;
+  constexpr int producer_registers = Problem::consumers == 3 ? 32 : is_busy ? 56 : 24;
+  constexpr int consumer_registers = Problem::consumers == 3 ? 160 : is_busy ? 224 : 240;
   if (warp < warpgroup_warps) {
     shrink_registers<producer_registers>();
-    if constexpr (gathers) {
+    if constexpr (Loop::gathers) {
       produce(problem, loop, thread_index() == 0);
     } else if (warp == 0 && elect_lane()) {
       produce(problem, loop, true);
     }
+    if constexpr (Loop::dequantizes) {
+      if (warp > 0) loop.supply_scales();
+    }
     if constexpr (Problem::cluster_k > 1) {
-      if (warp == 0) ClusterSum<Problem>(memory.mailbox, memory.tiles).open();
+      if (warp == 0) ClusterSum<Problem, Loop::bytes>(memory.mailbox, memory.tiles).open();
     }
   } else {
     grow_registers<consumer_registers>();

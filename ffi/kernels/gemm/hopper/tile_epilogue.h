@@ -14,7 +14,8 @@
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/hopper/chunk.h"
 #include "kernels/gemm/hopper/epilogue_slots.h"
-#include "kernels/gemm/hopper/main_loop.h"
+#include "kernels/gemm/hopper/schedule.h"
+#include "kernels/gemm/hopper/sums.h"
 #include "kernels/gemm/hopper/moved_rows.h"
 #include "kernels/gemm/hopper/warp_tile.h"
 
@@ -26,7 +27,7 @@ class TileEpilogue;
 template <class Problem, class... Operands, class... Stores>
 class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   using Common = Epilogue<Problem>;
-  using Loop = MainLoop<Problem>;
+  using Layout = TileSums<Problem>;
   using Part = WarpTile<Problem>;
   using Slots = EpilogueSlots<Problem>;
 
@@ -35,10 +36,10 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
 
   template <class T>
   using ChunkOf = Chunk<T, columns>;
-  using Products = ChunkOf<typename Loop::Sum>[Common::product_count];
+  using Products = ChunkOf<typename Layout::Sum>[Common::product_count];
   using Inputs = Tuple<ChunkOf<typename Operands::Element>...>;
   using Outputs = Tuple<ChunkOf<typename Stores::Element>...>;
-  using RowReducers = typename Common::template Reducers<2 * Loop::slabs>;  // of this lane's rows
+  using RowReducers = typename Common::template Reducers<2 * Layout::slabs>;  // of this lane's rows
 
  public:
   static constexpr int barriers = Slots::warps * Problem::operand_slots;
@@ -85,7 +86,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     }
   }
 
-  CK_DEVICE void finish(typename Loop::Sums& sums) {
+  CK_DEVICE void finish(typename Layout::Sums& sums) {
     const Common common(problem, tile.batch, tile.split);
     Products products;
     Inputs inputs;
@@ -119,13 +120,13 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   Barrier filled;
   int warp;
   Part tile;
-  MovedRows<Loop::slabs, columns> moved_rows;
+  MovedRows<Layout::slabs, columns> moved_rows;
   u32 finished = 0;  // chunks, over all tiles
 
   CK_DEVICE u32 fetched() const { return finished / repeats; }
 
   template <int chunk>
-  static CK_DEVICE void take(Products& products, const typename Loop::Sums& sums) {
+  static CK_DEVICE void take(Products& products, const typename Layout::Sums& sums) {
     // A lane holds two adjacent columns of every eight, so the planner allows only the partners
     // that are in the same lane.
     const auto fill = [&](auto& values, int which, auto source_column) {
@@ -149,7 +150,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
 
   // Registers have no run-time index, so branches choose the ones to copy.
   template <int first, int end>
-  static CK_DEVICE void take_by_search(Products& products, const typename Loop::Sums& sums,
+  static CK_DEVICE void take_by_search(Products& products, const typename Layout::Sums& sums,
                                        int chunk) {
     if constexpr (end - first == 1) {
       take<first>(products, sums);
@@ -218,7 +219,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
       outputs = apply(common, chunk, products, inputs);
       Common::template for_each_result<Over::columns>([&](auto i) {
         CK_UNROLL
-        for (int own = 0; own < 2 * Loop::slabs; ++own) {
+        for (int own = 0; own < 2 * Layout::slabs; ++own) {
           if (own / 2 != Part::slab_of(chunk)) continue;
           reduce_columns(get<i.value>(outputs), own % 2, width, get<i.value>(of_rows)[own]);
         }
@@ -436,8 +437,8 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
     const int row = tile.row - (warp - first) * chunk_rows;
     // With groups, every tile of the schedule has its partial results, even if it has no rows.
     constexpr bool is_ragged = ragged_axis<Problem> == Ragged::m;
-    const int part = is_ragged ? tile.row_tile * Loop::team + group % Loop::team
-                               : row / (Loop::slabs * wgmma_rows);
+    const int part = is_ragged ? tile.row_tile * Layout::team + group % Layout::team
+                               : row / (Layout::slabs * wgmma_rows);
     const int count =
         is_ragged || row < tile.row_end ? min(Problem::tile_n, int(problem.n) - tile.column) : 0;
     sync_warpgroup(1 + group);
@@ -459,7 +460,7 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   CK_DEVICE void write_row_totals(const Common& common, const RowReducers& of_rows) const {
     Common::template for_each_result<Over::columns>([&](auto i) {
       CK_UNROLL
-      for (int own = 0; own < 2 * Loop::slabs; ++own) {
+      for (int own = 0; own < 2 * Layout::slabs; ++own) {
         auto total = get<i.value>(of_rows)[own];
         total.merge(shuffle_xor(total, 1));
         total.merge(shuffle_xor(total, 2));

@@ -4,23 +4,24 @@
 
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/hopper/chunk.h"
-#include "kernels/gemm/hopper/main_loop.h"
+#include "kernels/gemm/hopper/schedule.h"
+#include "kernels/gemm/hopper/sums.h"
 
 namespace ck::hopper {
 
 // Its `row` is the warp's first.
 template <class Problem>
 struct WarpTile : Tile {
-  using Loop = MainLoop<Problem>;
+  using Layout = TileSums<Problem>;
 
   static constexpr int columns = Problem::chunk_columns;
-  static constexpr int chunks = Problem::tile_n / columns * Loop::slabs;
+  static constexpr int chunks = Problem::tile_n / columns * Layout::slabs;
   // A table that heads share serves this many chunks of a tile, which then follow one another.
   static constexpr int repeats = Problem::table_repeats;
 
-  static constexpr int slab_of(int chunk) { return chunk / repeats % Loop::slabs; }
+  static constexpr int slab_of(int chunk) { return chunk / repeats % Layout::slabs; }
   static constexpr int column_in_tile(int chunk) {
-    return chunk / (repeats * Loop::slabs) * columns +
+    return chunk / (repeats * Layout::slabs) * columns +
            chunk % repeats * (Problem::tile_n / repeats);
   }
   CK_DEVICE int first_row(int chunk) const { return row + slab_of(chunk) * wgmma_rows; }
