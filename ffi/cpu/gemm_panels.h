@@ -9,12 +9,25 @@
 
 namespace ck::cpu_gemm {
 
+// The 4-bit value at the top of a word, or those of a vector of words.
+template <class T, class Element, int n, class Words>
+CK_DEVICE simd::Vector<T, n> from_top_bits(Words words) {
+  if constexpr (is_same<Element, e2m1>) {
+    return simd::cast<T, n>(bit_cast<simd::Vector<f32, n>>(portable::widen_e2m1(words >> 28)));
+  } else if constexpr (is_signed<Element>) {
+    return simd::cast<T, n>(simd::Vector<i32, n>(words) >> 28);
+  } else {
+    return simd::cast<T, n>(simd::Vector<i32, n>(words >> 28));
+  }
+}
+
 // One value of `matrix`, cast to `Factor` and then to T.
 template <class T, class Factor = T, class Source>
 CK_DEVICE T value_at(const Source& matrix, i64 index) {
   const auto stored = *matrix.address(index);
-  if constexpr (is_same<typename Source::Element, i4>) {
-    return T(i32(u32(stored.bits) << (28 - 4 * (index & 1))) >> 28);
+  if constexpr (bits_of<typename Source::Element> == 4) {
+    return from_top_bits<T, typename Source::Element, 1>(u32(stored.bits)
+                                                         << (28 - 4 * (index & 1)));
   } else {
     return convert<T>(convert<Factor>(stored));
   }
@@ -24,7 +37,7 @@ CK_DEVICE T value_at(const Source& matrix, i64 index) {
 template <class T, class Factor, class Element>
 CK_DEVICE simd::Vector<T> vector_at(const Element* from) {
   constexpr int lanes = simd::lanes<T>;
-  if constexpr (is_same<Element, i4>) {
+  if constexpr (bits_of<Element> == 4) {
     // Every lane takes the word that holds its value, and shifts that value to the top.
     using Words = simd::Vector<u32, lanes>;
     Words lane = {};
@@ -34,8 +47,7 @@ CK_DEVICE simd::Vector<T> vector_at(const Element* from) {
     __builtin_memcpy(&packed, from, lanes / 2);
     Words words = u32(packed) + Words{};
     if constexpr (lanes > 8) words = lane < 8 ? words : u32(packed >> 32) + Words{};
-    const auto top = simd::Vector<i32, lanes>(words << (28 - lane % 8 * 4));
-    return __builtin_convertvector(top >> 28, simd::Vector<T>);
+    return from_top_bits<T, Element, lanes>(words << (28 - lane % 8 * 4));
   } else if constexpr (is_same<Factor, T>) {
     return simd::load<T>(from);
   } else {
@@ -102,7 +114,7 @@ struct Strip {
   // Calls `body(panel, column)` from left to right, with zeros beyond the strip's edges. A value or
   // a vector of them first goes through `scaled(values, row, column)`.
   template <class T, class Factor, int vectors, bool prefetches, class Scaled, class Body>
-  CK_DEVICE void for_each_panel(Scaled scaled, Body body) const {
+  CK_DEVICE void for_each_panel(const Scaled& scaled, Body body) const {
     constexpr int step = vectors * simd::lanes<T>, bits = bits_of<typename Map::Element>;
     constexpr int per_element = bits == 4 ? 2 : 1, per_line = 8 * native::cache_line / bits;
     const auto& matrix = map.matrix();

@@ -2,8 +2,7 @@
 
 #pragma once
 
-#include "cpu/gemm_panels.h"
-#include "kernels/gemm/index_map.h"
+#include "cpu/gemm_scales.h"
 
 namespace ck::cpu_gemm {
 
@@ -30,14 +29,20 @@ class Product {
   using Maps = Factors<Problem>;
   using B = typename Maps::B;
   using AFactor = typename Problem::AFactor;
-  using BFactor = typename Problem::BFactor;
+  // With `scales_first`, values are rounded only after they are scaled.
+  using BCast = Conditional<Problem::scales_first, T, typename Problem::BFactor>;
   static constexpr int lanes = simd::lanes<T>;
   static constexpr int line_length = 8192 / sizeof(T);  // how much of K is taken at a time
-  static constexpr int b_block = Problem::b_scale_block;
+  using Scales = Conditional<Problem::b_scale_block == 0, Unscaled,
+                             Conditional<B::k_major, StripScales<Problem, line_length, line_length>,
+                                         StripScales<Problem, Problem::most_columns, granule>>>;
 
  public:
   CK_DEVICE Product(const Problem& problem, const Tile& tile, int which)
-      : maps_{problem, tile.batch, tile.group}, tile_(tile), which_(which), b_(maps_.b(which)) {}
+      : maps_{problem, tile.batch, tile.group},
+        tile_(tile),
+        b_(maps_.b(which)),
+        scales_(maps_, which) {}
 
   CK_DEVICE void add_to(T* sums) {
     for (i64 k = tile_.k_begin; k < tile_.k_end; k += line_length) {
@@ -80,23 +85,16 @@ class Product {
   }
 
   // `b` is stored (K, N).
-  CK_DEVICE void add_rows(i64 first_k, int depth, T* sums) const {
-    alignas(64) T scales[b_block ? Problem::most_columns : 1];
+  CK_DEVICE void add_rows(i64 first_k, int depth, T* sums) {
     for (int k = 0; k < depth; k += panel_rows) {
-      if constexpr (b_block != 0) {
-        if (k % span(b_block) == 0) {
-          const auto map = maps_.b_scales(which_);
-          widen<T>(scales, map.matrix(), map.index(tile_.first_column, (first_k + k) / b_block),
-                   tile_.columns, map.matrix().per_column);
-        }
-      }
       const Strip<B> strip(b_, first_k + k, tile_.first_column, depth - k, tile_.columns);
-      add_strip(strip, k, scales, sums);
+      scales_.cover(first_k + k, strip.height, tile_.first_column, strip.width);
+      add_strip(strip, k, sums);
     }
   }
 
   // Each panel stays in registers while every line of `a`, from `k` on, is multiplied by it.
-  CK_DEVICE void add_strip(const Strip<B> strip, int k, const T* scales, T* sums) const {
+  CK_DEVICE void add_strip(const Strip<B> strip, int k, T* sums) const {
     constexpr int vectors = granule / lanes;
     const int rows = tile_.rows;
     const auto multiply = [&](const Panel<T, vectors>& panel, i64) {
@@ -115,52 +113,34 @@ class Product {
         for (int i = 0; i < vectors; ++i) simd::store(sums + i * lanes, pending[i]);
       }
     };
-    const auto scaled = [&](auto values, int, i64 column) {
-      if constexpr (b_block != 0)
-        values *= simd::load<T, sizeof values / sizeof(T)>(scales + column);
-      return values;
-    };
-    strip.template for_each_panel<T, BFactor, vectors, true>(scaled, multiply);
+    strip.template for_each_panel<T, BCast, vectors, true>(scales_, multiply);
   }
 
   // `b` is stored (N, K).
-  CK_DEVICE void add_columns(i64 k, int depth, T* sums) const {
+  CK_DEVICE void add_columns(i64 k, int depth, T* sums) {
     for (int column = 0; column < tile_.columns; column += panel_rows) {
+      const Strip<B> strip(b_, tile_.first_column + column, k, tile_.columns - column, depth);
+      scales_.cover(tile_.first_column + column, strip.height, k, depth);
       int row = 0;
-      for (; row + 2 <= tile_.rows; row += 2) add_dots<2>(row, column, k, depth, sums);
-      if (row < tile_.rows) add_dots<1>(row, column, k, depth, sums);
+      for (; row + 2 <= tile_.rows; row += 2) add_dots<2>(strip, row, column, sums);
+      if (row < tile_.rows) add_dots<1>(strip, row, column, sums);
     }
   }
 
   // Adds the dot products of `rows` lines of `a` with one strip of `b`.
   template <int rows>
-  CK_DEVICE void add_dots(int row, int column, i64 first_k, int depth, T* sums) const {
-    const i64 stored_row = tile_.first_column + column;
+  CK_DEVICE void add_dots(const Strip<B> strip, int row, int column, T* sums) const {
     simd::Vector<T> dots[rows][panel_rows] = {};
-    for (int k = 0; k < depth; k += span(b_block)) {
-      const Strip<B> strip(b_, stored_row, first_k + k, tile_.columns - column,
-                           min(depth - k, span(b_block)));
-      T scales[panel_rows] = {};
-      if constexpr (b_block != 0) {
-        const auto map = maps_.b_scales(which_);
-        for (int j = 0; j < strip.height; ++j) {
-          scales[j] = value_at<T>(map.matrix(), map.index(stored_row + j, (first_k + k) / b_block));
-        }
-      }
-      const auto scaled = [&](auto values, int j, i64) {
-        return b_block ? values * scales[j] : values;
-      };
-      const auto multiply = [&](const Panel<T, 1>& panel, i64 offset) {
+    const auto multiply = [&](const Panel<T, 1>& panel, i64 k) {
+      CK_UNROLL
+      for (int i = 0; i < rows; ++i) {
+        const auto a = simd::load<T>(a_[row + i] + k);
         CK_UNROLL
-        for (int i = 0; i < rows; ++i) {
-          const auto a = simd::load<T>(a_[row + i] + k + offset);
-          CK_UNROLL
-          for (int j = 0; j < panel_rows; ++j) dots[i][j] += a * panel.at[j][0];
-        }
-      };
-      // Pairs of rows keep the core so busy that prefetching slows them.
-      strip.template for_each_panel<T, BFactor, 1, rows == 1>(scaled, multiply);
-    }
+        for (int j = 0; j < panel_rows; ++j) dots[i][j] += a * panel.at[j][0];
+      }
+    };
+    // Pairs of rows keep the core so busy that prefetching slows them.
+    strip.template for_each_panel<T, BCast, 1, rows == 1>(scales_, multiply);
     CK_UNROLL
     for (int i = 0; i < rows; ++i) {
       CK_UNROLL
@@ -172,8 +152,8 @@ class Product {
 
   const Maps maps_;
   const Tile tile_;
-  const int which_;
   const B b_;
+  Scales scales_;
   // Lines of `a`. The gap keeps the same place in each from falling into one set of the cache.
   alignas(64) T a_[Problem::tile_m][line_length + granule];
 };

@@ -19,6 +19,16 @@ struct VectorOf {
 template <class T, int n = lanes<T>>
 using Vector = Conditional<n == 1, T, typename VectorOf<T, n>::Type>;
 
+// Casts each of `n` values, between the language's own types.
+template <class T, int n, class Values>
+CK_DEVICE Vector<T, n> cast(Values values) {
+  if constexpr (n == 1) {
+    return static_cast<T>(values);
+  } else {
+    return __builtin_convertvector(values, Vector<T, n>);
+  }
+}
+
 // `n` values from any address, each cast to T.
 template <class T, int n = lanes<T>, class From>
 CK_DEVICE Vector<T, n> load(const From* from) {
@@ -27,9 +37,9 @@ CK_DEVICE Vector<T, n> load(const From* from) {
     __builtin_memcpy(&values, from, sizeof values);
   } else if constexpr (n == 1) {
     values = convert<T>(*from);
-  } else if constexpr (is_same<From, i8> && is_float<T>) {
-    values = __builtin_convertvector(load<i32, n>(from), Vector<T, n>);  // g++ needs the two steps
-  } else if constexpr (is_one_of<From, f16> || is_fp8<From>) {
+  } else if constexpr (is_one_of<From, i8, u8> && is_float<T>) {
+    values = cast<T, n>(load<i32, n>(from));  // g++ needs the two steps
+  } else if constexpr (is_one_of<From, f16, e8m0> || is_fp8<From>) {
     T wide[n];
     int done = 0;
     if constexpr (is_same<From, f16> && is_same<T, f32>) done = native::convert_run(from, wide, n);

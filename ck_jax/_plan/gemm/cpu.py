@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
@@ -41,8 +40,6 @@ _TOO_SMALL = "on the CPU, so small a GEMM would not repay compiling a kernel"
 
 def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """One plan, whose source holds no size of the matrices. It never splits K."""
-    if problem.quantized_forms:
-        raise UnsupportedError(f"no GEMM kernel takes {', '.join(sorted(problem.quantized_forms))}")
     tile_n = _in_whole_periods(problem, _tile_columns(problem))
     members = factor_members(problem, any_shape=True) | scale_members(problem)
     table = group_table(problem, arch, _TILE_ROWS, problem.first_scratch)
@@ -51,7 +48,7 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         constants={"tile_m": _TILE_ROWS, "most_columns": _MOST_COLUMNS},
         types={
             "AFactor": _factor_type(problem, problem.a),
-            "BFactor": _factor_type(problem, problem.b[0]),
+            "BFactor": _factor_type(problem, problem.b[0], problem.spec.scales_first),
         },
     )
     tasks = problem.batch_count * row_tiles(problem, _TILE_ROWS) * ceil_div(problem.n, tile_n)
@@ -85,10 +82,11 @@ def _in_whole_periods(problem: GemmProblem, tile_n: int) -> int:
     return min(ceil_div(tile_n, unit), _MOST_COLUMNS // unit) * unit or tile_n
 
 
-def _factor_type(problem: GemmProblem, matrix: Matrix) -> str:
+def _factor_type(problem: GemmProblem, matrix: Matrix, is_dequantized: bool = False) -> str:
     """The type through which a value passes on its way to the accumulate type."""
     multiply = problem.spec.multiply
-    may_round = multiply != "float8" and matrix.dtype != multiply and bits(matrix.dtype) >= 16
+    is_wide = multiply != "float8" and matrix.dtype != multiply and bits(matrix.dtype) >= 16
+    may_round = is_wide or is_dequantized
     return CPP_TYPES[multiply if may_round else problem.spec.accumulate]
 
 

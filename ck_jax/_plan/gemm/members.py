@@ -5,6 +5,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from ck_jax._fusion.dtypes import CPP_TYPES, STORED_TYPES
 from ck_jax._plan.architectures import Architecture
@@ -105,16 +106,37 @@ def _gather_members(problem: GemmProblem) -> Members:
 
 
 def scale_members(problem: GemmProblem) -> Members:
-    """The block lengths, and where they are not 0, `a_scale(batch)` and `b_scale(batch, which)`."""
+    """How the factors are quantized, in the spec's words, for `kernels/gemm/scaling.h`.
+
+    Where they exist, it has `a_scale(batch)`, and likewise with `which` the matrices `b_scale`,
+    `b_zero_point` and `b_index`.
+    """
     spec = problem.spec
     members = Members(
-        constants={"a_scale_block": spec.a_scale_block, "b_scale_block": spec.b_scale_block}
+        constants={
+            "a_scale_block": spec.a_scale_block,
+            "b_scale_block": spec.b_scale_block,
+            "b_scale_columns": spec.b_scale_columns,
+            "has_zero_points": spec.has_zero_points,
+            "scales_first": spec.scales_first,
+            "group_index": ord(spec.group_index) if spec.group_index else 0,
+        }
     )
     if problem.a_scale:
         members |= matrix_members("a_scale", "AScale", [problem.a_scale], broadcasts=True)
-    if problem.b_scales:
-        options = {"broadcasts": True, "grouped": _has_group_axis(problem)}
-        members |= matrix_members("b_scale", "BScale", problem.b_scales, **options)
+    if not problem.b_scales:
+        return members
+    table = partial(matrix_members, broadcasts=True, grouped=_has_group_axis(problem))
+    members |= table("b_scale", "BScale", problem.b_scales)
+    if spec.has_zero_points:
+        members |= table("b_zero_point", "BZeroPoint", problem.b_zero_points)
+    else:
+        members |= Members(types={"BZeroPoint": "BScale"})
+    if spec.group_index:
+        scales = problem.b_scales[0]
+        blocks = scales.rows if spec.b_indexed_axis == -2 else scales.columns
+        members |= table("b_index", "BIndex", problem.b_group_indices)
+        members |= Members({"b_last_block": minimum(blocks, 2**31) - 1})
     return members
 
 

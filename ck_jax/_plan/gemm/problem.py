@@ -233,8 +233,7 @@ def gemm_problem(
 
 
 def _check_supported(spec: GemmSpec, operands: Sequence[Buffer], results: Sequence[Buffer]) -> None:
-    blocks = spec.a_scale_block, 0 if spec.scales_first else spec.b_scale_block
-    if any(block % SCALE_STEP for block in blocks):
+    if any(block % SCALE_STEP for block in spec.sum_blocks):
         raise UnsupportedError("A GEMM fuses scales along K only for multiples of 32 values.")
     if spec.ragged == "k" and (spec.a_scale_block or spec.b_scale_block):
         raise UnsupportedError("A GEMM cannot fuse scales along a K that groups divide.")

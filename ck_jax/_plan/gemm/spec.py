@@ -180,6 +180,12 @@ class GemmSpec:
         return (n, k) if self.transpose_b else (k, n)
 
     @property
+    def sum_blocks(self) -> tuple[int, ...]:
+        """Gives the blocks of K whose scales a kernel may apply to their sums."""
+        blocks = self.a_scale_block, 0 if self.scales_first else self.b_scale_block
+        return tuple(filter(None, blocks))
+
+    @property
     def b_indexed_axis(self) -> int:
         """Gives the axis of `b`, as it is stored, along which a group index runs."""
         return self.b_k_axis if self.group_index == "k" else -3 - self.b_k_axis

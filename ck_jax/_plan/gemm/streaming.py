@@ -26,8 +26,6 @@ _RIVALS = 4  # plans for the tuner to race
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The best few layouts, for a problem that this kernel serves best."""
-    if problem.quantized_forms:
-        return
     stream = Stream(problem, arch, matrix_unit(problem, arch))
     if not _is_possible(stream) or rows_per_matrix(problem) > _most_rows(stream):
         return
@@ -165,7 +163,7 @@ def _rivals(stream: Stream) -> list[Layout]:
 def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
     """Widening is short of registers and instructions, and a constant stride saves both."""
     stride = problem.b[0].row_stride
-    if problem.b[0].dtype != "int4" or not isinstance(stride, int):
+    if bits(problem.b[0].dtype) != 4 or not isinstance(stride, int):
         return members
     arguments = {name: x for name, x in members.arguments.items() if name != "b_row_stride"}
     return replace(members, arguments=arguments) | Members(constants={"b_row_stride": stride})

@@ -78,7 +78,7 @@ class Stream:
     @property
     def promotes(self) -> bool:
         """Whether each step's sums join the totals outside the unit."""
-        return self.problem.is_scaled or self.unit.drops_low_bits
+        return bool(self.problem.spec.sum_blocks) or self.unit.drops_low_bits
 
     def width(self, step: Step, strips: int) -> int:
         """The columns of each accumulator that a block covers."""
@@ -119,8 +119,8 @@ class Stream:
         """Those whose loads are 4 to 16 bytes wide, and that fit the registers."""
         spec, unit, weight_bits = self.problem.spec, self.unit, self.weight_bits
         lines = unit.rows // self.slots
-        # A step lies within one block of scales.
-        deepest = math.gcd(256, spec.a_scale_block, spec.b_scale_block)
+        # A step lies within one block of the scales that its sums take.
+        deepest = math.gcd(256, *spec.sum_blocks)
         run_bits = weight_bits if spec.transpose_b else bits(self.problem.a.dtype)
         k_run = max(min(128 // run_bits, deepest // self.k_groups), unit.k_per_lane)
         if spec.transpose_b:

@@ -26,8 +26,6 @@ from ck_jax._plan.sizes import ceil_div, typical
 
 def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The tilings that suit the shape, best first, then one whose source serves any shape."""
-    if problem.quantized_forms:
-        raise UnsupportedError(f"no GEMM kernel takes {', '.join(sorted(problem.quantized_forms))}")
     unit = matrix_unit(problem, arch)
     for ranked, splits in ranked_tilings(problem, unit, arch):
         if plan := tiled_plan(problem, arch, unit, ranked, splits):

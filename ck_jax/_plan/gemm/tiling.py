@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.dtypes import SMALL_INTEGERS, bits
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.gemm.dequantizing import dequantizes
 from ck_jax._plan.gemm.groups import busy_row_tiles, tile_depth
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.units import Unit
@@ -75,17 +76,19 @@ def tiling(
     may_copy = arch.vendor == "nvidia" and not any_shape
     async_a = may_copy and _can_copy(problem.a, unit.a, not spec.transpose_a)
     async_b = may_copy and _can_copy(problem.b[0], unit.b, spec.transpose_b)
+    async_b &= not dequantizes(spec)
 
     depth = _depth(unit, arch)
     span = 0
-    if problem.is_scaled or unit.drops_low_bits:
-        span = math.gcd(depth, spec.a_scale_block, spec.b_scale_block)
+    if spec.sum_blocks or unit.drops_low_bits:
+        span = math.gcd(depth, *spec.sum_blocks)
 
     # The fewest waves whose lanes can hold the sums. They hold twice as many where tiles in flight
     # need few registers: int8 weights at 4096^3 then took 441 us on an H100, and otherwise 546.
     b = problem.b[0]
     held_bits = bits(b.dtype) * (2 if span or spec.gating else 1)
     is_light = async_a and (async_b or (b.is_aligned and held_bits <= bits(unit.b)))
+    is_light &= not dequantizes(spec)
     capacities = {4: 128 if is_light and unit.kind == "mma_sync" else 64, 8: 64}
     words = tile[0] * tile[1] * bits(spec.accumulate) // 32 * (2 if span else 1) // arch.wave_size
     waves = next((waves for waves, each in capacities.items() if words <= waves * each), 0)
@@ -152,7 +155,7 @@ def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: 
         m = 1 << (m - 1).bit_length()  # `padded_lines` in kernels/gemm/tiled/loaders.h
     sides = (m, *[n] * spec.accumulators)
     size = sum(sides) * k * bits(unit.a) // 8
-    if problem.is_scaled:
+    if spec.sum_blocks:
         size += sum(16 * ceil_div(k // span * side * bits(spec.accumulate), 128) for side in sides)
     return size
 
@@ -180,7 +183,7 @@ def _can_interleave(problem: GemmProblem, unit: Unit, arch: Architecture) -> boo
 
 def _is_light(matrix: Matrix, dtype: str) -> bool:
     """Whether it is loaded in whole words, and takes few instructions to become `dtype`."""
-    is_small_integer = matrix.dtype in ("int8", "int4") and bits(dtype) <= 16
+    is_small_integer = matrix.dtype in SMALL_INTEGERS and bits(dtype) <= 16
     return matrix.is_aligned and (matrix.dtype == dtype or is_small_integer)
 
 

@@ -58,8 +58,7 @@ def matrix_unit(problem: GemmProblem, arch: Architecture, *, any_shape: bool = F
     if kind == "float16" and (arch.family == "rdna2" or has_few_rows):
         rows, columns = select_dpp_tile(kind, m, n, arch)
         return Unit("dpp", f"Dpp<{rows}, {columns}>", a, b, rows, columns, 2, 2)
-    blocks = [block for block in (spec.a_scale_block, spec.b_scale_block) if block]
-    return unit_for(kind, a, b, arch, tf32=spec.tf32, blocks=blocks)
+    return unit_for(kind, a, b, arch, tf32=spec.tf32, blocks=spec.sum_blocks)
 
 
 def unit_for(

@@ -223,6 +223,20 @@ struct Factors {
       return strided_map<b_k_major>(problem.b_scale(batch, which));
     }
   }
+  CK_DEVICE auto b_zero_points(int which) const {
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return strided_map<b_k_major>(problem.b_zero_point(batch, which, group));
+    } else {
+      return strided_map<b_k_major>(problem.b_zero_point(batch, which));
+    }
+  }
+  CK_DEVICE auto b_group_index(int which) const {
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return strided_map<b_k_major>(problem.b_index(batch, which, group));
+    } else {
+      return strided_map<b_k_major>(problem.b_index(batch, which));
+    }
+  }
 
  private:
   template <bool is_gathered, bool k_major, class AnyMatrix>

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "arch/widening.h"
-#include "kernels/gemm/index_map.h"
+#include "kernels/gemm/scaling.h"
 #include "kernels/gemm/streaming/lanes.h"
 
 namespace ck::streaming {
@@ -48,10 +48,18 @@ class Weights {
 
     // The unit's operand for the lane's values of k from `k` on. Positions must come from
     // `static_for`: unrolling nested loops over them, NVRTC 13.0 took a value from the wrong word.
-    CK_DEVICE typename Unit::FragmentA fragment(int column_tile, int k) const {
+    template <class Scales>
+    CK_DEVICE typename Unit::FragmentA fragment(int column_tile, int k,
+                                                const Scales& scales) const {
       typename Unit::FragmentA lines;
-      static_for<Unit::a_lines>(
-          [&](int i) { lines[i] = Unit::round(line(column_tile * Unit::a_lines + i, k)); });
+      static_for<Unit::a_lines>([&](int i) {
+        const int column = column_tile * Unit::a_lines + i;
+        if constexpr (dequantizes<Problem>) {
+          lines[i] = Unit::round(dequantized_line(column, k, scales.at(k)));
+        } else {
+          lines[i] = Unit::round(line<Value>(column, k));
+        }
+      });
       return lines;
     }
 
@@ -69,23 +77,40 @@ class Weights {
       return {word(i), i % per_word, word(j), j % per_word};
     }
 
-    CK_DEVICE Vec<Value, count> line(int column, int k) const {
-      if constexpr (bits <= 8 && !is_fp8<Stored> && widens_in_pairs<Value, Stored>) {
+    template <class Patch>
+    CK_DEVICE Vec<Value, count> dequantized_line(int column, int k, const Patch& patch) const {
+      const auto cell = [&](int i) { return Cell{column, (k + i) % Lane::run}; };
+      if constexpr (Patch::template works_in_pairs<Value>) {
         Vec<u32, count / 2> words;
-        static_for<count / 2>(
-            [&](int i) { words[i] = widen_pair<Value>(pair(column, k + 2 * i)); });
+        static_for<count / 2>([&](int i) {
+          words[i] = patch.template dequantized_pair<Value>(pair(column, k + 2 * i), cell(2 * i),
+                                                            cell(2 * i + 1));
+        });
         return bit_cast<Vec<Value, count>>(words);
+      } else {
+        auto values = line<f32>(column, k);
+        static_for<count>([&](int i) { values[i] = patch.dequantized(values[i], cell(i)); });
+        return round_dequantized<Problem, Value>(values);
+      }
+    }
+
+    template <class To>
+    CK_DEVICE Vec<To, count> line(int column, int k) const {
+      if constexpr (bits <= 8 && !is_fp8<Stored> && widens_in_pairs<To, Stored>) {
+        Vec<u32, count / 2> words;
+        static_for<count / 2>([&](int i) { words[i] = widen_pair<To>(pair(column, k + 2 * i)); });
+        return bit_cast<Vec<To, count>>(words);
       } else if constexpr (bits >= 8 && count >= per_word) {
         Vec<u32, count / per_word> words;
         static_for<count / per_word>(
             [&](int i) { words[i] = word_along_k(column, k + i * per_word); });
-        return convert<Value>(bit_cast<Vec<Stored, count>>(words));
+        return convert<To>(bit_cast<Vec<Stored, count>>(words));
       } else {
-        Vec<Value, count> values;
+        Vec<To, count> values;
         static_for<count>([&](int i) {
           const int at = position(column, k + i);
-          values[i] = convert_run<Value, per_word>(
-              bit_cast<Run<Stored, per_word>>(word(at)))[at % per_word];
+          values[i] =
+              convert_run<To, per_word>(bit_cast<Run<Stored, per_word>>(word(at)))[at % per_word];
         });
         return values;
       }

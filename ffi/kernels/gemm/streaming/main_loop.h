@@ -83,7 +83,7 @@ class MainLoop {
   CK_DEVICE void fetch() {
     b_.template fetch<whole>(step_.b, rest_, k_stride_);
     a_.template fetch<whole>(step_.a, rest_, k_stride_);
-    b_scales_.fetch(step_.b_scales, k_);
+    b_scales_.template fetch<whole>(step_.b_scales, k_, rest_);
     a_scales_.fetch(step_.a_scales, k_);
     k_ += k_stride_;
   }
@@ -110,7 +110,7 @@ class MainLoop {
     }
     static_for<Lane::depth / Unit::k_per_lane>([&](int i) {
       const int k = i * Unit::k_per_lane;
-      const auto weights = step_.b.fragment(tile, k);
+      const auto weights = step_.b.fragment(tile, k, step_.b_scales);
       static_for<Lane::row_tiles>([&](int row_tile) {
         Unit::multiply(weights, step_.a.fragment(row_tile, k), products[row_tile]);
       });

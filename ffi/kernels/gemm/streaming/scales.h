@@ -1,8 +1,9 @@
-// The scales of blocks along K. A step lies within one block, so they apply to its sums, in
-// float32: scaling the weights themselves would round them.
+// A step's scales and zero points. Unless `scales_first`, a step lies within one block, and the
+// scales apply to its sums, in float32: scaling the weights themselves would round them.
 
 #pragma once
 
+#include "kernels/gemm/scaling.h"
 #include "kernels/gemm/streaming/factors.h"
 
 namespace ck::streaming {
@@ -17,42 +18,45 @@ struct Unscaled {
 
   template <class... Arguments>
   CK_DEVICE Unscaled(const Arguments&...) {}
-  CK_DEVICE void fetch(Step&, u32) const {}
+  template <bool whole = true>
+  CK_DEVICE void fetch(Step&, u32, int = 0) const {}
 };
 
-// One scale for each of a lane's columns.
+// Those of a lane's columns of `b`: one patch for the step, or else one for each of its runs.
 template <class Problem>
 class ColumnScales {
-  using Scales = StridedMap<typename Problem::BScale, Factors<Problem>::B::k_major>;
-  static constexpr int columns = Lanes<Problem>::columns;
+  using Lane = Lanes<Problem>;
+  static constexpr bool is_uniform = Scaling<Problem>::KBlocks::spans(Problem::step_depth);
+  static constexpr int patches = is_uniform ? 1 : Lane::runs;
 
  public:
   struct Step {
-    using Stored = typename Scales::Element;
-    // Scales that are loaded singly stay apart, since packing them would wait for their loads.
-    Vec<Stored, columns, !Scales::k_major && is_packed<Stored, columns>> scales;
+    using Patch = typename Scaling<Problem>::template Patch<Lane::columns, Lane::run>;
+    Patch own[patches];
 
-    CK_DEVICE f32 scaled(f32 sum, int column) const { return sum * convert<f32>(scales[column]); }
+    // The patch that holds the lane's value `k`.
+    CK_DEVICE const Patch& at(int k) const { return own[k / Lane::run % patches]; }
+
+    CK_DEVICE f32 scaled(f32 sum, int column) const {
+      return scales_sums<Problem> ? sum * own[0].scale({column, 0}) : sum;
+    }
   };
 
   CK_DEVICE ColumnScales(const Factors<Problem>& maps, int which, const Columns<Problem>& own)
-      : scales_(maps.b_scales(which)), own_(own) {}
+      : scaling_(maps, which), own_(own) {}
 
-  CK_DEVICE void fetch(Step& step, u32 k) const {
-    const u32 block = k / Problem::b_scale_block;
-    if constexpr (Scales::k_major) {
-      CK_UNROLL
-      for (int i = 0; i < columns; ++i) {
-        const i64 column = own_.first + min(i, own_.count - 1);
-        step.scales[i] = scales_.template read<1>(column, block)[0];
-      }
-    } else {
-      step.scales = scales_.template read<columns>(own_.first, block, own_.count);
+  template <bool whole>
+  CK_DEVICE void fetch(Step& step, u32 k, int rest) const {
+    CK_UNROLL
+    for (int i = 0; i < patches; ++i) {
+      const int step_k = is_uniform ? 0 : Lane::first_k() + i * Lane::run_stride;
+      const int left = whole || is_uniform ? Lane::run : rest - step_k;
+      step.own[i].read(scaling_, own_.first, own_.count, k + step_k, left);
     }
   }
 
  private:
-  const Scales scales_;
+  const Scaling<Problem> scaling_;
   const Columns<Problem> own_;
 };
 

@@ -140,9 +140,25 @@ class TileWalk {
   i32 rows_[tasks][stack];
 };
 
+// The conversion of values that need nothing but a cast. `scales.h` has the other.
+template <class Problem, class Walk, int lines, int run, int stack>
+struct TileCast {
+  template <class... Arguments>
+  CK_DEVICE explicit TileCast(const Arguments&...) {}
+
+  template <bool masked>
+  CK_DEVICE void fetch(i64) {}
+
+  template <class T, class Stored>
+  CK_DEVICE Vec<T, run> convert(const Stored& stored, int, int) const {
+    return convert_run<T, run>(stored);
+  }
+};
+
 // Holds the next tile in registers while the present one is multiplied. On the way it converts to
 // T, and transposes a factor whose lines are not contiguous.
-template <class Problem, class T, class Map, int lines>
+template <class Problem, class T, class Map, int lines,
+          template <class, class, int, int, int> class Conversion = TileCast>
 class RegisterLoader {
   static constexpr bool k_major = Map::k_major;
   static constexpr int depth = Problem::tile_k;
@@ -171,7 +187,9 @@ class RegisterLoader {
   static constexpr int moves = Walk::tasks * task_moves;
   static constexpr int direct_loads = 0;
 
-  CK_DEVICE RegisterLoader(const Map& map, const Panel& panel) : walk_(map, panel) {}
+  template <class... Arguments>
+  CK_DEVICE RegisterLoader(const Map& map, const Panel& panel, const Arguments&... of_conversion)
+      : walk_(map, panel), conversion_(panel, of_conversion...) {}
 
   template <bool masked>
   CK_DEVICE void fetch(Tile&, Source source) {
@@ -182,6 +200,7 @@ class RegisterLoader {
       CK_UNROLL
       for (int task = 0; task < Walk::tasks; ++task) request<masked>(map, source, task, level);
     }
+    conversion_.template fetch<masked>(source.k);
   }
 
   CK_DEVICE void commit(Tile& tile) const {
@@ -221,7 +240,8 @@ class RegisterLoader {
   }
 
   CK_DEVICE Vec<T, run> converted(int task, int level) const {
-    return Problem::Unit::round(convert_run<T, run>(bit_cast<Loaded>(held_[task][level])));
+    const Loaded stored = bit_cast<Loaded>(held_[task][level]);
+    return Problem::Unit::round(conversion_.template convert<T>(stored, task, level));
   }
 
   CK_DEVICE Runs converted(int task) const {
@@ -269,6 +289,7 @@ class RegisterLoader {
   }
 
   Walk walk_;
+  Conversion<Problem, Walk, lines, run, stack> conversion_;
   Held held_[Walk::tasks][stack];
   Runs converted_;
   Piece formed_;
@@ -354,54 +375,6 @@ class DirectLoader {
 
   Walk walk_;
   const u32 wave_offset_;
-};
-
-// The scales of a tile's lines: one for each `span` of its depth, which never straddles two blocks.
-template <class T, int tile_lines, int depth, int tile_span>
-struct alignas(16) ScaleTile {
-  using Element = T;
-  static constexpr int lines = tile_lines;
-  static constexpr int span = tile_span;
-  static constexpr int size = depth / span * lines;
-
-  T scales[size];
-
-  CK_DEVICE T read(int line, int k) const { return load(scales + k / span * lines + line); }
-};
-
-template <class Tile, class Map, int block, int threads>
-class ScaleLoader {
-  static constexpr int tasks = ceil_div(Tile::size, threads);
-
- public:
-  static constexpr bool is_async = false;
-
-  CK_DEVICE ScaleLoader(const Map& map, const Panel& panel) : map_(map), panel_(panel) {}
-
-  template <bool masked>
-  CK_DEVICE void fetch(Tile&, Source source) {
-    CK_UNROLL
-    for (int task = 0; task < tasks; ++task) {
-      const u32 position = (thread_index() + task * threads) % u32{Tile::size};
-      const i64 line = min(panel_.first_line + position % Tile::lines, panel_.line_end - 1);
-      const u64 k = source.k + position / Tile::lines * Tile::span;
-      held_[task] = map_.template read<1>(line, k / block, !masked || i64(k) < panel_.k.end);
-    }
-  }
-
-  CK_DEVICE void commit(Tile& tile) const {
-    CK_UNROLL
-    for (int task = 0; task < tasks; ++task) {
-      const int position = thread_index() + task * threads;
-      if (position >= Tile::size) continue;
-      store(tile.scales + position, convert<typename Tile::Element>(held_[task][0]));
-    }
-  }
-
- private:
-  const Map map_;
-  const Panel panel_;
-  Vec<typename Map::Element, 1> held_[tasks];
 };
 
 }  // namespace ck

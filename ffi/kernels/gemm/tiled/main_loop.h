@@ -8,7 +8,7 @@
 #include "arch/matrix_unit.h"
 #include "kernels/gemm/scheduler.h"
 #include "kernels/gemm/tiled/fragments.h"
-#include "kernels/gemm/tiled/loaders.h"
+#include "kernels/gemm/tiled/scales.h"
 #include "kernels/gemm/tiled/timeline.h"
 #include "kernels/gemm/tiled/wave_product.h"
 #include "kernels/gemm/window_map.h"
@@ -32,7 +32,7 @@ class MainLoop {
   static constexpr int stages = Problem::stages;
   static constexpr int depth = Problem::tile_k;
   static constexpr bool is_async = Problem::async_a || Problem::async_b;
-  static constexpr bool is_scaled = Problem::a_scale_block || Problem::b_scale_block;
+  static constexpr bool is_scaled = Problem::a_scale_block || scales_sums<Problem>;
 
   // If not 0, the unit's sums start afresh after this many values of k, and are added to the totals
   // in full precision, times their scales.
@@ -43,7 +43,10 @@ class MainLoop {
                              Conditional<is_amd, DirectLoader<Problem, T, Map, lines>,
                                          AsyncLoader<Problem, T, Map, lines>>>;
   using LoaderA = Loader<Problem::async_a, typename Unit::A, typename Maps::A, Problem::tile_m>;
-  using LoaderB = Loader<Problem::async_b, typename Unit::B, typename Maps::B, Problem::tile_n>;
+  using LoaderB = Conditional<
+      dequantizes<Problem>,
+      RegisterLoader<Problem, typename Unit::B, typename Maps::B, Problem::tile_n, TileDequantizer>,
+      Loader<Problem::async_b, typename Unit::B, typename Maps::B, Problem::tile_n>>;
 
   template <int lines>
   using Scales = ScaleTile<Accumulator, lines, depth, span ? span : depth>;
@@ -70,8 +73,8 @@ class MainLoop {
     const Panel rows = {work.row, work.row_end, work.k};
     const Panel columns = {work.column, problem.n, work.k};
     LoaderA a(maps.a(), rows);
-    LoaderB b0(maps.b(0), columns);
-    LoaderB b1(maps.b(count - 1), columns);
+    LoaderB b0 = b_loader(maps, 0, columns);
+    LoaderB b1 = b_loader(maps, count - 1, columns);
     auto a_scales = a_scale_loader(maps, rows);
     auto b0_scales = b_scale_loader(maps, 0, columns);
     auto b1_scales = b_scale_loader(maps, count - 1, columns);
@@ -83,7 +86,7 @@ class MainLoop {
       if constexpr (Problem::a_scale_block > 0) {
         body(a_scales, [](auto& stage) -> auto& { return stage.a_scales; });
       }
-      if constexpr (Problem::b_scale_block > 0) {
+      if constexpr (scales_sums<Problem>) {
         body(b0_scales, [](auto& stage) -> auto& { return stage.b_scales[0]; });
         if constexpr (count == 2) {
           body(b1_scales, [](auto& stage) -> auto& { return stage.b_scales[1]; });
@@ -152,6 +155,7 @@ class MainLoop {
   static CK_DEVICE void run_interleaved(const Loaders& for_each_loader, const Move& move, i64 k,
                                         int steps, Ring& ring, Totals& totals) {
     static_assert(is_amd && wave_size == 64 && span == 0 && stages == (is_async ? 2 : 1));
+    static_assert(!dequantizes<Problem>);
     constexpr int direct_loads = LoaderA::direct_loads + count * LoaderB::direct_loads;
     constexpr int moves = LoaderA::moves + count * LoaderB::moves;
     using Time = Timeline<Fragments<Problem>, moves>;
@@ -227,22 +231,31 @@ class MainLoop {
     return AnyLoader::is_async ? stages - 1 : 1;
   }
 
-  template <int lines, int block, class Map>
+  static CK_DEVICE LoaderB b_loader(const Maps& maps, int which, const Panel& columns) {
+    if constexpr (dequantizes<Problem>) {
+      return {maps.b(which), columns, maps, which};
+    } else {
+      return {maps.b(which), columns};
+    }
+  }
+
+  template <int lines, int line_block, int block, class Map>
   static CK_DEVICE auto scale_loader(const Map& map, const Panel& panel) {
-    return ScaleLoader<Scales<lines>, Map, block, Problem::threads>(map, panel);
+    return ScaleLoader<Scales<lines>, Map, line_block, block, Problem::threads>(map, panel);
   }
 
   static CK_DEVICE auto a_scale_loader(const Maps& maps, const Panel& rows) {
     if constexpr (Problem::a_scale_block > 0) {
-      return scale_loader<Problem::tile_m, Problem::a_scale_block>(maps.a_scales(), rows);
+      return scale_loader<Problem::tile_m, 1, Problem::a_scale_block>(maps.a_scales(), rows);
     } else {
       return 0;
     }
   }
 
   static CK_DEVICE auto b_scale_loader(const Maps& maps, int which, const Panel& columns) {
-    if constexpr (Problem::b_scale_block > 0) {
-      return scale_loader<Problem::tile_n, Problem::b_scale_block>(maps.b_scales(which), columns);
+    if constexpr (scales_sums<Problem>) {
+      return scale_loader<Problem::tile_n, Problem::b_scale_columns, Problem::b_scale_block>(
+          maps.b_scales(which), columns);
     } else {
       return 0;
     }
@@ -261,7 +274,7 @@ class MainLoop {
           if constexpr (Problem::a_scale_block > 0) {
             sum *= stage.a_scales.read(wave.own_row() + Wave::row_step(i, e), k);
           }
-          if constexpr (Problem::b_scale_block > 0) {
+          if constexpr (scales_sums<Problem>) {
             sum *= stage.b_scales[which].read(wave.own_column() + Wave::column_step(j, e), k);
           }
           totals[which][i][j][e] += sum;
