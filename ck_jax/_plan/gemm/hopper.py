@@ -37,7 +37,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
 )
 from ck_jax._plan.gemm.hopper_waves import cut_into_waves
 from ck_jax._plan.gemm.hopper_windows import window_tma_members
-from ck_jax._plan.gemm.members import Members, matrix_members, scale_members
+from ck_jax._plan.gemm.members import Members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
 from ck_jax._plan.launch import Launch, Plan
@@ -258,9 +258,6 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
 def _scale_members(problem: GemmProblem) -> Members:
     """The scales, and `ScaleLayout`'s constants where its defaults may not hold."""
     spec, members = problem.spec, scale_members(problem)
-    if problem.b_zero_points:
-        options = {"broadcasts": True, "grouped": spec.ragged == "m"}
-        members |= matrix_members("b_zero_point", "BZeroPoint", problem.b_zero_points, **options)
     if has_tried_form(problem):
         return members
     layout = {"transpose_a": spec.transpose_a, "transpose_b": spec.transpose_b}

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ck_jax._fusion.dtypes import HALVES, SMALL_INTEGERS, STORED_TYPES, bits
+from ck_jax._fusion.dtypes import HALVES, SMALL_INTEGERS, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_costs import DequantizingCosts
 from ck_jax._plan.gemm.hopper_search import splits_of_k
@@ -122,7 +122,7 @@ def panel_members(problem: GemmProblem, panel: Panel | None, is_split: bool) -> 
     """Returns the constants of `ScalePanels`."""
     if not panel:
         return Members()
-    spec, zero_points = problem.spec, next(iter(problem.b_zero_points), None)
+    spec = problem.spec
     # A run's entries are neighbours in memory, and the first is aligned.
     if spec.transpose_b:
         is_aligned = panel.entry_depth == 1 or not is_split
@@ -135,9 +135,7 @@ def panel_members(problem: GemmProblem, panel: Panel | None, is_split: bool) -> 
             "entry_depth": panel.entry_depth,
             "entry_run": 4 if has_runs and problem.b_scales[0].columns != 1 else 1,
             "panel_steps": panel.steps,
-            "subtracts_zero_points": bool(zero_points),
-        },
-        types={"ZeroPoint": STORED_TYPES[zero_points.dtype if zero_points else "int8"]},
+        }
     )
 
 

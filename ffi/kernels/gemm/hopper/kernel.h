@@ -60,20 +60,18 @@ CK_DEVICE void consume(const Problem& problem, Loop& loop, SharedLayout<Problem,
     // would all keep their registers throughout the previous tile's epilogue.
     // The tile of a group, or of a stride phase, may also have no product at all.
     if constexpr (Problem::ping_pong || Problem::is_long_epilogue || Loop::may_have_no_steps) {
-      clear(sums);
+      Layout::clear(sums);
     }
     const Tile tile = scheduler[turn];
-    const auto has_rows_from = [&](int first) {
-      return ragged_axis<Problem> != Ragged::m || tile.row + first < tile.row_end;
-    };
+    const bool has_rows = ragged_axis<Problem> != Ragged::m || tile.row + row < tile.row_end;
     const bool finishes = gets_sums && Cluster::owns(warp) &&
-                          (has_rows_from(row) || Epilogue<Problem>::template reduces<Over::rows>);
+                          (has_rows || Epilogue<Problem>::template reduces<Over::rows>);
     if (finishes) epilogue.begin(tile, row);
     if constexpr (teams > 1) turns[team].wait(parity);
     const auto end_turn = [&] {
       if (teams > 1 && lane_index() == 0) turns[(team + 1) % teams].arrive();
     };
-    if (has_rows_from(Loop::dequantizes ? 0 : row)) {
+    if (Loop::dequantizes || has_rows) {
       loop.multiply(sums, tile, row, end_turn);
     } else {
       loop.pass(tile);

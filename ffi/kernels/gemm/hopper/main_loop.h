@@ -73,7 +73,7 @@ struct MainLoop : Base {
     constexpr int parts = LoaderB::depth / (blocks & -blocks);
     constexpr int count = stage_instructions / parts;
     const u32 end = tile.k.begin + u32(tile.k.steps) * tile.k.stride;
-    clear(sums);
+    TileSums<Problem>::clear(sums);
     CK_NO_UNROLL
     for (u32 k = tile.k.begin; k < end; k += span * tile.k.stride) {
       const Position start = position;

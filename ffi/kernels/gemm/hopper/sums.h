@@ -18,12 +18,11 @@ struct TileSums {
   static constexpr int slab_sums = Problem::tile_n * Problem::accumulators / 2;
 
   using Sums = Sum[slabs][slab_sums];
-};
 
-template <class Sum, int Slabs, int Count>
-CK_DEVICE void clear(Sum (&sums)[Slabs][Count]) {
-  CK_UNROLL
-  for (int i = 0; i < Slabs * Count; ++i) sums[i / Count][i % Count] = 0;
-}
+  static CK_DEVICE void clear(Sums& sums) {
+    CK_UNROLL
+    for (int i = 0; i < slabs * slab_sums; ++i) sums[i / slab_sums][i % slab_sums] = 0;
+  }
+};
 
 }  // namespace ck::hopper

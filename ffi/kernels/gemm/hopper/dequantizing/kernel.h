@@ -50,7 +50,7 @@ class DequantizingLoop : public Base {
     const int count = scheduler.count();
     for (int turn = 0; turn < count; ++turn) {
       const Tile tile = scheduler[turn];
-      if (!Base::is_ragged || tile.row < tile.row_end) scales_.fill(problem, tile);
+      if (has_products(tile)) scales_.fill(problem, tile);
     }
   }
 
@@ -58,20 +58,20 @@ class DequantizingLoop : public Base {
   // lanes dequantize the next into a second set of registers.
   template <class Issued>
   CK_DEVICE void multiply(typename TileSums<Problem>::Sums& sums, const Tile& tile, int, Issued) {
+    if (!has_products(tile)) return Base::pass(tile);
     const int warp = uniform_warp_index() - warpgroup_warps;
     const Weights weights(warp);
     const u32 first_entry = Scales::first_entry(warp);
-    Swapped swapped;
+    Swapped swapped = {};
     Fragments fragments[2];
-    clear(swapped);
-    CK_UNROLL
-    for (int slab = 0; slab < slabs; ++slab) pin_sums(swapped[slab]);
-    int previous = -1;
+    int previous = -1, left = tile.k.steps;
+    // Given a way around either loop, the assembler would wait after every product.
     CK_NO_UNROLL
-    for (int left = tile.k.steps; left > 0; left -= Scales::steps) {
+    do {
       scales_.await_panel();
+      int step = 0;
       CK_NO_UNROLL
-      for (int step = 0; step < min(left, Scales::steps); ++step, position.advance()) {
+      do {
         await_stage();
         const u8* stage = memory_ + position.b_offset() + Base::Position::b_start;
         typename Scales::Piece scales;
@@ -85,11 +85,12 @@ class DequantizingLoop : public Base {
           issue(swapped, fragments[piece], piece);
         }
         previous = position.stage;
-      }
+        position.advance();
+      } while (++step < min(left, Scales::steps));
       scales_.release_panel();
-    }
+    } while ((left -= Scales::steps) > 0);
     await_products<0>();
-    if (previous >= 0) release(previous);
+    release(previous);
     CK_UNROLL
     for (int slab = 0; slab < slabs; ++slab) pin_sums(swapped[slab]);
     Transposer<Problem>::transpose(sums, swapped, memory_ + Base::bytes + Scales::bytes, warp);
@@ -98,6 +99,10 @@ class DequantizingLoop : public Base {
  private:
   u8* memory_;
   Scales scales_;
+
+  static CK_DEVICE bool has_products(const Tile& tile) {
+    return !Base::is_ragged || (tile.row < tile.row_end && tile.k.steps > 0);
+  }
 
   static CK_DEVICE void dequantize(Fragments& fragments, const typename Weights::Piece& codes,
                                    const typename Scales::Piece& scales) {

@@ -65,7 +65,8 @@ class ScalePanels {
   using Stored = typename Problem::B;
   using Weights = WeightTile<Problem>;
   using Words = ScaleWords<T, typename Problem::BScale::Element>;
-  using Zeros = ZeroPoints<T, Stored, typename Problem::ZeroPoint>;
+  using Zero = Conditional<Problem::has_zero_points, typename Problem::BZeroPoint::Element, i8>;
+  using Zeros = ZeroPoints<T, Stored, Zero>;
 
   // An entry serves `entry_columns` x `entry_depth` weights, and one of those is 1. A panel's rows
   // run along that axis: along K in the gradient of a layer's input, and otherwise along N.
@@ -78,7 +79,7 @@ class ScalePanels {
   static constexpr int pitch = (varies_by_k ? depth : Weights::width) + 8;
 
   // Each of a scale's words has a plane, and so have the zero points.
-  static constexpr int planes = Words::count + Problem::subtracts_zero_points;
+  static constexpr int planes = Words::count + Problem::has_zero_points;
   static constexpr int plane_size = rows * pitch, panels = 2;
   static constexpr int filling_warps = warpgroup_warps - 1;
 
@@ -97,7 +98,7 @@ class ScalePanels {
       for (int i = 0; i < planes; ++i) {
         own[i] = varies_by_k ? words[eighth][i] : repeat_half(words[slab][i], side);
       }
-      if constexpr (Problem::subtracts_zero_points) {
+      if constexpr (Problem::has_zero_points) {
         return Words::multiply(Zeros::subtract(pair, own[planes - 1]), own);
       } else {
         return Words::multiply(widen_pair<T>(pair), own);
@@ -196,7 +197,7 @@ class ScalePanels {
 
   struct Loaded {
     Run<typename Problem::BScale::Element, run> scales;
-    Run<typename Problem::ZeroPoint, run> zero_points;
+    Run<Zero, run> zero_points;
   };
 
   CK_DEVICE void fill_panel(const Problem& problem, const Tile& tile, int first_k) const {
@@ -231,7 +232,7 @@ class ScalePanels {
                                     count);
     };
     Loaded loaded = {read(b_scale_map(problem, tile, which))};
-    if constexpr (Problem::subtracts_zero_points) {
+    if constexpr (Problem::has_zero_points) {
       loaded.zero_points = read(b_zero_point_map(problem, tile, which));
     }
     return loaded;
@@ -248,7 +249,7 @@ class ScalePanels {
       const auto own = Words::of({scales[first], scales[second]});
       CK_UNROLL
       for (int plane = 0; plane < Words::count; ++plane) words[plane][i] = own[plane];
-      if constexpr (Problem::subtracts_zero_points) {
+      if constexpr (Problem::has_zero_points) {
         words[planes - 1][i] = Zeros::prepare({zero_points, first, zero_points, second});
       }
     }
