@@ -14,9 +14,8 @@
 #include "kernels/gemm/epilogue.h"
 #include "kernels/gemm/hopper/chunk.h"
 #include "kernels/gemm/hopper/epilogue_slots.h"
-#include "kernels/gemm/hopper/schedule.h"
-#include "kernels/gemm/hopper/sums.h"
 #include "kernels/gemm/hopper/moved_rows.h"
+#include "kernels/gemm/hopper/sums.h"
 #include "kernels/gemm/hopper/warp_tile.h"
 
 namespace ck::hopper {
@@ -24,8 +23,9 @@ namespace ck::hopper {
 template <class Problem, class = typename Problem::Operands, class = typename Problem::Stores>
 class TileEpilogue;
 
-template <class Problem, class... Operands, class... Stores>
-class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
+// The packs are not named as the members of `Problem` are, since g++ would confuse the two.
+template <class Problem, class... AllOperands, class... AllStores>
+class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
   using Common = Epilogue<Problem>;
   using Layout = TileSums<Problem>;
   using Part = WarpTile<Problem>;
@@ -37,8 +37,8 @@ class TileEpilogue<Problem, List<Operands...>, List<Stores...>> {
   template <class T>
   using ChunkOf = Chunk<T, columns>;
   using Products = ChunkOf<typename Layout::Sum>[Common::product_count];
-  using Inputs = Tuple<ChunkOf<typename Operands::Element>...>;
-  using Outputs = Tuple<ChunkOf<typename Stores::Element>...>;
+  using Inputs = Tuple<ChunkOf<typename AllOperands::Element>...>;
+  using Outputs = Tuple<ChunkOf<typename AllStores::Element>...>;
   using RowReducers = typename Common::template Reducers<2 * Layout::slabs>;  // of this lane's rows
 
  public:
