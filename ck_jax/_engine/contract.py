@@ -18,10 +18,11 @@ from jax.sharding import PartitionSpec
 from ck_jax._engine import placement, plain, ragged
 from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.plain import Sides
+from ck_jax._engine.scaling import exceeds_float16
 from ck_jax._fusion import markers
 from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import entries, gathered, meshes_of, permuted, resharded
+from ck_jax._fusion.shards import entries, meshes_of, permuted, resharded
 from ck_jax._fusion.trace import type_of
 from ck_jax._internals import (
     Zero,
@@ -148,30 +149,45 @@ def _transpose(cotangents: Any, *factors: Any, spec: GemmSpec, aval: Any, unroun
 
 def _a_gradient(spec: GemmSpec, factors: Any, cotangents: Any, b_is_unrounded: bool) -> jax.Array:
     """Adds up the accumulators' shares, each a GEMM that takes in the shares before it."""
-    target, roles, (m, n, k) = factors[0].aval, spec.by_role(factors), spec.merged
-    matrices = list(roles.b)
-    backward = _backward_spec(spec, matrices[0], False, not spec.transpose_b, Merged(m, k, n))
-    backward, routing = ragged.gradient_routing(spec, backward, "a", roles.routing)
-    if spec.b_scale_block:  # the scales vary along N, which is contracted now
-        matrices = [
-            plain.right(spec, factors, k).astype(backward.multiply) for k in range(len(matrices))
-        ]
     if spec.gating == "halves":
-        axis = -2 if spec.transpose_b else -1
-        matrices = jnp.split(gathered(matrices[0], axis), 2, axis)
+        spec, factors = plain.as_pair(spec, factors)
+    target, roles = factors[0].aval, spec.by_role(factors)
+    backward = input_gradient_spec(spec, factors)
+    backward, routing = ragged.gradient_routing(spec, backward, "a", roles.routing)
 
-    def share(c: jax.Array, b: jax.Array) -> jax.Array:
-        sides = Sides(True, b_is_unrounded)
-        return _gradient(backward, c, b, sides, spec.transpose_a, target, jax.typeof(c), routing)
+    def share(index: int) -> jax.Array:
+        c, sides = cotangents[index], Sides(True, b_is_unrounded)
+        b, others = roles.b[index], [*roles.scaling(index), *routing]
+        return _gradient(backward, c, b, sides, spec.transpose_a, target, jax.typeof(c), others)
 
-    given = [(c, b) for c, b in zip(cotangents, matrices, strict=True) if type(c) is not Zero]
-    total = share(*given[0])
-    for c, b in given[1:]:
+    first, *rest = (index for index, c in enumerate(cotangents) if type(c) is not Zero)
+    total = share(first)
+    for index in rest:
         # On a mesh the shares stay unrounded, so that they can cross the devices as one.
-        if not spans_devices(jax.typeof(c)):
+        if not spans_devices(jax.typeof(cotangents[index])):
             total = overwritable(total.astype(target.dtype)).astype(total.dtype)
-        total = share(c, b) + total
+        total = share(index) + total
     return total.astype(target.dtype)
+
+
+def input_gradient_spec(spec: GemmSpec, factors: Any) -> GemmSpec:
+    """Describes the product of a cotangent and the transpose of one `b`, with its scales if any."""
+    roles, (m, n, k) = spec.by_role(factors), spec.merged
+    backward = _backward_spec(spec, roles.b[0], False, not spec.transpose_b, Merged(m, k, n))
+    if not roles.b_scales:
+        return backward
+    widens = exceeds_float16(spec.multiply, roles.b_scales[0])
+    # N is contracted now, and each of its values may have its own scale.
+    return replace(
+        backward,
+        multiply="float32" if widens else spec.multiply,
+        tf32=spec.tf32 or widens,
+        b_scale_block=spec.b_scale_columns,
+        b_scale_columns=spec.b_scale_block,
+        has_zero_points=spec.has_zero_points,
+        group_index=spec.group_index and ("n" if spec.group_index == "k" else "k"),
+        scales_first=True,
+    )
 
 
 def _b_gradient(spec: GemmSpec, factors: Any, cotangents: Any, a_is_unrounded: bool) -> jax.Array:
@@ -241,9 +257,15 @@ def _gradient(
     transposed: bool,
     target: Any,
     cotangent: Any,
-    routing: Sequence[jax.Array] = (),
+    others: Sequence[jax.Array] = (),
 ) -> jax.Array:
-    """Returns `a @ b` or its transpose, summed over the batch axes that `target` lacks."""
+    """Returns `a @ b` or its transpose, summed over the batch axes that `target` lacks.
+
+    `others` are the rest of the factors: the scales of `b`, and any routing.
+    """
+    if transposed and spec.b_scale_block:  # only the right factor can have these scales
+        turned = permuted(target, [*range(a.ndim - 2), -1, -2])
+        return _gradient(spec, a, b, unrounded, False, turned, cotangent, others).mT
     if transposed:
         a, b, unrounded = b, a, Sides(*unrounded[::-1])
         spec = replace(spec, transpose_a=not spec.transpose_b, transpose_b=not spec.transpose_a)
@@ -259,7 +281,7 @@ def _gradient(
         for d in batch[: len(batch) - count]
         if target.shape[d] == 1 and (a.shape[d], b.shape[d]) != (1, 1)
     ]
-    may_turn = not spec.ragged and (spec.transpose_a or not spec.windows)
+    may_turn = not others and (spec.transpose_a or not spec.windows)
     if may_turn and spans_devices(cotangent) and any(a.shape[d] == b.shape[d] for d in summed):
         # Devices would send every term of that sum. Copying the matrices lets K take it in.
         order = sorted(batch, key=lambda d: target.shape[d] == 1 and a.shape[d] == b.shape[d])
@@ -270,7 +292,7 @@ def _gradient(
         return jnp.moveaxis(product, range(a.ndim), order)
     sharding = placement.before_sum(target, summed, cotangent)
     spec = replace(spec, contracted_batch=count)
-    (product,) = contract(spec, [a, b, *routing], sharding, unrounded)
+    (product,) = contract(spec, [a, b, *others], sharding, unrounded)
     return placement.summed_into(target, product, summed)
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 
 from ck_jax._backend import Backend
-from ck_jax._engine import placement
+from ck_jax._engine import placement, plain
 from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._engine.operations.product_sum import ProductSum
@@ -56,10 +56,9 @@ def _product(kernel: Kernel, backend: Backend, args: Arrays) -> Arrays:
             Convolution,
             [*(x.astype(params["spec"].multiply) for x in args[:2]), *args[2:]],
         )
-    operation = kind(replace(params["spec"], epilogue=program, in_place=(0, 0) if fits else None))
-    return flat.outputs(
-        placement.run(operation, [*args[:count], *operands], params["aval"], backend)
-    )
+    spec, factors = plain.with_whole_halves(params["spec"], args[:count])
+    operation = kind(replace(spec, epilogue=program, in_place=(0, 0) if fits else None))
+    return flat.outputs(placement.run(operation, [*factors, *operands], params["aval"], backend))
 
 
 def _sum_of_products(kernel: Kernel, backend: Backend, factors: Arrays) -> Arrays:

@@ -15,6 +15,7 @@ from ck_jax._engine import plain_conv, ragged
 from ck_jax._engine.scaling import dequantized, spread
 from ck_jax._fusion.dtypes import HALVES, bits, is_float
 from ck_jax._fusion.program import identity
+from ck_jax._fusion.shards import gathered
 from ck_jax._plan.gemm.spec import GemmSpec, unmerged
 from ck_jax._rules.operation import leading_units
 from ck_jax._rules.sharding import spans_devices
@@ -113,30 +114,34 @@ def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
     return b.astype(spec.multiply) if spec.scales_first else b
 
 
-def as_pair(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[jax.Array]]:
+def with_whole_halves(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[Any]]:
+    """The same call, in which no block of scales lies in both halves of `b`."""
+    places, arrays = spec.by_role(range(len(operands))), list(operands)
+    axis, columns = -2 if spec.transpose_b else -1, spec.b_scale_columns
+    size = arrays[places.b[0]].shape[axis]
+    if spec.gating != "halves" or columns == 1 or size // 2 % columns == 0:
+        return spec, arrays
+    for k in (*places.b_scales, *places.b_zero_points):
+        if arrays[k].shape[axis] != 1:
+            arrays[k] = spread(arrays[k], axis, columns, size)
+    return replace(spec, b_scale_columns=1), arrays
+
+
+def as_pair(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[Any]]:
     """The same call, with the halves of `b` as a pair of matrices."""
-    roles, axis = spec.by_role(operands), -2 if spec.transpose_b else -1
-    size, columns = roles.b[0].shape[axis], spec.b_scale_columns
-    is_straddled = size // 2 % columns != 0
-
-    def halves(x: jax.Array) -> list[jax.Array]:
-        return [x, x] if x.shape[axis] == 1 else jnp.split(x, 2, axis)
-
-    def scaling(x: jax.Array) -> list[jax.Array]:
-        if spec.group_index == "n" or x.shape[axis] == 1:
-            return [x, x]
-        return halves(spread(x, axis, columns, size) if is_straddled else x)
-
-    arrays = [
-        roles.a,
-        *halves(roles.b[0]),
-        *([] if roles.a_scale is None else [roles.a_scale]),
-        *(half for x in (*roles.b_scales, *roles.b_zero_points) for half in scaling(x)),
-        *(half for x in roles.b_group_indices for half in halves(x)),
-        *(roles.routing.given if roles.routing else ()),
-        *roles.epilogue,
-    ]
-    return replace(spec, gating="pair", b_scale_columns=1 if is_straddled else columns), arrays
+    spec, operands = with_whole_halves(spec, operands)
+    places, axis = spec.by_role(range(len(operands))), -2 if spec.transpose_b else -1
+    packed = [k for role in places.right for k in role]
+    shared = (*places.b_scales, *places.b_zero_points) if spec.group_index == "n" else ()
+    arrays = []
+    for k, x in enumerate(operands):
+        if k not in packed:
+            arrays.append(x)
+        elif k in shared or x.shape[axis] == 1:
+            arrays += [x, x]
+        else:
+            arrays += jnp.split(gathered(x, axis), 2, axis)
+    return replace(spec, gating="pair"), arrays
 
 
 def _products(spec: GemmSpec, out_sharding: Any, *factors: jax.Array) -> list[jax.Array]:

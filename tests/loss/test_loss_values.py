@@ -221,7 +221,7 @@ def test_empty_inputs_and_a_single_token(references, tokens, depth):
         ({"w": np.ones((5, 3))}, ValueError, "transpose_w=True"),
         ({"w": np.ones((2, 3, 5))}, ValueError, r"give \(\.\.\., D\) and \(D, V\)"),
         ({"w": np.ones((3, 5), "int8")}, TypeError, "16 bits or more"),
-        ({"w": ck.Quantized(np.ones((3, 5), "int8"), 1.0)}, TypeError, "dequantize"),
+        ({"x": ck.Quantized(np.ones((2, 3), "int8"), 1.0)}, TypeError, "dequantize"),
         ({"weights": np.ones(5)}, ValueError, "weight by class"),
         ({"reduction": "none"}, ValueError, "'mean', 'sum' or None"),
         ({"label_smoothing": 1.5}, ValueError, "from 0 to 1"),

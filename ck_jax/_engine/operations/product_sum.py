@@ -6,7 +6,7 @@ tensor parallelism, where XLA makes one of plain JAX's.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 
@@ -20,7 +20,7 @@ from ck_jax._rules.operation import Operation, Run, Shape, Signature, Stages
 
 @dataclass(frozen=True)
 class ProductSum(Operation):
-    """Its operands are a, b, c and d. Either product is a `term`, whose epilogue only rounds."""
+    """Its operands are those of two products. Either is a `term`, whose epilogue only rounds."""
 
     term: Gemm
 
@@ -33,26 +33,26 @@ class ProductSum(Operation):
         return replace(self.term.spec, gating="pair")
 
     def signature(self, shapes: Sequence[Shape], dtypes: Sequence[str]) -> Signature:
-        first, second = (self.term.signature(shapes[k : k + 2], dtypes[k : k + 2]) for k in (0, 2))
+        first, second = map(self.term.signature, _by_term(shapes), _by_term(dtypes))
         return replace(first, operands=first.operands + second.operands)
 
     def reference(self, *operands: jax.Array) -> list[jax.Array]:
-        (first,), (second,) = (self.term.reference(*operands[k : k + 2]) for k in (0, 2))
+        (first,), (second,) = (self.term.reference(*own) for own in _by_term(operands))
         return [first + second]
 
     def plans(
         self, operands: Sequence[Buffer], results: Sequence[Buffer], arch: Architecture
     ) -> Iterator[Plan]:
-        return self.term.plans(operands[:2], results, arch)
+        return self.term.plans(_by_term(operands)[0], results, arch)
 
     def pairs(self) -> Sequence[Sequence[int]]:
-        return [(0, 2), (1, 3)]
+        return list(zip(*_by_term(range(2 * self.term.spec.factor_count)), strict=True))
 
     def with_wide_sums(self, trailing: int | None = None) -> "ProductSum":
         return ProductSum(self.term.with_wide_sums(trailing))
 
     def stages(self) -> Stages:
-        return Stages(self.with_wide_sums(), 4, None)
+        return Stages(self.with_wide_sums(), 2 * self.term.spec.factor_count, None)
 
     def expansion(self) -> Callable[[Run, Sequence[jax.Array]], list[jax.Array]]:
         spec, builder = self.term.spec, Builder()
@@ -62,4 +62,13 @@ class ProductSum(Operation):
             earlier = builder.add(Node("convert", wide, (earlier,)))
         total = Result(builder.add(Node("add", wide, (product, earlier))), dtype)
         adding = Gemm(replace(spec, epilogue=builder.finish([total]), in_place=(0, 0)))
-        return lambda run, xs: run(adding, [*xs[2:], *run(self.term, xs[:2])])
+
+        def in_turn(run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+            first, second = _by_term(operands)
+            return run(adding, [*second, *run(self.term, first)])
+
+        return in_turn
+
+
+def _by_term(operands: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    return operands[: len(operands) // 2], operands[len(operands) // 2 :]

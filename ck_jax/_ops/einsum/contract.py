@@ -168,7 +168,22 @@ def _choose(
         nbytes(b.spanned, b.values.dtype),
         nbytes(spanned, default_dtype(a.value, b.value)),
     )
-    return mapping.choose(Contraction(a.spanned, b.spanned, spanned), volumes, sharded)
+    on_the_left = _cost_on_the_left(a, b, volumes[0]), _cost_on_the_left(b, a, volumes[1])
+    return mapping.choose(Contraction(a.spanned, b.spanned, spanned), volumes, sharded, on_the_left)
+
+
+def _cost_on_the_left(x: _Operand, other: _Operand, nbytes: float) -> float:
+    """The fast loops for quantized weights, and their gradients, take them on the right."""
+    if not isinstance(x.value, Quantized):
+        return 0
+    width = dtypes.bits(x.values.dtype.name)
+    if x.value.zero_point is not None or x.value.group_index is not None:
+        return nbytes * 32 / width  # it would be dequantized
+    if isinstance(other.value, Quantized):
+        return 0
+    return (
+        nbytes if width == 4 else 1
+    )  # 8 bits may as well be activations, so this only breaks ties
 
 
 def _is_on_auto_mesh(pair: Sequence[_Operand]) -> bool:

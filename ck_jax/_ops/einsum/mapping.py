@@ -7,7 +7,7 @@ the fewest bytes wins.
 """
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ck_jax._ops.einsum.labels import Contraction, Label, Labels
@@ -35,11 +35,15 @@ class GemmMapping:
 
 
 def choose(
-    contraction: Contraction, nbytes: tuple[float, float, float], sharded: Collection[Label]
+    contraction: Contraction,
+    nbytes: tuple[float, float, float],
+    sharded: Collection[Label],
+    on_the_left: Sequence[float] = (0, 0),
 ) -> GemmMapping:
     """The best mapping, given the sizes of the operands and the result.
 
-    Each label must be in two of the three arrays, or in all, and at most once in each.
+    Each label must be in two of the three arrays, or in all, and at most once in each. An operand
+    costs a copy of `on_the_left` bytes if it becomes the GEMM's first.
     """
     a, b, result = contraction
 
@@ -49,7 +53,11 @@ def choose(
         )
         arrays = zip((*operands, mapping.result), contraction, nbytes, strict=True)
         copied = sum(size for matrices, labels, size in arrays if matrices.labels != labels)
-        return copied, mapping.result.labels != result, mapping.is_swapped
+        return (
+            copied + on_the_left[mapping.is_swapped],
+            mapping.result.labels != result,
+            mapping.is_swapped,
+        )
 
     candidates = [
         *_candidates(a, b, result),

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax import _backend
 from ck_jax._backend import Backend
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.shards import entries, resharded
+from ck_jax._fusion.shards import entries, following, resharded
 from ck_jax._fusion.trace import Traced, trace
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm import layer
@@ -53,7 +55,7 @@ def linear_cross_entropy(
 
     Args:
         x: the tokens' features, `(..., D)`.
-        w: the classes' weights, `(D, V)`.
+        w: the classes' weights, `(D, V)`: an array, or a frozen `Quantized`.
         labels: integers, `(...)`. A negative one gives its token the weight 0; V or more gives NaN.
         transpose_w: whether `w` is stored as `(V, D)`, as a tied embedding is.
         epilogue: turns the unrounded product, `(..., V)`, into the logits: a bias, a temperature,
@@ -73,7 +75,10 @@ def linear_cross_entropy(
     epilogue = arguments.function(epilogue, "epilogue")
     smoothing = _checked_scalar(label_smoothing, "label_smoothing", 1)
     z_loss = _checked_scalar(z_loss, "z_loss", math.inf)
-    x, w = statistics.placed(*_checked_matrices(x, w, dtype), transpose_w)
+    x, w = _checked_matrices(x, w, dtype)
+    (values, *scaling), tree = jax.tree.flatten(w)
+    x, values = statistics.placed(x, jnp.asarray(values), transpose_w)
+    w = jax.tree.unflatten(tree, [values, *scaling])
     options = {"transpose_b": transpose_w, "dtype": dtype, "precision": precision}
     bare = product(x, w, backend, names=("x", "w"), **options)
     wide, of_tokens = bare.spec.accumulate, entries(jax.typeof(x))[:-1]
@@ -82,11 +87,17 @@ def linear_cross_entropy(
     )
     weights = jnp.where(labels < 0, 0, _checked_weights(weights, labels, wide))
 
+    # Scales that are constant along D join the epilogue, whose arrays the chunks know how to take.
+    (scales,), bare = bare.scales, replace(bare, scales=[[]])
+
     def logits_of(accumulator: jax.Array) -> jax.Array:
+        for scale in scales:
+            own = lax.squeeze(scale, range(scale.ndim - accumulator.ndim))
+            accumulator = accumulator * following(own, accumulator).astype(wide)
         logits = accumulator if epilogue is None else epilogue(accumulator)
         return _checked_logits(logits, labels.shape).astype(wide)
 
-    traced = trace(logits_of, _product_type(x, w, bare))
+    traced = trace(logits_of, _product_type(x, values, bare))
     classes, has_mean = traced.function.outputs[0].shape[-1], smoothing is not None
     call = _call(traced, bare, backend, x, w, labels, has_mean)
     if reduction == "mean":
@@ -108,7 +119,7 @@ def _call(
     bare: Product,
     backend: Backend,
     x: jax.Array,
-    w: jax.Array,
+    w: Any,
     labels: jax.Array,
     has_mean: bool,
 ) -> tuple[Head, list[jax.Array]] | None:
@@ -123,7 +134,10 @@ def _call(
     given = dict(zip(captured, epilogue.captured, strict=True))
     leaves = before(*(given[value] for value in before.inputs))
     head = Head(bare.spec, bare.spec, pointwise, has_mean, backend)
-    return statistics.prepared(head, x, w, labels, leaves)
+    scaling: list[jax.Array] = []
+    if isinstance(w, Quantized):
+        w, *scaling = (lax.squeeze(y, range(y.ndim - 2)) for y in bare.factors[1:])
+    return statistics.prepared(head, x, w, labels, leaves, scaling)
 
 
 def _losses(
@@ -174,11 +188,14 @@ def _product_type(x: jax.Array, w: jax.Array, bare: Product) -> Any:
     )
 
 
-def _checked_matrices(x: Any, w: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    matrices = []
+def _checked_matrices(x: Any, w: Any, dtype: Any) -> tuple[jax.Array, Any]:
+    if isinstance(x, Quantized):
+        raise TypeError("x is a Quantized, which only w may be; pass x.dequantize(), and a dtype.")
+    matrices: list[Any] = []
     for name, value in (("x", x), ("w", w)):
         if isinstance(value, Quantized):
-            raise TypeError(f"{name} is a Quantized; pass {name}.dequantize(), and a dtype.")
+            matrices.append(value)
+            continue
         matrices.append(value := arguments.array(value, name))
         if not is_float(value.dtype) or value.dtype.itemsize < 2:
             raise TypeError(

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -61,7 +62,7 @@ def backward(
     """Takes three products, since it computes the logits again."""
 
     def step(chunk: Chunk, rows: Statistics, own: Cotangents, sums: Gradients) -> Any:
-        return None, chunk.gradients(rows, own, sums, active)
+        return None, chunk.gradients(rows, own, sums, active[: len(sums)])
 
     return _loop(head, args, active, _bytes(head), step, rows, cotangents)[1]
 
@@ -74,7 +75,9 @@ def forward_and_backward(
     def with_stored_logits(args: Arrays, coefficients: Coefficients) -> Any:
         def step(chunk: Chunk, _: None, own: Coefficients, sums: Gradients) -> Any:
             rows, stored = chunk.statistics(stores=True)
-            return rows, chunk.gradients(rows, own.cotangents(rows), sums, active, stored)
+            return rows, chunk.gradients(
+                rows, own.cotangents(rows), sums, active[: len(sums)], stored
+            )
 
         stored_bytes = jnp.dtype(head.spec.accumulate).itemsize + _bytes(head)
         return _loop(head, args, active, stored_bytes, step, factors=coefficients)
@@ -99,6 +102,7 @@ def _needs_no_pass(
     return (
         head.backward.multiply == "bfloat16"
         and coefficients.mean is None
+        and not _is_quantized(args[1])
         and not any(spans_devices(jax.typeof(x)) for x in args)
         and not any(is_active and (by_token or x.size == 1) for x, by_token, is_active in leaves)
     )
@@ -153,12 +157,17 @@ def _loop(
 
     The gradients of what all tokens share are the next step's `sums`.
     """
+    count = len(args) + 2 - head.spec.factor_count
+    args, scaling, active = args[:count], args[count:], active[:count]
+    head = replace(head, by_token=head.by_token[:count])
     classes = args[1].shape[0 if head.spec.transpose_b else 1]
     width = _padded_width(head, args, classes)
     chunks = Chunks.of(args[0], width, element_bytes)
     own, shared = _by_kind(head, _as_multiplied(head, args, classes, width))
     own = jax.tree.map(chunks.cut, own)
-    shared = jax.tree.map(lambda y: lax.expand_dims(y, range(own[0].ndim - 1 - y.ndim)), shared)
+    shared, scaling = jax.tree.map(
+        lambda y: lax.expand_dims(y, range(own[0].ndim - 1 - y.ndim)), (shared, scaling)
+    )
     sums = [
         _zeros(y, own[0], head.spec.accumulate) if y is not None and is_active else None
         for y, is_active in zip(shared, active, strict=True)
@@ -170,7 +179,8 @@ def _loop(
         # A leaf's gradient then has the axes of its sum.
         pairs = zip(leaves, sums[3:], strict=True)
         leaves = [leaf if total is None else spread_like(leaf, total) for leaf, total in pairs]
-        rows, gradients = step(Chunk(head, classes, x, w, labels, leaves), rows, factors, sums)
+        chunk = Chunk(head, classes, x, w, labels, leaves, scaling)
+        rows, gradients = step(chunk, rows, factors, sums)
         of_tokens, sums = _by_kind(head, gradients)
         # XLA would run a kernel a second time, to store one of its results straight into the stack.
         return sums, (jax.tree.map(lax.optimization_barrier, rows), of_tokens)
@@ -198,10 +208,16 @@ def _as_multiplied(head: Head, args: Arrays, classes: Any, width: Any) -> list[j
     (x, w, labels, *leaves), spec = args, head.spec
     return [
         x.astype(spec.multiply),
-        _padded(w.astype(spec.multiply), 0 if spec.transpose_b else 1, width),
+        w
+        if _is_quantized(w)
+        else _padded(w.astype(spec.multiply), 0 if spec.transpose_b else 1, width),
         jnp.where((labels >= 0) & (labels < classes), labels, width),
         *(y if y.shape[-1] == 1 else _padded(y, y.ndim - 1, width) for y in leaves),
     ]
+
+
+def _is_quantized(w: jax.Array) -> bool:
+    return w.dtype.itemsize == 1
 
 
 def _by_kind(head: Head, items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
@@ -220,7 +236,8 @@ def _padded_width(head: Head, args: Arrays, classes: Any) -> Any:
     is_large = (
         has and y.shape[-1] != 1 for y, has in zip(args[3:], head.by_token[3:], strict=True)
     )
-    if not is_odd or classes == 1 or any(is_large) or spans_devices(jax.typeof(args[1])):
+    stays = _is_quantized(args[1]) or spans_devices(jax.typeof(args[1]))
+    if not is_odd or classes == 1 or any(is_large) or stays:
         return classes
     return classes + -classes % _CACHE_LINE
 

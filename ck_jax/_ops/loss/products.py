@@ -10,7 +10,7 @@ from jax import lax
 
 from ck_jax._backend import Backend
 from ck_jax._engine import anchors, fused, placement, plain
-from ck_jax._engine.contract import contract
+from ck_jax._engine.contract import contract, input_gradient_spec
 from ck_jax._fusion.markers import with_tangent_of
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import entries
@@ -73,7 +73,10 @@ def _classes(logits: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    """All that is static about a call, whose arguments are x, w, the labels and the leaves."""
+    """All that is static about a call, whose arguments are x, w, the labels and the leaves.
+
+    Any scales, zero points and group index of `w` come last.
+    """
 
     spec: GemmSpec
     backward: GemmSpec  # the same, with the type that the gradients' products multiply in
@@ -93,6 +96,7 @@ class Chunk:
     w: jax.Array
     labels: jax.Array
     leaves: Sequence[jax.Array]
+    scaling: Sequence[jax.Array] = ()
 
     def run(self, fn: Callable[[], Any]) -> Any:
         """Returns the results of `fn`, with its products fused."""
@@ -103,7 +107,7 @@ class Chunk:
         spec = self.head.spec
         sharding = self._sharding(entries(jax.typeof(self.w))[-2 if spec.transpose_b else -1])
         multiply = plain.accumulators if self.head.backend.name == "xla" else contract
-        return multiply(spec, [self.x, self.w], sharding)[0]
+        return multiply(spec, [self.x, self.w, *self.scaling], sharding)[0]
 
     def logits(self, product: jax.Array, *leaves: jax.Array) -> jax.Array:
         return self.without_padding(self.head.epilogue(product, *leaves), -jnp.inf)
@@ -174,8 +178,9 @@ class Chunk:
         return [*gradients[:3], *(g if total is None else total + g for g, total in pairs)]
 
     def x_gradient(self, cotangent: jax.Array) -> jax.Array:
-        spec = replace(self.head.backward, transpose_b=not self.head.spec.transpose_b)
-        return contract(spec, [cotangent, self.w], self._sharding(None), plain.Sides(a=True))[0]
+        factors = [cotangent, self.w, *self.scaling]
+        spec = input_gradient_spec(self.head.backward, factors)
+        return contract(spec, factors, self._sharding(None), plain.Sides(a=True))[0]
 
     def w_gradient(self, x: jax.Array, cotangent: jax.Array, total: Any, scale: Any = None) -> Any:
         """Returns `total`, with these rows' share added in place."""

@@ -27,9 +27,17 @@ from ck_jax._rules.sharding import mesh_of
 
 
 def prepared(
-    head: Head, x: jax.Array, w: jax.Array, labels: jax.Array, leaves: Sequence[Any]
+    head: Head,
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    leaves: Sequence[Any],
+    scaling: Sequence[jax.Array] = (),
 ) -> tuple[Head, list[jax.Array]]:
-    """Returns a call and its arguments, for leaves that are scalars or have the logits' rank."""
+    """Returns a call and its arguments, for leaves that are scalars or have the logits' rank.
+
+    `scaling` holds the factors that follow a quantized `w` in the spec's order.
+    """
     spec = head.spec
     x, w = placed(x, w, spec.transpose_b)
     of_classes = entries(jax.typeof(w))[0 if spec.transpose_b else 1]
@@ -47,8 +55,8 @@ def prepared(
     # A leaf's gradient is added up in the accumulate type.
     leaves = [jnp.asarray(leaf) for leaf in leaves]
     leaves = [y.astype(spec.accumulate) if is_float(y.dtype) else y for y in leaves]
-    head = replace(head, by_token=(True, False, True, *by_token))
-    return head, [x, w, labels, *map(laid_out, leaves, by_token)]
+    head = replace(head, by_token=(True, False, True, *by_token, *[False] * len(scaling)))
+    return head, [x, w, labels, *map(laid_out, leaves, by_token), *scaling]
 
 
 def placed(x: jax.Array, w: jax.Array, is_transposed: bool) -> tuple[jax.Array, jax.Array]:
