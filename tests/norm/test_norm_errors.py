@@ -55,6 +55,7 @@ MISTAKES = {
     "quantize along no such axis": (lambda x: ck.quantize(x, "int8", axis=3), "axis"),
     "blocks of nothing": (lambda x: ck.quantize(x, "int8", block=0), "block"),
     "blocks along no axis": (lambda x: ck.quantize(x, "int8", axis=None, block=4), "block"),
+    "one block for two axes": (lambda x: ck.quantize(x, "int8", axis=(0, 1), block=4), "each axis"),
     "a scale of ambiguous rank": (lambda x: ck.Quantized(x.astype("int8"), ones(12)), "scale"),
     "too few scales for the blocks": (
         lambda x: ck.Quantized(x.astype("int8"), ones(2, 6, 2), block=(1, 1, 4)),

@@ -13,7 +13,10 @@ import ck_jax as ck
 
 LARGEST = {
     "int8": 127,
-    "int4": 7,
+    "int4": 8,
+    "uint4": 15,
+    "uint8": 255,
+    "float4_e2m1fn": 6,
     "float8_e4m3fn": 448,
     "float8_e5m2": 57344,
     "float8_e4m3fnuz": 240,
@@ -22,24 +25,44 @@ LARGEST = {
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 
-def _scales(x, dtype, axis, block):
-    """The scales of float64 `x`, and the same spread over its elements."""
+def _maxima(x, axis, block):
+    """The maxima of the values that share a scale, and a function that spreads such an array."""
     if block is None:
-        peak = np.abs(x).max(axis, keepdims=axis is not None)
-    else:
-        peak = np.maximum.reduceat(np.abs(x), np.arange(0, x.shape[axis], block), axis)
-    scale = np.where(peak == 0, 1, np.maximum(peak / LARGEST[dtype], SMALLEST_NORMAL))
-    return scale, scale if block is None else scale.take(np.arange(x.shape[axis]) // block, axis)
+        return x.max(axis, keepdims=axis is not None), lambda y: y
+    pairs = list(zip(np.atleast_1d(axis), np.atleast_1d(block), strict=True))
+    peak = x
+    for own, size in pairs:
+        peak = np.maximum.reduceat(peak, np.arange(0, x.shape[own], size), own)
+
+    def spread(y):
+        for own, size in pairs:
+            y = y.take(np.arange(x.shape[own]) // size, own)
+        return y
+
+    return peak, spread
 
 
 def assert_quantizes(quantized, x, dtype, axis=-1, block=None):
-    scale, spread = _scales(x, dtype, axis, block)
+    """Checks the scales and the codes, and returns the float64 array that they stand for."""
+    (above, spread), (below, _) = (_maxima(y, axis, block) for y in (x, -x))
+    is_unsigned, peak = dtype.startswith("uint"), np.maximum(above, below)
+    width = np.maximum(above, 0) + np.maximum(below, 0) if is_unsigned else peak
+    scale = np.where(peak == 0, 1, np.maximum(width / LARGEST[dtype], SMALLEST_NORMAL))
+    scale = np.where(above > below, -scale, scale) if dtype == "int4" else scale
     assert (quantized.values.dtype, quantized.scale.dtype) == (jnp.dtype(dtype), np.float32)
-    assert_close(quantized.scale, scale, magnitude=scale)
+    assert_close(quantized.scale, scale, magnitude=abs(scale))
     # Half a step is rounding to nearest; the rest lets float32 see a near tie the other way.
-    step = 1 if "int" in dtype else ulp(x / spread, dtype)
-    tolerance = step / 2 + 4e-6 * LARGEST[dtype]
-    assert_close(f64(quantized.values), x / spread, atol=tolerance)
+    slack, zero = 4e-6 * LARGEST[dtype], 0
+    assert (quantized.zero_point is not None) == is_unsigned
+    if is_unsigned:
+        assert quantized.zero_point.dtype == jnp.dtype(dtype)
+        assert_close(f64(quantized.zero_point), np.maximum(below, 0) / scale, atol=0.5 + slack)
+        zero = spread(f64(quantized.zero_point))
+    codes = x / spread(scale) + zero
+    step = 1 if "int" in dtype else ulp(codes, dtype)
+    codes = np.minimum(codes, 7) if dtype == "int4" else codes
+    assert_close(f64(quantized.values), codes, atol=step / 2 + slack)
+    return (f64(quantized.values) - zero) * spread(scale)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +77,10 @@ def assert_quantizes(quantized, x, dtype, axis=-1, block=None):
         ("int4", (80, 24), 0, 32),
         ("int4", (5, 64), -1, None),
         ("int4", (3, 7), -1, None),
+        ("uint4", (80, 24), 0, 32),
+        ("uint8", (9, 5), None, None),
+        ("float4_e2m1fn", (5, 64), -1, 32),
+        ("float8_e4m3fn", (2, 20, 24), (2, 1), (16, 8)),
         pytest.param("int8", (2048, 2048), None, None, marks=pytest.mark.gpu),
         pytest.param("int4", (4096, 1024), 0, 128, marks=pytest.mark.gpu),
     ],
@@ -67,10 +94,10 @@ def test_quantize(dtype, shape, axis, block):
         return quantized, quantized.dequantize()
 
     quantized, restored = jax.device_get(jax.jit(quantize)(x))
-    assert_quantizes(quantized, f64(x), dtype, axis, block)
+    expected = assert_quantizes(quantized, f64(x), dtype, axis, block)
     assert quantized.shape == shape
     assert restored.dtype == np.float32
-    assert_close(restored, f64(quantized.values) * _scales(f64(x), dtype, axis, block)[1])
+    assert_close(restored, expected)
 
 
 def test_rows_of_zeros_and_of_tiny_values():
@@ -79,6 +106,25 @@ def test_rows_of_zeros_and_of_tiny_values():
     quantized = jax.device_get(jax.jit(partial(ck.quantize, dtype="int8"))(x))
     assert quantized.scale[:2, 0].tolist() == [1, SMALLEST_NORMAL]
     assert not quantized.values[0].any()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "x", "codes", "zero_point"),
+    [
+        ("int4", [8, -7, 3, 0], [-8, 7, -3, 0], None),
+        ("int4", [-8, 8, 3, 0], [-8, 7, 3, 0], None),
+        ("uint4", [3, 15, 1, 2], [3, 15, 1, 2], 0),
+        ("uint4", [-3, -15, -1, -2], [12, 0, 14, 13], 15),
+        ("uint4", [3e38, -1.5e38, 0, 0], [15, 0, 5, 5], 5),
+        ("uint4", [0, 0, 0, 0], [0, 0, 0, 0], 0),
+        ("float4_e2m1fn", [6, 0.25, -0.75, 1.75, 2.5, 3.5, 5], [6, 0, -1, 2, 2, 4, 4], None),
+    ],
+)
+def test_the_codes_at_the_edges(dtype, x, codes, zero_point):
+    with ck.backend("xla"):
+        quantized = ck.quantize(np.float32(x), dtype, axis=None)
+    assert f64(quantized.values).tolist() == codes
+    assert f64(quantized.zero_point) == zero_point
 
 
 def _add_norm_quantize(dtype, block, shape):
@@ -104,6 +150,8 @@ def _add_norm_quantize(dtype, block, shape):
         ("float8_e5m2", 64, (5, 200)),
         ("int8", None, (9, 77)),
         ("int8", 32, (9, 96)),
+        ("int4", 32, (9, 96)),
+        ("uint8", 32, (9, 96)),
         pytest.param("float8_e4m3fn", None, (1031, 4096), marks=pytest.mark.gpu),
         pytest.param("float8_e4m3fn", 128, (257, 7168), marks=pytest.mark.gpu),
     ],
@@ -177,10 +225,46 @@ def test_differentiating_through_quantize_raises(fn):
         jax.eval_shape(jax.grad(lambda x: fn(x).dequantize().sum()), random_array((3, 96)))
 
 
+def test_a_tangent_through_quantize_raises_once_it_is_compiled():
+    x = random_array((3, 96))
+    with pytest.raises(TypeError, match="pass the gradient straight through"):
+        jax.jit(lambda x: jax.jvp(lambda y: ck.quantize(y, "int8").scale, (x,), (x,))).lower(x)
+
+
+@pytest.mark.parametrize("dtype", ["uint4", "float8_e4m3fn"])
+def test_the_gradient_passes_straight_through(dtype):
+    x, cotangent = arrays_of((3, 64), (3, 64))
+
+    def rounded_off(w):
+        return w + jax.lax.stop_gradient(ck.quantize(w, dtype, block=32).dequantize() - w)
+
+    def step(w):
+        y, pull = jax.vjp(rounded_off, w)
+        return y, ck.quantize(w, dtype, block=32), *pull(cotangent)
+
+    y, quantized, gradient = run(step, x)
+    assert_close(y, assert_quantizes(quantized, f64(x), dtype, block=32))
+    np.testing.assert_array_equal(gradient, cotangent)
+    with ck.backend("xla"):
+        np.testing.assert_array_equal(jax.jvp(rounded_off, (x,), (cotangent,))[1], cotangent)
+
+
+def test_the_gradient_passes_straight_through_an_epilogue():
+    def rounded_off(y):
+        return y + jax.lax.stop_gradient(ck.quantize(y, "int8").dequantize() - y)
+
+    def gradient(x, epilogue=None):
+        return jax.vjp(partial(ck.rms_norm, epilogue=epilogue), x)[1](x * x)[0]
+
+    x = random_array((3, 96))
+    expected = in_float64(lambda ops, x: jax.vjp(ops.rms_norm, x)[1](x * x)[0], x)
+    assert_close(run(partial(gradient, epilogue=rounded_off), x, calls=2), expected)
+
+
 @pytest.mark.parametrize("where", ["alone", "in an epilogue"])
 def test_saturate_cast_clamps_and_rounds_to_even(where):
     x = np.array([[0.5, 1.5, 2.5, -2.5, 17, 19, 464, 465, 1e9, np.inf, -np.inf, np.nan]], "float32")
-    dtypes = [dtype for dtype in LARGEST if dtype != "int4"]
+    dtypes = [dtype for dtype in LARGEST if dtype == "int8" or "float8" in dtype]
 
     def casts(x):
         return [ck.saturate_cast(x, dtype) for dtype in dtypes]
