@@ -140,7 +140,7 @@ def test_a_problem_cut_into_whole_waves_and_a_rest(case, few_cores, monkeypatch)
 
 @pytest.fixture
 def cluster_k(request, monkeypatch):
-    monkeypatch.setattr(hopper_search, "_splits", lambda *_: [(1, request.param)])
+    monkeypatch.setattr(hopper_search, "splits_of_k", lambda *_: [(1, request.param)])
     monkeypatch.setattr(hopper, "cut_into_waves", lambda *_: None)
     return request.param
 

@@ -9,7 +9,13 @@ from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.groups import rows_per_matrix
-from ck_jax._plan.gemm.hopper import can_promote, configured_plan, has_tried_form, is_covered, ranked_plans
+from ck_jax._plan.gemm.hopper import (
+    can_promote,
+    configured_plan,
+    has_tried_form,
+    is_covered,
+    ranked_plans,
+)
 from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize, dequantizing_configurations
 from ck_jax._plan.gemm.hopper_groups import gathering_first, preceded_by
 from ck_jax._plan.gemm.problem import GemmProblem

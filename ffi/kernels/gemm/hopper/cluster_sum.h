@@ -20,7 +20,7 @@ class ClusterSum {
 
   static constexpr int blocks = Problem::cluster_k;
   static constexpr int warps = Layout::team * warpgroup_warps;  // on one tile
-  static constexpr int run = 4;                               // sums in one message
+  static constexpr int run = 4;                                 // sums in one message
   static constexpr int lane_sums = Layout::slabs * Layout::slab_sums;
   static constexpr int warp_sums = lane_sums * wave_size;
 

@@ -64,7 +64,7 @@ CK_DEVICE void consume(const Problem& problem, Loop& loop, SharedLayout<Problem,
     }
     const Tile tile = scheduler[turn];
     const bool has_rows = ragged_axis<Problem> != Ragged::m || tile.row + row < tile.row_end;
-    const bool finishes = gets_sums && Cluster::owns(warp) &&
+    const bool finishes = Cluster::owns(warp) && gets_sums &&
                           (has_rows || Epilogue<Problem>::template reduces<Over::rows>);
     if (finishes) epilogue.begin(tile, row);
     if constexpr (teams > 1) turns[team].wait(parity);
@@ -92,7 +92,8 @@ CK_DEVICE void gemm(const Problem& problem) {
   static_assert(sizeof(Layout) == Problem::shared_bytes,
                 "the planner counts shared memory wrongly");
   Layout& memory = shared<Layout>();
-  Loop loop(problem, memory.tiles, {shared_address(memory.loop_barriers)});
+  Loop loop(problem, shared_address(memory.tiles), {shared_address(memory.loop_barriers)},
+            memory.tiles);
 
   const int warp = uniform_warp_index();
   if (warp == 0 && elect_lane()) {

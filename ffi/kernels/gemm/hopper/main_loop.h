@@ -13,7 +13,8 @@ using PlainLoaderB = TmaLoader<typename Problem::B, typename Problem::BMap, Prob
                                Problem::b_box, Problem::cluster_m, 1>;
 
 // Each warpgroup multiplies the rows that it finishes, by both matrices of a pair at once.
-template <class Problem, class Base = Stages<Problem, PlainLoaderB<Problem>, TileSums<Problem>::team>>
+template <class Problem,
+          class Base = Stages<Problem, PlainLoaderB<Problem>, TileSums<Problem>::team>>
 struct MainLoop : Base {
   using A = typename Problem::A;
   using B = typename Problem::B;
@@ -23,7 +24,6 @@ struct MainLoop : Base {
   using Sum = typename TileSums<Problem>::Sum;
   using Sums = typename TileSums<Problem>::Sums;
   using Base::await_stage, Base::position, Base::problem, Base::release, Base::ring;
-  using Base::Base;
 
   static constexpr int slabs = TileSums<Problem>::slabs, slab_sums = TileSums<Problem>::slab_sums;
   static constexpr bool dequantizes = false;
@@ -33,6 +33,9 @@ struct MainLoop : Base {
   static constexpr bool is_scaled = Problem::a_scale_block != 0 || Problem::b_scale_block != 0;
   static constexpr bool promotes = is_scaled || (sizeof(A) == 1 && is_same<Sum, f32>);
   static constexpr int stage_instructions = stage_depth_bytes / wgmma_depth_bytes;
+
+  CK_DEVICE MainLoop(const Problem& problem, SharedAddress ring, Barrier first, u8*)
+      : Base(problem, ring, first) {}
 
   // The consumers' side: the sums of the rows from `row` of `tile`. Calls `issued` as soon
   // as the last product is under way.

@@ -36,8 +36,8 @@ struct Stages {
   Barrier filled, emptied;
   Position position;
 
-  CK_DEVICE Stages(const Problem& problem, u8* memory, Barrier first)
-      : problem(problem), ring(shared_address(memory)), filled(first), emptied(first[Problem::stages]) {}
+  CK_DEVICE Stages(const Problem& problem, SharedAddress ring, Barrier first)
+      : problem(problem), ring(ring), filled(first), emptied(first[Problem::stages]) {}
 
   CK_DEVICE void initialize() const {
     for (int stage = 0; stage < Problem::stages; ++stage) {

@@ -19,8 +19,7 @@ class DequantizingLoop : public Base {
   using T = typename Problem::A;
   using LoaderA = typename Base::LoaderA;
   using Weights = WeightTile<Problem>;
-  using Scales =
-      Conditional<Problem::b_scale_block != 0, ScalePanels<Problem>, NoScales<Problem>>;
+  using Scales = Conditional<Problem::b_scale_block != 0, ScalePanels<Problem>, NoScales<Problem>>;
   using Swapped = typename Transposer<Problem>::Swapped;
   using Base::await_stage, Base::position, Base::problem, Base::release, Base::ring;
 
@@ -33,8 +32,8 @@ class DequantizingLoop : public Base {
   static constexpr int bytes = Base::bytes + Scales::bytes + Transposer<Problem>::bytes;
   static constexpr int barriers = Base::barriers + Scales::barriers;
 
-  CK_DEVICE DequantizingLoop(const Problem& problem, u8* memory, Barrier first)
-      : Base(problem, memory, first),
+  CK_DEVICE DequantizingLoop(const Problem& problem, SharedAddress ring, Barrier first, u8* memory)
+      : Base(problem, ring, first),
         memory_(memory),
         scales_(memory + Base::bytes, first[Base::barriers]) {}
 

@@ -129,7 +129,8 @@ class ScalePanels {
   // The consumers' side: where the lane's entries begin in any panel.
   static CK_DEVICE u32 first_entry(int warp) {
     const u32 column = Weights::column(warp, 0);
-    // Where scales vary by k, a warp's columns share them, and `ldmatrix` reads one row eight times.
+    // Where scales vary by k, a warp's columns share them, and `ldmatrix` reads one row eight
+    // times.
     u32 first = varies_by_k ? column / entry_columns * pitch + lane_index() / 8 * 8 : column;
     opaque(first);
     return first;
@@ -141,8 +142,9 @@ class ScalePanels {
   // The entries for a piece of one of the panel's steps, unless they are those of the piece before.
   CK_DEVICE void read(Piece& entries, u32 first_entry, u32 step, int piece) const {
     if (piece > 0 && entry_depth >= step_depth) return;
-    const u32 k = entry_depth > step_depth ? step / (entry_depth / step_depth)
-                                           : (step * step_depth + piece * piece_depth) / entry_depth;
+    const u32 k = entry_depth > step_depth
+                      ? step / (entry_depth / step_depth)
+                      : (step * step_depth + piece * piece_depth) / entry_depth;
     CK_UNROLL
     for (int plane = 0; plane < planes; ++plane) {
       const u16* own = entry(plane, 0, k) + first_entry;
@@ -185,7 +187,8 @@ class ScalePanels {
   static constexpr int runs = across * along / run;  // of one matrix
   static constexpr int threads = filling_warps * wave_size;
   // So many loads of each matrix are in flight together.
-  static constexpr int batch = min(ceil_div(runs, threads), (run > 1 ? 4 : 6) / Problem::accumulators);
+  static constexpr int batch =
+      min(ceil_div(runs, threads), (run > 1 ? 4 : 6) / Problem::accumulators);
 
   struct Place {
     u32 column, k;  // in entries
