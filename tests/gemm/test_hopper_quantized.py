@@ -121,7 +121,7 @@ def gradient(**options):
         Rounded(b=FLOAT4, scale=E4M3, scales=(0, 32), layout="NT", k=1184, n=283),
         Rounded(b=FLOAT4, a="float16", scale="float16", layout="TN", m=304),
         Rounded(b="uint8", a="float16", scale="float16", zero="uint8", layout="TT", m=301),
-        Rounded(b="int4", zero="int8", a="float32", multiply="bfloat16", k=333),
+        Rounded(b="int4", zero="int8", a="int8", multiply="bfloat16", k=333),
         Rounded(b="uint4", zero="uint8", scales=(0, ONE_BLOCK), layout="NT"),
         Rounded(b="uint4", zero="int4", scales=(0, ONE_BLOCK), columns=ONE_BLOCK),
         Rounded(b=E4M3, scales=(0, 128), columns=128),

@@ -49,11 +49,36 @@ class BlockScales {
   static constexpr int slabs = TileSums<Problem>::slabs, groups = Problem::tile_n / 8;
 
  public:
-  // At position `k`, for the warpgroup whose rows begin at `row` of the tile. Steps past the end of
-  // K multiply zeros, and nothing is stored from beyond the edges.
-  CK_DEVICE BlockScales(const Problem& problem, const Tile& tile, int row, u32 k) {
+  // Then there are registers to read them a block ahead, and no product waits for them.
+  static constexpr bool are_few =
+      Problem::b_scale_block != 0 ? Layout::columns > 1 : Problem::a_scale_block != 0;
+
+  // Where the scales of the lane's rows lie, from those of the tile's first.
+  using Rows = Vec<u32, 2 * slabs>;
+
+  // For the warpgroup whose rows begin at `row` of the tile.
+  static CK_DEVICE Rows find_rows(const Problem& problem, const Tile& tile, int row) {
+    Rows rows = {};
+    if constexpr (Problem::a_scale_block != 0) {
+      row += thread_index() / wave_size % warpgroup_warps * 16 + lane_index() / 4;
+      CK_UNROLL
+      for (int i = 0; i < 2 * slabs; ++i) {
+        const int own = min(row + i / 2 * wgmma_rows + i % 2 * 8, int(problem.m) - 1 - tile.row);
+        rows[i] = a_scale_map(problem, tile).template position<u32>(own, 0);
+      }
+    }
+    return rows;
+  }
+
+  BlockScales() = default;
+
+  // At position `k`. Steps past the end of K multiply zeros, and nothing is stored from beyond the
+  // edges.
+  CK_DEVICE BlockScales(const Problem& problem, const Tile& tile, const Rows& rows, u32 k) {
     k = min(k, u32(tile.k.end) - 1);
-    if constexpr (Problem::a_scale_block != 0) read_rows(problem, tile, row, k);
+    if constexpr (Problem::a_scale_block != 0) {
+      read_rows(problem, tile, rows, k / Problem::a_scale_block);
+    }
     if constexpr (Problem::b_scale_block != 0) {
       const int block = k / Problem::b_scale_block;
       CK_UNROLL
@@ -77,14 +102,16 @@ class BlockScales {
  private:
   Vec<f32, 2> rows_[slabs], columns_[Problem::accumulators * groups];
 
-  CK_DEVICE void read_rows(const Problem& problem, const Tile& tile, int row, u32 k) {
-    const auto map = strided_map<Layout::a_k_major>(problem.a_scale(tile.batch));
-    row += tile.row + thread_index() / wave_size % warpgroup_warps * 16 + lane_index() / 4;
+  CK_DEVICE void read_rows(const Problem& problem, const Tile& tile, const Rows& rows, int block) {
+    const auto map = a_scale_map(problem, tile).moved(tile.row, block);
     CK_UNROLL
     for (int i = 0; i < 2 * slabs; ++i) {
-      const int own = min(row + i / 2 * wgmma_rows + i % 2 * 8, int(problem.m) - 1);
-      rows_[i / 2][i % 2] = map.template read<1>(own, k / Problem::a_scale_block)[0];
+      rows_[i / 2][i % 2] = map.template read_at<1, u32>(rows[i], 1, false)[0];
     }
+  }
+
+  static CK_DEVICE auto a_scale_map(const Problem& problem, const Tile& tile) {
+    return strided_map<Layout::a_k_major>(problem.a_scale(tile.batch));
   }
 
   CK_DEVICE void read_columns(const Problem& problem, const Tile& tile, int which, int block) {
