@@ -137,6 +137,9 @@ class HopperMachine : public Machine {
   virtual void arrive_in_cluster() = 0;
   virtual void await_cluster() = 0;
 
+  virtual void fail(const char* what) = 0;
+  virtual void await_previous_kernel() = 0;
+
  protected:
   ~HopperMachine() = default;
 };
