@@ -22,7 +22,7 @@ import ck_jax as ck
 
 ROWS, EXPERTS = 8, 2
 SIZES, CHOICES = np.array([3, 4]), np.array([[0], [1], [1], [0], [1], [1], [0], [1]])
-LABELS, GATES = np.arange(ROWS) * 3, np.float32(1 + np.arange(ROWS)[:, None] / 8)
+LABELS, GATES = np.arange(ROWS, dtype=np.int32) * 3, np.float32(1 + np.arange(ROWS)[:, None] / 8)
 
 
 def gated(gate, up):

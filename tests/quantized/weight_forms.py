@@ -60,7 +60,7 @@ FORMS = {
 
 
 def assert_product(actual, a, b, *, rounds_to=None):
-    """`actual` is `a @ b`, whose factors may each have been rounded once to the type `rounds_to`."""
+    """`actual` is `a @ b`, whose factors may each have been rounded once to `rounds_to`."""
     a, b = f64(a), f64(b)
     # Roundings are independent, so their errors add in quadrature.
     spread = np.sqrt(np.square(a) @ np.square(b))
