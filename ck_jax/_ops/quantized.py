@@ -7,13 +7,14 @@ checks that its scales still line up with its values.
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ck_jax import _checkpoints
 from ck_jax._engine.scaling import dequantized, picked
 from ck_jax._fusion.shards import following, gathered, reshape
 from ck_jax._ops import arguments
@@ -189,6 +190,33 @@ class Quantized:
         """`(values - zero_point) * scale`, in float32."""
         values, blocks = jnp.asarray(self.values).astype(jnp.float32), self.block or ()
         return dequantized(values, *self.aligned(), blocks, self.aligned_index())
+
+    @classmethod
+    def from_checkpoint(
+        cls, tensors: Mapping[str, Any], config: Mapping[str, Any], *, dtype: Any = None
+    ) -> "Quantized":
+        """The (K, N) weight of a linear layer in a quantized checkpoint, or a stack of them.
+
+        Args:
+            tensors: the layer's arrays by their last names, such as `qweight` and `scales`.
+            config: the `quantization_config` in the model's `config.json`.
+            dtype: the float type that it stands for. By default that of the scales, or bfloat16
+                if those have 8 bits.
+        """
+        weight = _checkpoints.read(tensors, config)
+        return cls(**vars(weight) | ({} if dtype is None else {"dtype": dtype}))
+
+    def to_checkpoint(
+        self, config: Mapping[str, Any] | None = None
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """`(tensors, config)` for safetensors and JSON: the inverse of `from_checkpoint`.
+
+        The format is that of `config`, or else one that holds this array exactly.
+        """
+        shared = self.aligned() if self.scale.ndim else (self.scale, self.zero_point)
+        index, _ = self.aligned_index() or (None, None)
+        weight = _checkpoints.on_host(self.values, *shared, index, self.block, self.dtype)
+        return _checkpoints.write(weight, config)
 
     def _as_given(self, x: Any) -> Any:
         count = self._added_axes
