@@ -1,6 +1,7 @@
 """Fused norm, GEMM, convolution and attention kernels for JAX."""
 
 from ck_jax._backend import backend
+from ck_jax._checkpoints import frameworks as _frameworks
 from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._explain import explain
 from ck_jax._fuse.api import fuse
@@ -27,6 +28,7 @@ __version__ = "0.2.0.dev0"
 
 _checks.register()
 _eager.register()
+_frameworks.register(Quantized)
 _jit_shardings.register()
 _stacks.register()
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ck_jax import _checkpoints
+from ck_jax._checkpoints import npy
 from ck_jax._engine.scaling import dequantized, picked
 from ck_jax._fusion.shards import following, gathered, reshape
 from ck_jax._ops import arguments
@@ -108,6 +109,8 @@ class Quantized:
                 for size, length in zip(sizes, self.shape, strict=True)
                 if size != 1
             )
+        leaves = self.values, self._scale, self._zero_point, self._group_index
+        self._lost_types = npy.lost_types(x for x in leaves if x is not None)
 
     @property
     def scale(self) -> Any:
@@ -293,14 +296,14 @@ class Quantized:
         key = jax.tree_util.GetAttrKey
         children = [(key("values"), self.values), (key("scale"), self._scale)]
         children += [(key(name), getattr(self, f"_{name}")) for name in self._optional]
-        static = self._blocked, self._added_axes, self.dtype
+        static = self._blocked, self._added_axes, self.dtype, self._lost_types
         return children, (*static, self._optional, self._indexed) if self._optional else static
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Quantized":
         result = object.__new__(cls)  # unchecked: JAX puts all sorts of objects at the leaves
-        result.values, result._scale, *others = children
-        result._blocked, result._added_axes, result.dtype, *optional = static
+        result._blocked, result._added_axes, result.dtype, result._lost_types, *optional = static
+        result.values, result._scale, *others = map(npy.restored, children, result._lost_types)
         if optional:
             result._optional, result._indexed = optional
             for name, leaf in zip(result._optional, others, strict=True):

@@ -51,7 +51,9 @@ def promoted(*arrays: Any) -> np.dtype:
 def product_dtype(x: Any, weight: Any, bias: Any) -> np.dtype:
     """The type in which a linear layer multiplies, if it was given none."""
     dtype = promoted(x, weight, bias)
-    advise_on_promotion(_backend.current(), x, weight, dtype.name, "Give the layer dtype=jnp.{}")
+    # Unlike in `ck.gemm`, a quantized weight promotes as the array that it stands for.
+    stored = jax.ShapeDtypeStruct(weight.shape, weight.dtype)
+    advise_on_promotion(_backend.current(), x, stored, dtype.name, "Give the layer dtype=jnp.{}")
     return dtype
 
 

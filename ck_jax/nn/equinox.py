@@ -74,7 +74,10 @@ class GroupNorm(eqx.nn.GroupNorm):
 
 
 class Linear(eqx.nn.Linear):
-    """`equinox.nn.Linear` on `ck.gemm`, with the bias in the GEMM's epilogue."""
+    """`equinox.nn.Linear` on `ck.gemm`, with the bias in the GEMM's epilogue.
+
+    Its `weight` may be a `ck.Quantized`.
+    """
 
     def __call__(
         self,

@@ -51,8 +51,9 @@ class _Fused(nnx.Module):
                 )
 
     def _parameter(self, name: str) -> Any:
-        variable = getattr(self, name, None)
-        return None if variable is None else variable[...]
+        held = getattr(self, name, None)
+        value = held.get_value() if isinstance(held, nnx.Variable) else held
+        return value if value is None or isinstance(value, ck.Quantized) else value[...]
 
 
 class _Norm(_Fused):
@@ -152,7 +153,10 @@ def _along(feature_axes: Any, shape: tuple[int, ...], parameter: Any) -> Any:
 
 
 class Linear(_Fused, nnx.Linear):
-    """`flax.nnx.Linear` on `ck.gemm`, with the bias in the GEMM's epilogue."""
+    """`flax.nnx.Linear` on `ck.gemm`, with the bias in the GEMM's epilogue.
+
+    Its `kernel` may hold a `ck.Quantized`.
+    """
 
     def __call__(
         self,

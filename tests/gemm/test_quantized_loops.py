@@ -6,13 +6,9 @@ A GPU runs each form in each layout. The emulator and the CPU run a chosen few.
 import itertools
 from dataclasses import replace
 
-import jax
-import numpy as np
 import pytest
-from support import emulate, run
 from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
 
-import ck_jax as ck
 from ck_jax._plan.gemm.spec import ONE_BLOCK
 
 GRADIENT = {"scales": (0, 1), "columns": 32}
