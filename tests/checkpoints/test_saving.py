@@ -100,6 +100,17 @@ def test_a_published_format_is_chosen_if_it_keeps_the_types(options, method, tmp
     assert chosen == method
 
 
+def test_version_1_of_our_own_format_still_opens():
+    config = {"quant_method": "ck_jax", "version": 1, "values": "int4", "block": [2]}
+    config |= {"scale": E8M0, "zero_point": "int4", "ck_jax_dtype": "float16"}
+    tensors = {"values": np.uint8([0x8F, 0x07]), "shape": np.int64([3])}
+    tensors |= {"scale": np.uint8([128, 126]), "zero_point": np.uint8([1, 15])}
+    q = ck.Quantized.from_checkpoint(tensors, config)
+    assert (q.dtype, in_float64(q).tolist()) == (jnp.float16, [-4, -18, 4])
+    with pytest.raises(ValueError, match="version=2"):
+        ck.Quantized.from_checkpoint(tensors, config | {"version": 2})
+
+
 def through(config, q):
     data = safetensors_numpy.save(q.to_checkpoint(config)[0])
     return ck.Quantized.from_checkpoint(dict(safetensors.deserialize(data)), config)
