@@ -9,7 +9,6 @@ from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
-import jax
 import numpy as np
 
 from ck_jax._checkpoints import awq, compressed_tensors, fp8, gptq, mxfp4, native
@@ -34,18 +33,13 @@ def read(tensors: Mapping[str, Any], config: Mapping[str, Any]) -> Weight:
     return replace(weight, dtype=options.dtype(_DTYPE_KEY, default_dtype(weight.scale)))
 
 
-def on_host(
-    values: Any, scale: Any, zero_point: Any, group_index: Any, block: Any, dtype: np.dtype
-) -> Weight:
-    values, scale, zero_point, group_index = jax.tree.map(
-        lambda x: as_numpy(x, "An array of the Quantized"), (values, scale, zero_point, group_index)
-    )
-    return Weight(values, scale, block, dtype, zero_point, group_index)
-
-
 def write(
     weight: Weight, config: Mapping[str, Any] | None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The arrays of `weight` may be on any device."""
+    arrays = {name: x for name, x in weight.arrays.items() if x is not None}
+    on_host: dict[str, Any] = {k: as_numpy(x, f"Quantized.{k}") for k, x in arrays.items()}
+    weight = replace(weight, **on_host)
     if config is None:
         config = _exact_config(weight)
     options = Config(config)

@@ -37,7 +37,7 @@ def write(weight: Weight, config: Config) -> dict[str, np.ndarray]:
     for key, value in exact_config(weight).items():
         if config.get(key, None) != value:
             raise cannot_hold("ck_jax", f"its {key} is {value}, and not {config.get(key, None)}")
-    arrays = {name: x for name, x in _arrays(weight).items() if x is not None}
+    arrays = {name: x for name, x in weight.arrays.items() if x is not None}
     tensors = {name: x.view(_stored_type(x.dtype)) for name, x in arrays.items()}
     values = tensors["values"].ravel()
     if _bits(weight.values.dtype) == 4:
@@ -46,14 +46,9 @@ def write(weight: Weight, config: Config) -> dict[str, np.ndarray]:
 
 
 def exact_config(weight: Weight) -> dict[str, Any]:
-    types = {name: None if x is None else x.dtype.name for name, x in _arrays(weight).items()}
+    types = {name: None if x is None else x.dtype.name for name, x in weight.arrays.items()}
     block = None if weight.block is None else list(weight.block)
     return {"quant_method": "ck_jax", "version": 1, "block": block, **types}
-
-
-def _arrays(weight: Weight) -> dict[str, np.ndarray | None]:
-    names = "values", "scale", "zero_point", "group_index"
-    return {name: getattr(weight, name) for name in names}
 
 
 def _read(tensors: Tensors, config: Config, name: str, *shapes: tuple[int, ...]) -> np.ndarray:

@@ -28,6 +28,11 @@ class Weight:
     group_index: np.ndarray | None = None
 
     @property
+    def arrays(self) -> dict[str, np.ndarray | None]:
+        names = "values", "scale", "zero_point", "group_index"
+        return {name: getattr(self, name) for name in names}
+
+    @property
     def is_matrix(self) -> bool:
         return self.values.ndim >= 2 and self.values.size > 0
 

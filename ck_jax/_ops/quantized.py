@@ -216,9 +216,10 @@ class Quantized:
 
         The format is that of `config`, or else one that holds this array exactly.
         """
-        shared = self.aligned() if self.scale.ndim else (self.scale, self.zero_point)
-        index, _ = self.aligned_index() or (None, None)
-        weight = _checkpoints.on_host(self.values, *shared, index, self.block, self.dtype)
+        shared: Any = self.aligned() if self.scale.ndim else (self.scale, self.zero_point)
+        scale, zero_point = shared
+        index = self._group_index
+        weight = _checkpoints.Weight(self.values, scale, self.block, self.dtype, zero_point, index)
         return _checkpoints.write(weight, config)
 
     def _as_given(self, x: Any) -> Any:
