@@ -176,7 +176,7 @@ def input_gradient_spec(spec: GemmSpec, factors: Any) -> GemmSpec:
     backward = _backward_spec(spec, roles.b[0], False, not spec.transpose_b, Merged(m, k, n))
     if not roles.b_scales:
         return backward
-    widens = exceeds_float16(spec.multiply, roles.b_scales[0])
+    widens = exceeds_float16(spec.multiply, roles.b_scales[0].dtype)
     # N is contracted now, and each of its values may have its own scale.
     return replace(
         backward,

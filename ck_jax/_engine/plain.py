@@ -114,23 +114,27 @@ def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
     return b.astype(spec.multiply) if spec.scales_first else b
 
 
+def with_scales_by_column(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[Any]]:
+    """The same call, with each column's own copy of the scales that it shared with others."""
+    places, arrays = spec.by_role(range(len(operands))), list(operands)
+    axis, columns = spec.b_n_axis, spec.b_scale_columns
+    for k in (*places.b_scales, *places.b_zero_points):
+        if columns != 1 and arrays[k].shape[axis] != 1:
+            arrays[k] = spread(arrays[k], axis, columns, arrays[places.b[0]].shape[axis])
+    return replace(spec, b_scale_columns=1), arrays
+
+
 def with_whole_halves(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[Any]]:
     """The same call, in which no block of scales lies in both halves of `b`."""
-    places, arrays = spec.by_role(range(len(operands))), list(operands)
-    axis, columns = -2 if spec.transpose_b else -1, spec.b_scale_columns
-    size = arrays[places.b[0]].shape[axis]
-    if spec.gating != "halves" or columns == 1 or size // 2 % columns == 0:
-        return spec, arrays
-    for k in (*places.b_scales, *places.b_zero_points):
-        if arrays[k].shape[axis] != 1:
-            arrays[k] = spread(arrays[k], axis, columns, size)
-    return replace(spec, b_scale_columns=1), arrays
+    if spec.gating == "halves" and operands[1].shape[spec.b_n_axis] // 2 % spec.b_scale_columns:
+        return with_scales_by_column(spec, operands)
+    return spec, list(operands)
 
 
 def as_pair(spec: GemmSpec, operands: Factors) -> tuple[GemmSpec, list[Any]]:
     """The same call, with the halves of `b` as a pair of matrices."""
     spec, operands = with_whole_halves(spec, operands)
-    places, axis = spec.by_role(range(len(operands))), -2 if spec.transpose_b else -1
+    places, axis = spec.by_role(range(len(operands))), spec.b_n_axis
     packed = [k for role in places.right for k in role]
     shared = (*places.b_scales, *places.b_zero_points) if spec.group_index == "n" else ()
     arrays = []

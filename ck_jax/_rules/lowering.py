@@ -87,6 +87,7 @@ def lower(
         return through(sharding.per_shard(run, operation, avals))
     if any(aval.size == 0 for aval in (*avals, *ctx.avals_out)):
         return through(operation.reference)
+    simplified = None
     try:
         if backend.name == "xla":  # an op whose reference has loops, and so a derivative of its own
             raise UnsupportedError("the backend is 'xla' here")
@@ -121,6 +122,8 @@ def lower(
         operands, results = _buffers(operation, ctx, partitioned, devices)
         if sliced:
             operands, results = layers.stacked_buffers(operands, results, sliced)
+        if not (backend.demands_kernel or partitioned):
+            simplified = operation.simplified([aval.dtype.name for aval in avals], arch)
         choose = choose_shared_plan if hosts.share_program(ctx, backend) else choose_plan
         plan, code = choose(Call(operation, tuple(operands), tuple(results), arch), backend)
     except UnsupportedError as error:
@@ -131,6 +134,9 @@ def lower(
         if sliced:
             ctx, values = layers.stacked_operands(ctx, values, sliced)
         return custom_call.emit(ctx, values, operation, backend, arch, plan, code, partitioned)
+    if simplified:
+        backend.note(f"{reason.rstrip('.')}. So XLA {simplified.work} first")
+        return through(lambda *operands: simplified.run(run, operands))
     backend.fall_back(reason)
     if devices > 1 and operation.stages():  # XLA adds partial products in the type of their dot
         return through(lambda *operands: sharding.in_stages(_reference, operation, operands))
@@ -191,7 +197,8 @@ def expected_obstacle(operation: Operation, avals: Sequence[Any], backend: Backe
             arch = architecture(backend.arch, emulated=backend.name == "emulate")
         plan = next(_tuned_plans(Call(operation, *buffers, arch), is_forecast=True), None)
         reason = plan.slower_than_xla if plan else f"there is no kernel for {arch.name}"
-        reason = None if plan and backend.demands_kernel else reason
+        is_simplified = operation.simplified([aval.dtype.name for aval in avals], arch)
+        reason = None if plan and (backend.demands_kernel or is_simplified) else reason
     except UnsupportedError as error:
         reason = str(error)
     if hosts.are_several():

@@ -86,6 +86,14 @@ class Library(NamedTuple):
 # Runs an operation on its operands.
 Run: TypeAlias = Callable[["Operation", Sequence[jax.Array]], list[jax.Array]]
 
+
+class Simplified(NamedTuple):
+    """An operation as some work of XLA's, and then another operation."""
+
+    work: str  # what XLA does, for `explain`
+    run: Callable[[Run, Sequence[jax.Array]], list[jax.Array]]
+
+
 # Takes the "sum", "max" or "min" over some axes of a shard, and over the devices that share them.
 Combine: TypeAlias = Callable[[jax.Array, str, Sequence[int]], jax.Array]
 
@@ -123,6 +131,10 @@ class Operation(ABC):
 
     def library(self, avals: Sequence[Any], arch: Architecture) -> Library | None:
         """The library that runs it faster than its plans do, and that XLA would not call itself."""
+        return None
+
+    def simplified(self, dtypes: Sequence[str], arch: Architecture) -> Simplified | None:
+        """What `auto` runs in place of the reference, if it takes none of the plans."""
         return None
 
     def inner_types(self) -> Set[str]:

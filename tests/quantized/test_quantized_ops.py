@@ -2,7 +2,9 @@
 
 import math
 import re
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +16,10 @@ from support.float64 import assert_like_float64
 from weight_forms import FORMS, assert_product
 
 import ck_jax as ck
+from ck_jax._backend import Backend
+from ck_jax._engine.operations.gemm import Gemm
+from ck_jax._ops.gemm import operands
+from ck_jax._plan.architectures import architecture
 
 K, N = 96, 80
 product = partial(ck.gemm, out_dtype=jnp.float32, precision="highest")
@@ -159,6 +165,33 @@ def test_there_is_no_derivative_by_a_scale_or_a_zero_point(leaf):
 
     with pytest.raises(TypeError, match="b is quantized"):
         jax.eval_shape(jax.grad(loss), given[leaf])
+
+
+@pytest.mark.parametrize(
+    ("name", "work"), [("fp8 tiles", "widens the scales"), ("awq", "dequantizes the weights")]
+)
+def test_auto_simplifies_a_form_whose_kernel_it_declines(name, work, requested):
+    q, dense = FORMS[name].weights((K, N))
+    x, plans = random_array((5, K), "bfloat16"), Gemm.plans
+
+    def slow_on_new_forms(self, *args):
+        is_new = self.spec.has_zero_points or self.spec.b_scale_columns != 1
+        return (
+            replace(p, slower_than_xla="it is slow" if is_new else None) for p in plans(self, *args)
+        )
+
+    with mock.patch.object(Gemm, "plans", slow_on_new_forms), ck.backend("auto"):
+        report = ck.explain(product, x, q, arch="gfx942")
+    assert len(report.kernels) == 1
+    assert report.fallbacks == [f"gemm: it is slow. So XLA {work} first"]
+
+    def simplified(x, q):
+        bare = operands.product(x, q, Backend("xla"))
+        dtypes = [y.dtype.name for y in bare.factors]
+        steps = Gemm(bare.spec).simplified(dtypes, architecture("gfx942"))
+        return steps.run(lambda operation, arrays: operation.reference(*arrays), bare.factors)[0]
+
+    assert_product(jax.jit(simplified)(x, q), x, dense, rounds_to="bfloat16")
 
 
 def test_zero_points_on_the_left_are_applied_first():

@@ -11,8 +11,9 @@ from jax import lax
 
 from ck_jax._engine import plain, ragged
 from ck_jax._engine.operations.rows import Elementwise
+from ck_jax._engine.scaling import exceeds_float16
 from ck_jax._fusion.commuting import on_rounded_product
-from ck_jax._fusion.dtypes import accumulate_type
+from ck_jax._fusion.dtypes import FP8_TYPES, accumulate_type
 from ck_jax._fusion.index_map import Maps, mapped_shape
 from ck_jax._fusion.interpret import interpret, positions
 from ck_jax._fusion.program import Node, Program, Result, identity
@@ -22,7 +23,16 @@ from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
 from ck_jax._plan.gemm.spec import ONE_BLOCK, GemmSpec, Routing
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Shape, Signature, Stages
+from ck_jax._rules.operation import (
+    Labels,
+    Operation,
+    ResultType,
+    Run,
+    Shape,
+    Signature,
+    Simplified,
+    Stages,
+)
 from ck_jax._rules.sharding import spans_devices
 
 
@@ -162,6 +172,20 @@ class Gemm(Operation):
             with_permutations(gemm_problem(spec, [*merged, *operands[2:]], results)), arch
         )
 
+    def simplified(self, dtypes: Sequence[str], arch: Architecture) -> Simplified | None:
+        """The reference multiplies scaled matrices in float32, far from a GPU's speed."""
+        spec, types = self.spec, self.spec.by_role(dtypes)
+        if arch.vendor == "cpu" or not types.b_scales:
+            return None
+        is_signed = types.b[0] in ("int4", "int8", *FP8_TYPES)
+        if is_signed and not (spec.has_zero_points or spec.scales_first):
+            is_simple = types.b_scales[0] == "float32" and spec.b_scale_columns == 1
+            return None if is_simple else Simplified("widens the scales", self._with_wide_scales)
+        may_round = spec.scales_first or not exceeds_float16(spec.multiply, types.b_scales[0])
+        if may_round and not spec.a_scale_block:
+            return Simplified("dequantizes the weights", self._with_dense_weights)
+        return None
+
     def pairs(self) -> Sequence[Sequence[int]]:
         # The kernels step through both matrices of a pair with the strides of the first.
         return self.spec.by_role(range(self.spec.factor_count)).right
@@ -253,6 +277,20 @@ class Gemm(Operation):
         sizes, positions = roles.routing.group_sizes, arrays.pop(roles.routing.positions)
         arrays[sizes] = ragged.sizes_within(arrays[sizes], positions)
         return run(Gemm(replace(self.spec, has_positions=False)), arrays)
+
+    def _with_wide_scales(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        spec, arrays = plain.with_scales_by_column(self.spec, operands)
+        for k in spec.by_role(range(len(arrays))).b_scales:
+            arrays[k] = arrays[k].astype(jnp.float32)
+        return run(Gemm(spec), arrays)
+
+    def _with_dense_weights(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        spec, roles = self.spec, self.spec.by_role(operands)
+        weights = [
+            plain.right(spec, operands, k).astype(spec.multiply) for k in range(len(roles.b))
+        ]
+        routing = roles.routing.given if roles.routing else []
+        return run(Gemm(spec.without_b_scales()), [roles.a, *weights, *routing, *roles.epilogue])
 
     def _without_slots(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
         """A gather has them only for its gradient."""

@@ -1,6 +1,6 @@
 """From the arguments of `ck.gemm` to a bare product: its shapes, its types and its scales."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -98,7 +98,7 @@ def product(
     vector_axes = tuple(len(shape) + axis for axis, x in ((-2, a), (-1, bs[0])) if x.ndim == 1)
     a_k, b_k = -2 if transpose_a else -1, -1 if transpose_b else -2
 
-    lay_out = partial(_operand, rank=len(shape), note=backend.note)
+    lay_out = partial(_operand, rank=len(shape), backend=backend)
     as_left = partial(lay_out, k_axis=a_k, transposed=transpose_a, is_left=True)
     as_right = partial(lay_out, k_axis=b_k, transposed=transpose_b, is_left=False)
     left = as_left(_frozen_if_narrow(a, names[0]))
@@ -115,7 +115,7 @@ def product(
         multiply = "bfloat16"
     if dtype is None:
         advise_on_promotion(backend, a, bs[0], multiply, "Pass dtype=jnp.{}")
-    widens = right.scales_first and exceeds_float16(multiply, right.scale)
+    widens = right.scales_first and exceeds_float16(multiply, jnp.result_type(right.scale))
     multiply = "float32" if widens else multiply
     has_k_scales = bool(left.block or right.block)
     accumulate = "int32" if multiply == "int8" and not has_k_scales else "float32"
@@ -278,7 +278,7 @@ def _operand(
     k_axis: int,
     transposed: bool,
     is_left: bool,
-    note: Callable[[str], None],
+    backend: Backend,
 ) -> _Operand:
     def at_rank(y: Any) -> Any:
         if y.ndim == rank:
@@ -298,10 +298,11 @@ def _operand(
     varies = scale.shape[k] != 1
     block = blocks[k] if varies or index else 0 if zero_point is None else ONE_BLOCK
     if is_left and (index or zero_point is not None):
-        note("the left operand's zero points and group_index are applied first")
+        backend.note("the left operand's zero points and group_index are applied first")
         return _Operand(at_rank(x.dequantize()), is_quantized=True)
-    if block % SCALE_STEP and not index:
-        note(f"scales for each {block} values of K are applied first")
+    # Under `fuse` the program itself rounds the weights, as a kernel must for such blocks.
+    if block % SCALE_STEP and not index and (is_left or not backend.is_lenient):
+        backend.note(f"scales for each {block} values of K are applied first")
         return _Operand(at_rank(x.dequantize()), is_quantized=True)
     has_columns = block and not is_left and n >= 0 and scale.shape[n] != 1
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 from ck_jax._fusion.program import Program
@@ -160,6 +160,10 @@ class GemmSpec:
         return -1 if self.transpose_b else -2
 
     @property
+    def b_n_axis(self) -> int:
+        return -2 if self.transpose_b else -1
+
+    @property
     def merged_axes(self) -> list[tuple[tuple[Any, ...], ...]]:
         """Gives `merged` for the rows and the columns of `a`, of `b` and of the accumulators."""
         m, n, k = self.merged
@@ -188,7 +192,7 @@ class GemmSpec:
     @property
     def b_indexed_axis(self) -> int:
         """Gives the axis of `b`, as it is stored, along which a group index runs."""
-        return self.b_k_axis if self.group_index == "k" else -3 - self.b_k_axis
+        return self.b_k_axis if self.group_index == "k" else self.b_n_axis
 
     @property
     def _scaling(self) -> tuple[bool, bool, bool]:
@@ -204,6 +208,11 @@ class GemmSpec:
         """Says of each matrix and scale whether it is `a` or the scale of `a`."""
         roles = self.by_role(range(self.factor_count))
         return tuple(k in (roles.a, roles.a_scale) for k in range(self.factor_count))
+
+    def without_b_scales(self) -> "GemmSpec":
+        """Returns the same product, on a `b` that has been dequantized."""
+        blocks = replace(self, b_scale_block=0, b_scale_columns=1)
+        return replace(blocks, has_zero_points=False, group_index=None, scales_first=False)
 
     def accumulator_shape(self, shapes: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
         """Returns the shape of each accumulator, from those of a call's operands."""
