@@ -56,7 +56,7 @@ def spread(scale: jax.Array, axis: int, block: int, size: int) -> jax.Array:
 
 def picked(scale: jax.Array, index: jax.Array, axis: int, values: jax.Array) -> jax.Array:
     """The scale that `index` names for each place along `axis`, sharded as `values` are."""
-    if scale.shape[axis] == 1:
+    if scale.shape[axis] in (0, 1):
         return scale
     pick: Any = partial(jnp.take_along_axis, axis=axis, mode="clip", wrap_negative_indices=False)
     aval = jax.typeof(values)

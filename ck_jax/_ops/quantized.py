@@ -6,9 +6,10 @@ checks that its scales still line up with its values.
 """
 
 import copy
+import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,36 +18,9 @@ import numpy as np
 from ck_jax import _checkpoints
 from ck_jax._checkpoints import npy
 from ck_jax._engine.scaling import dequantized, picked
-from ck_jax._fusion.shards import following, gathered, reshape
-from ck_jax._ops import arguments
-
-
-class BlockedAxis(NamedTuple):
-    """An axis along which runs of `size` values share a scale."""
-
-    size: int
-    ragged_length: int | None  # the axis's length, if its last block is short
-
-    def fits(self, values: int, scales: int) -> bool:
-        """Whole blocks may be added and removed. A short one is only known to be last as it was."""
-        if self.ragged_length is None:
-            return values == scales * self.size
-        return values == self.ragged_length and scales == -(-values // self.size)
-
-    def __repr__(self) -> str:
-        if self.ragged_length is None:
-            return f"whole blocks of {self.size}"
-        return f"{self.ragged_length} values in blocks of {self.size}"
-
-
-class IndexedAxis(NamedTuple):
-    """An axis along which an index names each value's scale."""
-
-    size: int  # as the user gave it; the groups may have any sizes
-    groups: int
-
-    def __repr__(self) -> str:
-        return f"an index into {self.groups} groups"
+from ck_jax._fusion.shards import following, gathered
+from ck_jax._ops import arguments, blocks
+from ck_jax._ops.blocks import BlockedAxis, IndexedAxis, Shaped, with_shape
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -80,30 +54,31 @@ class Quantized:
         zero_point: Any = None,
         group_index: Any = None,
     ) -> None:
-        self.values = _array_or_type(values, "Quantized values")
-        scale = _array_or_type(scale, "Quantized scale")
+        self.values = blocks.array_or_type(values, "Quantized values")
+        scale = blocks.array_or_type(scale, "Quantized scale")
         self.dtype = arguments.dtype(dtype, "Quantized dtype")
         if not jnp.issubdtype(self.dtype, jnp.floating):
             raise TypeError(f"Quantized dtype is {self.dtype}; give the float type it stands for.")
-        sizes = None if block is None else _checked_block(block, self.shape)
+        sizes = None if block is None else blocks.checked_block(block, self.shape)
         # A scalar is stored with an axis for each of the values', or else nothing would show
         # where among them `vmap` or `stack` has put a new one. So is a group index.
         self._added_axes = 0 if scale.shape else self.ndim
-        self._scale = _with_shape(scale, scale.shape or (1,) * self.ndim)
+        self._scale = with_shape(scale, scale.shape or (1,) * self.ndim)
         self._blocked = None
         if zero_point is not None:
-            zero_point = _checked_zero_point(zero_point, scale.shape)
-            self._zero_point = _with_shape(zero_point, self._scale.shape)
+            zero_point = blocks.checked_zero_point(zero_point, scale.shape)
+            self._zero_point = with_shape(zero_point, self._scale.shape)
             self._optional += ("zero_point",)
         if group_index is not None:
-            axis = _axis_with_groups(self._scale.shape, self.shape, sizes)
+            index = blocks.array_or_type(group_index, "Quantized group_index")
+            axis = blocks.axis_with_groups(self._scale.shape, self.shape, sizes, index.shape)
             groups = self._scale.shape[axis]
-            self._group_index = _checked_index(group_index, self.shape, self._scale.shape, axis)
-            size = sizes[axis] if sizes else max(-(-self.shape[axis] // groups), 1)
+            self._group_index = blocks.checked_index(index, self.shape, self._scale.shape, axis)
+            size = sizes[axis] if sizes else max(-(-self.shape[axis] // max(groups, 1)), 1)
             self._indexed = IndexedAxis(size, groups)
             self._optional += ("group_index",)
         elif scale.shape:
-            _check_scale(scale.shape, self.shape, sizes)
+            blocks.check_scale(scale.shape, self.shape, sizes)
             self._blocked = sizes and tuple(
                 BlockedAxis(size, None if length % size == 0 else length)
                 for size, length in zip(sizes, self.shape, strict=True)
@@ -126,14 +101,13 @@ class Quantized:
     def group_index(self) -> Any:
         """The block of each row, (K,) after any batch axes of its own; or None."""
         index = self._group_index
-        if not isinstance(index, _Shaped) or (axis := self._indexed_axis()) is None:
+        if not isinstance(index, Shaped) or (axis := self._indexed_axis()) is None:
             return index
-        shape = [n for d, n in enumerate(index.shape) if d == axis or n != 1]
-        batch = index.shape[:-2]
-        is_matrix = axis >= len(batch) and 1 in index.shape[-2:]
-        if is_matrix and len(shape) > 1:
-            return _with_shape(index, (*batch, index.shape[axis]))
-        return _with_shape(index, tuple(shape)) if len(shape) == 1 else index
+        batch, length = index.shape[:-2], index.shape[axis]
+        is_matrix = axis >= len(batch) and index.size == math.prod(batch) * length
+        if not is_matrix or (axis > len(batch) and self._block_sizes() == (1,) * self.ndim):
+            return index  # fewer axes would not tell the constructor which one it runs along
+        return with_shape(index, (length,) if math.prod(batch) == 1 else (*batch, length))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -191,8 +165,8 @@ class Quantized:
 
     def dequantize(self) -> jax.Array:
         """`(values - zero_point) * scale`, in float32."""
-        values, blocks = jnp.asarray(self.values).astype(jnp.float32), self.block or ()
-        return dequantized(values, *self.aligned(), blocks, self.aligned_index())
+        values = jnp.asarray(self.values).astype(jnp.float32)
+        return dequantized(values, *self.aligned(), self.block or (), self.aligned_index())
 
     @classmethod
     def from_checkpoint(
@@ -224,8 +198,8 @@ class Quantized:
 
     def _as_given(self, x: Any) -> Any:
         count = self._added_axes
-        if count and isinstance(x, _Shaped) and math.prod(x.shape[-count:]) == 1:
-            return _with_shape(x, x.shape[:-count])
+        if count and isinstance(x, Shaped) and math.prod(x.shape[-count:]) == 1:
+            return with_shape(x, x.shape[:-count])
         return x
 
     def _block_sizes(self) -> tuple[int, ...] | None:
@@ -249,7 +223,7 @@ class Quantized:
             axis
             for axis, (values, indices, scales) in enumerate(axes)
             if (indices, scales) == (values, self._indexed.groups)
-            and all(_is_plain_axis(*other) for other in (*axes[:axis], *axes[axis + 1 :]))
+            and all(blocks.is_plain_axis(*other) for other in (*axes[:axis], *axes[axis + 1 :]))
         ]
         return found[0] if len(found) == 1 or (found and self._indexed.groups == 1) else None
 
@@ -260,7 +234,7 @@ class Quantized:
         if self._indexed is not None:
             return self._indexed_axis() is not None
         if self._blocked is None:
-            return math.prod(shape) == 1 or _broadcasts(shape, self.shape)
+            return math.prod(shape) == 1 or blocks.broadcasts(shape, self.shape)
         shared = [(n, s) for n, s in zip(self.shape, shape, strict=False) if n != s]
         return (len(shape), len(shared)) == (self.ndim, len(self._blocked)) and all(
             axis.fits(*lengths) for axis, lengths in zip(self._blocked, shared, strict=True)
@@ -287,7 +261,7 @@ class Quantized:
         )
 
     def __repr__(self) -> str:
-        are_arrays = isinstance(self.values, _Shaped) and isinstance(self._scale, _Shaped)
+        are_arrays = isinstance(self.values, Shaped) and isinstance(self._scale, Shaped)
         block = self._block_sizes() if are_arrays and self._is_aligned() else self._blocked
         others = "".join(f", {name}={getattr(self, name)!r}" for name in self._optional)
         given = f"{self.values!r}, {self.scale!r}, block={block}, dtype={self.dtype}{others}"
@@ -312,123 +286,24 @@ class Quantized:
         return result
 
 
-_Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
+def _static_to_json(static: Any) -> bytes:
+    blocked, added_axes, dtype, lost_types, *optional = static
+    names = [None if x is None else x.name for x in (dtype, *lost_types)]
+    return json.dumps([blocked, added_axes, names, optional]).encode()
 
 
-def _array_or_type(value: Any, name: str) -> Any:
-    return value if isinstance(value, jax.ShapeDtypeStruct) else arguments.array(value, name)
+def _static_from_json(data: bytes) -> Any:
+    blocked, added_axes, names, optional = json.loads(data)
+    dtype, *lost_types = (name and jnp.dtype(name) for name in names)
+    blocked = None if blocked is None else tuple(BlockedAxis(*axis) for axis in blocked)
+    if optional:
+        optional = tuple(optional[0]), optional[1] and IndexedAxis(*optional[1])
+    return blocked, added_axes, dtype, tuple(lost_types), *optional
 
 
-def _with_shape(x: Any, shape: tuple[int, ...]) -> Any:
-    """The array or type `x`, with axes of size 1 added or removed."""
-    if isinstance(x, np.ndarray):
-        return x.reshape(shape)
-    if not isinstance(x, jax.ShapeDtypeStruct):
-        return reshape(x, shape)
-    sharding = x.sharding
-    if isinstance(sharding, jax.sharding.NamedSharding):
-        spanned = iter([e for e, n in zip(sharding.spec, x.shape, strict=False) if n != 1])
-        sharding = sharding.update(spec=[None if n == 1 else next(spanned, None) for n in shape])
-    return x.update(shape=shape, sharding=sharding)
-
-
-def _is_plain_axis(values: int, indices: int, scales: int) -> bool:
-    """Whether an axis with these lengths may lie beside the one that an index runs along."""
-    return (indices, scales) in ((1, 1), (1, values), (values, values))
-
-
-def _broadcasts(scale: tuple[int, ...], values: tuple[int, ...]) -> bool:
-    pairs = zip(scale, values, strict=False)
-    return len(scale) == len(values) and all(s in (1, n) for s, n in pairs)
-
-
-def _check_scale(
-    given: tuple[int, ...], shape: tuple[int, ...], block: tuple[int, ...] | None
-) -> None:
-    if block is None:
-        wanted = f"a scalar, or of rank {len(shape)} and broadcast to {shape}"
-        fits = _broadcasts(given, shape)
-    else:
-        counts = tuple((n + b - 1) // b for n, b in zip(shape, block, strict=True))
-        wanted = f"{counts} for values of shape {shape} in blocks of {block}"
-        fits = given == counts
-    if not fits:
-        raise ValueError(f"Quantized scale has shape {given}; it must be {wanted}.")
-
-
-def _checked_zero_point(zero_point: Any, shape: tuple[int, ...]) -> Any:
-    zero_point = _array_or_type(zero_point, "Quantized zero_point")
-    if not any(jnp.issubdtype(zero_point.dtype, kind) for kind in (jnp.integer, jnp.floating)):
-        raise TypeError(f"Quantized zero_point is {zero_point.dtype}; give integers or floats.")
-    if zero_point.shape != shape:
-        raise ValueError(
-            f"Quantized zero_point has shape {zero_point.shape}; it must have the scale's, {shape}."
-        )
-    return zero_point
-
-
-def _axis_with_groups(
-    scale: tuple[int, ...], shape: tuple[int, ...], block: tuple[int, ...] | None
-) -> int:
-    """The axis along which a group index runs: the one with blocks, or else that of the rows."""
-    axes = [axis for axis, size in enumerate(block or ()) if size != 1]
-    if len(scale) == len(shape):
-        axes = axes or [axis for axis, n in enumerate(shape) if scale[axis] not in (1, n)]
-        axis = axes[0] if axes else max(len(shape) - 2, 0)
-        rest = [(*some[:axis], *some[axis + 1 :]) for some in (scale, shape)]
-        if shape and len(axes) < 2 and scale[axis] and _broadcasts(*rest):
-            return axis
-    raise ValueError(
-        f"Quantized has a group_index, values of shape {shape}, scales of shape {scale} and "
-        f"block={block}. Only one axis may have groups: (K, N) values take (groups, N) scales."
-    )
-
-
-def _checked_index(index: Any, shape: tuple[int, ...], scale: tuple[int, ...], axis: int) -> Any:
-    """The group index, at the rank of the values."""
-    index = _array_or_type(index, "Quantized group_index")
-    if not jnp.issubdtype(index.dtype, jnp.integer):
-        raise TypeError(f"Quantized group_index is {index.dtype}; give integers.")
-    full = [1] * len(shape)
-    if len(index.shape) == len(shape):
-        full = list(index.shape)
-    elif index.shape:
-        *batch, full[axis] = index.shape
-        if batch:
-            fits = len(batch) == len(shape) - 2 <= axis
-            full = [*batch, *full[-2:]] if fits else []
-    axes = [lengths for d, lengths in enumerate(zip(shape, full, scale, strict=False)) if d != axis]
-    if not (full and index.shape and full[axis] == shape[axis]) or not all(
-        _is_plain_axis(*lengths) for lengths in axes
-    ):
-        raise ValueError(
-            f"Quantized group_index has shape {index.shape}; for values of shape {shape} it must "
-            f"be ({shape[axis]},), after any batch axes that the scales have too."
-        )
-    is_known = isinstance(index, np.ndarray) or (
-        isinstance(index, jax.Array)
-        and not isinstance(index, jax.core.Tracer)
-        and index.is_fully_addressable
-    )
-    if is_known and index.size:
-        low, high = (int(bound(np.asarray(index))) for bound in (np.min, np.max))
-        if low < 0 or high >= scale[axis]:
-            raise ValueError(
-                f"Quantized group_index runs from {low} to {high}, but the scales have only groups "
-                f"0 to {scale[axis] - 1}."
-            )
-    return _with_shape(index, tuple(full))
-
-
-def _checked_block(block: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
-    if not isinstance(block, tuple | list):
-        raise TypeError(
-            f"Quantized block is {block!r}; give one size for each axis, as in (1, 32)."
-        )
-    sizes = [arguments.integer(size, "Each size in block") for size in block]
-    if len(sizes) != len(shape) or any(size < 1 for size in sizes):
-        raise ValueError(
-            f"Quantized block is {block!r}; give one positive size for each axis of {shape}."
-        )
-    # No values share a scale along such an axis, so `Quantized.block` could not find it again.
-    return tuple(1 if n in (0, 1) else size for size, n in zip(sizes, shape, strict=True))
+jax.export.register_pytree_node_serialization(
+    Quantized,
+    serialized_name="ck_jax.Quantized",
+    serialize_auxdata=_static_to_json,
+    deserialize_auxdata=_static_from_json,
+)

@@ -49,6 +49,20 @@ def test_only_the_arrays_that_were_given_are_leaves():
     assert paths(zero_point=ZEROS, group_index=INDEX) == ".values.scale.zero_point.group_index"
 
 
+@pytest.mark.parametrize("name", ["int4", "activation order", "ragged tiles", "one zero point"])
+def test_an_export_keeps_its_structure(name):
+    q, _ = FORMS[name].weights((80, 50))
+    exported = jax.export.export(jax.jit(lambda q: q))(q)
+    assert jax.export.deserialize(exported.serialize()).out_tree == jax.tree.structure(q)
+
+
+def test_an_index_that_gives_each_row_its_own_group():
+    scale, index = random_array((8, 8)), np.arange(8)[::-1]
+    q = ck.Quantized(VALUES[:8], scale, group_index=index).T
+    again = ck.Quantized(q.values, q.scale, q.block, group_index=q.group_index)
+    assert_close(dequantized(again), (f64(VALUES[:8]) * f64(scale)[index]).T)
+
+
 def test_a_scalar_zero_point():
     q = ck.Quantized(VALUES, 0.5, zero_point=8)
     assert q.zero_point.shape == ()

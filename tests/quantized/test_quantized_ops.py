@@ -147,12 +147,10 @@ def test_a_scan_reads_each_layer_in_place_both_ways():
 
 def test_an_export_takes_any_number_of_rows():
     q, dense = FORMS["ragged tiles"].weights((K, N))
-    leaves, tree = jax.tree.flatten(q)
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"m, {K}"), jnp.float32)
-    fn = jax.jit(lambda x, *leaves: product(x, jax.tree.unflatten(tree, leaves)))
-    exported = jax.export.export(fn, disabled_checks=ck.export_safety_checks())(rows, *leaves)
+    export = jax.export.export(jax.jit(product), disabled_checks=ck.export_safety_checks())
     x = random_array((11, K))
-    assert_product(jax.export.deserialize(exported.serialize()).call(x, *leaves), x, dense)
+    assert_product(jax.export.deserialize(export(rows, q).serialize()).call(x, q), x, dense)
 
 
 @pytest.mark.parametrize("leaf", ["scale", "zero_point"])
