@@ -163,7 +163,7 @@ def _rivals(stream: Stream) -> list[Layout]:
 def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
     """Widening is short of registers and instructions, and a constant stride saves both."""
     stride = problem.b[0].row_stride
-    if problem.b[0].dtype != "int4" or not isinstance(stride, int):
+    if bits(problem.b[0].dtype) != 4 or not isinstance(stride, int):
         return members
     arguments = {name: x for name, x in members.arguments.items() if name != "b_row_stride"}
     return replace(members, arguments=arguments) | Members(constants={"b_row_stride": stride})
