@@ -7,13 +7,15 @@ checks that its scales still line up with its values.
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ck_jax import _checkpoints
+from ck_jax._checkpoints import npy
 from ck_jax._engine.scaling import dequantized, picked
 from ck_jax._fusion.shards import following, gathered, reshape
 from ck_jax._ops import arguments
@@ -107,6 +109,8 @@ class Quantized:
                 for size, length in zip(sizes, self.shape, strict=True)
                 if size != 1
             )
+        leaves = self.values, self._scale, self._zero_point, self._group_index
+        self._lost_types = npy.lost_types(x for x in leaves if x is not None)
 
     @property
     def scale(self) -> Any:
@@ -190,6 +194,34 @@ class Quantized:
         values, blocks = jnp.asarray(self.values).astype(jnp.float32), self.block or ()
         return dequantized(values, *self.aligned(), blocks, self.aligned_index())
 
+    @classmethod
+    def from_checkpoint(
+        cls, tensors: Mapping[str, Any], config: Mapping[str, Any], *, dtype: Any = None
+    ) -> "Quantized":
+        """The (K, N) weight of a linear layer in a quantized checkpoint, or a stack of them.
+
+        Args:
+            tensors: the layer's arrays by their last names, such as `qweight` and `scales`.
+            config: the `quantization_config` in the model's `config.json`.
+            dtype: the float type that it stands for. By default that of the scales, or bfloat16
+                if those have 8 bits.
+        """
+        weight = _checkpoints.read(tensors, config)
+        return cls(**vars(weight) | ({} if dtype is None else {"dtype": dtype}))
+
+    def to_checkpoint(
+        self, config: Mapping[str, Any] | None = None
+    ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+        """`(tensors, config)` for safetensors and JSON: the inverse of `from_checkpoint`.
+
+        The format is that of `config`, or else one that holds this array exactly.
+        """
+        shared: Any = self.aligned() if self.scale.ndim else (self.scale, self.zero_point)
+        scale, zero_point = shared
+        index = self._group_index
+        weight = _checkpoints.Weight(self.values, scale, self.block, self.dtype, zero_point, index)
+        return _checkpoints.write(weight, config)
+
     def _as_given(self, x: Any) -> Any:
         count = self._added_axes
         if count and isinstance(x, _Shaped) and math.prod(x.shape[-count:]) == 1:
@@ -265,14 +297,14 @@ class Quantized:
         key = jax.tree_util.GetAttrKey
         children = [(key("values"), self.values), (key("scale"), self._scale)]
         children += [(key(name), getattr(self, f"_{name}")) for name in self._optional]
-        static = self._blocked, self._added_axes, self.dtype
+        static = self._blocked, self._added_axes, self.dtype, self._lost_types
         return children, (*static, self._optional, self._indexed) if self._optional else static
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Quantized":
         result = object.__new__(cls)  # unchecked: JAX puts all sorts of objects at the leaves
-        result.values, result._scale, *others = children
-        result._blocked, result._added_axes, result.dtype, *optional = static
+        result._blocked, result._added_axes, result.dtype, result._lost_types, *optional = static
+        result.values, result._scale, *others = map(npy.restored, children, result._lost_types)
         if optional:
             result._optional, result._indexed = optional
             for name, leaf in zip(result._optional, others, strict=True):
