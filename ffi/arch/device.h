@@ -140,6 +140,17 @@ CK_DEVICE T shuffle_xor(const T& x, int mask) {
   return detail::map_words(x, [mask](u32 word) { return native::shuffle_xor(word, mask); });
 }
 
+// Whether `condition` holds in any lane of this wave. Every lane must make the call.
+CK_DEVICE bool any_lane(bool condition) {
+#if defined(CK_NVIDIA)
+  return __any_sync(native::all_lanes, condition);
+#else
+  u32 found = condition;
+  for (int mask = 1; mask < wave_size; mask *= 2) found |= shuffle_xor(found, mask);
+  return found;
+#endif
+}
+
 // Stops the compiler from carrying values derived from `x` across this point, in registers.
 template <class T>
 CK_DEVICE void opaque(T& x) {

@@ -70,26 +70,30 @@ CK_DEVICE u32 lowered(u32 pair) {
 }
 
 // The sign goes to the sign, and the rest to the exponent's last two bits and the fraction's first.
-// Subnormals then match, and a power of two corrects the bias.
+// Subnormals then match, so each value is too small by the difference of the two formats' biases.
+template <class To>
+CK_DEVICE u32 place_float4(StoredPair<e2m1> pair) {
+  if (pair.i % 2 != pair.j % 2) {
+    (pair.i % 2 ? pair.second : pair.first) <<= 4;
+    pair.i |= 1;
+  }
+  // Each half is its byte twice, so the two values of a byte share the first steps.
+  const u32 bytes = pair_up<8>(pair.first, pair.i / 2, pair.second, pair.j / 2);
+  const int up = pair.i % 2 ? 0 : 4;
+  if constexpr (is_same<To, bf16>) {
+    return mask_halves<0x81C0, 0>(merge_halves<0x01DC>(bytes << 2, bytes) << up);
+  } else {
+    return mask_halves<0x8E00, 0>(merge_halves<0x0E00>(bytes << (up + 5), bytes << up));
+  }
+}
+
 template <class To>
 CK_DEVICE u32 widen_float4(StoredPair<e2m1> pair) {
   if constexpr (is_amd && is_same<To, bf16>) {  // which has no arithmetic there
     return pack_exactly<bf16>(unpack_halves<f16>(widen_float4<f16>(pair)));
   } else {
-    if (pair.i % 2 != pair.j % 2) {
-      (pair.i % 2 ? pair.second : pair.first) <<= 4;
-      pair.i |= 1;
-    }
-    // Each half is its byte twice, so the two values of a byte share the first steps.
-    const u32 bytes = pair_up<8>(pair.first, pair.i / 2, pair.second, pair.j / 2);
-    const int up = pair.i % 2 ? 0 : 4;
-    if constexpr (is_same<To, bf16>) {
-      const u32 spread = merge_halves<0x01DC>(bytes << 2, bytes);
-      return multiply_halves<To>(mask_halves<0x81C0, 0>(spread << up), 0x7E807E80);  // 2^126
-    } else {
-      const u32 spread = merge_halves<0x0E00>(bytes << (up + 5), bytes << up);
-      return multiply_halves<To>(mask_halves<0x8E00, 0>(spread), 0x74007400);  // 2^14
-    }
+    constexpr u32 correction = u32(2 * Format<To>::bias - 1) << Format<To>::mantissa;
+    return multiply_halves<To>(place_float4<To>(pair), correction * 0x10001);
   }
 }
 
@@ -140,6 +144,18 @@ class ZeroPoints {
     constexpr int excess = joins_bias ? 0 : Values::bias;
     return subtract_halves<To>(detail::lowered<To, excess>(Values::widen(values.halves())),
                                prepared);
+  }
+};
+
+// Multiplies float4 by scales of at most 1, to bf16. Those fit into the power of two that widening
+// multiplies by, and so cost nothing.
+struct SmallScales {
+  static CK_DEVICE u32 prepare(StoredPair<e8m0> scales) {
+    return (mask_halves<0xFF, 0>(scales.halves()) + 126 * 0x10001) << 7;
+  }
+
+  static CK_DEVICE u32 multiply(StoredPair<e2m1> values, u32 prepared) {
+    return multiply_halves<bf16>(detail::place_float4<bf16>(values), prepared);
   }
 };
 

@@ -30,7 +30,7 @@ class Product {
   using B = typename Maps::B;
   using AFactor = typename Problem::AFactor;
   // With `scales_first`, values are rounded only after they are scaled.
-  using BCast = Conditional<Problem::scales_first, T, typename Problem::BFactor>;
+  using BCast = Conditional<Form<Problem>::scales_first, T, typename Problem::BFactor>;
   static constexpr int lanes = simd::lanes<T>;
   static constexpr int line_length = 8192 / sizeof(T);  // how much of K is taken at a time
   using Scales = Conditional<Problem::b_scale_block == 0, Unscaled,

@@ -27,8 +27,8 @@ class StripScales {
   using Tables = Scaling<Problem>;
   static constexpr bool k_major = Problem::transpose_b;
   using RowBlocks = Conditional<k_major, typename Tables::LineBlocks, typename Tables::KBlocks>;
-  static constexpr int block = k_major ? Problem::b_scale_block : Problem::b_scale_columns;
-  static constexpr bool is_indexed = Problem::group_index == (k_major ? 'k' : 'n');
+  static constexpr int block = k_major ? Problem::b_scale_block : Form<Problem>::b_scale_columns;
+  static constexpr bool is_indexed = Form<Problem>::group_index == (k_major ? 'k' : 'n');
 
   // A line has an entry for each `step` columns: for whole vectors, or else for each value.
   static constexpr int step = block % simd::lanes<T> == 0 ? min(block & -block, alignment) : 1;
@@ -46,7 +46,7 @@ class StripScales {
       line.row = own;
       line.column = column;
       spread(line.scales, tables_.scales, own, column, width);
-      if constexpr (Problem::has_zero_points) {
+      if constexpr (Form<Problem>::has_zero_points) {
         spread(line.zero_points, tables_.zero_points, own, column, width);
       }
     }
@@ -57,18 +57,18 @@ class StripScales {
   CK_DEVICE Values operator()(Values values, int row, u64 column) const {
     constexpr int count = step == 1 ? sizeof values / sizeof(T) : 1;
     const Line& line = lines_[row % lines];
-    if constexpr (Problem::has_zero_points) {
+    if constexpr (Form<Problem>::has_zero_points) {
       values -= simd::load<T, count>(line.zero_points + column / step);
     }
     values *= simd::load<T, count>(line.scales + column / step);
-    if constexpr (Problem::scales_first) return rounded(values);
+    if constexpr (Form<Problem>::scales_first) return rounded(values);
     return values;
   }
 
  private:
   struct Line {
     alignas(64) T scales[longest / step];
-    alignas(64) T zero_points[Problem::has_zero_points ? longest / step : 1];
+    alignas(64) T zero_points[Form<Problem>::has_zero_points ? longest / step : 1];
     i64 row = -1, column = -1;
   };
 

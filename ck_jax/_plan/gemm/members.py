@@ -5,7 +5,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from ck_jax._fusion.dtypes import CPP_TYPES, STORED_TYPES
 from ck_jax._plan.architectures import Architecture
@@ -106,38 +105,52 @@ def _gather_members(problem: GemmProblem) -> Members:
 
 
 def scale_members(problem: GemmProblem) -> Members:
-    """How the factors are quantized, in the spec's words, for `kernels/gemm/scaling.h`.
+    """The block lengths, and where they are not 0, `a_scale(batch)` and `b_scale(batch, which)`.
 
-    Where they exist, it has `a_scale(batch)`, and likewise with `which` the matrices `b_scale`,
-    `b_zero_point` and `b_index`.
+    Only a problem that has `quantized_forms` gets `form_members` too. Tuning results know a plan by
+    its source, so the others' sources say nothing of features that they lack.
+    """
+    spec = problem.spec
+    members = Members(
+        constants={"a_scale_block": spec.a_scale_block, "b_scale_block": spec.b_scale_block}
+    )
+    if problem.a_scale:
+        members |= matrix_members("a_scale", "AScale", [problem.a_scale], broadcasts=True)
+    if problem.b_scales:
+        members |= _table_members(problem, "b_scale", "BScale", problem.b_scales)
+    return members | form_members(problem) if problem.quantized_forms else members
+
+
+def form_members(problem: GemmProblem) -> Members:
+    """How `b` is quantized, in the spec's words: `Form` in `kernels/gemm/scaling.h`.
+
+    Where they exist, it has `b_zero_point(batch, which)` and likewise `b_index`.
     """
     spec = problem.spec
     members = Members(
         constants={
-            "a_scale_block": spec.a_scale_block,
-            "b_scale_block": spec.b_scale_block,
             "b_scale_columns": spec.b_scale_columns,
             "has_zero_points": spec.has_zero_points,
             "scales_first": spec.scales_first,
             "group_index": ord(spec.group_index) if spec.group_index else 0,
         }
     )
-    if problem.a_scale:
-        members |= matrix_members("a_scale", "AScale", [problem.a_scale], broadcasts=True)
-    if not problem.b_scales:
-        return members
-    table = partial(matrix_members, broadcasts=True, grouped=_has_group_axis(problem))
-    members |= table("b_scale", "BScale", problem.b_scales)
     if spec.has_zero_points:
-        members |= table("b_zero_point", "BZeroPoint", problem.b_zero_points)
-    else:
+        members |= _table_members(problem, "b_zero_point", "BZeroPoint", problem.b_zero_points)
+    elif problem.b_scales:
         members |= Members(types={"BZeroPoint": "BScale"})
     if spec.group_index:
         scales = problem.b_scales[0]
         blocks = scales.rows if spec.b_indexed_axis == -2 else scales.columns
-        members |= table("b_index", "BIndex", problem.b_group_indices)
+        members |= _table_members(problem, "b_index", "BIndex", problem.b_group_indices)
         members |= Members({"b_last_block": minimum(blocks, 2**31) - 1})
     return members
+
+
+def _table_members(
+    problem: GemmProblem, name: str, alias: str, tables: Sequence[Matrix]
+) -> Members:
+    return matrix_members(name, alias, tables, broadcasts=True, grouped=_has_group_axis(problem))
 
 
 def _has_group_axis(problem: GemmProblem) -> bool:

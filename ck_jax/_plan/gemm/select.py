@@ -9,7 +9,7 @@ from ck_jax._plan.gemm.hopper import hopper_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
-from ck_jax._plan.gemm.untimed import is_timed, why_xla_is_safer
+from ck_jax._plan.gemm.untimed import is_timed, why_form_is_unproven, why_xla_is_safer
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
@@ -25,7 +25,9 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if arch.vendor == "cpu":
         yield from cpu_plans(problem, arch)
         return
-    plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    plans: Iterator[Plan] = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    if unproven := why_form_is_unproven(problem):
+        plans = (replace(plan, slower_than_xla=unproven) for plan in plans)
     if not is_timed(arch):
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)

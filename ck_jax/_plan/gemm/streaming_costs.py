@@ -80,5 +80,9 @@ def _instructions(stream: Stream, layout: Layout) -> float:
     products = row_tiles * values * stream.slots / unit.rows / unit.k_per_lane
     shuffles = 0.0 if problem.spec.transpose_b else 0.5
     widening = values * (shuffles if b.dtype == unit.b else 2)
+    if stream.tables:
+        tables = stream.table_cost(step)
+        loads += tables.loads
+        widening += tables.entries * stream.tables + values / 2 * problem.spec.scales_first
     promotion = step.tile_m * stream.slots * step.lane_columns / stream.arch.wave_size
     return _LOAD_ISSUE * loads + _PRODUCT_ISSUE * products + widening + promotion * stream.promotes

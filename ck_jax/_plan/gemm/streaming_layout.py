@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS
+from ck_jax._plan.gemm.dequantizing import PatchCost, dequantizes, patch_cost
 from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.units import Unit
@@ -21,6 +22,7 @@ _REGISTERS = {16: 128, 12: 168, 8: 255}
 _MOST_WORDS = 32
 _FEWEST_VALUES = 32
 _TALLEST_GROUP_TILE = 64
+_LONGEST_SCALED_RUN = 16
 
 _SLAB_BYTES = 64 * 1024  # of a core; the rest of its memory is the cache that loads land in
 
@@ -80,6 +82,11 @@ class Stream:
         """Whether each step's sums join the totals outside the unit."""
         return bool(self.problem.spec.sum_blocks) or self.unit.drops_low_bits
 
+    @property
+    def tables(self) -> int:
+        """How many apply to the weights themselves: their zero points, and perhaps their scales."""
+        return self.problem.spec.has_zero_points + self.problem.spec.scales_first
+
     def width(self, step: Step, strips: int) -> int:
         """The columns of each accumulator that a block covers."""
         return strips // self.problem.spec.accumulators * self.slots * step.lane_columns
@@ -123,6 +130,8 @@ class Stream:
         deepest = math.gcd(256, *spec.sum_blocks)
         run_bits = weight_bits if spec.transpose_b else bits(self.problem.a.dtype)
         k_run = max(min(128 // run_bits, deepest // self.k_groups), unit.k_per_lane)
+        if spec.transpose_b and spec.b_scale_block % k_run:  # each k may have its own scale
+            k_run = max(min(k_run, _LONGEST_SCALED_RUN), unit.k_per_lane)
         if spec.transpose_b:
             widths = [lines * count for count in (1, 2, 4)]
         else:
@@ -138,6 +147,13 @@ class Stream:
                 continue
             if (values >= _FEWEST_VALUES or step.depth == deepest) and self.core_waves(step):
                 yield step
+
+    def table_cost(self, step: Step) -> PatchCost:
+        """What a lane spends on the scales and zero points of a step."""
+        is_uniform = self.problem.spec.b_scale_block % step.depth == 0
+        patches = 1 if is_uniform else step.depth // self.k_groups // step.k_run
+        loads, registers, entries = patch_cost(self.problem, step.lane_columns, step.k_run)
+        return PatchCost(loads * patches, registers * patches, entries * patches)
 
     def core_waves(self, step: Step) -> int:
         """How many waves' registers fit one core. None do if a step is too large."""
@@ -167,7 +183,11 @@ class Stream:
             count += sum_rows * unit.rows // self.slots
         if unit.drops_low_bits:
             count += 24  # Hopper's mma.sync widens fp8 in registers
-        if problem.b_scales:
+        if dequantizes(problem.spec):
+            # Each pair of entries is widened once, and kept for all the values that share it.
+            tables = self.table_cost(step)
+            count += tables.registers + min(tables.entries / 2, lane_depth) * self.tables
+        elif problem.b_scales:
             count += step.lane_columns
         if problem.a_scale:
             count += 2 * sum_rows

@@ -7,6 +7,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble, block_tile
+from ck_jax._plan.gemm.dequantizing import with_exact_scales_first
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
@@ -26,6 +27,7 @@ from ck_jax._plan.sizes import ceil_div, typical
 
 def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The tilings that suit the shape, best first, then one whose source serves any shape."""
+    problem = with_exact_scales_first(problem, arch)
     unit = matrix_unit(problem, arch)
     for ranked, splits in ranked_tilings(problem, unit, arch):
         if plan := tiled_plan(problem, arch, unit, ranked, splits):

@@ -153,8 +153,6 @@ CK_DEVICE void arrive_at_named(int name) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(Threads) : "memory");
 }
 
-CK_DEVICE bool any_lane(bool condition) { return __any_sync(native::all_lanes, condition); }
-
 // True in one lane of a converged warp, always the same one.
 CK_DEVICE bool elect_lane() {
   u32 elected;

@@ -9,13 +9,22 @@
 
 namespace ck {
 
+// How `b` is quantized. A problem that does not say has at most a scale for each column and block.
+template <class Problem, class = void>
+struct Form {
+  static constexpr int b_scale_columns = 1, group_index = 0;
+  static constexpr bool has_zero_points = false, scales_first = false;
+};
+template <class Problem>
+struct Form<Problem, decltype(void(Problem::scales_first))> : Problem {};
+
 // Whether a main loop must apply the scales of `b` to each block's sums, which rounds nothing.
 template <class Problem>
-constexpr bool scales_sums = Problem::b_scale_block != 0 && !Problem::scales_first;
+constexpr bool scales_sums = Problem::b_scale_block != 0 && !Form<Problem>::scales_first;
 
 // Whether the values of `b` need more than a cast before they are multiplied.
 template <class Problem>
-constexpr bool dequantizes = Problem::has_zero_points || Problem::scales_first;
+constexpr bool dequantizes = Form<Problem>::has_zero_points || Form<Problem>::scales_first;
 
 // The two ways in which an axis is divided. Each gives the block of a position.
 template <int size>
@@ -81,6 +90,15 @@ class Entries {
     return convert_run<T, together>(stored)[place(cell) % together];
   }
 
+  // Whether any byte has its top bit set.
+  CK_DEVICE bool has_top_bit() const {
+    u32 all = 0;
+    static_for<rows * columns>([&](int i) {
+      all |= word(k_major ? Cell{i / columns, i % columns} : Cell{i % columns, i / columns});
+    });
+    return all & 0x80808080;
+  }
+
   // The entries of two cells, after `widen` has made a pair of halves of their `StoredPair`.
   template <class Widen>
   CK_DEVICE u32 pair(Cell first, Cell second, Widen widen) const {
@@ -112,6 +130,22 @@ class Entries {
   Stored runs_[rows][columns / run];
 };
 
+// The zero points. Where there are none, the scales stand in, and are never read as such.
+template <class Problem, bool exists = Form<Problem>::has_zero_points>
+struct ZeroTableOf {
+  using Type = typename Problem::BScale;
+  static CK_DEVICE Type get(const Factors<Problem>& maps, int which) {
+    return maps.b_scales(which).matrix();
+  }
+};
+template <class Problem>
+struct ZeroTableOf<Problem, true> {
+  using Type = typename Problem::BZeroPoint;
+  static CK_DEVICE Type get(const Factors<Problem>& maps, int which) {
+    return maps.b_zero_points(which).matrix();
+  }
+};
+
 // Those of one matrix `b`. Only for a problem whose `b` has scales.
 template <class Problem>
 class Scaling {
@@ -121,19 +155,21 @@ class Scaling {
   static constexpr bool k_major = Maps::B::k_major;
 
   template <char axis, int size>
-  using Blocks = Conditional<Problem::group_index == axis, IndexedBlocks, EqualBlocks<size>>;
+  using Blocks = Conditional<Form<Problem>::group_index == axis, IndexedBlocks, EqualBlocks<size>>;
+
+  using ZeroTable = typename ZeroTableOf<Problem>::Type;
 
  public:
-  using LineBlocks = Blocks<'n', Problem::b_scale_columns>;
+  using LineBlocks = Blocks<'n', Form<Problem>::b_scale_columns>;
   using KBlocks = Blocks<'k', Problem::b_scale_block>;
 
   CK_DEVICE Scaling(const Maps& maps, int which)
-      : scales(maps.b_scales(which).matrix()), zero_points(zero_points_of(maps, which)) {
-    if constexpr (Problem::group_index != 0) {
+      : scales(maps.b_scales(which).matrix()), zero_points(ZeroTableOf<Problem>::get(maps, which)) {
+    if constexpr (Form<Problem>::group_index != 0) {
       const auto list = maps.b_group_index(which).matrix();
       const IndexedBlocks blocks = {list.address(list.offset), i32(maps.problem.b_last_block)};
-      if constexpr (Problem::group_index == 'n') line_blocks = blocks;
-      if constexpr (Problem::group_index == 'k') k_blocks = blocks;
+      if constexpr (Form<Problem>::group_index == 'n') line_blocks = blocks;
+      if constexpr (Form<Problem>::group_index == 'k') k_blocks = blocks;
     }
   }
 
@@ -145,7 +181,7 @@ class Scaling {
     using Of = Conditional<k_major, Entries<Table, LineBlocks, KBlocks, true, lines, depth>,
                            Entries<Table, KBlocks, LineBlocks, false, depth, lines>>;
     using Scale = typename Problem::BScale::Element;
-    using Zero = typename Problem::BZeroPoint::Element;
+    using Zero = typename ZeroTable::Element;
 
     template <class To>
     static constexpr bool subtracts_in_pairs() {
@@ -161,8 +197,16 @@ class Scaling {
     // Whether `dequantized_pair` serves: 16-bit arithmetic then rounds as that in float32 would.
     template <class To>
     static constexpr bool works_in_pairs =
-        widens_in_pairs<To, Stored> && (!Problem::has_zero_points || subtracts_in_pairs<To>()) &&
-        (!Problem::scales_first || widens_in_pairs<To, Scale>);
+        widens_in_pairs<To, Stored> &&
+        (!Form<Problem>::has_zero_points || subtracts_in_pairs<To>()) &&
+        (!Form<Problem>::scales_first || widens_in_pairs<To, Scale>);
+
+    // Whether it is faster while no scale exceeds 1.
+    template <class To>
+    static constexpr bool gains_by_small_scales =
+        !is_amd && Form<Problem>::scales_first && !Form<Problem>::has_zero_points &&
+        is_same<To, bf16> && is_same<Stored, e2m1> && is_same<Scale, e8m0>;
+    CK_DEVICE bool has_large_scale() const { return scales_.has_top_bit(); }
 
     // Only so many lines and values of k are `left` in the matrix.
     template <class K>
@@ -175,29 +219,32 @@ class Scaling {
         }
       };
       fill(scales_, from.scales);
-      if constexpr (Problem::has_zero_points) fill(zeros_, from.zero_points);
+      if constexpr (Form<Problem>::has_zero_points) fill(zeros_, from.zero_points);
     }
 
     CK_DEVICE Wide scale(Cell cell) const { return scales_.template at<Wide>(cell); }
 
     // An element less its zero point, and with `scales_first` times its scale.
     CK_DEVICE Wide dequantized(Wide value, Cell cell) const {
-      if constexpr (Problem::has_zero_points) value -= zeros_.template at<Wide>(cell);
-      return Problem::scales_first ? value * scale(cell) : value;
+      if constexpr (Form<Problem>::has_zero_points) value -= zeros_.template at<Wide>(cell);
+      return Form<Problem>::scales_first ? value * scale(cell) : value;
     }
 
     // The same for two elements, rounded to a pair of `To`.
-    template <class To>
+    template <class To, bool has_small_scales = false>
     CK_DEVICE u32 dequantized_pair(StoredPair<Stored> values, Cell first, Cell second) const {
       u32 pair;
-      if constexpr (Problem::has_zero_points) {
+      if constexpr (has_small_scales) {
+        const auto prepare = [](StoredPair<Scale> scales) { return SmallScales::prepare(scales); };
+        return SmallScales::multiply(values, scales_.pair(first, second, prepare));
+      } else if constexpr (Form<Problem>::has_zero_points) {
         using Zeros = ZeroPoints<To, Stored, Zero>;
         const auto prepare = [](StoredPair<Zero> zeros) { return Zeros::prepare(zeros); };
         pair = Zeros::subtract(values, zeros_.pair(first, second, prepare));
       } else {
         pair = widen_pair<To>(values);
       }
-      if constexpr (Problem::scales_first) {
+      if constexpr (Form<Problem>::scales_first) {
         const auto widen = [](StoredPair<Scale> scales) { return widen_pair<To>(scales); };
         pair = multiply_halves<To>(pair, scales_.pair(first, second, widen));
       }
@@ -206,28 +253,19 @@ class Scaling {
 
    private:
     Of<typename Problem::BScale> scales_;
-    Of<typename Problem::BZeroPoint> zeros_;
+    Of<ZeroTable> zeros_;
   };
 
   const typename Problem::BScale scales;
-  const typename Problem::BZeroPoint zero_points;  // the scales again, if there are none
+  const ZeroTable zero_points;
   LineBlocks line_blocks;
   KBlocks k_blocks;
-
- private:
-  static CK_DEVICE typename Problem::BZeroPoint zero_points_of(const Maps& maps, int which) {
-    if constexpr (Problem::has_zero_points) {
-      return maps.b_zero_points(which).matrix();
-    } else {
-      return maps.b_scales(which).matrix();
-    }
-  }
 };
 
 // Rounds what `Patch::dequantized` gave to the type that is multiplied.
 template <class Problem, class To, class Wide, int N>
 CK_DEVICE Vec<To, N> round_dequantized(const Vec<Wide, N>& values) {
-  if constexpr (Problem::scales_first) return convert<To>(values);
+  if constexpr (Form<Problem>::scales_first) return convert<To>(values);
   return convert_exactly<To>(values);
 }
 

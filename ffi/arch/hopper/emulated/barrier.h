@@ -57,12 +57,6 @@ void arrive_at_named(int name) {
   native::machine->named_barrier(name, Threads, false);
 }
 
-inline bool any_lane(bool condition) {
-  const bool* lanes = native::exchange(condition);
-  for (int lane = 0; lane < wave_size; ++lane) condition |= lanes[lane];
-  return condition;
-}
-
 inline bool elect_lane() {
   sync_wave();
   return lane_index() == 0;

@@ -48,14 +48,14 @@ class Weights {
 
     // The unit's operand for the lane's values of k from `k` on. Positions must come from
     // `static_for`: unrolling nested loops over them, NVRTC 13.0 took a value from the wrong word.
-    template <class Scales>
+    template <bool has_small_scales, class Scales>
     CK_DEVICE typename Unit::FragmentA fragment(int column_tile, int k,
                                                 const Scales& scales) const {
       typename Unit::FragmentA lines;
       static_for<Unit::a_lines>([&](int i) {
         const int column = column_tile * Unit::a_lines + i;
         if constexpr (dequantizes<Problem>) {
-          lines[i] = Unit::round(dequantized_line(column, k, scales.at(k)));
+          lines[i] = Unit::round(dequantized_line<has_small_scales>(column, k, scales.at(k)));
         } else {
           lines[i] = Unit::round(line<Value>(column, k));
         }
@@ -77,14 +77,14 @@ class Weights {
       return {word(i), i % per_word, word(j), j % per_word};
     }
 
-    template <class Patch>
+    template <bool has_small_scales, class Patch>
     CK_DEVICE Vec<Value, count> dequantized_line(int column, int k, const Patch& patch) const {
       const auto cell = [&](int i) { return Cell{column, (k + i) % Lane::run}; };
       if constexpr (Patch::template works_in_pairs<Value>) {
         Vec<u32, count / 2> words;
         static_for<count / 2>([&](int i) {
-          words[i] = patch.template dequantized_pair<Value>(pair(column, k + 2 * i), cell(2 * i),
-                                                            cell(2 * i + 1));
+          words[i] = patch.template dequantized_pair<Value, has_small_scales>(
+              pair(column, k + 2 * i), cell(2 * i), cell(2 * i + 1));
         });
         return bit_cast<Vec<Value, count>>(words);
       } else {

@@ -90,10 +90,16 @@ class MainLoop {
 
   // Through a reference, ROCm 7's compiler would widen the loads, and keep the sums in scratch.
   CK_DEVICE void multiply(LaneSums<Problem>* sums) const {
-    static_for<Lane::column_tiles>([&](int tile) { multiply(tile, *sums); });
+    if constexpr (BScales::gains_by_small_scales) {
+      if (step_.b_scales.are_small()) {
+        return static_for<Lane::column_tiles>([&](int tile) { multiply<true>(tile, *sums); });
+      }
+    }
+    static_for<Lane::column_tiles>([&](int tile) { multiply<false>(tile, *sums); });
   }
 
   // With `promotes`, the unit starts each step from zero, and its sums join the totals outside it.
+  template <bool has_small_scales>
   CK_DEVICE void multiply(int tile, LaneSums<Problem>& sums) const {
     using Sum = typename Problem::Accumulator;
     typename Unit::FragmentC products[Lane::row_tiles] = {};
@@ -110,7 +116,7 @@ class MainLoop {
     }
     static_for<Lane::depth / Unit::k_per_lane>([&](int i) {
       const int k = i * Unit::k_per_lane;
-      const auto weights = step_.b.fragment(tile, k, step_.b_scales);
+      const auto weights = step_.b.template fragment<has_small_scales>(tile, k, step_.b_scales);
       static_for<Lane::row_tiles>([&](int row_tile) {
         Unit::multiply(weights, step_.a.fragment(row_tile, k), products[row_tile]);
       });

@@ -9,6 +9,8 @@
 namespace ck::streaming {
 
 struct Unscaled {
+  static constexpr bool gains_by_small_scales = false;
+
   struct Step {
     template <class T>
     CK_DEVICE T scaled(T sum, int) const {
@@ -29,13 +31,24 @@ class ColumnScales {
   static constexpr bool is_uniform = Scaling<Problem>::KBlocks::spans(Problem::step_depth);
   static constexpr int patches = is_uniform ? 1 : Lane::runs;
 
+  using Patch = typename Scaling<Problem>::template Patch<Lane::columns, Lane::run>;
+
  public:
+  static constexpr bool gains_by_small_scales =
+      Patch::template gains_by_small_scales<typename Problem::Unit::A>;
+
   struct Step {
-    using Patch = typename Scaling<Problem>::template Patch<Lane::columns, Lane::run>;
     Patch own[patches];
 
     // The patch that holds the lane's value `k`.
     CK_DEVICE const Patch& at(int k) const { return own[k / Lane::run % patches]; }
+
+    // The whole wave must ask.
+    CK_DEVICE bool are_small() const {
+      bool has_large = false;
+      static_for<patches>([&](int i) { has_large |= own[i].has_large_scale(); });
+      return !any_lane(has_large);
+    }
 
     CK_DEVICE f32 scaled(f32 sum, int column) const {
       return scales_sums<Problem> ? sum * own[0].scale({column, 0}) : sum;

@@ -254,7 +254,7 @@ class MainLoop {
 
   static CK_DEVICE auto b_scale_loader(const Maps& maps, int which, const Panel& columns) {
     if constexpr (scales_sums<Problem>) {
-      return scale_loader<Problem::tile_n, Problem::b_scale_columns, Problem::b_scale_block>(
+      return scale_loader<Problem::tile_n, Form<Problem>::b_scale_columns, Problem::b_scale_block>(
           maps.b_scales(which), columns);
     } else {
       return 0;
