@@ -8,6 +8,7 @@ from ck_jax._fuse.compare import compare
 from ck_jax._fusion import jit_shardings as _jit_shardings
 from ck_jax._ops.attention.api import attention
 from ck_jax._ops.conv.api import conv, conv_transpose
+from ck_jax._ops.dequantize import dequantize
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.experts.grouped import grouped_gemm
@@ -39,6 +40,7 @@ __all__ = [
     "compare",
     "conv",
     "conv_transpose",
+    "dequantize",
     "dot_general",
     "einsum",
     "elementwise",

@@ -17,7 +17,7 @@ from ck_jax._plan.launch import Plan
 # These are part of jit's cache key, so a change retraces.
 _choice = jax.make_user_context(None)
 _inquiry = jax.make_user_context(None)
-_marks_exemptions = jax.make_user_context(False)
+_under_fuse = jax.make_user_context(False)
 
 EXEMPT_SCOPE = "ck_jax_xla"  # the named scope of what `fuse` must leave alone
 
@@ -125,14 +125,18 @@ def _is_amd(name: str) -> bool:
 
 @contextmanager
 def _choosing(choice: Backend) -> Iterator[None]:
-    is_exempt = choice.name == "xla" and _marks_exemptions.value
+    is_exempt = choice.name == "xla" and is_under_fuse()
     with _choice(choice), jax.named_scope(EXEMPT_SCOPE) if is_exempt else nullcontext():
         yield
 
 
-def marking_exemptions() -> Any:
-    """Returns a context in which `backend("xla")` shows in the trace, as a named scope."""
-    return _marks_exemptions(True)
+def under_fuse() -> Any:
+    """Returns a context in which `backend("xla")` and `dequantize` leave marks in the trace."""
+    return _under_fuse(True)
+
+
+def is_under_fuse() -> bool:
+    return _under_fuse.value
 
 
 def backend(name: str, *, arch: str | None = None) -> Any:

@@ -65,7 +65,7 @@ def _call(backend: _backend.Backend, thunk: Callable[[], Any]) -> Any:
         return [x for x in leaves if isinstance(x, jax.Array)]
 
     arrays.__name__ = arrays.__qualname__ = "the function under ck.fuse"  # in JAX's errors
-    with _backend.marking_exemptions():
+    with _backend.under_fuse():
         program = jax.make_jaxpr(arrays)()
     results, ((tree, leaves),) = iter(rewritten(program, backend)()), outcome
     return jax.tree.unflatten(tree, [next(results) if x is _ARRAY else x for x in leaves])

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ck_jax import _source
 from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fuse import costs, layers, segment, softmaxes, streams, unmapped
+from ck_jax._fuse import costs, layers, quantized, segment, softmaxes, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
 from ck_jax._fusion.trace import (
     Function,
@@ -30,16 +30,19 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
+from ck_jax._ops.dequantize import dequantize_p
 from ck_jax._recognize import convolutions, embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 
 _LONG_SEGMENT = 400  # steps; partitioning takes time in the square of their number
 _ENTERED = ("cond", "jit", "remat2", "scan", "shard_map", "while")
+_SOUGHT = (*segment.ANCHORED, dequantize_p.name)
 
 
 def rewritten(program: ClosedJaxpr, backend: Backend) -> Callable[..., list[jax.Array]]:
     """Returns the function that `program` computes, fused."""
-    function = _with_cheaper_gradients(inlined(program.jaxpr, _is_plain_call), backend)
+    function = quantized.folded(inlined(program.jaxpr, _is_plain_call), backend, _why_pinned)
+    function = _with_cheaper_gradients(function, backend)
     function = softmaxes.replaced(function, backend)
     boundaries = boundaries_of(function.steps)
     runs = list(_segments(function.steps, boundaries))
@@ -102,7 +105,7 @@ def _segments(body: Sequence[Step], boundaries: set[Step]) -> Iterator[list[Step
 def _starts_a_segment(step: Step, run: Sequence[Step]) -> bool:
     if step.eqn.ctx != run[0].eqn.ctx:  # such as the mesh, which `auto_axes` changes
         return True
-    if step.name != "dot_general":  # an optimizer's update has many norms, and no product
+    if step.eqn.primitive.name != "dot_general":  # an optimizer's update has many norms, and no product
         return len(run) > 2 * _LONG_SEGMENT
     # Attention multiplies activations by one another, and so parts one layer from the next.
     is_batched = bool(step.eqn.params["dimension_numbers"][1][0])
@@ -111,7 +114,8 @@ def _starts_a_segment(step: Step, run: Sequence[Step]) -> bool:
 
 def _run(function: Function, backend: Backend, *args: jax.Array) -> Arrays:
     with function.steps[0].eqn.ctx.manager:
-        return unmapped.with_sources(function, args, segment.run(function, backend, *args))
+        results = quantized.with_any_derivative(segment.run, function, backend, args)
+        return unmapped.with_sources(function, args, results)
 
 
 def _entered(step: Step, backend: Backend) -> Step:
@@ -140,6 +144,11 @@ def _entered(step: Step, backend: Backend) -> Step:
 
 
 def _why_not_entered(step: Step) -> str | None:
+    unknown = None if step.name in _ENTERED else f"fuse does not enter {step.name}"
+    return _why_pinned(step) or unknown
+
+
+def _why_pinned(step: Step) -> str | None:
     eqn = step.eqn
     if EXEMPT_SCOPE in scopes(eqn):
         return "the backend is 'xla' here"
@@ -149,7 +158,7 @@ def _why_not_entered(step: Step) -> str | None:
         return "fuse leaves a function that has a derivative rule of its own"
     if not all(map(is_plain_array, (*step.inputs, *step.outputs))):
         return "fuse leaves a call that takes a ref or a token, and a region that enables x64"
-    return None if step.name in _ENTERED else f"fuse does not enter {step.name}"
+    return None
 
 
 def _leave_products(eqn: JaxprEqn, reason: str, backend: Backend) -> None:
@@ -166,8 +175,7 @@ def _inner_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def _holds_anchors(eqn: JaxprEqn) -> bool:
-    inner = _inner_equations(eqn)
-    return any(x.primitive.name in segment.ANCHORED or _holds_anchors(x) for x in inner)
+    return any(x.primitive.name in _SOUGHT or _holds_anchors(x) for x in _inner_equations(eqn))
 
 
 def _retraced(body: ClosedJaxpr, backend: Backend) -> ClosedJaxpr:

@@ -15,7 +15,7 @@ from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.epilogue_moments import giving_moments
 from ck_jax._engine.partition import partition
 from ck_jax._engine.parts import Call, Kernel
-from ck_jax._fuse import conv_costs, costs, streams
+from ck_jax._fuse import conv_costs, costs, quantized, streams
 from ck_jax._fuse.order import small_products_first
 from ck_jax._fuse.precision import without_roundings
 from ck_jax._fusion.trace import (
@@ -30,9 +30,10 @@ from ck_jax._fusion.trace import (
 from ck_jax._recognize import logits, norms, pairs, products, projections
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
+from ck_jax._recognize.weights.weight import QuantizedProduct
 from ck_jax._rules.autodiff import Arrays
 
-ANCHORED = (*products.KINDS, "reduce_sum")
+ANCHORED = (*products.KINDS, QuantizedProduct.name, "reduce_sum")
 
 
 def may_fuse(steps: Sequence[Step]) -> bool:
@@ -89,6 +90,7 @@ def _run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
             left |= refused
     for step, reason in left.items():
         backend.leave(reason, step.eqn)
+        quantized.note_if_quantized(step, reason, backend)
     if not kernels:
         return segment(*args)
     for kernel in summing:
