@@ -16,6 +16,14 @@ _REMEDIES = {
     PLAIN_PRODUCT: "Use ck.gemm, ck.einsum or ck.dot_general, and fuse the work that follows.",
     PLAIN_CONVOLUTION: "Use ck.conv or ck.fuse, which fuse the work that follows.",
     ATTENTION: "Use ck.attention, which never stores the scores, or ck.fuse.",
+    "memory: fuse leaves a function": "Pass that function the Quantized itself.",
+    "cuts through its blocks|a scale of its own": "Quantize the array in the shape that is multiplied.",
+    "scales are differentiated": "Differentiate by the other parameters only.",
+    "a loop carries it|it is a result": "Pass on the Quantized, and dequantize it where it is used.",
+    "gives it a sharding or a layout": "Pass that jit the Quantized, and dequantize inside.",
+    "memory: .*(reads it|fills with|changes the types|only for a matrix)": (
+        "Leave that array unquantized, or let only products and gathers read it."
+    ),
     "passes through a custom_vjp": "Give that function a custom_jvp instead.",
     "scores are stored whole": "Keep to elementwise steps in `score`.",
     "a head is .* wide|heads this wide": "Use narrower heads.",

@@ -11,7 +11,7 @@ import jax
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import launch_kernel
 from ck_jax._engine.parts import Kernel
-from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits, trace
 from ck_jax._rules import lowering
@@ -41,7 +41,9 @@ def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...
 def _why_wider(kernel: Kernel) -> str | None:
     """A float32 result is worth storing only in place of another, as a residual stream is."""
     product = kernel.products[0]
-    if product.eqn.params["spec"].sum_dtype is None or product.eqn.params["spec"].gating:
+    spec = product.eqn.params["spec"]
+    has_narrow_weights = bits(spec.by_role(product.inputs).b[0].dtype) < 16  # which XLA would widen
+    if spec.sum_dtype is None or spec.gating or has_narrow_weights:
         return None
     wide = size_in_bits(product.outputs[0])
     leaves = kernel.inputs[kernel.factor_count :]

@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from ck_jax import _source
 from ck_jax._backend import Backend
 from ck_jax._fusion.trace import Function, Step, Value, dependents
-from ck_jax._recognize import weights
+from ck_jax._recognize.weights import folding
 from ck_jax._recognize.weights.weight import QuantizedProduct, Weight
 from ck_jax._rules.autodiff import Arrays, is_differentiable, of_active, zero_tangent
 
@@ -25,9 +25,9 @@ def folded(
     function: Function, backend: Backend, why_pinned: Callable[[Step], str | None]
 ) -> Function:
     """Returns the same function, in which products and gathers read the narrow arrays."""
-    if not weights.has_any(function):
+    if not folding.has_any(function):
         return function
-    function, made = weights.folded(function, why_pinned)
+    function, made = folding.folded(function, why_pinned)
     for weight, step, reason in made:
         _note(weight, step, reason, backend)
     return function
@@ -62,7 +62,9 @@ def with_any_derivative(
         active = [not isinstance(t, SymbolicZero) and is_differentiable(t) for t in tangents]
         moving = dependents(passing, itertools.compress(segment.inputs, active))
         body = [new for step in segment.steps for new in _differentiable(step, moving, backend)]
-        fn = of_active(lambda *xs: list(run(replace(segment, steps=body), backend, *xs)), args, active)
+        fn = of_active(
+            lambda *xs: list(run(replace(segment, steps=body), backend, *xs)), args, active
+        )
         results, pushed = jax.jvp(fn, *([*itertools.compress(x, active)] for x in (args, tangents)))
         outputs = zip(segment.outputs, results, pushed, strict=True)
         return results, [t if value in moving else zero_tangent(y) for value, y, t in outputs]

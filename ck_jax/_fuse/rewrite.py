@@ -105,7 +105,9 @@ def _segments(body: Sequence[Step], boundaries: set[Step]) -> Iterator[list[Step
 def _starts_a_segment(step: Step, run: Sequence[Step]) -> bool:
     if step.eqn.ctx != run[0].eqn.ctx:  # such as the mesh, which `auto_axes` changes
         return True
-    if step.eqn.primitive.name != "dot_general":  # an optimizer's update has many norms, and no product
+    if (
+        step.eqn.primitive.name != "dot_general"
+    ):  # an optimizer's update has many norms, and no product
         return len(run) > 2 * _LONG_SEGMENT
     # Attention multiplies activations by one another, and so parts one layer from the next.
     is_batched = bool(step.eqn.params["dimension_numbers"][1][0])

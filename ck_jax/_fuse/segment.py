@@ -30,10 +30,9 @@ from ck_jax._fusion.trace import (
 from ck_jax._recognize import logits, norms, pairs, products, projections
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
-from ck_jax._recognize.weights.weight import QuantizedProduct
 from ck_jax._rules.autodiff import Arrays
 
-ANCHORED = (*products.KINDS, QuantizedProduct.name, "reduce_sum")
+ANCHORED = (*products.NAMES, "reduce_sum")
 
 
 def may_fuse(steps: Sequence[Step]) -> bool:

@@ -44,16 +44,20 @@ def _paired(
 
 
 def _gate(function: Function, first: Step, second: Step) -> Step | None:
-    (a, b, *routing), (other_a, other_b, *other_routing) = first.inputs, second.inputs
-    is_alike = a is other_a and b.aval == other_b.aval and first.eqn.params == second.eqn.params
-    is_alike = is_alike and not first.eqn.params["spec"].windows
-    is_alike = is_alike and routing == other_routing and first.eqn.params["spec"].ragged != "k"
+    spec = first.eqn.params["spec"]
+    if first.eqn.params != second.eqn.params or spec.windows or spec.ragged == "k":
+        return None
+    own, other = (spec.by_role(step.inputs) for step in (first, second))
+    is_alike = (own.a, own.a_scale, own.routing) == (other.a, other.a_scale, other.routing)
+    is_alike = is_alike and [x.aval for x in first.inputs] == [x.aval for x in second.inputs]
     if not (is_alike and _meet(function, first, second, steps.can_sink)):
         return None
-    spec = first.eqn.params["spec"]
+    matrices, *tables = (x + y for x, y in zip(own.right, other.right, strict=True))
+    inputs = [own.a, *matrices, *filter(None, [own.a_scale]), *itertools.chain(*tables)]
+    inputs += own.routing.given if own.routing else []
     spec = replace(spec, gating="pair", epilogue=identity(spec.accumulate, 2))
     eqn = first.eqn.replace(params={**first.eqn.params, "spec": spec})
-    return Step(eqn, [a, b, other_b, *routing], [*first.outputs, *second.outputs])
+    return Step(eqn, inputs, [*first.outputs, *second.outputs])
 
 
 def _two_norms(function: Function, first: Step, second: Step) -> Step | None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from ck_jax._ops.einsum.contract import contract
 from ck_jax._recognize import convolutions, ragged
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
+from ck_jax._recognize.weights.weight import Form, QuantizedProduct, forms_of, leaves_of, regrouped
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -37,28 +37,44 @@ def anchored(found: Found, backend: Backend, left: dict[Step, str]) -> Found:
     makers = makers_of(function.steps)
     body: list[Step] = []
     for step in function.steps:
-        if step.name not in KINDS or step in left:
+        if step.name not in NAMES or step in left:
             body.append(step)
-            continue
-        kind, probe = KINDS[step.name], Inquiry(backend.arch)
-        stored = kind.as_stored(step, makers)
-        operands = [before_rounding(value, makers) for value in stored.inputs]
-        reason = why_no_gemm(step) or kind.why_not(step)
-        if reason is None:
-            multiply = partial(kind.multiply, stored, replace(backend, inquiry=probe))
-            new, _ = splice(multiply, operands, step.outputs)
-            anchor = next(filter(is_product, new), None)
-            if anchor is None or (probe.fallbacks and not backend.demands_kernel):
-                reason = probe.fallbacks[0].text if probe.fallbacks else "an operand is empty"
-        if reason is None:
-            assert anchor is not None
-            anchor.eqn = _as_exact_backward(anchor, step)
-            sources[anchor] = [step]
+        elif isinstance(new := _with_anchor(step, backend, makers), str):
+            body.append(step)
+            left[step] = new
         else:
-            new, left[step] = [step], reason
-        body += new
+            body += new
+            sources[next(filter(is_product, new))] = [step]
     function = replace(function, steps=needed(body, function.outputs))
     return Found(without_repeats(function), sources)
+
+
+def _with_anchor(product: Step, backend: Backend, makers: dict[Value, Step]) -> list[Step] | str:
+    """Returns the steps that compute `product` by an anchor, or else the reason why none do."""
+    step, known = product.opened() if isinstance(product, QuantizedProduct) else (product, {})
+    kind, probe = KINDS[step.name], Inquiry(backend.arch)
+    if reason := why_no_gemm(step) or kind.why_not(step):
+        return reason
+    stored = kind.as_stored(step, makers)
+    weights = [known.get(value) for value in stored.inputs]
+
+    def multiply(*flat: jax.Array) -> list[Any]:
+        operands = regrouped(forms_of(weights), flat, Form.stored)
+        return kind.multiply(stored, replace(backend, inquiry=probe), *operands)
+
+    operands = leaves_of([before_rounding(value, makers) for value in stored.inputs], weights)
+    new, _ = splice(multiply, operands, step.outputs)
+    anchor = next(filter(is_product, new), None)
+    if known and anchor:  # any copy costs less than dequantizing does
+        is_refused = not {x.dtype for x in anchor.inputs} >= {
+            w.values.dtype for w in known.values()
+        }
+    else:
+        is_refused = bool(probe.fallbacks) and not backend.demands_kernel
+    if anchor is None or is_refused:
+        return probe.fallbacks[0].text if probe.fallbacks else "an operand is empty"
+    anchor.eqn = _as_exact_backward(anchor, step)
+    return new
 
 
 def why_no_gemm(step: Step) -> str | None:
@@ -119,7 +135,7 @@ def without_transposes(step: Step, makers: dict[Value, Step]) -> Step:
     return replace(step, eqn=step.eqn.replace(params=params), inputs=inputs)
 
 
-def _multiply(step: Step, backend: Backend, a: jax.Array, b: jax.Array) -> list[Any]:
+def _multiply(step: Step, backend: Backend, a: Any, b: Any) -> list[Any]:
     params, result = step.eqn.params, step.outputs[0].aval
     with step.source():
         y = contract(
@@ -146,3 +162,4 @@ KINDS = {
     ),
     ragged.NAME: _Kind(ragged.why_no_groups, ragged.on_stored_rows, ragged.multiply),
 }
+NAMES = (*KINDS, QuantizedProduct.name)

@@ -1,7 +1,5 @@
 """Computes a `ragged_dot_general` by the anchor for products, with the gather of its rows."""
 
-import math
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +11,12 @@ from jax import lax
 from ck_jax._backend import Backend
 from ck_jax._fusion import shards
 from ck_jax._fusion.trace import Step, Value
-from ck_jax._ops.experts.grouped import as_sizes
+from ck_jax._ops.einsum.folding import fold
+from ck_jax._ops.experts.grouped import as_sizes, in_groups
 from ck_jax._ops.gemm.api import summed_in
 from ck_jax._ops.gemm.layer import layer
 from ck_jax._ops.gemm.operands import product
+from ck_jax._ops.quantized import Quantized
 from ck_jax._rules.sharding import spans_devices
 
 NAME = "ragged_dot_general"
@@ -60,7 +60,7 @@ def on_stored_rows(step: Step, makers: dict[Value, Step]) -> Step:
 
 
 def multiply(
-    step: Step, backend: Backend, a: jax.Array, b: jax.Array, sizes: jax.Array, *rows: jax.Array
+    step: Step, backend: Backend, a: jax.Array, b: Any, sizes: jax.Array, *rows: jax.Array
 ) -> list[jax.Array]:
     """Returns the results of a step that `on_stored_rows` has given."""
     params, result = step.eqn.params, step.outputs[0].aval
@@ -77,8 +77,8 @@ def multiply(
         outer, transpose_b = [] if along_k else a_free[:-1], not along_k and b_free < list(b_k)
         a_matrix = (a_k, a_free) if along_k else (a_free[-1:], a_k)
         b_matrix = (b_free, b_k) if transpose_b else (b_k, b_free)
-        a = _arranged(a, [*([d] for d in (*a_batch, *outer)), [], *a_matrix])
-        b = _arranged(b, [*([d] for d in b_batch), *([] for _ in outer), b_groups, *b_matrix])
+        a = fold(a, [*([d] for d in (*a_batch, *outer)), [], *a_matrix])
+        b = fold(b, [*([d] for d in b_batch), *([] for _ in outer), b_groups, *b_matrix])
         sizes = lax.expand_dims(as_sizes(sizes), range(a.ndim - 2 - sizes.ndim))[..., None, None]
         dense = product(
             a,
@@ -91,6 +91,9 @@ def multiply(
         )
         spec = replace(dense.spec, ragged="k" if along_k else "m", gathers="a" if rows else None)
         bare = replace(dense, spec=spec, factors=[*dense.factors, sizes, *rows])
+        if isinstance(b, Quantized):  # each row takes its group's scales in the epilogue
+            grouped = in_groups(dense, sizes.ravel(), rows[0].ravel() if rows else None)
+            bare = replace(bare, scales=grouped.scales)
         bare = summed_in(result.dtype if result.dtype.itemsize == 2 else None, bare)
         y = layer(bare, backend, out_dtype=result.dtype)
         y = shards.reshape(jnp.moveaxis(y, -3, 0) if along_k else y, result.shape)
@@ -106,10 +109,3 @@ def _with_clamped_rows(x: jax.Array, rows: jax.Array, gather: Any) -> tuple[jax.
         x = lax.pad(x, np.array(gather["fill_value"], x.dtype), [(0, 1, 0), (0, 0, 0)])
         rows = lax.select(rows < 0, lax.full_like(rows, count), rows)
     return x, [rows[None]]
-
-
-def _arranged(x: jax.Array, axes: Sequence[Sequence[int]]) -> jax.Array:
-    """Returns `x` with an axis for each list of its own, which are merged."""
-    order = [d for merged in axes for d in merged]
-    shape = [math.prod(x.shape[d] for d in merged) for merged in axes]
-    return shards.reshape(x.transpose(order), shape)

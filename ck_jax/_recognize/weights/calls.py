@@ -1,18 +1,18 @@
 """Passes a loop, a branch or a call the leaves of its quantized operands, to dequantize inside."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 from jax import lax
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
 from ck_jax._fusion.shards import mesh_axes
-from ck_jax._fusion.trace import Step, splice, type_of
+from ck_jax._fusion.trace import Step, Value, is_placed, splice, type_of
 from ck_jax._ops.dequantize import marked
 from ck_jax._recognize.weights import moves
 from ck_jax._recognize.weights.weight import (
@@ -33,9 +33,58 @@ _CARRIED = "a loop carries it from one trip to the next"
 Weights = Sequence[Weight | None]
 
 
+def without_returned(step: Step, operands: Container[Value]) -> tuple[Step, dict[Value, Value]]:
+    """Returns the call without the results that are one of those operands, and which each is.
+
+    Flax NNX's transformations return all the state that they are given.
+    """
+    sources = [k if k is None else step.inputs[k] for k in _returned_operands(step.eqn)]
+    same = {y: x for y, x in zip(step.outputs, sources, strict=True) if x and x in operands}
+    if not same:
+        return step, same
+
+    def kept(entries: Sequence[Any]) -> list[Any]:
+        return [x for x, y in zip(entries, step.outputs, strict=True) if y not in same]
+
+    params = dict(step.eqn.params)
+    body = params["jaxpr"]
+    jaxpr = getattr(body, "jaxpr", body)
+    names = jaxpr.debug_info.with_unknown_names()
+    jaxpr = jaxpr.replace(outvars=kept(jaxpr.outvars), debug_info=names)
+    is_open = step.name in ("remat2", "shard_map")
+    params["jaxpr"] = jaxpr if is_open else ClosedJaxpr(jaxpr, body.consts)
+    params |= {"out_specs": tuple(kept(params["out_specs"]))} if "out_specs" in params else {}
+    eqn = step.eqn.replace(params=params, outvars=kept(step.eqn.outvars))
+    return replace(step, eqn=eqn, outputs=kept(step.outputs)), same
+
+
+def _returned_operands(eqn: JaxprEqn) -> list[int | None]:
+    """Returns, for each result, the position of the operand that it is, if it is one."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("jit", "remat2", "scan", "shard_map") or is_placed(eqn):
+        return [None] * len(eqn.outvars)
+    body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
+    places = {var: k for k, var in enumerate(body.invars)}
+
+    def place(atom: Any) -> int | None:
+        return None if isinstance(atom, Literal) else places.get(atom)
+
+    for inner in body.eqns:
+        for var, k in zip(inner.outvars, _returned_operands(inner), strict=True):
+            if k is not None and (outer := place(inner.invars[k])) is not None:
+                places[var] = outer
+
+    def is_whole(j: int, k: int) -> bool:
+        if name == "scan":  # a carry is not what went in, but a stack of all the layers is
+            return eqn.outvars[j].aval == eqn.invars[k].aval != body.outvars[j].aval
+        return name != "shard_map" or params["out_specs"][j] == params["in_specs"][k]
+
+    found = enumerate(map(place, body.outvars))
+    return [k if k is not None and is_whole(j, k) else None for j, k in found]
+
+
 def on_leaves(step: Step, weights: Weights) -> list[Step]:
     """Returns the steps for a call, some of whose operands are `weights`."""
-    weights = [w if w and not w.is_rows else None for w in weights]
     if not any(weights):
         return [step]
     if step.name == "scan":
@@ -88,10 +137,14 @@ def _call(step: Step, weights: Weights) -> dict[str, Any]:
     params = step.eqn.params
     for name in ("in_shardings", "in_layouts"):
         places = (x for x, weight in zip(params.get(name, ()), weights, strict=False) if weight)
-        if any(isinstance(x, jax.sharding.Sharding) or (x and name == "in_layouts") for x in places):
+        if any(
+            isinstance(x, jax.sharding.Sharding) or (x and name == "in_layouts") for x in places
+        ):
             raise NotFoldedError("a jit gives it a sharding or a layout")
     repeated = {
-        name: tuple(x for x, n in zip(params[name], _counts(weights), strict=True) for _ in range(n))
+        name: tuple(
+            x for x, n in zip(params[name], _counts(weights), strict=True) for _ in range(n)
+        )
         for name in _BY_OPERAND
         if isinstance(params.get(name), tuple)
     }

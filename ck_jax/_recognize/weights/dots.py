@@ -9,6 +9,7 @@ from jax import lax
 from ck_jax._fusion.shards import permuted
 from ck_jax._fusion.trace import Step, Value, splice
 from ck_jax._ops.einsum import labels
+from ck_jax._ops.gemm.operands import can_multiply
 from ck_jax._recognize import products, ragged
 from ck_jax._recognize.weights.weight import NotFoldedError, QuantizedProduct, Weight
 
@@ -19,6 +20,11 @@ def on_leaves(step: Step, weights: Sequence[Weight | None]) -> list[Step]:
     """Returns the steps for a product, some of whose operands are `weights`."""
     if reason := products.why_no_gemm(step):
         raise NotFoldedError(reason)
+    for weight in filter(None, weights):
+        if not can_multiply(
+            step.outputs[0].aval, weight.form.stored(x.aval for x in weight.leaves), None
+        ):
+            raise NotFoldedError(f"{step.name}: no kernel computes it from {weight.values.dtype}")
     return _dot(step, weights) if step.name == "dot_general" else _ragged_dot(step, weights)
 
 
@@ -29,14 +35,19 @@ def _dot(step: Step, weights: Sequence[Weight | None]) -> list[Step]:
     weights = [w if w and (batch[0] or not w.is_rows) else None for w in weights]
     if not any(weights):
         return [step]
-    orders = [w.order if w else range(len(x.shape)) for x, w in zip(step.inputs, weights, strict=True)]
+    orders = [
+        w.order if w else range(len(x.shape)) for x, w in zip(step.inputs, weights, strict=True)
+    ]
     sides = (0, 1) if weights[1] else (1, 0)
     numbers = tuple(
         tuple(tuple(orders[side][axis] for axis in axes[side]) for side in sides)
         for axes in (contracted, batch)
     )
     written = labels.from_dimension_numbers(params["dimension_numbers"], *map(len, orders))
-    stored = [[own[order.index(d)] for d in sorted(order)] for own, order in zip(written, orders, strict=False)]
+    stored = [
+        [own[order.index(d)] for d in sorted(order)]
+        for own, order in zip(written, orders, strict=False)
+    ]
     free = [x for side in sides for x in stored[side] if x in written.result[len(batch[0]) :]]
     given = [*written.result[: len(batch[0])], *free]
     aval = permuted(result.aval, [written.result.index(label) for label in given])

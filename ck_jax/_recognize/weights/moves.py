@@ -34,11 +34,12 @@ def on_leaves(step: Step, weight: Weight) -> tuple[list[Step], list[Weight]]:
     """Returns the steps on the leaves, and the weight that each result of `step` then is."""
     (x, *indices), shapes = step.inputs, [y.shape for y in step.outputs]
     is_gather = step.name == "gather"
-    if not all(isinstance(n, int) and n for n in itertools.chain(x.shape, *shapes * (not is_gather))):
+    sizes = itertools.chain(x.shape, *([] if is_gather else shapes))
+    if not all(isinstance(size, int) and size for size in sizes):
         raise NotFoldedError(f"{step.name} reads it, with a size that is 0 or symbolic")
-    if any(y.aval.sharding.mesh.axis_types != x.aval.sharding.mesh.axis_types for y in step.outputs):
-        if not x.aval.sharding.mesh.empty:
-            raise NotFoldedError(f"{step.name} changes its mesh")
+    meshes = (value.aval.sharding.mesh for value in (x, *step.outputs))
+    if len({mesh.axis_types for mesh in meshes if not mesh.empty}) > 1:
+        raise NotFoldedError(f"{step.name} changes the types of its mesh axes")
     move = _MOVES.get(step.name, _reshaped)
     with step.source():
         body, parts = _spliced(lambda y, *rest: move(step, y, *rest), weight, indices)
@@ -257,7 +258,9 @@ def _gathered(step: Step, x: Quantized, indices: jax.Array) -> list[Quantized]:
     starts = [None if axis in numbers.start_index_map else 0 for axis in range(x.ndim)]
     window, indexed = _window(step, x, starts, sizes), _indexed_axis(x)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = dict(zip((d for d in range(x.ndim) if d not in dropped), numbers.offset_dims, strict=True))
+    kept = dict(
+        zip((d for d in range(x.ndim) if d not in dropped), numbers.offset_dims, strict=True)
+    )
     if any(window.blocks[axis] != 1 for axis in numbers.operand_batching_dims):
         raise NotFoldedError("gather cuts through its blocks")
 
