@@ -1,7 +1,7 @@
 """Continues a text with GPT-2: `python examples/gpt2.py "The capital of France is" --weights int8`.
 
-Each layer is two norms and four GEMMs. The biases, the GELU and the residual additions run in the
-GEMMs' epilogues, and quantized weights are widened inside the kernels.
+The model is plain JAX, and knows nothing of quantization. `load` quantizes its weights, and
+`forward` runs it under `ck.fuse` on `ck.dequantize` of those, which widens them inside the kernels.
 """
 
 import argparse
@@ -26,7 +26,6 @@ except ModuleNotFoundError as error:
 MODEL = "distilbert/distilgpt2"
 MATRICES = ("c_attn.weight", "c_proj.weight", "c_fc.weight")  # stored as (inputs, outputs)
 FORMATS = {
-    "float32": lambda w: w,
     "int8": lambda w: ck.quantize(w, jnp.int8, axis=0),
     "int4": lambda w: ck.quantize(w, jnp.int4, axis=0, block=32),
 }
@@ -34,13 +33,17 @@ FORMATS = {
 Tree = dict[str, Any]
 
 
-def load(model: str = MODEL, weights: str = "float32") -> tuple[Tree, Tree]:
+def load(repository: str = MODEL, weights: str = "float32") -> tuple[Tree, Tree]:
     """The published configuration and parameters, with the layers' matrices in that format."""
-    config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
-    params = {}
-    for name, array in load_file(hf_hub_download(model, "model.safetensors")).items():
-        convert = FORMATS[weights if name.endswith(MATRICES) else "float32"]
-        params[name.removeprefix("transformer.")] = convert(jnp.asarray(array))
+    config = json.loads(Path(hf_hub_download(repository, "config.json")).read_text())
+    arrays = load_file(hf_hub_download(repository, "model.safetensors"))
+    params: Tree = {name.removeprefix("transformer."): jnp.asarray(x) for name, x in arrays.items()}
+    if weights in FORMATS:
+        params |= {
+            name: FORMATS[weights](w) for name, w in params.items() if name.endswith(MATRICES)
+        }
+        # The table of words is also the last layer, which needs 8 bits.
+        params["wte.weight"] = ck.quantize(params["wte.weight"], jnp.int8, block=32)
     return config, params
 
 
@@ -51,34 +54,29 @@ def empty_cache(config: Tree, length: int) -> list[jax.Array]:
 
 
 def norm(config: Tree, p: Tree, name: str, x: jax.Array) -> jax.Array:
-    eps = config["layer_norm_epsilon"]
-    return ck.layer_norm(x, p[f"{name}.weight"], p[f"{name}.bias"], eps=eps)
+    y = jax.nn.standardize(x, epsilon=config["layer_norm_epsilon"])
+    return y * p[f"{name}.weight"] + p[f"{name}.bias"]
+
+
+def dense(p: Tree, name: str, x: jax.Array) -> jax.Array:
+    return x @ p[f"{name}.weight"] + p[f"{name}.bias"]
 
 
 def layer(
     config: Tree, p: Tree, x: jax.Array, cache: jax.Array, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    h = norm(config, p, "ln_1", x)
-    qkv = ck.gemm(h, p["attn.c_attn.weight"], epilogue=lambda y: y + p["attn.c_attn.bias"])
+    qkv = dense(p, "attn.c_attn", norm(config, p, "ln_1", x))
     qkv = qkv.reshape(len(x), 3, config["n_head"], -1)
     cache = cache.at[positions].set(qkv[:, 1:])
     visible = jnp.arange(len(cache)) <= positions[:, None]
     h = jax.nn.dot_product_attention(qkv[:, 0], cache[:, 0], cache[:, 1], mask=visible)
-    h = h.reshape(x.shape)
-    x = ck.gemm(h, p["attn.c_proj.weight"], epilogue=lambda y: y + p["attn.c_proj.bias"], add_to=x)
-    x = ck.mlp(
-        norm(config, p, "ln_2", x),
-        p["mlp.c_fc.weight"],
-        p["mlp.c_proj.weight"],
-        activation=lambda y: jax.nn.gelu(y + p["mlp.c_fc.bias"]),
-        epilogue=lambda y: y + p["mlp.c_proj.bias"],
-        add_to=x,
-    )
-    return x, cache
+    x += dense(p, "attn.c_proj", h.reshape(x.shape))
+    h = jax.nn.gelu(dense(p, "mlp.c_fc", norm(config, p, "ln_2", x)))
+    return x + dense(p, "mlp.c_proj", h), cache
 
 
-def forward(
-    config: Tree, params: Tree, tokens: jax.Array, cache: list[jax.Array], start: int = 0
+def model(
+    config: Tree, params: Tree, tokens: jax.Array, cache: list[jax.Array], start: int
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The logits after each of `tokens`, which follow `start` cached ones; and the new cache."""
     positions = start + jnp.arange(len(tokens))
@@ -87,7 +85,15 @@ def forward(
     for i in range(config["n_layer"]):
         own = {name.removeprefix(f"h.{i}."): array for name, array in params.items()}
         x, cache[i] = layer(config, own, x, cache[i], positions)
-    return ck.gemm(norm(config, params, "ln_f", x), params["wte.weight"], transpose_b=True), cache
+    return norm(config, params, "ln_f", x) @ params["wte.weight"].T, cache
+
+
+@ck.fuse
+def forward(
+    config: Tree, params: Tree, tokens: jax.Array, cache: list[jax.Array], start: int = 0
+) -> tuple[jax.Array, list[jax.Array]]:
+    """`model`, whose products and lookups read quantized parameters as they are stored."""
+    return model(config, ck.dequantize(params), tokens, cache, start)
 
 
 def generate(config: Tree, params: Tree, prompt: list[int], count: int) -> list[int]:
@@ -113,7 +119,9 @@ def main(argv: list[str] | None = None) -> None:
     )
     parser.add_argument("prompt", help="the text to continue")
     parser.add_argument("--tokens", type=int, default=20, help="how many to add")
-    parser.add_argument("--weights", choices=FORMATS, default="float32", help="of the layers")
+    parser.add_argument(
+        "--weights", choices=["float32", *FORMATS], default="float32", help="of the layers"
+    )
     parser.add_argument("--model", default=MODEL, help="a GPT-2 on the Hugging Face hub")
     options = parser.parse_args(argv)
     tokenizer = Tokenizer.from_file(hf_hub_download(options.model, "tokenizer.json"))

@@ -210,6 +210,23 @@ def _int4_decoding(scale: Scale) -> Example:
     return Example(fn, (x, Input((depth, depth), "int4"), scales), jnp.matmul, (x, unquantized))
 
 
+def _quantized_model(scale: Scale) -> Example:
+    """Plain JAX on uint4 weights with zero points, as GPTQ's and AWQ's are."""
+
+    def fn(x: Array, values: Array, scales: Array, zero_points: Array) -> Any:
+        weights = ck.Quantized(values, scales, (128, 1), x.dtype, zero_points)
+        return ck.fuse(lambda w, x: plain(x, ck.dequantize(w)))(weights, x)
+
+    def plain(x: Array, weights: Array) -> Array:
+        return jax.nn.gelu(x @ weights)
+
+    depth = 2 * scale.width
+    step, blocks = depth**-0.5 / 3, (depth // 128, depth)
+    x, unquantized = Input((4, depth), scale.dtype), linear(depth, depth, scale.dtype)[0]
+    stored = Input((depth, depth), "uint4"), Input(blocks, "float32", step / 10, mean=step)
+    return Example(fn, (x, *stored, Input(blocks, "uint4")), plain, (x, unquantized))
+
+
 def _int8_gemm(scale: Scale) -> Example:
     fn = functools.partial(ck.gemm, transpose_b=True)
     plain = functools.partial(jnp.einsum, "mk,nk->mn", preferred_element_type=jnp.int32)
@@ -287,6 +304,7 @@ EXAMPLES: dict[str, tuple[Callable[[Scale], Example], tuple[str, ...]]] = {
     "GEMM + bias + GELU": (_gemm, ("jit", "vmap", "grad")),
     "GEMM of 4 rows": (_decoding, ("jit",)),
     "GEMM, int4 weights": (_int4_decoding, ("jit",)),
+    "fuse, uint4 weights": (_quantized_model, ("jit",)),
     "GEMM, int8": (_int8_gemm, ("jit",)),
     "grouped GEMM + GELU": (_grouped_gemm, ("jit",)),
     "convolution + SiLU": (_convolution, ("jit",)),

@@ -72,5 +72,7 @@ def _array(spec: Input, seed: jax.Array) -> jax.Array:
     if spec.dtype == "bool":
         return normal > 0
     if jnp.issubdtype(spec.dtype, jnp.integer):
-        return jnp.round(normal * (jnp.iinfo(spec.dtype).max / 3.5)).astype(spec.dtype)
+        limits = jnp.iinfo(spec.dtype)
+        middle = 0 if limits.min else limits.max / 2
+        return jnp.round(middle + normal * ((limits.max - middle) / 3.5)).astype(spec.dtype)
     return (spec.mean + spec.scale * normal).astype(spec.dtype)

@@ -35,6 +35,7 @@ from benchmarks.suites import (
     loss,
     models,
     norm,
+    quantized,
     sampled,
     stacked,
 )
@@ -58,6 +59,9 @@ TINY = (
     gemm.int8_weights(_SIZES),
     gemm.int4_weights((9, 256, 24), "float16"),
     gemm.weight_gradient(*_SIZES),
+    quantized.product(quantized.FLOAT4, _SIZES),
+    quantized.input_gradient(quantized.ZERO_POINTS, _SIZES),
+    quantized.block_scaled_fp8((9, 256, 136)),
     norm.simple("rms", (9, 96)).step(),
     cpu.backward(norm.simple("layer", (9, 96), "float32")),
     norm.with_residual("layer", (9, 96)).step(),
@@ -80,6 +84,7 @@ TINY = (
     models.vit_training(_VIT, 2, scanned=True),
     models.llama_decoding(_LLAMA, int4=False),
     models.llama_decoding(_LLAMA, int4=True),
+    quantized.llama(_LLAMA, quantized.INT4, tokens=1),
     fuse.classifier("ViT", ViT(width=16, heads=2, layers=1, classes=4), 2, side=16),
     heads.projection((2, 5, 32), 8, interleaved=True),
     attention.standard((1, 9, 2, 8), is_causal=True)[0],
@@ -108,6 +113,8 @@ def _cases(suite):
 def _random(spec, rng):
     if spec.values:
         return np.reshape(spec.values, spec.shape).astype(spec.dtype)
+    if spec.dtype.startswith("uint"):
+        return rng.integers(0, 16, spec.shape).astype(spec.struct.dtype)
     if spec.dtype.startswith("int"):
         return rng.integers(-4, 5, spec.shape).astype(spec.struct.dtype)
     return rng.normal(spec.mean, spec.scale, spec.shape).astype(spec.struct.dtype)

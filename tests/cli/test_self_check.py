@@ -81,8 +81,8 @@ def test_an_example_s_rival_computes_the_same(name):
     example = examples.EXAMPLES[name][0](examples.EMULATED)
     arrays = operands = compile_generator(example.inputs)(np.uint32(0))
     if example.plain_inputs:
-        x, values, scales = arrays
-        operands = x, ck.Quantized(values, scales, block=(128, 1)).dequantize().astype(x.dtype)
+        x, values, scales, *zero_points = arrays
+        operands = x, ck.dequantize(ck.Quantized(values, scales, (128, 1), x.dtype, *zero_points))
     ours = compile_under("xla", example.fn, *arrays)(*arrays)
     theirs = compile_rival(example.plain, *(spec.struct for spec in example.rival.inputs))(
         *operands

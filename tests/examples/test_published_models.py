@@ -57,9 +57,9 @@ def test_gpt2_has_the_logits_and_the_text_of_transformers(weights, error, capsys
 
     # They get our quantized weights, which must be near the published ones.
     quantized = {name: w for name, w in params.items() if isinstance(w, ck.Quantized)}
-    assert len(quantized) == (4 * config["n_layer"] if error else 0)
+    assert len(quantized) == (4 * config["n_layer"] + 1 if error else 0)
     for name, w in quantized.items():
-        assert w.values.dtype == weights
+        assert w.values.dtype == ("int8" if name == "wte.weight" else weights)
         parameter = theirs.transformer.get_parameter(name)
         rounded = torch.tensor(np.asarray(w.dequantize()))
         assert (rounded - parameter).norm() < error * parameter.norm()
@@ -73,6 +73,37 @@ def test_gpt2_has_the_logits_and_the_text_of_transformers(weights, error, capsys
     gpt2.main([PROMPT, "--tokens", "12", "--weights", weights])
     expected = theirs.generate(tokens, max_new_tokens=12, do_sample=False)
     assert capsys.readouterr().out == tokenizer.decode(expected[0]) + "\n"
+
+
+PARAGRAPH = (
+    "The river rises in the hills to the north of the town, and flows for about forty miles before "
+    "it reaches the sea. In the eighteenth century it was used to carry coal and timber, and a "
+    "number of mills were built along its banks. Most of them closed after the railway arrived. "
+    "Today the valley is popular with walkers, and the old harbour has been turned into a museum. "
+    "The local council has said that it hopes to build a new bridge next year, but many people who "
+    "live in the area are worried about the cost, and think that the money should go to schools."
+)
+
+
+@pytest.mark.parametrize(("weights", "loss"), [("int8", 0.01), ("int4", 0.12)])
+def test_quantized_gpt2_loses_little_in_perplexity_and_makes_no_weight(weights, loss):
+    gpt2, torch = need("examples.gpt2"), need("torch")
+    theirs, tokenizer = (pretrained(k, gpt2.MODEL) for k in ("GPT2LMHeadModel", "AutoTokenizer"))
+    tokens = tokenizer(PARAGRAPH, return_tensors="pt").input_ids
+    with torch.no_grad():
+        published = theirs(tokens, labels=tokens).loss.exp().item()
+
+    config, params = gpt2.load(weights=weights)
+    forward, tokens = functools.partial(gpt2.forward, config), tokens[0].numpy()
+    cache = gpt2.empty_cache(config, len(tokens))
+    logits, _ = jax.jit(forward)(params, tokens, cache)
+    chosen = jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]]
+    print(weights, published, np.exp(-chosen.mean()))
+    assert abs(np.exp(-chosen.mean()) / published - 1) < loss
+
+    decoding = ck.explain(forward, params, tokens[:1], cache)
+    assert not [text for text in decoding.fallbacks if "dequantized" in text]
+    assert sum(row.count for row in decoding.rows if row.op == "gemm" and not row.reason) >= 25
 
 
 @pytest.mark.parametrize(("prompt", "count"), [([], 1), ([1] * 6, 3), ([1], -1)])

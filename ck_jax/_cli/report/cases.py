@@ -112,12 +112,36 @@ def _product(
     return _check(fn, a, b, dtype=dtype, tolerance=2**-8 * is_rounded)
 
 
-def _quantized(rows: int, dtype: str, block: int) -> Case:
-    def fn(x: Array, values: Array, scales: Array) -> Any:
-        return ck.gemm(x, ck.Quantized(values, scales, block=(block, 1)), out_dtype=x.dtype)
+def _scales(*shape: int, dtype: str = "float32") -> Input:
+    return Input(shape, dtype, scale=0.001, mean=0.01)
 
-    scales = Input((512 // block, _N), "float32", scale=0.001, mean=0.01)
-    return _check(fn, (rows, 512), Input((512, _N), dtype), scales)
+
+def _quantized(
+    rows: int,
+    dtype: str,
+    block: int,
+    scales: str = "float32",
+    *,
+    is_indexed: bool = False,
+    with_gradient: bool = False,
+) -> Case:
+    """Unsigned values get zero points. The gradient is that of the input."""
+
+    def fn(x: Array, values: Array, scale: Array, zero_point: Array | None = None) -> Any:
+        index = jnp.arange(512) * 37 % 512 // block if is_indexed else None
+        weights = ck.Quantized(values, scale, (block, 1), x.dtype, zero_point, index)
+        y, pull_back = jax.vjp(lambda x: ck.gemm(x, weights), x)
+        return (y, pull_back(x[:, :_N])) if with_gradient else y
+
+    blocks = 512 // block, _N
+    zero_points = [Input(blocks, dtype)] * dtype.startswith("uint")
+    stored = Input((512, _N), dtype, scale=2), _scales(*blocks, dtype=scales), *zero_points
+    return _check(fn, (rows, 512), *stored)
+
+
+def _block_scaled_fp8(a: Array, a_scales: Array, b: Array, b_scales: Array) -> Any:
+    left, right = ck.Quantized(a, a_scales, (1, 128)), ck.Quantized(b, b_scales, (128, 128))
+    return ck.gemm(left, right, transpose_b=True)
 
 
 def _dense_step(dtype: str) -> Case:
@@ -153,6 +177,16 @@ def _experts(x: Array, gate: Array, up: Array, down: Array, gates: Array) -> Any
 _WEIGHTS = linear(_K, _N, "bfloat16")[0]
 _FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz")
 
+_QUANTIZED = {
+    "int8 weights": partial(_quantized, dtype="int8", block=512),
+    "int4 weights": partial(_quantized, dtype="int4", block=128),
+    "uint4 weights, step": partial(_quantized, dtype="uint4", block=128, with_gradient=True),
+    "uint4 weights with a group index": partial(
+        _quantized, dtype="uint4", block=64, is_indexed=True
+    ),
+    "float4 weights": partial(_quantized, dtype="float4_e2m1fn", block=32, scales="float8_e8m0fnu"),
+}
+
 _GEMMS = {
     **{f"GEMM {x}, bfloat16": _product(x, "bfloat16") for x in ("NN", "NT", "TN", "TT")},
     "GEMM NN, float16, odd sizes": _product("NN", "float16", (131, 77, 203)),
@@ -166,10 +200,15 @@ _GEMMS = {
     "GEMM of 1 row, NN, bfloat16": _product("NN", "bfloat16", (1, 2056, 520)),
     "GEMM of 7 rows, NT, float16": _product("NT", "float16", (7, 2056, 520)),
     **{
-        f"GEMM of {rows} rows, {dtype} weights": _quantized(rows, dtype, block)
+        f"GEMM of {rows} rows, {name}": make(rows)
         for rows in (3, _M)
-        for dtype, block in (("int8", 512), ("int4", 128))
+        for name, make in _QUANTIZED.items()
     },
+    "GEMM NT, fp8 with scales for blocks": _check(
+        _block_scaled_fp8,
+        *(Input((_M, 384), _FP8[0]), _scales(_M, 3), Input((_N, 384), _FP8[0]), _scales(2, 3)),
+        dtype="float16",
+    ),
     "GEMM of a batch, einsum": _check(
         partial(ck.einsum, "bhtk,bhsk->bhts"), (2, 3, 72, 64), (2, 3, 88, 64)
     ),
