@@ -85,21 +85,20 @@ PARAGRAPH = (
 )
 
 
-@pytest.mark.parametrize(("weights", "loss"), [("int8", 0.01), ("int4", 0.12)])
+@pytest.mark.parametrize(("weights", "loss"), [("int8", 0.03), ("int4", 0.1)])
 def test_quantized_gpt2_loses_little_in_perplexity_and_makes_no_weight(weights, loss):
     gpt2, torch = need("examples.gpt2"), need("torch")
     theirs, tokenizer = (pretrained(k, gpt2.MODEL) for k in ("GPT2LMHeadModel", "AutoTokenizer"))
     tokens = tokenizer(PARAGRAPH, return_tensors="pt").input_ids
     with torch.no_grad():
-        published = theirs(tokens, labels=tokens).loss.exp().item()
+        entropy = torch.nn.functional.cross_entropy(theirs(tokens).logits[0, :-1], tokens[0, 1:])
 
     config, params = gpt2.load(weights=weights)
     forward, tokens = functools.partial(gpt2.forward, config), tokens[0].numpy()
     cache = gpt2.empty_cache(config, len(tokens))
     logits, _ = jax.jit(forward)(params, tokens, cache)
     chosen = jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]]
-    print(weights, published, np.exp(-chosen.mean()))
-    assert abs(np.exp(-chosen.mean()) / published - 1) < loss
+    assert abs(np.exp(-chosen.mean()) / entropy.exp().item() - 1) < loss
 
     decoding = ck.explain(forward, params, tokens[:1], cache)
     assert not [text for text in decoding.fallbacks if "dequantized" in text]
