@@ -16,7 +16,7 @@ _REMEDIES = {
     PLAIN_PRODUCT: "Use ck.gemm, ck.einsum or ck.dot_general, and fuse the work that follows.",
     PLAIN_CONVOLUTION: "Use ck.conv or ck.fuse, which fuse the work that follows.",
     ATTENTION: "Use ck.attention, which never stores the scores, or ck.fuse.",
-    "memory: fuse leaves a function": "Pass that function the Quantized itself.",
+    "memory: (an op of|fuse leaves a function)": "Give it the Quantized itself.",
     "cuts through its blocks|a scale of its own": "Quantize the array in the shape that is multiplied.",
     "scales are differentiated": "Differentiate by the other parameters only.",
     "a loop carries it|it is a result": "Pass on the Quantized, and dequantize it where it is used.",

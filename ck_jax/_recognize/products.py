@@ -72,7 +72,9 @@ def _with_anchor(product: Step, backend: Backend, makers: dict[Value, Step]) -> 
     else:
         is_refused = bool(probe.fallbacks) and not backend.demands_kernel
     if anchor is None or is_refused:
-        return probe.fallbacks[0].text if probe.fallbacks else "an operand is empty"
+        return (
+            probe.fallbacks[-1 if known else 0].text if probe.fallbacks else "an operand is empty"
+        )
     anchor.eqn = _as_exact_backward(anchor, step)
     return new
 

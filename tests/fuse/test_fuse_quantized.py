@@ -29,6 +29,7 @@ TABLE = quantized((40, 64), (1, 32), "uint4", zero=True)
 STACK = quantized((3, 64, 64), (1, 32, 1))
 HEADS = quantized((64, 4, 8), (32, 1, 1), "int8")
 ORDERED = quantized((64, 48), (32, 1), "uint4", zero=True, index=True)
+DEVICE = jax.sharding.SingleDeviceSharding(jax.devices()[0])
 SIZES = np.array([1, 0, 3], "i4")
 
 
@@ -63,6 +64,8 @@ ROUTES = {
     "split": (lambda w, x: sum((x @ part).sum(1) for part in jnp.split(w, [8], 1)), W, 2),
     "one of a stack": (lambda w, x: x @ w[1], STACK, 1),
     "unstacked": (lambda w, x: [x @ part for part in jnp.unstack(w)][2], STACK, 1),
+    "float32 by bfloat16": (lambda w, x: x @ w, W.standing_for(jnp.dtype("bfloat16")), 1),
+    "both sides": (lambda w, _: w[0] @ w[1], (quantized((5, 64), (1, 32), "int8"), W), 1),
     "labelled": (lambda w, x: x @ checkpoint_name(lax.stop_gradient(w), "w"), W, 1),
     "2-D blocks": (lambda w, x: x @ w[:, 16:], quantized((64, 40), (32, 16), "float8_e4m3fn"), 1),
     "group index": (lambda w, x: x @ w[None, :, 8:][0], ORDERED, 1),
@@ -74,6 +77,7 @@ ROUTES = {
     ),
     "gathered experts": (by_gathered_experts, STACK, 1),
     "jit": (lambda w, x: jax.jit(layer)(x, w), W, 1),
+    "placed jit": (lambda w, x: jax.jit(layer, out_shardings=DEVICE)(x, w), W, 1),
     "checkpoint": (lambda w, x: jax.checkpoint(layer)(x, w.T), TABLE, 1),
     "scan": (partial(scanned, body=jax.checkpoint(layer), reverse=True), STACK, 1),
     "scan, transposed": (lambda w, x: scanned(w.mT, x), quantized((3, 64, 64), (1, 1, 32)), 1),

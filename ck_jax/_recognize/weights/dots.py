@@ -6,6 +6,7 @@ from typing import Any
 
 from jax import lax
 
+from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.shards import permuted
 from ck_jax._fusion.trace import Step, Value, splice
 from ck_jax._ops.einsum import labels
@@ -18,6 +19,7 @@ NAMES = ("dot_general", ragged.NAME)
 
 def on_leaves(step: Step, weights: Sequence[Weight | None]) -> list[Step]:
     """Returns the steps for a product, some of whose operands are `weights`."""
+    casts, step, weights = _promoted(step, weights)
     if reason := products.why_no_gemm(step):
         raise NotFoldedError(reason)
     for weight in filter(None, weights):
@@ -25,7 +27,21 @@ def on_leaves(step: Step, weights: Sequence[Weight | None]) -> list[Step]:
             step.outputs[0].aval, weight.form.stored(x.aval for x in weight.leaves), None
         ):
             raise NotFoldedError(f"{step.name}: no kernel computes it from {weight.values.dtype}")
-    return _dot(step, weights) if step.name == "dot_general" else _ragged_dot(step, weights)
+    return [*casts, *(_dot if step.name == "dot_general" else _ragged_dot)(step, weights)]
+
+
+def _promoted(
+    step: Step, weights: Sequence[Weight | None]
+) -> tuple[list[Step], Step, list[Weight | None]]:
+    """Widens a 16-bit operand beside a float32 one, as the product itself would."""
+    inputs, weights, dtype = [*step.inputs], [*weights], step.outputs[0].aval.dtype
+    casts: list[Step] = []
+    for side, other in ((0, 1), (1, 0)):
+        if inputs[side].dtype in HALVES and inputs[other].dtype == dtype.name == "float32":
+            with step.source():
+                casts, (inputs[side],) = splice(lambda x: [x.astype(dtype)], [inputs[side]])
+            weights[side] = (weight := weights[side]) and weight.cast(dtype)
+    return casts, replace(step, inputs=inputs), weights
 
 
 def _dot(step: Step, weights: Sequence[Weight | None]) -> list[Step]:

@@ -11,6 +11,7 @@ from ck_jax._ops.dequantize import dequantize_p
 from ck_jax._recognize.editor import FLOATS, is_float_cast
 from ck_jax._recognize.weights import calls, dots, moves
 from ck_jax._recognize.weights.weight import Form, NotFoldedError, Weight
+from ck_jax._rules.autodiff import is_op
 
 # An array that is made after all, the step that needs it, and why.
 Made = tuple[Weight, Step, str]
@@ -56,6 +57,10 @@ class _Folder:
 
     def _on_leaves(self, step: Step) -> list[Step]:
         """Returns the steps that take the place of one that reads a weight."""
+        if step.name.startswith("ck_") or (
+            step.is_custom_call and is_op(step.eqn.params["call_jaxpr"])
+        ):
+            raise NotFoldedError("an op of ck_jax, or an inner fuse, is given the array")
         if reason := self.why_pinned(step):
             raise NotFoldedError(reason)
         if step.name in dots.NAMES:
