@@ -25,7 +25,7 @@ from ck_jax._plan.gemm import hopper, hopper_search, hopper_tiling, hopper_waves
 from ck_jax._plan.gemm.hopper_search import TILINGS
 from ck_jax._plan.gemm.hopper_tiling import WarpgroupTiling
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.hopper
 
 SHARED = WarpgroupTiling(64, 256)
 PING_PONG = WarpgroupTiling(128, 128, ping_pong=True)
@@ -34,8 +34,6 @@ LAYOUTS = ["NN", "NT", "TN", "TT"]
 
 @pytest.fixture(autouse=True)
 def only_hopper(monkeypatch):
-    if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
-        pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(select, "_PLANNERS", (hopper.hopper_plans,))
 
 
@@ -142,7 +140,7 @@ def test_a_problem_cut_into_whole_waves_and_a_rest(case, few_cores, monkeypatch)
 
 @pytest.fixture
 def cluster_k(request, monkeypatch):
-    monkeypatch.setattr(hopper_search, "_splits", lambda *_: [(1, request.param)])
+    monkeypatch.setattr(hopper_search, "splits_of_k", lambda *_: [(1, request.param)])
     monkeypatch.setattr(hopper, "cut_into_waves", lambda *_: None)
     return request.param
 
