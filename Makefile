@@ -31,6 +31,7 @@ WIDE := tests/codegen tests/cpu/test_cpu_choice.py tests/gemm/test_kernels_amd.p
   $(patsubst %,tests/attention/test_attention_%.py,chips meshes) \
   tests/cli/test_benchmarks.py tests/cli/test_bug_report.py tests/loss/test_loss_transforms.py \
   tests/fuse/test_model_packages.py tests/fuse/test_fuse_convolutions.py \
+  tests/fuse/test_fuse_quantized_models.py \
   tests/fuse/test_fuse_attention.py tests/transforms/test_conv_on_meshes.py
 PYTEST := $(BIN)/python -m pytest -n $(WORKERS) -m "not hub and not rocm"
 
