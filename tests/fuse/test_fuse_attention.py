@@ -72,6 +72,10 @@ def causal():
     return jnp.tril(jnp.ones((T, T), bool))
 
 
+def visible():
+    return causal() & PADDING[:, None, None]
+
+
 def distances():
     return jnp.arange(T)[:, None] - jnp.arange(T)
 
@@ -118,7 +122,7 @@ FORMS = {
     "Flax": (in_flax, True, ["dropout"]),
     "Equinox": (in_equinox, True, ["dropout"]),
     "wholly masked rows": (
-        by_hand(lambda s, _: jnp.where(causal() & PADDING[:, None, None], s, -1e9)),
+        by_hand(lambda s, _: jnp.where(visible(), s, -1e9)),
         True,
         ["mask"],
     ),
@@ -160,16 +164,9 @@ def test_jax_s_own_rule_for_the_softmax_does_not_hide_it():
         assert "custom_jvp_call" in str(jax.make_jaxpr(ck.fuse(jax.nn.softmax))(Q))
 
 
-def test_a_row_of_minus_infinity_gives_nan():
-    fn = by_hand(lambda s, _: jnp.where(causal() & PADDING[:, None, None], s, -jnp.inf))
-    assert calls_in(fn, *ARGS)
-    assert_same_step(fn, *ARGS, step=lambda fn: fn)
-
-
 def safe_softmax(scores):
     """Gives zeros, where the softmax gives a row of NaN."""
-    visible = causal() & PADDING[:, None, None]
-    return jnp.where(visible, jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)), 0)
+    return jnp.where(visible(), jax.nn.softmax(jnp.where(visible(), scores, -jnp.inf)), 0)
 
 
 def wrapping(scores, _):
@@ -193,10 +190,69 @@ def test_odd_forms_keep_their_values_and_gradients(name):
         assert_same_step(ODD_FORMS[name], *ARGS)
 
 
-def test_a_row_that_a_division_hides_gives_nan():
-    fn = by_hand(lambda s, _: -abs(s) / (causal() & PADDING[:, None, None]))
-    assert calls_in(fn, *ARGS)
-    assert_same_step(fn, *ARGS, step=lambda fn: fn)
+def hidden(flags):
+    return jnp.where(flags, 0, -jnp.inf)
+
+
+def with_empty_row(bias):
+    return (
+        bias + np.where((np.arange(H)[:, None] == 1) & (np.arange(T) == 4), -np.inf, 0)[..., None]
+    )
+
+
+EMPTY_ROWS = {
+    "a selection": by_hand(lambda s, b: jnp.where(visible(), s + b, -jnp.inf)),
+    "a bare selection": by_hand(lambda s, _: jnp.where(visible(), s, -jnp.inf)),
+    "an added mask": by_hand(lambda s, b: s + b + hidden(visible())),
+    "a bias": by_hand(lambda s, b: s + with_empty_row(b)),
+    "a bias under a mask": by_hand(
+        lambda s, b: jnp.where(causal(), s + with_empty_row(b), -jnp.inf)
+    ),
+    "a selection under a bias": by_hand(lambda s, b: jnp.where(visible(), s, -jnp.inf) + b),
+    "a division": by_hand(lambda s, _: -abs(s) / visible()),
+    "zeros after a selection": by_hand(
+        lambda s, b: jnp.where(visible(), s, -jnp.inf) + b,
+        lambda s: jnp.where(visible(), jax.nn.softmax(s), 0),
+    ),
+    "zeros after an added mask": by_hand(
+        lambda s, _: s + hidden(visible()), lambda s: jnp.where(visible(), jax.nn.softmax(s), 0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", EMPTY_ROWS)
+def test_a_row_of_minus_infinity_has_the_original_s_nans_in_values_and_gradients(name):
+    assert calls_in(EMPTY_ROWS[name], *ARGS)
+    assert_same_step(EMPTY_ROWS[name], *ARGS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keys", "filling"),
+    gpu_sweep(
+        [("bfloat16", T, None), ("bfloat16", 2048, None), ("float32", T, LOWEST)],
+        ("bfloat16", "float16", "float32"),
+        (T, 2048),
+        (None, -np.inf),
+    ),
+)
+def test_a_query_whose_products_are_all_minus_infinity_gives_nan(dtype, keys, filling):
+    """The kernels make this NaN themselves. With many keys, the launch that merges parts does."""
+
+    def fn(q, k, v):
+        scores = jnp.einsum("thd,shd->hts", q, k, preferred_element_type="float32")
+        if filling is not None:
+            scores = jnp.where(k[:, 0, 0] > 0, scores, filling)
+        return jnp.einsum("hts,shd->thd", jax.nn.softmax(scores).astype(dtype), v)
+
+    q, k, v = (random_array((n, 2, D), dtype, seed) for seed, n in enumerate((T, keys, keys)))
+    q, k = jnp.asarray(q).at[3, 1, 0].set(-jnp.inf), abs(k) + 0.5
+    assert calls_in(fn, q, k, v)
+    step = gradients if keys == T or has_gpu() else lambda fn: fn
+    with contextlib.nullcontext() if filling is None or has_gpu() else references_for_kernels():
+        actual, expected = (jax.jit(step(f))(q, k, v) for f in (ck.fuse(fn), fn))
+    for y, z in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert np.isnan(np.float32(z)).any()
+        np.testing.assert_allclose(np.float32(y), np.float32(z), atol=2**-4)
 
 
 def test_the_search_passes_a_deep_residual_stream():

@@ -98,6 +98,7 @@ def attention(
     has_batch = q.ndim == 4
     inputs = [(x if has_batch else x[None]).astype(element) for x in (q, k, v)]
     out, logsumexp = attend(spec, functions, backend, *inputs)
+    logsumexp = jnp.where(logsumexp == -jnp.inf, -jnp.inf, logsumexp)  # which has no gradient there
     out = out if out.dtype == wanted else rounding.round_to(out, wanted)
     results = (out, logsumexp) if has_batch else (out[0], logsumexp[0])
     return results if arguments.flag(return_logsumexp, "return_logsumexp") else results[0]
@@ -135,7 +136,8 @@ def attend(
     out, maximum, log_sum = (
         _run(inner, *options, *args) if is_own else shared(_run, inner, options, args)
     )
-    logsumexp = plain.by_token(jnp.where(log_sum == jnp.inf, -jnp.inf, maximum + log_sum))
+    # An empty row's `log_sum` is +inf. A factor, unlike a selection, lets its cotangent through.
+    logsumexp = plain.by_token(maximum + log_sum * jnp.where(log_sum == jnp.inf, -1, 1))
     return resharded(out, [*along[:3], None]), resharded(logsumexp[..., 0], along[:3])
 
 

@@ -74,5 +74,4 @@ class Call:
         p = jnp.exp(scores - plain.finite(maximum))
         kept = jnp.where(parts["dropout"], p, 0) if "dropout" in parts else p
         total = plain.over_keys(spec, kept, v)
-        out, *statistics = plain.normalized(total, maximum, p.sum(-1, keepdims=True))
-        return [(out * spec.dropout_scale).astype(spec.out_dtype), *statistics]
+        return [*plain.normalized(spec, total, maximum, p.sum(-1, keepdims=True))]

@@ -51,6 +51,8 @@ def run(spec: AttentionSpec, *operands: jax.Array) -> list[jax.Array]:
 
     if spec.kind == "forward":
         out, logsumexp = attend(*arrays)
+        if spec.nan_if_empty:
+            out = jnp.where(logsumexp.mT[..., None] == -jnp.inf, jnp.nan, out)
         results = out, logsumexp[..., None], jnp.zeros_like(logsumexp[..., None])
     else:  # XLA sees that the forward has made this same call
         _, pull, _ = jax.vjp(attend, *arrays[:3], has_aux=True)

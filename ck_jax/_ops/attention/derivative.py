@@ -103,7 +103,9 @@ class _Derivative(Derivative):
             d_out, d_lse = d_out.astype(wide) / plain.by_token(unit), d_lse / unit
         d_out = d_out.astype(q.dtype)
         delta = plain.by_token((d_out.astype(wide) * out.astype(wide)).sum(-1, keepdims=True))
-        spec = replace(spec, out_dtype=q.dtype.name if unit is None else wide)
+        if spec.nan_if_empty:  # then so are that row's probabilities
+            log_sum = jnp.where(log_sum == jnp.inf, jnp.nan, log_sum)
+        spec = replace(spec, out_dtype=q.dtype.name if unit is None else wide, nan_if_empty=False)
         first = [q, k, v, *Saved(d_out, maximum, log_sum, delta - d_lse)]
         passes = _Passes(self.call, spec, first, leaves, unit)
 

@@ -25,7 +25,7 @@ def cotangent_unit(d_out: jax.Array, d_lse: jax.Array, v: jax.Array) -> jax.Arra
         )
 
     gain = jnp.maximum(width * largest(v, (1, 3)), 1)
-    _, exponent = jnp.frexp(largest(d_out, (1, 3)) * gain + largest(d_lse, (2, 3)))
+    _, exponent = jnp.frexp(largest(d_out, (1, 3)) * gain + largest(jnp.nan_to_num(d_lse), (2, 3)))
     return jnp.ldexp(jnp.float32(1), jnp.clip(exponent - _BOUND, -100, 100))
 
 

@@ -57,12 +57,13 @@ def by_token(x: jax.Array) -> jax.Array:
 
 
 def normalized(
-    total: jax.Array, maximum: jax.Array, weight: jax.Array
+    spec: AttentionSpec, total: jax.Array, maximum: jax.Array, weight: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The output and the statistics, from the sums of weighted values and of their weights."""
     is_empty = weight == 0
-    weight = jnp.where(is_empty, 1, weight)
-    return total / by_token(weight), finite(maximum), jnp.where(is_empty, jnp.inf, jnp.log(weight))
+    weight = weight if spec.nan_if_empty else jnp.where(is_empty, 1, weight)
+    out = (total / by_token(weight) * spec.dropout_scale).astype(spec.out_dtype)
+    return out, finite(maximum), jnp.where(is_empty, jnp.inf, jnp.log(weight))
 
 
 def finite(maximum: jax.Array) -> jax.Array:
@@ -224,8 +225,7 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
         start = zeros((*lead, rows.size, heads, width), wide, roles.q), weight - jnp.inf, weight
         every_row = rows._replace(first_new=0)
         sums = _loop(roles.k.shape[_TOKENS], tile_n, partial(step, every_row), start)
-        out, *statistics = normalized(*sums)
-        parts = [(out * spec.dropout_scale).astype(spec.out_dtype), *statistics]
+        parts = normalized(spec, *sums)
         return [
             lax.dynamic_update_slice_in_dim(y, part, rows.start, axis)
             for y, part, axis in zip(results, parts, (_TOKENS, -2, -2), strict=True)

@@ -96,7 +96,8 @@ class _Builder:
             stored = part_buffers(problem, tiling.splits, self._next_scratch)
             self.scratch += stored
         members |= _writable(result=stored[0], result_maximum=stored[1], result_log_sum=stored[2])
-        self._add_pass(tiling, members)
+        nan_if_empty = problem.spec.nan_if_empty and tiling.splits == 1  # or the merge makes it
+        self._add_pass(tiling, members | Members(constants={"nan_if_empty": nan_if_empty}))
         if tiling.splits > 1:
             self.launches.append(merge_launch(problem, stored))
 

@@ -42,6 +42,7 @@ def merge_launch(problem: AttentionProblem, buffers: tuple[Buffer, ...]) -> Laun
             "heads": heads,
             "queries": problem.m,
             "parts": parts,
+            "nan_if_empty": problem.spec.nan_if_empty,
         },
         types={"Accumulator": CPP_TYPES[problem.accumulate], "Out": CPP_TYPES[results[0].dtype]},
         grid=(ceil_div(rows * (problem.value_dim // run), _THREADS),),

@@ -59,6 +59,7 @@ class AttentionSpec:
     is_causal: bool = False  # query i sees the keys up to i
     tf32: bool = False  # float32 may be rounded to 10 bits of fraction before it is multiplied
     deterministic: bool = True
+    nan_if_empty: bool = False  # the output of a query whose scores are all -inf, in place of 0
     moves_logsumexp: bool = False  # whether `delta` holds a cotangent of the log-sum-exp
 
     # In "captured": the gradients are also summed where j - i is the same, to (..., 1, T + S - 1).

@@ -53,7 +53,11 @@ class _Planner:
             buffers = part_buffers(problem, parts, problem.first_scratch) if parts > 1 else ()
             rows = product(problem.results[1].buffer.shape[-3:])
             members = attention_members(_storing_parts(problem, buffers)) | Members(
-                arguments={"parts": parts, "part_rows": rows}, constants={"packed_heads": pack}
+                arguments={"parts": parts, "part_rows": rows},
+                constants={
+                    "packed_heads": pack,
+                    "nan_if_empty": problem.spec.nan_if_empty and parts == 1,
+                },
             )
             plan = self._then(
                 Plan((), buffers), "forward", work, tiling, members, (blocks, parts), queries

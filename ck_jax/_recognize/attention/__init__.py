@@ -6,24 +6,21 @@ axes.py         which axes are which, through any transposes and reshapes
 expressions.py  the pointwise steps, free of those
 scores.py       finds the scale and the mask among them
 diagonals.py    tells whether a mask is causal, and whether it leaves every query a key
+empty_rows.py   the results of a query whose scores are all -inf
 """
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ck_jax._backend import Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fusion.shards import entries, resharded
 from ck_jax._fusion.trace import Function, Step, needed
 from ck_jax._ops.attention.api import attend
-from ck_jax._ops.attention.plain import by_token
-from ck_jax._ops.loss.pointwise import spread_like
-from ck_jax._recognize.attention import axes, softmax
+from ck_jax._recognize.attention import axes, empty_rows, softmax
 from ck_jax._recognize.attention.expressions import Evaluator
 from ck_jax._recognize.attention.match import Attention, matched
 from ck_jax._rules.sharding import conform
@@ -49,13 +46,9 @@ def _run(found: Attention, backend: Backend, *args: jax.Array) -> list[jax.Array
     def evaluator(scaled: jax.Array) -> Evaluator:
         return Evaluator(scaled, found.layout, arrays, {parts.scaled: scaled})
 
-    def visible(scaled: jax.Array) -> jax.Array:
-        flags = (evaluator(scaled)(c.flags) != c.is_negated for c in parts.conditions)
-        return reduce(jnp.logical_and, flags)
-
     functions: dict[str, Any] = {
         "score": parts.function is not parts.scaled and (lambda x: evaluator(x)(parts.function)),
-        "mask": parts.conditions and visible,
+        "mask": parts.conditions and (lambda x: parts.visible(evaluator(x))),
         "dropout": found.kept and (lambda x: evaluator(x)(found.kept)),
     }
     with found.steps[0].source():
@@ -63,22 +56,8 @@ def _run(found: Attention, backend: Backend, *args: jax.Array) -> list[jax.Array
         q, k, v = (axes.arranged(x, y.layout, y.wanted).astype(found.dtype) for x, y in operands)
         given = {name: fn for name, fn in functions.items() if fn}
         out, logsumexp = attend(found.spec, given, backend, q, k, v)
-        if parts.unseeing:
-            is_empty = logsumexp[..., None] == -jnp.inf
-            if found.kept:  # a selection after the softmax may put zeros in place of all its NaNs
-                keeps = by_token(evaluator(out)(found.kept).any(-1, keepdims=True))
-                is_empty &= spread_like(keeps, is_empty)
-            out = jnp.where(is_empty, jnp.nan if parts.unseeing == "nan" else _means(v, out), out)
+        if not found.spec.nan_if_empty:
+            out = empty_rows.restored(found, evaluator(out), [q, k, v], out, logsumexp)
         result = found.result
         out = axes.arranged(out, result.wanted, result.layout).astype(result.value.aval.dtype)
         return [conform(out, result.value.aval)]
-
-
-def _means(v: jax.Array, out: jax.Array) -> jax.Array:
-    """Returns each head's output for a query whose scores are all equal."""
-    means = resharded(
-        v.mean(1, keepdims=True, dtype=jnp.promote_types(v.dtype, jnp.float32)),
-        [entries(jax.typeof(v))[0], None, None, None],
-    )
-    means = jnp.repeat(means, out.shape[2] // v.shape[2], 2).astype(out.dtype)
-    return resharded(means, entries(jax.typeof(out)))

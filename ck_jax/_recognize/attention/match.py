@@ -100,6 +100,7 @@ def matched(graph: softmax.Graph, first: Step) -> Attention | None:
         tf32=dtype == "float32" and not any(map(_is_exact, (first, second))),
         deterministic=bool(re.search(_DETERMINISTIC, os.environ.get("XLA_FLAGS", ""), re.I)),
         dropout_scale=state.factor,
+        nan_if_empty=state.kept is None and not parts.has_masked_empty_rows,
     )
     of_scores = batch, heads, queries, key_axis
     return Attention(body, spec, dtype, inputs, result, of_scores, parts, state.kept)

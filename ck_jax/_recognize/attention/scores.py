@@ -4,13 +4,15 @@ whatever remains."""
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ck_jax._recognize.attention.diagonals import Diagonals, constant
-from ck_jax._recognize.attention.expressions import Expression
+from ck_jax._recognize.attention.expressions import Evaluator, Expression
 from ck_jax._recognize.editor import FLOATS
 
 # Beside any score that a product gives in practice, such a filling has a weight of exactly 0.
@@ -21,6 +23,7 @@ _OFFSETS = ("add", "sub", "select_n", "min", "max")
 class Condition(NamedTuple):
     flags: Expression
     is_negated: bool = False
+    is_added: bool = False  # as 0 or -inf, so that a hidden score's cotangent passes
 
 
 @dataclass(frozen=True)
@@ -30,17 +33,27 @@ class Scores:
     scale: float = 1.0
     conditions: Sequence[Condition] = ()  # all of which hold where a query sees a key
     is_causal: bool = False
-    # What the original gives for a query that sees no key: the "mean" of the values, or "nan".
-    # None if there is no such query.
-    unseeing: str | None = None
+    filling: float = -math.inf  # the score of a hidden key
+    may_hide_all: bool = False  # whether the mask may leave a query no key
+    is_mask_added: bool = False  # whether no selection stops any hidden score's cotangent
+
+    @property
+    def has_masked_empty_rows(self) -> bool:
+        """Whether finite q and k may give a row that is all -inf, and hidden in part or whole."""
+        may_be_infinite = bool(self.function.arrays) or _has_offsets(self.function)
+        return self.may_hide_all or (may_be_infinite and (self.is_causal or bool(self.conditions)))
+
+    def visible(self, evaluate: Evaluator) -> jax.Array:
+        """Returns where all of the conditions hold."""
+        return reduce(jnp.logical_and, (evaluate(c.flags) != c.is_negated for c in self.conditions))
 
 
 def taken_apart(function: Expression, diagonals: Diagonals, has_dropout: bool) -> Scores:
     inner, conditions, filling = _unmasked(function)
     # The filling outweighs a bias that is as low, and then the hidden keys do count.
-    if conditions and (filling == -math.inf or not _has_offsets(inner)):
+    if filling is not None and (filling == -math.inf or not _has_offsets(inner)):
         masked = _masked(_scaled(inner), conditions, filling, diagonals)
-        if not (has_dropout and masked.unseeing == "mean"):
+        if not (has_dropout and masked.may_hide_all and filling != -math.inf):
             return masked
     return _scaled(function)
 
@@ -57,8 +70,7 @@ def _scaled(function: Expression) -> Scores:
         if factor is None or not 2**-20 < factor < 2**20:
             break
         scaled, scale = reader, scale * factor if reader.name == "mul" else scale / factor
-    may_hide = function.arrays or _has_offsets(function)
-    return Scores(function, scaled, scale, unseeing="nan" if may_hide else None)
+    return Scores(function, scaled, scale)
 
 
 def _has_offsets(function: Expression) -> bool:
@@ -81,7 +93,7 @@ def _mask(x: Expression) -> tuple[Expression, Condition, float] | None:
         for scores, offset in (x.operands, x.operands[::-1]):
             found = None if offset.reads_scores else _selection(offset)
             if found and constant(found[0]) == 0 and found[2] == -math.inf:
-                return scores, found[1], found[2]
+                return scores, found[1]._replace(is_added=True), found[2]
     return _selection(x)
 
 
@@ -99,18 +111,18 @@ def _selection(x: Expression) -> tuple[Expression, Condition, float] | None:
 
 
 def _conjuncts(condition: Condition) -> Iterator[Condition]:
-    flags, is_negated = condition
+    flags, is_negated, is_added = condition
     if flags.name == "not":
-        yield from _conjuncts(Condition(flags.operands[0], not is_negated))
+        yield from _conjuncts(Condition(flags.operands[0], not is_negated, is_added))
     elif flags.name == ("or" if is_negated else "and"):
         for operand in flags.operands:
-            yield from _conjuncts(Condition(operand, is_negated))
+            yield from _conjuncts(Condition(operand, is_negated, is_added))
     else:
         yield condition
 
 
 def _masked(
-    scores: Scores, conditions: Sequence[Condition], filling: float | None, diagonals: Diagonals
+    scores: Scores, conditions: Sequence[Condition], filling: float, diagonals: Diagonals
 ) -> Scores:
     distances = diagonals.distances
     known = {
@@ -125,5 +137,12 @@ def _masked(
     # Query i has the diagonals from i - (S - 1) to i.
     counts, keys = np.cumsum([0, *visible]), np.count_nonzero(distances <= 0)
     all_see = all(c in known for c in rest) and (counts[keys:] > counts[:-keys]).all()
-    unseeing = scores.unseeing if all_see else "nan" if filling == -math.inf else "mean"
-    return replace(scores, conditions=rest, is_causal=is_causal, unseeing=unseeing)
+    selects = any(x.reads_scores and x.name == "select_n" for x in scores.function.walk())
+    return replace(
+        scores,
+        conditions=rest,
+        is_causal=is_causal,
+        filling=filling,
+        may_hide_all=not all_see,
+        is_mask_added=not selects and all(c.is_added for c in conditions),
+    )

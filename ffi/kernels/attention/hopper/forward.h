@@ -37,7 +37,7 @@ template <class Problem>
 CK_DEVICE void store_results(const Problem& problem, const Work& work, int consumer,
                              const Softmax& softmax, const Sums<Problem::vo_columns>& sums) {
   const Rows<Problem> rows(work, consumer * wgmma_rows);
-  const Softmax::Totals totals = softmax.finish();
+  const Softmax::Totals totals = softmax.finish(output_if_empty<Problem, f32>());
   const int part = result_part(problem, work);
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {

@@ -50,16 +50,17 @@ class Softmax {
   }
 
   struct Totals {
-    Vec<f32, 2> reciprocal, maximum, log_sum;  // 0, 0 and infinity for a row that saw no key
+    Vec<f32, 2> reciprocal, maximum, log_sum;
   };
 
-  CK_DEVICE Totals finish() const {
+  // A row that saw no key has `if_empty`, 0 and infinity.
+  CK_DEVICE Totals finish(f32 if_empty) const {
     Totals totals;
     CK_UNROLL
     for (int half = 0; half < 2; ++half) {
       f32 total = total_[half] + shuffle_xor(total_[half], 1);
       total += shuffle_xor(total, 2);
-      totals.reciprocal[half] = total == 0 ? 0 : native::reciprocal(total);
+      totals.reciprocal[half] = total == 0 ? if_empty : native::reciprocal(total);
       totals.maximum[half] = total == 0 ? 0 : maximum_[half] * scale_;
       totals.log_sum[half] = total == 0 ? infinity<f32>() : native::log2(total) * ln_2;
     }

@@ -46,7 +46,7 @@ class RunningSoftmax {
 
   CK_DEVICE Totals totals() const {
     const T sum = Wave::row_sum(sum_);
-    if (sum == 0) return {0, infinity<T>(), 0};
+    if (sum == 0) return {0, infinity<T>(), output_if_empty<Problem, T>()};
     return {maximum_ * scale_, math::log(sum / (1 << lift)), 1 / sum};
   }
 
