@@ -195,9 +195,9 @@ def hidden(flags):
 
 
 def with_empty_row(bias):
-    return (
-        bias + np.where((np.arange(H)[:, None] == 1) & (np.arange(T) == 4), -np.inf, 0)[..., None]
-    )
+    offsets = np.zeros((H, T, 1), "float32")
+    offsets[1, 4] = -np.inf
+    return bias + offsets
 
 
 EMPTY_ROWS = {
@@ -220,7 +220,9 @@ EMPTY_ROWS = {
 }
 
 
-@pytest.mark.parametrize("name", EMPTY_ROWS)
+@pytest.mark.parametrize(
+    ("name",), gpu_sweep([("a selection",), ("an added mask",), ("a bias",)], EMPTY_ROWS)
+)
 def test_a_row_of_minus_infinity_has_the_original_s_nans_in_values_and_gradients(name):
     assert calls_in(EMPTY_ROWS[name], *ARGS)
     assert_same_step(EMPTY_ROWS[name], *ARGS)

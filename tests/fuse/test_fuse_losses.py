@@ -99,7 +99,8 @@ LOSSES = {
 
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_reduced_loss_takes_three_products(name):
-    assert products_in_step(LOSSES[name], *ARGS) == 3
+    retries = name == "optax, smoothed"  # in a branch, for rows with a large offset
+    assert products_in_step(LOSSES[name], *ARGS) == 3 + retries
 
 
 @pytest.mark.parametrize(
@@ -152,6 +153,16 @@ def test_a_large_maximum_does_not_absorb_the_logarithm():
 
     assert products_in_step(lambda *args: losses(*args).sum(), *ARGS) == 3
     assert_unchanged(lambda fuse: fuse(losses), *ARGS)
+
+
+@pytest.mark.parametrize(("filling",), gpu_sweep([(-1e9,)], (-1e9, 1e5, -1e30)))
+def test_a_large_maximum_does_not_cancel_against_the_mean(filling):
+    def losses(x, w, b):
+        logits = x @ w + np.float32(filling * MASK[..., None])
+        return optax.softmax_cross_entropy(logits, optax.smooth_labels(one_hot(), 0.1))
+
+    assert products_in_step(lambda *args: losses(*args).sum(), *ARGS)
+    assert_unchanged(lambda fuse: fuse(losses), *map(np.round, ARGS))
 
 
 def test_float64_logits_of_a_narrower_product_stay(x64):

@@ -1,5 +1,6 @@
 """`linear_cross_entropy` against float64: its options, its edge cases and its errors."""
 
+import contextlib
 import math
 
 import jax
@@ -168,6 +169,35 @@ def test_logits_far_apart_and_masked(references, reduction):
         return loss(x, w, labels, epilogue=lambda c: c + mask, reduction=reduction)
 
     assert_near_float64(model, x, w)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "reduction"),
+    gpu_sweep(
+        [("auto", "bfloat16", "sum"), ("auto", "float32", None), ("xla", "float32", None)],
+        ("auto", "xla"),
+        DTYPES,
+        ("sum", None),
+    ),
+)
+def test_an_offset_of_a_whole_row_does_not_change_a_smoothed_loss(
+    references, backend, dtype, reduction
+):
+    """The products are small integers, so float32 holds the logits exactly, or else only 0."""
+    x, w, labels = problem((6,), DEPTH, CLASSES)
+    x, w, labels = np.round(x), np.round(w), abs(labels)
+    offsets = np.float32([0, 1e5, -1e7, -1e10, 1e30, np.finfo("float32").min])[:, None]
+    options = {"label_smoothing": 0.1, "reduction": reduction}
+
+    def ours(x, w):
+        return our_loss(x, w, labels, epilogue=lambda c: c + offsets, dtype=dtype, **options)
+
+    def plain(x, w):
+        return plain_loss(x, w, labels, epilogue=lambda c: c * (abs(offsets) < 1e8), **options)
+
+    with ck.backend(backend) if backend == "xla" else contextlib.nullcontext():
+        losses = jax.jit(with_gradients(ours))(x, w)[0]
+    np.testing.assert_allclose(losses, in_float64(plain, x, w), rtol=2e-6)
 
 
 @pytest.mark.gpu

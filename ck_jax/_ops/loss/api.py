@@ -21,7 +21,7 @@ from ck_jax._ops.gemm.operands import Product, product
 from ck_jax._ops.loss import statistics
 from ck_jax._ops.loss.passes import Coefficients
 from ck_jax._ops.loss.pointwise import separated, spread_like
-from ck_jax._ops.loss.products import Head, Statistics, statistics_of
+from ck_jax._ops.loss.products import Head, Statistics, below_peak, statistics_of
 from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.staging import staged
 from ck_jax._rules.sharding import mesh_of
@@ -135,7 +135,7 @@ def _losses(
     # The differences come first, so that a large common offset costs no accuracy.
     losses = peak - chosen
     if smoothing is not None:
-        losses = (1 - smoothing) * losses + smoothing * (peak - mean)
+        losses = (1 - smoothing) * losses - smoothing * mean
     losses = losses + log_sum + jnp.where(labels < classes, 0, jnp.nan)
     return losses if z_loss is None else losses + z_loss * jnp.square(peak + log_sum)
 
@@ -155,7 +155,10 @@ def _all_at_once(
 ) -> Statistics:
     def reduced(accumulator: jax.Array) -> Statistics:
         (logits,) = epilogue(accumulator)
-        return statistics_of(logits, labels, logits / logits.shape[-1] if has_mean else None)
+        rows = statistics_of(logits, labels)
+        if not has_mean:
+            return rows
+        return rows._replace(mean=(below_peak(logits, rows.peak) / logits.shape[-1]).sum(-1))
 
     return layer.run(lambda: layer.layer(bare, backend, reduced, bare.spec.accumulate), backend)
 

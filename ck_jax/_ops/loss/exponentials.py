@@ -5,7 +5,7 @@ element. So the first product stores those exponentials, the label's element is 
 factors move to the other two products: to the result of one, and to `x` in the other.
 
 Any shift will do that keeps a row within bfloat16's range, which is float32's. It is guessed from
-one of the row's logits. Should a row's maximum lie too far from that, the product runs once more.
+one of the row's logits. Should a row's maximum lie too far from that, all chunks run once more.
 """
 
 import itertools
@@ -32,16 +32,22 @@ _LEAST_SHARE = 2.0**-24
 
 def step(
     chunk: Chunk,
+    shift: jax.Array,
     cotangents_of: Callable[[Statistics], Cotangents],
     sums: Sequence[jax.Array | None],
     active: Sequence[bool],
-) -> tuple[Statistics, list[jax.Array | None]]:
-    """As `Chunk.statistics` and then `Chunk.gradients`, if active leaves vary by class alone."""
+) -> tuple[tuple[Statistics, jax.Array], list[jax.Array | None]]:
+    """As `Chunk.statistics` and then `Chunk.gradients`, if active leaves vary by class alone.
+
+    It guesses each `shift` that is NaN, and returns the shifts with the statistics.
+    """
     moving = [True, *active[3:]]
-    shift, (peak, sum_exp, chosen, at_label, mean, matrices) = _in_range(chunk, moving)
+    shift = jnp.where(jnp.isnan(shift), finite_or_zero(_middle_logits(chunk) + _BELOW), shift)
+    peak, sum_exp, chosen, at_label, mean, matrices = _first_product(chunk, shift, moving)
     log_sum = jnp.log(sum_exp / _exp(finite_or_zero(peak) - shift))
     log_sum = jnp.where(jnp.isfinite(peak), jnp.maximum(log_sum, 0), log_sum)
-    rows = Statistics(peak, log_sum, chosen, jnp.zeros_like(peak) if mean is None else mean)
+    mean = jnp.zeros_like(peak) if mean is None else mean - finite_or_zero(peak)
+    rows = Statistics(peak, log_sum, chosen, mean)
 
     given = jnp.stack([jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows)[:2]])
     # In units of the largest, tiny weights take none of the room that the sums need.
@@ -63,39 +69,44 @@ def step(
     shares = (
         unit * (matrix.astype(jnp.float32) * factors).sum(0, keepdims=True) for matrix in of_leaves
     )
-    return rows, [dx, dw, None, *(None if y is None else y + next(shares) for y in sums[3:])]
+    totals = (None if y is None else y + next(shares) for y in sums[3:])
+    return (rows, shift), [dx, dw, None, *totals]
 
 
-def _in_range(chunk: Chunk, moving: Sequence[bool]) -> tuple[jax.Array, Any]:
-    """Returns the shifts, and the results of the first product with those."""
+def in_range(scan: Callable[[jax.Array], Any], unknown: jax.Array) -> tuple[Statistics, Any]:
+    """Returns the statistics and gradients of a `scan` of `step`, with shifts that have served.
 
-    def attempt(shift: jax.Array) -> Any:
-        def reduced() -> Any:
-            product = chunk.product()
-            operands = [product, *(spread_like(leaf, product) for leaf in chunk.leaves)]
-            epilogue = of_active(chunk.head.epilogue, operands, moving)
-            unmasked, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
-            logits = chunk.without_padding(unmasked, -jnp.inf)
-            terms = _exp(at_most(logits, shift + 2 * _ABOVE) - shift[:, None])
-            picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
-            matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
-            mean = jax.tree.map(lambda y: y.sum(-1), chunk.terms_of_mean(unmasked))
-            return logits.max(-1), terms.sum(-1), *picked, mean, matrices
+    On a GPU the host waits for each of a loop's conditions, so this one lies around all chunks.
+    """
 
-        return chunk.run(reduced)
+    def attempt(state: Any) -> Any:
+        (rows, shifts), gradients = scan(state[1])
+        peaks = finite_or_zero(rows.peak)
+        is_far = (peaks - shifts < -_BELOW) | (peaks - shifts > _ABOVE)
+        return is_far.any(), peaks, (rows, gradients)
 
-    def retried(state: Any) -> Any:
-        _, shift, *_ = state
-        peak, *_ = results = attempt(shift)
-        distance = finite_or_zero(peak) - shift
-        is_far = (distance < -_BELOW) | (distance > _ABOVE)
-        return is_far.any(), finite_or_zero(peak), shift, results
+    *_, kinds = jax.eval_shape(attempt, (None, unknown))
+    unwritten = jax.tree.map(lambda y: varying_like(lax.empty(y.shape, y.dtype), unknown), kinds)
+    start = varying_like(jnp.asarray(True), unknown), unknown, unwritten
+    return lax.while_loop(lambda state: state[0], attempt, start)[2]
 
-    guess = finite_or_zero(_middle_logits(chunk) + _BELOW)
-    kinds = jax.eval_shape(attempt, guess)
-    unwritten = jax.tree.map(lambda y: varying_like(lax.empty(y.shape, y.dtype), guess), kinds)
-    start = spread_like(True, guess[0]), guess, guess, unwritten
-    return lax.while_loop(lambda state: state[0], retried, start)[2:]
+
+def _first_product(chunk: Chunk, shift: jax.Array, moving: Sequence[bool]) -> Any:
+    """Returns each row's reductions, and the exponentials times each `moving` input's slope."""
+
+    def reduced() -> Any:
+        product = chunk.product()
+        operands = [product, *(spread_like(leaf, product) for leaf in chunk.leaves)]
+        epilogue = of_active(chunk.head.epilogue, operands, moving)
+        unmasked, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
+        logits = chunk.without_padding(unmasked, -jnp.inf)
+        terms = _exp(at_most(logits, shift + 2 * _ABOVE) - shift[:, None])
+        picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
+        matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
+        mean = chunk.mean(unmasked) if chunk.head.has_mean else None
+        return logits.max(-1), terms.sum(-1), *picked, mean, matrices
+
+    return chunk.run(reduced)
 
 
 def _middle_logits(chunk: Chunk) -> jax.Array:

@@ -13,6 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
 from ck_jax._fusion.dtypes import HALVES
+from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import entries
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss import exponentials
@@ -23,6 +24,7 @@ from ck_jax._rules.autodiff import Arrays, of_active
 from ck_jax._rules.sharding import spans_devices
 
 _ALIGNMENT, _CACHE_LINE = 8, 64  # in elements of 16 bits
+_LARGEST_CANCELLATION = 32  # costs a row's mean five of its bits
 
 Gradients = list[Any]  # one for each argument, in the accumulate type; None if it is not active
 
@@ -50,7 +52,8 @@ def forward(head: Head, args: Arrays) -> Statistics:
         return chunk.statistics()[0], sums
 
     def run(args: Arrays) -> Statistics:
-        return _loop(head, args, [False] * len(args), _bytes(head), step)[0]
+        rows, _ = _loop(head, args, [False] * len(args), _bytes(head), step)
+        return _with_exact_mean(head, args, rows)
 
     return _derived_as(run, run, args)
 
@@ -77,18 +80,40 @@ def forward_and_backward(
             return rows, chunk.gradients(rows, own.cotangents(rows), sums, active, stored)
 
         stored_bytes = jnp.dtype(head.spec.accumulate).itemsize + _bytes(head)
-        return _loop(head, args, active, stored_bytes, step, factors=coefficients)
+        rows, gradients = _loop(head, args, active, stored_bytes, step, factors=coefficients)
+        return _with_exact_mean(head, args, rows), gradients
 
     def with_exponentials(args: Arrays, coefficients: Coefficients) -> Any:
-        def step(chunk: Chunk, _: None, own: Coefficients, sums: Gradients) -> Any:
-            return exponentials.step(chunk, own.cotangents, sums, active)
+        def step(chunk: Chunk, shift: jax.Array, own: Coefficients, sums: Gradients) -> Any:
+            return exponentials.step(chunk, shift, own.cotangents, sums, active)
 
-        return _loop(head, args, active, _bytes(head), step, factors=coefficients)
+        unknown = spread_like(jnp.float32(jnp.nan), args[2])
+        rows, gradients = _loop(
+            head, args, active, _bytes(head), step, unknown, coefficients, exponentials.in_range
+        )
+        return _with_exact_mean(head, args, rows), gradients
 
     # A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
     fast = _mapped_as(with_exponentials, with_stored_logits)
     fast = fast if _needs_no_pass(head, args, active, coefficients) else with_stored_logits
     return _derived_as(fast, with_stored_logits, list(args), coefficients)
+
+
+def _with_exact_mean(head: Head, args: Arrays, rows: Statistics) -> Statistics:
+    """Computes the means again, about the peaks, if an offset of some whole row has cancelled."""
+    if not head.has_mean:
+        return rows
+
+    def step(chunk: Chunk, peak: jax.Array, _factors: None, sums: Gradients) -> Any:
+        return chunk.mean_about(peak), sums
+
+    def again() -> jax.Array:
+        return _loop(head, args, [False] * len(args), _bytes(head), step, rows.peak)[0]
+
+    # A mean may also have overflowed, beside the lowest float.
+    offset, spread = finite_or_zero(rows.peak), finite_or_zero(rows.log_sum - rows.mean)
+    has_cancelled = abs(offset) / _LARGEST_CANCELLATION > spread
+    return rows._replace(mean=lax.cond(has_cancelled.any(), again, lambda: rows.mean))
 
 
 def _needs_no_pass(
@@ -146,12 +171,14 @@ def _loop(
     active: Sequence[bool],
     element_bytes: int,
     step: Callable[[Chunk, Any, Any, Gradients], tuple[Any, Gradients]],
-    rows: Statistics | None = None,
+    rows: Statistics | jax.Array | None = None,
     factors: Cotangents | Coefficients | None = None,
+    run: Callable[[Callable[[Any], Any], Any], Any] = lambda scan, rows: scan(rows),
 ) -> tuple[Any, Gradients]:
     """Runs `step(chunk, its rows, its factors, sums)`, which returns statistics and gradients.
 
-    The gradients of what all tokens share are the next step's `sums`.
+    The gradients of what all tokens share are the next step's `sums`. `run` may repeat the scan
+    over the chunks, with other `rows`.
     """
     classes = args[1].shape[0 if head.spec.transpose_b else 1]
     width = _padded_width(head, args, classes)
@@ -159,10 +186,9 @@ def _loop(
     own, shared = _by_kind(head, _as_multiplied(head, args, classes, width))
     own = jax.tree.map(chunks.cut, own)
     shared = jax.tree.map(lambda y: lax.expand_dims(y, range(own[0].ndim - 1 - y.ndim)), shared)
-    sums = [
-        _zeros(y, own[0], head.spec.accumulate) if y is not None and is_active else None
-        for y, is_active in zip(shared, active, strict=True)
-    ]
+    # The padding has a real token's statistics, and counts for nothing.
+    rows = jax.tree.map(chunks.cut, rows)
+    factors = jax.tree.map(partial(chunks.cut, filling=0), factors)
 
     def body(sums: Gradients, parts: Any) -> Any:
         own, rows, factors = parts
@@ -175,14 +201,16 @@ def _loop(
         # XLA would run a kernel a second time, to store one of its results straight into the stack.
         return sums, (jax.tree.map(lax.optimization_barrier, rows), of_tokens)
 
-    # The padding has a real token's statistics, and counts for nothing.
-    parts = (
-        own,
-        jax.tree.map(chunks.cut, rows),
-        jax.tree.map(partial(chunks.cut, filling=0), factors),
-    )
-    sums, stacked = lax.scan(body, sums, parts)
-    rows, of_tokens = jax.tree.map(chunks.joined, stacked)
+    def scan(rows: Any) -> Any:
+        zeros = [
+            _zeros(y, own[0], head.spec.accumulate) if y is not None and is_active else None
+            for y, is_active in zip(shared, active, strict=True)
+        ]
+        sums, (rows, of_tokens) = lax.scan(body, zeros, (own, rows, factors))
+        return rows, (of_tokens, sums)
+
+    rows, (of_tokens, sums) = run(scan, rows)
+    rows, of_tokens = jax.tree.map(chunks.joined, (rows, of_tokens))
 
     def finished(gradient: jax.Array | None, arg: jax.Array) -> jax.Array | None:
         if gradient is None:

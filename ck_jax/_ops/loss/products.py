@@ -26,7 +26,7 @@ class Statistics(NamedTuple):
     peak: jax.Array  # the maximum, which counts as a constant
     log_sum: jax.Array  # of the exponentials about the peak, or about 0 if that is not finite
     chosen: jax.Array  # the logit of the label, or 0 if there is no such class
-    mean: jax.Array  # of the logits, or 0 if it was not asked for
+    mean: jax.Array  # of the logits, less that same peak or 0. It is 0 if it was not asked for
 
     @property
     def log_sum_exp(self) -> jax.Array:
@@ -41,12 +41,16 @@ class Cotangents(NamedTuple):
     mean: jax.Array | None
 
 
-def statistics_of(logits: jax.Array, labels: jax.Array, terms: jax.Array | None) -> Statistics:
-    """The specification, and the first product's epilogue. The mean adds up the `terms`, if any."""
+def statistics_of(logits: jax.Array, labels: jax.Array) -> Statistics:
+    """Returns all statistics but the mean. This is the first product's epilogue."""
     peak = lax.stop_gradient(logits.max(-1, initial=-jnp.inf))
-    exponentials = jnp.exp(logits - finite_or_zero(peak)[..., None])
-    mean = jnp.zeros_like(peak) if terms is None else terms.sum(-1)
-    return Statistics(peak, jnp.log(exponentials.sum(-1)), at_labels(logits, labels), mean)
+    log_sum = jnp.log(jnp.exp(logits - finite_or_zero(peak)[..., None]).sum(-1))
+    return Statistics(peak, log_sum, at_labels(logits, labels), jnp.zeros_like(peak))
+
+
+def below_peak(logits: jax.Array, peak: jax.Array) -> jax.Array:
+    """Returns the logits less their row's maximum, if that is finite."""
+    return at_most(logits, peak) - finite_or_zero(peak)[..., None]
 
 
 def at_labels(x: jax.Array, labels: jax.Array) -> jax.Array:
@@ -113,19 +117,31 @@ class Chunk:
             x if x.shape[-1] == self.classes else jnp.where(_classes(x) < self.classes, x, filling)
         )
 
-    def terms_of_mean(self, logits: jax.Array) -> jax.Array | None:
-        """Divides each, since a sum of logits that are masked by a huge number would overflow."""
-        return self.without_padding(logits * (1 / self.classes), 0) if self.head.has_mean else None
+    def mean(self, x: jax.Array) -> jax.Array:
+        """Divides first, since a sum of logits that are masked by a huge number would overflow."""
+        return self.without_padding(x * (1 / self.classes), 0).sum(-1)
 
     def statistics(self, stores: bool = False) -> tuple[Statistics, jax.Array | None]:
-        """Also returns the accumulators, if it `stores` them."""
+        """Returns the statistics, and the product's accumulators if it `stores` them.
+
+        No tile knows its row's peak, so the mean has the rounding errors of a sum about 0.
+        """
 
         def reduced() -> Any:
             logits = self.logits(product := self.product(), *self.leaves)
-            rows = statistics_of(logits, self.labels, self.terms_of_mean(logits))
-            return rows, product if stores else None
+            mean = self.mean(logits) if self.head.has_mean else None
+            return statistics_of(logits, self.labels), mean, product if stores else None
 
-        return self.run(reduced)
+        rows, mean, stored = self.run(reduced)
+        if mean is not None:
+            rows = rows._replace(mean=mean - finite_or_zero(rows.peak))
+        return rows, stored
+
+    def mean_about(self, peak: jax.Array) -> jax.Array:
+        """Returns the statistics' mean from one more product, as exact as the logits are."""
+        return self.run(
+            lambda: self.mean(below_peak(self.logits(self.product(), *self.leaves), peak))
+        )
 
     def gradients(
         self,

@@ -139,7 +139,7 @@ class _Rewriter:
             return self._finish(step, jnp.asarray, self._shifted(step, form, rows.peak))
         if step.name == "reduce_sum":
             self.has_mean = True
-            mean = self._shifted(step, form, rows.mean)
+            mean = self._mean(step, form)
             total = self._emit(step, lambda mean: self.classes * mean, mean)
             return self._after_terms(step, _Form("terms", [total]))
         if step.name == "gather":
@@ -216,8 +216,7 @@ class _Rewriter:
             # XLA too makes a selection of a one-hot factor, so that 0 hides an infinite logit.
             return on * chosen if is_sparse else (on - off) * chosen + off * self.classes * mean
 
-        rows = self.statistics
-        chosen, mean = (self._shifted(step, form, y) for y in (rows.chosen, rows.mean))
+        chosen, mean = self._shifted(step, form, self.statistics.chosen), self._mean(step, form)
         total = self._emit(step, terms, chosen, mean, labels, *before.outputs)
         key = source, form.shape
         is_own = self._take_labels(step, key, partial(self._as_labels, False), labels)
@@ -230,6 +229,15 @@ class _Rewriter:
             return reduce(jnp.add, rows, (z if form.sign > 0 else -z).reshape(form.shape))
 
         return self._emit(at, shifted, statistic, *form.rows)
+
+    def _mean(self, at: Step, form: _Form) -> Value:
+        """Returns that of `z + r`. The peak meets `r` first, since the two tend to cancel."""
+
+        def added(peak: jax.Array, mean: jax.Array) -> jax.Array:
+            return peak + (mean if form.sign > 0 else -mean).reshape(peak.shape)
+
+        rows = self.statistics
+        return self._emit(at, added, self._shifted(at, form, rows.base), rows.mean)
 
     def _take_labels(self, step: Step, key: Any, fn: Callable[..., Any], source: Value) -> bool:
         varying = (value.aval.manual_axis_type.varying for value in (source, self.logits))
