@@ -14,12 +14,21 @@ from ck_jax.bench import Input
 Epilogue = Callable[[jax.Array], jax.Array]
 
 
-def _ours(epilogue: Epilogue | None, x: jax.Array, w: jax.Array, labels: jax.Array) -> jax.Array:
-    return ck.linear_cross_entropy(x, w, labels % w.shape[1], epilogue=epilogue)
+def _ours(
+    epilogue: Epilogue | None, smoothing: float, x: jax.Array, w: jax.Array, labels: jax.Array
+) -> jax.Array:
+    labels = labels % w.shape[1]
+    return ck.linear_cross_entropy(x, w, labels, epilogue=epilogue, label_smoothing=smoothing)
 
 
 def _plain(
-    epilogue: Epilogue | None, x: jax.Array, w: jax.Array, labels: jax.Array, *, pads: bool = False
+    epilogue: Epilogue | None,
+    smoothing: float,
+    x: jax.Array,
+    w: jax.Array,
+    labels: jax.Array,
+    *,
+    pads: bool = False,
 ) -> jax.Array:
     """Stores the logits in 16 bits. With `pads`, an odd vocabulary is rounded up and masked."""
     classes = w.shape[1]
@@ -27,8 +36,11 @@ def _plain(
     scale = epilogue or (lambda y: y)
     chosen = jnp.take_along_axis(logits, labels[:, None] % classes, -1)[:, 0]
     wide = scale(logits.astype(jnp.float32))
+    target = scale(chosen.astype(jnp.float32))
+    if smoothing:
+        target = (1 - smoothing) * target + smoothing * wide[:, :classes].mean(-1)
     wide = jnp.where(jnp.arange(wide.shape[1]) < classes, wide, -jnp.inf) if pads else wide
-    return jnp.mean(jax.nn.logsumexp(wide, -1) - scale(chosen.astype(jnp.float32)))
+    return jnp.mean(jax.nn.logsumexp(wide, -1) - target)
 
 
 def _soft_cap(logits: jax.Array) -> jax.Array:
@@ -36,15 +48,25 @@ def _soft_cap(logits: jax.Array) -> jax.Array:
 
 
 def loss(
-    tokens: int, depth: int, classes: int, dtype: str = "bfloat16", *, capped: bool = False
+    tokens: int,
+    depth: int,
+    classes: int,
+    dtype: str = "bfloat16",
+    *,
+    capped: bool = False,
+    smoothing: float = 0,
 ) -> Case:
     epilogue = _soft_cap if capped else None
     x, w = Input((tokens, depth), dtype), Input((depth, classes), dtype, 2 * depth**-0.5)
-    plain: tuple[Function, ...] = (partial(_plain, epilogue),)
-    plain += (partial(_plain, epilogue, pads=True),) if classes % 8 else ()
-    name = label((tokens, depth, classes), dtype) + ", soft cap" * capped
+    plain: tuple[Function, ...] = (partial(_plain, epilogue, smoothing),)
+    plain += (partial(_plain, epilogue, smoothing, pads=True),) if classes % 8 else ()
+    name = (
+        label((tokens, depth, classes), dtype)
+        + ", soft cap" * capped
+        + ", smoothed" * bool(smoothing)
+    )
     inputs = x, w, Input((tokens,), "int32")
-    return Case(name, inputs, partial(_ours, epilogue), plain, Input((), "float32"))
+    return Case(name, inputs, partial(_ours, epilogue, smoothing), plain, Input((), "float32"))
 
 
 def step(case: Case) -> Case:
@@ -59,6 +81,7 @@ def step(case: Case) -> Case:
 
 _CASES = (
     loss(16384, 768, 50257),
+    loss(16384, 768, 50257, smoothing=0.1),
     loss(16384, 2048, 128256),
     loss(8192, 2304, 256000),
     loss(8192, 2304, 256000, capped=True),

@@ -3,6 +3,7 @@
 They span steps that would part one segment from the next, so they are found first.
 """
 
+import math
 from dataclasses import replace
 
 import jax
@@ -21,8 +22,10 @@ from ck_jax._plan.gemm.untimed import is_timed
 from ck_jax._recognize import attention, loss
 from ck_jax._recognize.editor import FLOATS
 from ck_jax._recognize.loss.head import Logits
+from ck_jax._recognize.loss.meshes import is_data_parallel
 from ck_jax._recognize.loss.tail import Sum
 from ck_jax._rules import chips, lowering
+from ck_jax._rules.sharding import spans_devices
 
 # A loss's step on an H200, over XLA's, by tokens x D x classes: 1.52x at 16384x768x50257, 1.20x at
 # 8192x2048x128256 and 1.04x at 8192x4096x65536, but level at 8192x4096x32000.
@@ -51,7 +54,9 @@ def replaced(function: Function, backend: Backend) -> Function:
         return is_taken(found.steps, "attention", reason)
 
     def takes_loss(steps: list[Step], logits: Logits, total: Sum | None) -> bool:
-        reason = None if backend.demands_kernel else _why_not_the_loss(logits, total, backend)
+        reason = _why_not_on_this_mesh(logits)
+        if not (reason or backend.demands_kernel):
+            reason = _why_not_the_loss(logits, total, backend)
         return is_taken(steps, "linear_cross_entropy", reason)
 
     def rewrite(body: Function) -> Function:
@@ -77,10 +82,19 @@ def _why_not_attention(found: attention.Attention, backend: Backend) -> str | No
     return lowering.expected_obstacle(Attention(found.spec), avals, backend)
 
 
+def _why_not_on_this_mesh(logits: Logits) -> str | None:
+    if not spans_devices(logits.value.aval) or is_data_parallel(logits):
+        return None
+    return "ours takes collectives for each chunk, unless Explicit axes shard the tokens alone"
+
+
 def _why_not_the_loss(logits: Logits, total: Sum | None, backend: Backend) -> str | None:
     """Only a step of three products with no pass between them is faster than XLA's."""
     (x, _, *leaves), classes = logits.arguments, logits.value.shape[-1]
-    tokens, depth = x.aval.size // x.shape[-1], x.shape[-1]
+    *of_device, depth = (
+        x.aval.sharding.shard_shape(x.shape) if is_data_parallel(logits) else x.shape
+    )
+    tokens = math.prod(of_device)
     learnt = [leaf for leaf in leaves if leaf not in logits.constants and leaf.dtype in FLOATS]
     if not _is_timed(backend):
         return "our loss has not been timed on this device"
@@ -89,8 +103,10 @@ def _why_not_the_loss(logits: Logits, total: Sum | None, backend: Backend) -> st
     if logits.backward.multiply != "bfloat16":
         return "ours is faster only for a product that takes and gives bfloat16"
     is_by_class = all(leaf.aval.size == classes == leaf.shape[-1] for leaf in learnt)
-    if total.coefficients.mean is not None or not is_by_class:
-        return "ours takes a pass for label smoothing, or for a factor that may be learnt"
+    if total.coefficients.mean is not None:
+        return "ours has not been timed faster with label smoothing"
+    if not is_by_class:
+        return "ours takes a pass for a factor that may be learnt"
     if depth > min(tokens // 2, _MOST_FEATURES) or (tokens - depth) * classes < _LEAST_SURPLUS:
         return "its passes over these logits cost less than our float32 gradient of the weights"
     return None

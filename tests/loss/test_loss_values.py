@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -48,6 +49,15 @@ OPTIONS = {
         "label_smoothing": 0.1,
         "z_loss": 0.05,
     },
+    "smoothing of rank one": lambda bias, scalar, each: {
+        "epilogue": lambda c: (c + bias) * np.linspace(0.5, 2, CLASSES, dtype="float32"),
+        "weights": each,
+        "label_smoothing": 0.4,
+    },
+    "smoothing under a cap": lambda bias, scalar, each: {
+        "epilogue": capped(bias),
+        "label_smoothing": 0.4,
+    },
     "weights and z": lambda bias, scalar, each: {"weights": each, "z_loss": scalar**2},
     "rules and positions": lambda bias, scalar, each: {
         "epilogue": lambda c: jnp.where(
@@ -60,6 +70,7 @@ DTYPES = ("bfloat16", "float16", "float32")
 EVERYWHERE = [
     ("all at once", "float32", None),
     ("rules and positions", "bfloat16", "mean"),
+    ("smoothing of rank one", "bfloat16", "mean"),
 ]
 
 
@@ -96,6 +107,33 @@ def test_every_launch_of_a_step_is_planned_for_sm_90(dtype, reduction, requested
     with ck.backend("kernel", arch="sm_90"):
         jax.jit(with_gradients(model)).trace(x, w, *others).lower(lowering_platforms=("cuda",))
     assert any("kernels/gemm" in source for source in requested)
+
+
+@pytest.mark.parametrize(
+    ("name", "loops"),
+    [
+        ("nothing", "while scan"),
+        ("smoothing of rank one", "while scan"),
+        ("smoothing under a cap", "scan cond scan"),
+    ],
+)
+def test_no_condition_makes_the_host_wait_for_each_chunk(name, loops):
+    x, w, labels = problem(TOKENS, DEPTH, CLASSES, "bfloat16")
+
+    def loss(x, w, bias):
+        return our_loss(x, w, labels, **OPTIONS[name](bias, 1, 1))
+
+    text = str(jax.make_jaxpr(jax.grad(loss, (0, 1, 2)))(x, w, np.ones(CLASSES, "f4")))
+    assert re.findall(r" (while|scan|cond)\[", text) == loops.split()
+
+
+def test_a_smoothed_loss_with_a_huge_bias_takes_its_mean_about_the_shifts(references):
+    x, w, labels = problem((6,), DEPTH, CLASSES, "bfloat16")
+
+    def loss(w):
+        return our_loss(x, w, labels, epilogue=lambda c: (c - 1e30) * 1.3, label_smoothing=0.1)
+
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(loss))(w)[0], np.log(CLASSES), rtol=1e-6)
 
 
 def test_any_other_epilogue_gets_all_logits_and_explain_says_so():

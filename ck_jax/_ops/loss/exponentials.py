@@ -8,7 +8,6 @@ Any shift will do that keeps a row within bfloat16's range, which is float32's. 
 one of the row's logits. Should a row's maximum lie too far from that, all chunks run once more.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,9 +18,7 @@ from jax import lax
 
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import varying_like
-from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels, at_most
-from ck_jax._rules.autodiff import of_active
 
 # How far a row's maximum may lie below and above its shift. Below, terms of e^-57 times the largest
 # are still normal numbers. Above, `x` over the row's sum has 2^43 to spare.
@@ -39,14 +36,15 @@ def step(
 ) -> tuple[tuple[Statistics, jax.Array], list[jax.Array | None]]:
     """As `Chunk.statistics` and then `Chunk.gradients`, if active leaves vary by class alone.
 
-    It guesses each `shift` that is NaN, and returns the shifts with the statistics.
+    It guesses each `shift` that is NaN, and returns the shifts with the statistics. The gradients
+    leave out the mean's.
     """
-    moving = [True, *active[3:]]
+    differentiated = [True, *active[3:]]  # the product, and the leaves
     shift = jnp.where(jnp.isnan(shift), finite_or_zero(_middle_logits(chunk) + _BELOW), shift)
-    peak, sum_exp, chosen, at_label, mean, matrices = _first_product(chunk, shift, moving)
+    peak, sum_exp, chosen, at_label, mean, matrices = _first_product(chunk, shift, differentiated)
     log_sum = jnp.log(sum_exp / _exp(finite_or_zero(peak) - shift))
     log_sum = jnp.where(jnp.isfinite(peak), jnp.maximum(log_sum, 0), log_sum)
-    mean = jnp.zeros_like(peak) if mean is None else mean - finite_or_zero(peak)
+    mean = jnp.zeros_like(peak) if mean is None else mean - (finite_or_zero(peak) - shift)
     rows = Statistics(peak, log_sum, chosen, mean)
 
     given = jnp.stack([jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows)[:2]])
@@ -57,7 +55,7 @@ def step(
     share = jnp.where(abs(of_sum) < abs(least), least, of_sum)
     factors = jnp.where(share == 0, 0, share / sum_exp)[:, None]
     own = jnp.where(share == 0, 0, (of_sum * _exp(chosen - shift) + of_label * sum_exp) / share)
-    slopes = _slopes_at_labels(chunk, at_label, moving)
+    slopes = _slopes_at_labels(chunk, at_label, differentiated)
     of_product, *of_leaves = (
         _with_labels(matrix, chunk.labels, own * slope)
         for matrix, slope in zip(matrices, slopes, strict=True)
@@ -91,19 +89,17 @@ def in_range(scan: Callable[[jax.Array], Any], unknown: jax.Array) -> tuple[Stat
     return lax.while_loop(lambda state: state[0], attempt, start)[2]
 
 
-def _first_product(chunk: Chunk, shift: jax.Array, moving: Sequence[bool]) -> Any:
-    """Returns each row's reductions, and the exponentials times each `moving` input's slope."""
+def _first_product(chunk: Chunk, shift: jax.Array, active: Sequence[bool]) -> Any:
+    """Returns each row's reductions, and the exponentials times each `active` input's slope."""
 
     def reduced() -> Any:
         product = chunk.product()
-        operands = [product, *(spread_like(leaf, product) for leaf in chunk.leaves)]
-        epilogue = of_active(chunk.head.epilogue, operands, moving)
-        unmasked, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
+        unmasked, pull = chunk.head.epilogue.with_pullback([product, *chunk.leaves], active)
         logits = chunk.without_padding(unmasked, -jnp.inf)
-        terms = _exp(at_most(logits, shift + 2 * _ABOVE) - shift[:, None])
+        terms = _exp(shifted := at_most(logits, shift + 2 * _ABOVE) - shift[:, None])
         picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
         matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
-        mean = chunk.mean(unmasked) if chunk.head.has_mean else None
+        mean = chunk.mean(shifted) if chunk.head.has_mean else None
         return logits.max(-1), terms.sum(-1), *picked, mean, matrices
 
     return chunk.run(reduced)
@@ -120,16 +116,14 @@ def _middle_logits(chunk: Chunk) -> jax.Array:
     return chunk.head.epilogue(product, *leaves)[:, 0] - 1
 
 
-def _slopes_at_labels(chunk: Chunk, product: jax.Array, moving: Sequence[bool]) -> list[jax.Array]:
+def _slopes_at_labels(chunk: Chunk, product: jax.Array, active: Sequence[bool]) -> list[jax.Array]:
     """Returns the derivatives of each label's logit, given its element of the `product`."""
 
     def picked(leaf: jax.Array) -> jax.Array:
         return jnp.take_along_axis(leaf, chunk.labels[:, None], -1, mode="clip")
 
     operands = [product[:, None], *map(picked, chunk.leaves)]
-    epilogue = of_active(chunk.head.epilogue, operands, moving)
-    logits, pull = jax.vjp(epilogue, *itertools.compress(operands, moving))
-    return [slope[:, 0] for slope in pull(jnp.ones_like(logits))]
+    return [slope[:, 0] for slope in chunk.head.epilogue.slopes(operands, active)]
 
 
 def _with_labels(matrix: jax.Array, labels: jax.Array, values: jax.Array) -> jax.Array:

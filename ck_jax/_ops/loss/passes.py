@@ -16,7 +16,7 @@ from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import entries
 from ck_jax._internals import zeros_like_aval
-from ck_jax._ops.loss import exponentials
+from ck_jax._ops.loss import exponentials, smoothing
 from ck_jax._ops.loss.chunks import Chunks, filled
 from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._ops.loss.products import Chunk, Cotangents, Head, Statistics
@@ -91,7 +91,9 @@ def forward_and_backward(
         rows, gradients = _loop(
             head, args, active, _bytes(head), step, unknown, coefficients, exponentials.in_range
         )
-        return _with_exact_mean(head, args, rows), gradients
+        if coefficients.mean is not None:
+            gradients = smoothing.added(head, args, active, coefficients.mean, gradients)
+        return rows, gradients
 
     # A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
     fast = _mapped_as(with_exponentials, with_stored_logits)
@@ -123,9 +125,9 @@ def _needs_no_pass(
     leaves = zip(args[3:], head.by_token[3:], active[3:], strict=True)
     return (
         head.backward.multiply == "bfloat16"
-        and coefficients.mean is None
         and not any(spans_devices(jax.typeof(x)) for x in args)
         and not any(is_active and (by_token or x.size == 1) for x, by_token, is_active in leaves)
+        and (coefficients.mean is None or smoothing.has_rank_one(head, args, active))
     )
 
 

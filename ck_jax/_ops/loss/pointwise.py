@@ -6,7 +6,7 @@ That is possible if it works element by element. What it broadcasts against the 
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,7 +29,7 @@ from ck_jax._fusion.trace import (
     needed,
     splice,
 )
-from ck_jax._rules.autodiff import is_differentiable
+from ck_jax._rules.autodiff import Arrays, is_differentiable, of_active
 
 _PLACEMENTS = ("broadcast_in_dim", "pvary", "reshard")  # which `spread_like` stands for
 
@@ -46,6 +46,24 @@ class Pointwise:
         run = unrounded if self.skips_roundings else Step.__call__
         (logits,) = evaluate(function, product, *own, run=run)
         return logits.astype(product.dtype)
+
+    def with_pullback(self, operands: Arrays, active: Sequence[bool]) -> tuple[jax.Array, Any]:
+        """As `jax.vjp` by the `active` operands, but no cotangent is summed over a broadcast."""
+        operands = [spread_like(x, operands[0]) for x in operands]
+        return jax.vjp(of_active(self, operands, active), *itertools.compress(operands, active))
+
+    def slopes(self, operands: Arrays, active: Sequence[bool]) -> Arrays:
+        """Returns each logit's derivative by each `active` operand."""
+        logits, pull = self.with_pullback(operands, active)
+        return list(pull(jnp.ones_like(logits)))
+
+
+class Unplaced(Step):
+    """A pointwise step that follows its operands, whatever mesh and sharding it was traced with."""
+
+    def bind(self, *args: Any) -> Sequence[Any]:
+        params = {name: None if name == "sharding" else x for name, x in self.eqn.params.items()}
+        return [self.eqn.primitive.bind(*args, **params)]
 
 
 def separated(function: Function, product: Value) -> tuple[Pointwise, Function] | None:
@@ -157,9 +175,7 @@ def evaluate(
             return operands
         if step.is_custom_call:
             return _call(step, operands)
-        if step.eqn.params.get("sharding"):
-            step = replace(step, eqn=step.eqn.replace(params={**step.eqn.params, "sharding": None}))
-        return run(step, *operands)
+        return run(Unplaced(step.eqn, step.inputs, step.outputs), *operands)
 
     resizing = {step: partial(resized, step) for step in function.steps}
     return [spread_like(y, model) for y in function(model, *others, replacing=resizing)]

@@ -1,7 +1,7 @@
 """Pointwise functions of the scores, their positions and other arrays, free of any layout."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
@@ -13,6 +13,7 @@ from ck_jax._fusion import steps
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._fusion.shards import varying_like
 from ck_jax._fusion.trace import Step, Value, size_in_bits
+from ck_jax._ops.loss.pointwise import Unplaced
 from ck_jax._recognize.attention import axes
 from ck_jax._recognize.attention.axes import Layout
 from ck_jax._recognize.editor import FLOATS
@@ -109,10 +110,8 @@ class Evaluator:
             array = jnp.asarray(array, x.value.aval.dtype)
             return axes.arranged(array, x.layout, self.wanted, is_thin=True)
         assert x.step is not None
-        operands, eqn = [*map(self, x.operands)], x.step.eqn
+        operands, step = [*map(self, x.operands)], x.step
         if x.reads_scores:  # which are not rounded
             operands = [y.astype(self.scores.dtype) if is_float(y.dtype) else y for y in operands]
-        if eqn.params.get("sharding"):
-            eqn = eqn.replace(params={**eqn.params, "sharding": None})
         operands = [reduce(varying_like, operands, y) for y in operands]
-        return replace(x.step, eqn=eqn)(*jnp.broadcast_arrays(*operands))[0]
+        return Unplaced(step.eqn, step.inputs, step.outputs)(*jnp.broadcast_arrays(*operands))[0]

@@ -1,8 +1,10 @@
 """Finds a softmax cross-entropy of a product, so that its logits are never stored.
 
-head.py   the product, and the pointwise steps that make the logits of it
-rows.py   all that reads the logits, as small steps on each row's statistics
-tail.py   the scalar that is linear in those, whose gradients the forward can make
+head.py     the product, and the pointwise steps that make the logits of it
+rows.py     all that reads the logits, as small steps on each row's statistics
+targets.py  the labels among what meets the logits, as a gather or a one-hot
+tail.py     the scalar that is linear in those, whose gradients the forward can make
+meshes.py   runs the op on each device of a data-parallel mesh
 
 The small steps stay as they are written, so a near miss of any named loss stays right.
 """
@@ -19,7 +21,7 @@ from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.trace import Function, Step, makers_of, needed
 from ck_jax._ops.loss import statistics
 from ck_jax._ops.loss.products import Statistics
-from ck_jax._recognize.loss import head, rows, tail
+from ck_jax._recognize.loss import head, meshes, rows, tail
 from ck_jax._recognize.loss.head import Logits
 from ck_jax._recognize.loss.rows import Reduced
 from ck_jax._recognize.loss.tail import Sum
@@ -80,15 +82,23 @@ def _in_order(steps: Sequence[Step], call: Step) -> list[Step] | None:
 def _run(
     logits: Logits, reduced: Reduced, total: Sum | None, backend: Backend, *args: jax.Array
 ) -> list[jax.Array]:
-    count = len(logits.arguments)
-    (x, w, *leaves), (labels, *given) = args[:count], args[count:]
-    with logits.steps[0].source():
-        call = statistics.prepared(logits.head(backend, reduced.has_mean), x, w, labels, leaves)
+    count, head = len(logits.arguments), logits.head(backend, reduced.has_mean)
+
+    def of_tokens(*args: jax.Array) -> tuple[list[jax.Array], jax.Array | None]:
+        (x, w, *leaves), (labels, *given) = args[:count], args[count:]
+        call = statistics.prepared(head, x, w, labels, leaves)
         if total is None:
-            return _extended(statistics.per_token(*call))
+            return _extended(statistics.per_token(*call)), None
         coefficients = jax.tree.unflatten(jax.tree.structure(total.coefficients), given)
         found, constants, zero = statistics.for_a_sum(*call, coefficients)
-        return [*_extended(found), *_extended(constants), zero]
+        return [*_extended(found), *_extended(constants)], zero
+
+    with logits.steps[0].source():
+        is_local = meshes.is_data_parallel(logits)
+        rows, zero = (
+            meshes.on_each_device(of_tokens, logits, *args) if is_local else of_tokens(*args)
+        )
+    return rows if zero is None else [*rows, zero]
 
 
 def _extended(found: Statistics) -> list[jax.Array]:

@@ -7,7 +7,7 @@ drops a sequence's last. The moves are applied to the product's operand instead.
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from ck_jax._backend import Backend
 from ck_jax._fusion import steps
 from ck_jax._fusion.dtypes import HALVES, accumulate_type
 from ck_jax._fusion.program import identity
+from ck_jax._fusion.shards import entries, reshape, resharded, without
 from ck_jax._fusion.trace import (
     Function,
     Step,
@@ -33,7 +34,7 @@ from ck_jax._ops.loss.products import Head
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._recognize import products
 from ck_jax._recognize.editor import FLOATS, is_arithmetic
-from ck_jax._rules.sharding import spans_devices
+from ck_jax._rules.sharding import defers_sums, spans_devices
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def found(function: Function, value: Value) -> Logits | None:
     """Returns how `value` comes from one dense product, if nothing else reads a step on the way."""
     makers = makers_of(function.steps)
     is_static = all(isinstance(size, int) and size for size in value.shape)
-    if not (is_static and value.shape[-1:] > (1,)) or spans_devices(value.aval):
+    if not (is_static and value.shape[-1:] > (1,)) or defers_sums(value.aval):
         return None
     dots = _products_behind(value, makers)
     if len(dots) != 1 or products.why_no_gemm(product := dots.pop()):
@@ -79,8 +80,9 @@ def found(function: Function, value: Value) -> Logits | None:
     if epilogue is None:
         return None
     pointwise, leaves, thinning = epilogue
-    x, w = (products.before_rounding(y, makers) for y in (x, w))
-    moving, (x,) = splice(partial(_moved, moves, axes, depth_axis), [x])
+    if not spans_devices(value.aval):  # where float32 would double the bytes of the collectives
+        x, w = (products.before_rounding(y, makers) for y in (x, w))
+    moving, (x,) = splice(partial(_moved, [product, *moves], axes, depth_axis), [x])
     specs = _specs(product, transposed)
     whole = replace(function, steps=[*function.steps, *thinning])
     learnt = dependents(whole, (v for v in function.inputs if v.dtype in FLOATS))
@@ -131,9 +133,17 @@ def _operands(product: Step, axis: int | None) -> tuple[Value, Value, int, bool]
     return None
 
 
-def _moved(moves: Sequence[Step], axes: Sequence[int], depth_axis: int, x: jax.Array) -> list[Any]:
+def _moved(chain: Sequence[Step], axes: Sequence[int], depth_axis: int, x: jax.Array) -> list[Any]:
     """Returns `x` with its tokens moved as the logits' are, and its contracted axis last."""
-    x = jnp.moveaxis(x, depth_axis, -1)
+
+    def sharded_as(step: Step, axis: int, x: jax.Array) -> jax.Array:
+        aval = step.outputs[0].aval
+        tokens = [entry for own, entry in enumerate(entries(aval)) if own != axis]
+        depth = reduce(without, tokens, entries(jax.typeof(x))[-1])
+        return resharded(x, [*tokens, depth], aval.sharding.mesh)
+
+    product, *moves = chain
+    x = sharded_as(product, axes[0], jnp.moveaxis(x, depth_axis, -1))
     for move, before, after in zip(moves, axes, axes[1:], strict=False):
         params = move.eqn.params
 
@@ -148,7 +158,8 @@ def _moved(moves: Sequence[Step], axes: Sequence[int], depth_axis: int, x: jax.A
             ranges = map(slice, params["start_indices"], params["limit_indices"], strides)
             x = x[(*of_tokens([*ranges]),)]
         else:
-            x = x.reshape(*of_tokens(move.outputs[0].shape), x.shape[-1])
+            x = reshape(x, [*of_tokens(move.outputs[0].shape), x.shape[-1]])
+            x = sharded_as(move, after, x)
     return [x]
 
 

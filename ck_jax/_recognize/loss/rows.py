@@ -9,7 +9,6 @@ each row. That number stands for the value, and the reductions of each form are 
     t * (z + r)     its sum, where the target `t` tells only whether a class is the row's label
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -17,14 +16,16 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ck_jax._fusion import steps
 from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.trace import Function, Step, Value, ancestors, free_values, makers_of, splice
-from ck_jax._ops.loss.pointwise import evaluate, separated
+from ck_jax._fusion.shards import entries, reshape, sharded_like
+from ck_jax._fusion.trace import Function, Step, Value, makers_of, splice
+from ck_jax._ops.loss.pointwise import evaluate
 from ck_jax._recognize.editor import is_float_cast
+from ck_jax._recognize.loss.targets import gathered_labels, is_zero, one_hot_target, row_constant
+from ck_jax._rules.sharding import conform
 
 _KEEP_ZEROS = ("convert_element_type", "mul", "neg")
 
@@ -64,7 +65,7 @@ class _Form(NamedTuple):
 def unshifted(value: Value, makers: Mapping[Value, Step]) -> Value:
     """Returns the `z` of which `value` is a cast and shifted copy."""
     step = makers.get(value)
-    is_shift = step and step.name == "sub" and _row_constant(step.inputs[1], makers) is not None
+    is_shift = step and step.name == "sub" and row_constant(step.inputs[1], makers) is not None
     if step and (is_float_cast(step) or is_shift) and step.inputs[0].shape == value.shape:
         return unshifted(step.inputs[0], makers)
     return value
@@ -73,7 +74,7 @@ def unshifted(value: Value, makers: Mapping[Value, Step]) -> Value:
 def reduced(function: Function, logits: Value) -> Reduced | None:
     """Returns None if some reader of the logits has no such form, or none picks a label."""
     dtype = accumulate_type(logits.dtype)
-    start, (zero,) = splice(lambda z: [jnp.zeros_like(z[..., :1], dtype)], [logits])
+    start, (zero,) = splice(lambda z: [jnp.zeros_like(z.sum(-1, keepdims=True), dtype)], [logits])
     _, (row,) = splice(lambda r: [r[..., 0]], [zero])
     statistics = Statistics(*(Value(row.aval) for _ in Statistics._fields))
     rewriter = _Rewriter(function, logits, statistics, start, {logits: _Form("shifted", [zero])})
@@ -110,6 +111,8 @@ class _Rewriter:
         wide = [value for value in step.inputs if value in self.forms]
         if len(wide) > 1 or len(step.outputs) > 1 or step.body is not None:
             return False
+        if moves_shards(step):
+            return False
         form = self.forms[wide[0]]
         if is_float_cast(step) or step.name == "copy":
             return self._continue(step, form)
@@ -119,7 +122,7 @@ class _Rewriter:
             return self._after_sum(step, form)
         if steps.is_reshape(step) and step.outputs[0].shape[-1:] == (self.classes,):
             shape = (*step.outputs[0].shape[:-1], 1)
-            return self._continue(step, form, lambda r: r.reshape(shape))
+            return self._continue(step, form, lambda r: reshape(r, shape))
         after = {"shifted": self._after_shifted, "terms": self._after_terms}
         return after.get(form.kind, self._after_exponential)(step, form)
 
@@ -152,7 +155,7 @@ class _Rewriter:
 
     def _after_sum(self, step: Step, form: _Form) -> bool:
         def logarithm(base: jax.Array, log_sum: jax.Array) -> jax.Array:
-            return base + log_sum.reshape(base.shape)
+            return base + reshape(log_sum, base.shape)
 
         if step.name == "log":
             rows = self.statistics
@@ -170,7 +173,7 @@ class _Rewriter:
 
     def _gathered(self, step: Step, form: _Form) -> bool:
         """Keeps what the gather's mode gives for a label out of range, with its gradient."""
-        source, mode = _gathered_labels(step, self.makers), step.eqn.params["mode"].name
+        source, mode = gathered_labels(step, self.makers), step.eqn.params["mode"].name
         if source is None or mode not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
             return False
         filling = step.eqn.params["fill_value"]
@@ -180,7 +183,7 @@ class _Rewriter:
                 return y
             outside = jnp.nan if filling is None else filling
             outside = outside if mode == "FILL_OR_DROP" else lax.stop_gradient(y)
-            return jnp.where(self._is_class(labels.reshape(y.shape)), y, outside)
+            return jnp.where(self._is_class(sharded_like(reshape(labels, y.shape), y)), y, outside)
 
         is_own = self._take_labels(
             step, (source, "clipped"), partial(self._as_labels, True), source
@@ -192,9 +195,9 @@ class _Rewriter:
         """Takes `target * x`, or `where(is_label, x, 0)`."""
         is_selection = step.name == "select_n"
         target, *rest = (value for value in step.inputs if value not in self.forms)
-        if is_selection and not (step.inputs[1:2] == rest and _is_zero(rest[0], self.makers)):
+        if is_selection and not (step.inputs[1:2] == rest and is_zero(rest[0], self.makers)):
             return False
-        found = _target(self.function, target, self.makers)
+        found = one_hot_target(self.function, target, self.makers)
         if found is None or step.outputs[0].shape != (*form.shape[:-1], self.classes):
             return False
         function, before, source = found
@@ -203,16 +206,12 @@ class _Rewriter:
             return False
         self.has_mean |= not is_sparse
         self.steps += [s for s in before.steps if s not in self.function.steps]
-        labels = self._emit(step, partial(_spread, source.dims, form.shape), source.value)
+        labels = self._emit(step, partial(source.spread, form.shape), source.value)
 
         def terms(chosen: Any, mean: Any, labels: Any, *leaves: Any) -> jax.Array:
             chosen = jnp.where(self._is_class(labels), chosen, 0)
-            on, off = (
-                evaluate(function, jnp.full_like(mean, is_label, bool), *leaves)[0].astype(
-                    self.wide
-                )
-                for is_label in (True, False)
-            )
+            flags = (jnp.full_like(mean, is_label, bool) for is_label in (True, False))
+            on, off = (evaluate(function, x, *leaves)[0].astype(self.wide) for x in flags)
             # XLA too makes a selection of a one-hot factor, so that 0 hides an infinite logit.
             return on * chosen if is_sparse else (on - off) * chosen + off * self.classes * mean
 
@@ -226,7 +225,7 @@ class _Rewriter:
         """Returns `z + r` for one `z` of each row, added in the program's order."""
 
         def shifted(z: jax.Array, *rows: jax.Array) -> jax.Array:
-            return reduce(jnp.add, rows, (z if form.sign > 0 else -z).reshape(form.shape))
+            return reduce(jnp.add, rows, reshape(z if form.sign > 0 else -z, form.shape))
 
         return self._emit(at, shifted, statistic, *form.rows)
 
@@ -234,7 +233,7 @@ class _Rewriter:
         """Returns that of `z + r`. The peak meets `r` first, since the two tend to cancel."""
 
         def added(peak: jax.Array, mean: jax.Array) -> jax.Array:
-            return peak + (mean if form.sign > 0 else -mean).reshape(peak.shape)
+            return peak + reshape(mean if form.sign > 0 else -mean, peak.shape)
 
         rows = self.statistics
         return self._emit(at, added, self._shifted(at, form, rows.base), rows.mean)
@@ -249,11 +248,9 @@ class _Rewriter:
         return (labels >= 0) & (labels <= min(self.classes - 1, jnp.iinfo(labels.dtype).max))
 
     def _as_labels(self, clips: bool, labels: jax.Array) -> jax.Array:
-        labels = labels.reshape(self.logits.shape[:-1])
+        labels = reshape(labels, self.logits.shape[:-1])
         outside = jnp.where(labels < 0, 0, self.classes - 1) if clips else -1
-        return jnp.where(self._is_class(labels), labels.astype(jnp.int32), outside).astype(
-            jnp.int32
-        )
+        return jnp.where(self._is_class(labels), labels.astype(jnp.int32), jnp.int32(outside))
 
     def _is_only_a_peak(self, step: Step) -> bool:
         """The peak has no gradient in any case."""
@@ -265,13 +262,11 @@ class _Rewriter:
         (wide,), (other,) = (
             [v for v in step.inputs if (v in self.forms) == is_wide] for is_wide in (True, False)
         )
-        source = _row_constant(other, self.makers)
+        source = row_constant(other, self.makers)
         if source is None or wide.shape != step.outputs[0].shape:
             return None
         shape = self.forms[wide].shape
-        return self._emit(
-            step, lambda y: _spread(source.dims, shape, y).astype(self.wide), source.value
-        )
+        return self._emit(step, lambda y: source.spread(shape, y).astype(self.wide), source.value)
 
     def _emit(
         self, at: Step, fn: Callable[..., jax.Array], *inputs: Value, result: Sequence[Value] = ()
@@ -285,18 +280,19 @@ class _Rewriter:
         return value
 
     def _continue(self, step: Step, form: _Form, fn: Any = None, *others: Value) -> bool:
+        """Gives the step's result this form, with `fn` applied to each of its rows."""
         rows = [self._emit(step, fn, row, *others) if fn else row for row in form.rows]
         self.forms[step.outputs[0]] = form._replace(rows=rows)
         return True
 
     def _finish(self, step: Step, fn: Callable[..., jax.Array], *inputs: Value) -> bool:
+        """Makes the step's result, which has no axis of classes, by `fn` of the `inputs`."""
         aval = step.outputs[0].aval
-        self._emit(
-            step,
-            lambda *xs: fn(*xs).astype(aval.dtype).reshape(aval.shape),
-            *inputs,
-            result=step.outputs,
-        )
+
+        def as_result(*xs: jax.Array) -> jax.Array:
+            return conform(reshape(fn(*xs).astype(aval.dtype), aval.shape), aval)
+
+        self._emit(step, as_result, *inputs, result=step.outputs)
         return True
 
 
@@ -306,95 +302,13 @@ def keeps_order(step: Step) -> bool:
     return is_move and step.inputs[0].aval.size == step.outputs[0].aval.size
 
 
+def moves_shards(step: Step) -> bool:
+    """Whether a reshape names a sharding other than the one that its operand's leads to."""
+    if not (steps.is_reshape(step) and step.eqn.params.get("sharding")):
+        return False
+    _, (y,) = splice(lambda x: [reshape(x, step.outputs[0].shape)], step.inputs)
+    return entries(y.aval) != entries(step.outputs[0].aval)
+
+
 def _reduces_classes(step: Step) -> bool:
     return [*step.eqn.params["axes"]] == [len(step.inputs[0].shape) - 1]
-
-
-class _Source(NamedTuple):
-    """A value before any broadcasts, and for each of its axes the axis that it becomes."""
-
-    value: Value
-    dims: tuple[int, ...]
-
-
-def _source(value: Value, makers: Mapping[Value, Step]) -> _Source:
-    step = makers.get(value)
-    if step is None or not (steps.is_broadcast(step) or step.name == "pvary"):
-        return _Source(value, tuple(range(len(value.shape))))
-    source, dims = _source(step.inputs[0], makers)
-    placed = step.eqn.params.get("broadcast_dimensions", range(len(value.shape)))
-    return _Source(source, tuple(placed[dim] for dim in dims))
-
-
-def _row_constant(value: Value, makers: Mapping[Value, Step]) -> _Source | None:
-    source = _source(value, makers)
-    spans_classes = source.dims[-1:] == (len(value.shape) - 1,) and source.value.shape[-1] != 1
-    return None if spans_classes else source
-
-
-def _spread(dims: Sequence[int], shape: Sequence[int], x: jax.Array) -> jax.Array:
-    return lax.broadcast_in_dim(x, shape, dims)
-
-
-def _is_zero(value: Value, makers: Mapping[Value, Step]) -> bool:
-    value = _source(value, makers).value
-    if (step := makers.get(value)) and step.name == "convert_element_type":
-        return _is_zero(step.inputs[0], makers)
-    return value.constant is not None and not value.shape and bool(value.constant == 0)
-
-
-def _counts(value: Value, axis: int, size: int, makers: Mapping[Value, Step]) -> bool:
-    """Whether `value` is the position along `axis`, in a type that holds `size` of them."""
-    source, dims = _source(value, makers)
-    step = makers.get(source)
-    if step is None or step.name != "iota" or not jnp.issubdtype(source.aval.dtype, jnp.integer):
-        return False
-    own = step.eqn.params["dimension"]
-    return (dims[own], source.shape[own]) == (axis, size) and size - 1 <= jnp.iinfo(
-        source.dtype
-    ).max
-
-
-def _target(
-    function: Function, target: Value, makers: Mapping[Value, Step]
-) -> tuple[Function, Function, _Source] | None:
-    """Returns the target as a function of `class == label`, that for its leaves, and the labels."""
-    if not target.shape:
-        return None
-    axis, classes = len(target.shape) - 1, target.shape[-1]
-    body = ancestors(function.steps, [target])
-    for step in (s for s in body if s.name == "eq" and s.outputs[0].shape == target.shape):
-        for positions, labels in (step.inputs, step.inputs[::-1]):
-            source = _row_constant(labels, makers)
-            if source is None or not _counts(positions, axis, classes, makers):
-                continue
-            parts = separated(Function((), body, [target]), step.outputs[0])
-            if parts and all(leaf.shape[-1:] in ((), (1,)) for leaf in parts[1].outputs):
-                return parts[0].function, parts[1], source
-    return None
-
-
-def _gathered_labels(gather: Step, makers: Mapping[Value, Step]) -> Value | None:
-    """Returns the labels, in the order of the tokens, if the gather takes a class from each row."""
-    (logits, indices), params = gather.inputs, gather.eqn.params
-    numbers, tokens = params["dimension_numbers"], logits.shape[:-1]
-    spanned = [axis for axis, size in enumerate(tokens) if size != 1]
-    if set(params["slice_sizes"]) != {1} or math.prod(indices.shape[:-1]) != math.prod(tokens):
-        return None
-    if [*numbers.start_index_map] == [len(tokens)]:
-        pairs = sorted(
-            zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-        )
-        return indices if [axis for _, axis in pairs if axis in spanned] == spanned else None
-    joined = makers.get(indices)
-    if [*numbers.start_index_map] != [*range(len(logits.shape))] or not joined:
-        return None
-    if joined.name != "concatenate" or len(joined.inputs) != len(logits.shape):
-        return None
-    *rows, labels = joined.inputs
-    body = ancestors(dict.fromkeys(makers.values()), rows)
-    if free_values(body, rows) or any(step.eqn.effects for step in body):
-        return None
-    with jax.ensure_compile_time_eval():
-        given = np.reshape(Function((), body, rows)(), (len(rows), *tokens))
-    return labels if np.array_equal(given, np.indices(tokens)) else None

@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from ck_jax._fusion import steps
+from ck_jax._fusion.shards import reshape
 from ck_jax._fusion.trace import Function, Step, Value, ancestors, dependents, free_values, splice
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss.passes import Coefficients
@@ -20,6 +21,7 @@ from ck_jax._ops.loss.pointwise import unrounded
 from ck_jax._recognize.editor import is_float_cast
 from ck_jax._recognize.loss.rows import Statistics, keeps_order
 from ck_jax._rules.autodiff import is_differentiable
+from ck_jax._rules.sharding import conform
 
 _LINEAR = (
     "add",
@@ -68,7 +70,7 @@ def _has_tangent(value: Value) -> bool:
 
 
 def _as(value: Value, x: jax.Array) -> list[jax.Array]:
-    return [x.astype(value.aval.dtype).reshape(value.shape)]
+    return [conform(reshape(x.astype(value.aval.dtype), value.shape), value.aval)]
 
 
 class _Terms:
@@ -113,8 +115,8 @@ class _Terms:
 def linear_sum(function: Function, rows: Statistics) -> Sum | None:
     """Returns the last such scalar, if the first result with a gradient has it by that alone."""
     sources = [rows.log_sum, rows.squared, rows.chosen, rows.mean]
-    late, moving = dependents(function, rows), _moving(function.steps, sources)
-    result = next((value for value in function.outputs if value in moving), None)
+    late, active = dependents(function, rows), _with_gradient_by(function.steps, sources)
+    result = next((value for value in function.outputs if value in active), None)
     body = [
         s
         for s in ancestors(function.steps, [result] if result else [])
@@ -122,18 +124,18 @@ def linear_sum(function: Function, rows: Statistics) -> Sum | None:
     ]
     linear, last = set(sources), None
     for step in body:
-        given = moving.intersection(step.inputs)
+        given = active.intersection(step.inputs)
         if given and given <= linear and _is_linear(step, late):
             linear.update(step.outputs)
             last = step if step.outputs[0].aval.size == 1 else last
-    if last is None or result in _moving([s for s in body if s is not last], sources):
+    if last is None or result in _with_gradient_by([s for s in body if s is not last], sources):
         return None
     body = ancestors(body, last.outputs)
     others = [value for value in free_values(body, ()) if value not in rows]
     if any(step.eqn.effects for step in body):
         return None
     scalar = Function([*rows, *others], body, last.outputs)
-    reached = [last.outputs[0] in _moving(body, [source]) for source in sources]
+    reached = [last.outputs[0] in _with_gradient_by(body, [source]) for source in sources]
     early, slopes = splice(partial(_gradients, scalar, rows, sources), others)
     coefficients: list[Any] = [c if has else None for c, has in zip(slopes, reached, strict=True)]
     zero = Value(splice(lambda y: [y.sum()], [rows.peak])[1][0].aval)
@@ -145,10 +147,12 @@ def linear_sum(function: Function, rows: Statistics) -> Sum | None:
     return Sum(replace(function, steps=edited), Coefficients(*coefficients), constants, zero)
 
 
-def _moving(body: Sequence[Step], sources: Sequence[Value]) -> set[Value]:
+def _with_gradient_by(body: Sequence[Step], sources: Sequence[Value]) -> set[Value]:
     """Returns the values that have a gradient by the `sources`."""
-    carriers = [s for s in body if s.name != "stop_gradient" and any(map(_has_tangent, s.outputs))]
-    return dependents(Function((), carriers, ()), sources)
+    differentiable = [
+        s for s in body if s.name != "stop_gradient" and any(map(_has_tangent, s.outputs))
+    ]
+    return dependents(Function((), differentiable, ()), sources)
 
 
 def _is_linear(step: Step, late: set[Value]) -> bool:
@@ -164,8 +168,8 @@ def _gradients(
     scalar: Function, rows: Statistics, sources: Sequence[Value], *others: jax.Array
 ) -> Sequence[jax.Array]:
     """A float16 step would round coefficients that a later loss scale has yet to bring in range."""
-    moving = _moving(scalar.steps, sources)
-    wide = {s: partial(unrounded, s) for s in scalar.steps if s.outputs[0] in moving}
+    active = _with_gradient_by(scalar.steps, sources)
+    wide = {s: partial(unrounded, s) for s in scalar.steps if s.outputs[0] in active}
     zeros = {value: zeros_like_aval(value.aval) for value in rows}
 
     def value(*given: jax.Array) -> jax.Array:
