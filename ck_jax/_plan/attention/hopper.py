@@ -16,7 +16,11 @@ from ck_jax._plan.attention.hopper_tiling import (
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.attention.soft_cap import with_inner_factor_in_scale, without_outer_factor
+from ck_jax._plan.attention.soft_cap import (
+    with_cancelled_factors,
+    with_inner_factor_in_scale,
+    without_outer_factor,
+)
 from ck_jax._plan.attention.tiles import tile_lists
 from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
@@ -278,7 +282,8 @@ class _Builder:
 
 def _score_members(problem: AttentionProblem) -> Members:
     """What `Scores` needs, and the factors that the softmax and the gradients still lack."""
-    spec, outer = without_outer_factor(with_inner_factor_in_scale(problem.spec))
+    spec = with_cancelled_factors(with_inner_factor_in_scale(problem.spec))
+    spec, outer = without_outer_factor(spec)
     scales = {
         "softmax_scale": outer if spec.score else spec.scale,
         "gradient_scale": problem.spec.scale,
