@@ -262,8 +262,8 @@ defjvp(keep_p, lambda t, x, dtype: t)
 
 
 @jax.custom_jvp
-def with_tangent_of(value: jax.Array, carrier: jax.Array) -> jax.Array:
-    """`value`, whose tangent is that of `carrier`."""
+def with_tangent_of(value: jax.Array, source: jax.Array) -> jax.Array:
+    """`value`, whose tangent is that of `source`."""
     return value
 
 

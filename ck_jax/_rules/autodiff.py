@@ -130,12 +130,12 @@ def differentiable(
             return results, [zero_tangent(y) for y in results]
         results, residuals, derivative = linearize(args, active)
         avals = tuple(jax.typeof(y).to_tangent_aval() for y in results if is_differentiable(y))
-        moving = list(itertools.compress(tangents, active))
+        given = list(itertools.compress(tangents, active))
         # Past `stop_gradient`, a tangent must be known to be zero. What follows may have no
         # derivative, or an infinite one.
-        reached = derivative.reached_from([False] * len(residuals) + [True] * len(moving))
+        reached = derivative.reached_from([False] * len(residuals) + [True] * len(given))
         floats = [k for k, y in enumerate(results) if is_differentiable(y)]
-        bound = _bind(derivative, residuals, moving, avals) if any(reached) else ()
+        bound = _bind(derivative, residuals, given, avals) if any(reached) else ()
         pushed = dict(itertools.compress(zip(floats, bound, strict=False), reached))
         return list(results), [pushed.get(k, zero_tangent(y)) for k, y in enumerate(results)]
 
@@ -186,8 +186,10 @@ def _transpose(
 
 def _jvp(primals: Arrays, tangents: Sequence[Any], **params: Any) -> Any:
     active = [not isinstance(t, Zero) for t in tangents]
-    moving, pushed = (tuple(itertools.compress(some, active)) for some in (primals, tangents))
-    return jax.jvp(of_active(partial(push, **params), primals, active), moving, pushed)
+    active_primals, pushed = (
+        tuple(itertools.compress(some, active)) for some in (primals, tangents)
+    )
+    return jax.jvp(of_active(partial(push, **params), primals, active), active_primals, pushed)
 
 
 def _batch(

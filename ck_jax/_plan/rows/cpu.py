@@ -8,7 +8,7 @@ from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rows import reuse
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import Task
-from ck_jax._plan.rows.tiling import Target, Tiling
+from ck_jax._plan.rows.tiling import RowTiling, Target
 from ck_jax._plan.sizes import Size, ceil_div, maximum, product, typical
 
 BATCH_ROWS = 16  # at most: those that go through a stage together, if they are short
@@ -96,15 +96,15 @@ def _moves_whole(sweep: Sweep, view: Buffer, piece: int) -> bool:
     return kind != "scattered" and steps <= {width * _LANES / piece}
 
 
-def short_piece(tiling: Tiling, fixed_width: int) -> int:
+def short_piece(tiling: RowTiling, fixed_width: int) -> int:
     """The length of the pieces that follow the whole ones. One does, if the width is known."""
     return fixed_width % tiling.vector // _LANES * _LANES or min(_LANES, tiling.vector)
 
 
 def cost(sweep: Sweep) -> float:
     """`Sweep.cost`, and more if an operand is gathered element by element for every row."""
-    moving = filter(sweep.varies_by_row, sweep.operands)
-    gathers = any(sweep.scatters(buffer, _piece(sweep)) for buffer in moving)
+    per_row = filter(sweep.varies_by_row, sweep.operands)
+    gathers = any(sweep.scatters(buffer, _piece(sweep)) for buffer in per_row)
     return sweep.cost() + 0.1 * (gathers and not sweep.task.finishing)
 
 
@@ -115,13 +115,15 @@ def _kept_bytes(sweep: Sweep, piece: int) -> int:
     held = sum(ceil_div(bits(buffer.dtype), 8) for buffer in kept)
     nodes = sweep.task.program.nodes
     sums = sum(
-        (goal.accumulator_words + (goal.op in _COMPENSATED)) * bits(nodes[goal.node].dtype) // 8
-        for goal in sweep.accumulated
+        (output.accumulator_words + (output.op in _COMPENSATED))
+        * bits(nodes[output.node].dtype)
+        // 8
+        for output in sweep.accumulated
     )
     return held + sums + ceil_div(8 * len(sweep.task.blocks), piece)
 
 
-def _tiling(sweep: Sweep, segment_width: int, single_chunk: bool = False) -> Tiling:
+def _tiling(sweep: Sweep, segment_width: int, single_chunk: bool = False) -> RowTiling:
     piece = _piece(sweep)
     capacity = max(1 << (segment_width - 1).bit_length(), _SEGMENT // 4)
     elements = _FINISHING_ELEMENTS if sweep.task.finishing else _TASK_ELEMENTS
@@ -130,7 +132,7 @@ def _tiling(sweep: Sweep, segment_width: int, single_chunk: bool = False) -> Til
         rows = min(max(rows, _ROWS_PER_SUM), 16 * _ROWS_PER_SUM)
     count = sweep.task.size(sweep.rows)
     chunks = ceil_div(typical(count) if sweep.task.finishing else count, rows)
-    return Tiling(
+    return RowTiling(
         vector=piece,
         slots=capacity // piece if _kept_bytes(sweep, piece) else 1,
         row_threads=1,
@@ -140,17 +142,17 @@ def _tiling(sweep: Sweep, segment_width: int, single_chunk: bool = False) -> Til
     )
 
 
-def whole_rows(sweep: Sweep, target: Target) -> Tiling | None:
+def whole_rows(sweep: Sweep, target: Target) -> RowTiling | None:
     width, piece = sweep.width, _piece(sweep)
     if not isinstance(width, int) or width > _LONGEST_WHOLE_ROW:
         return None
-    moving = [buffer for buffer in sweep.operands if sweep.varies_by_row(buffer)]
-    if not sweep.task.finishing and any(sweep.straddles(b.shape, piece) for b in moving):
+    per_row = [buffer for buffer in sweep.operands if sweep.varies_by_row(buffer)]
+    if not sweep.task.finishing and any(sweep.straddles(b.shape, piece) for b in per_row):
         return None
     return _tiling(sweep, width) if 2 * width * _kept_bytes(sweep, piece) <= _STACK_BYTES else None
 
 
-def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
+def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> RowTiling:
     width = _SEGMENT if sweep.rows or sweep.merges_across else _TASK_ELEMENTS
     while width * _kept_bytes(sweep, _piece(sweep)) > _STACK_BYTES:
         width //= 2

@@ -8,7 +8,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.rows.moments import exactly_summed
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import Task
-from ck_jax._plan.rows.tiling import GENERIC_THREADS, Target, Tiling, fitted, loaded_words
+from ck_jax._plan.rows.tiling import GENERIC_THREADS, RowTiling, Target, fitted, loaded_words
 from ck_jax._plan.rows.views import spanned
 from ck_jax._plan.sizes import ceil_div, maximum, minimum, typical
 
@@ -66,7 +66,7 @@ def cost(sweep: Sweep) -> float:
     return sweep.cost() + 0.015 * divided
 
 
-def whole_rows(sweep: Sweep, target: Target) -> Tiling | None:
+def whole_rows(sweep: Sweep, target: Target) -> RowTiling | None:
     """A tiling that holds each row on chip while it is reduced, if there is one.
 
     The layout of a row fixes the order of its sums, so the number of rows has no say in it.
@@ -95,15 +95,17 @@ def whole_rows(sweep: Sweep, target: Target) -> Tiling | None:
     return None
 
 
-def side_by_side(sweep: Sweep, tiling: Tiling, arch: Architecture) -> list[tuple[Sweep, Tiling]]:
+def side_by_side(
+    sweep: Sweep, tiling: RowTiling, arch: Architecture
+) -> list[tuple[Sweep, RowTiling]]:
     """Two sweeps that do the work of `sweep` and leave no sums to finish, if that is faster.
 
     Other blocks then sum whole columns. They read the operands again, but from the cache, and
     that saves a small backward its second launch.
     """
     task, sums, threads = sweep.task, tuple(sweep.accumulated), tiling.threads(arch)
-    others = tuple(goal for goal in sweep.goals if goal not in sums)
-    down, across = replace(sweep, goals=sums), replace(sweep, goals=others)
+    others = tuple(output for output in sweep.outputs if output not in sums)
+    down, across = replace(sweep, outputs=sums), replace(sweep, outputs=others)
     rows = task.size(sweep.rows)
     is_apart = all(g.axes == sweep.rows for g in sums) and not any(g.axes for g in others)
     if not sums or not is_apart or down.reductions or not isinstance(rows, int):
@@ -115,7 +117,7 @@ def side_by_side(sweep: Sweep, tiling: Tiling, arch: Architecture) -> list[tuple
     # The widest block that takes all rows in four loads of each thread, but a sector at least.
     row_threads = next((n for n in (16, 8, 4) if rows <= 4 * threads // n), 2)
     block_rows = threads // row_threads
-    columns = Tiling(down.vector, 1, row_threads, block_rows, min(ceil_div(rows, block_rows), 4))
+    columns = RowTiling(down.vector, 1, row_threads, block_rows, min(ceil_div(rows, block_rows), 4))
     columns = replace(
         columns, segments=ceil_div(sweep.width, columns.columns), loops=rows > 4 * block_rows
     )
@@ -124,7 +126,7 @@ def side_by_side(sweep: Sweep, tiling: Tiling, arch: Architecture) -> list[tuple
     return [(across, _spread(across, once, arch, persistent=False)), (down, columns)]
 
 
-def _paced(sweep: Sweep, layout: Tiling, arch: Architecture) -> Tiling:
+def _paced(sweep: Sweep, layout: RowTiling, arch: Architecture) -> RowTiling:
     """`layout`, with the way in which whole rows get to its threads."""
     size = sweep.task.elements
     # Widening anew saves registers, which pays only where occupancy counts for more than latency.
@@ -142,17 +144,17 @@ def _paced(sweep: Sweep, layout: Tiling, arch: Architecture) -> Tiling:
     is_few_waves = _LARGE // 2 < size <= 2 * _LARGE and layout.row_threads > arch.wave_size
     if is_few_waves and layout.slots == 2:  # rms of 4096 x 1024: 5.6 us, not 6.1
         return replace(layout, depth=2)
-    moving, held = (loaded_words(sweep, layout, by_row=by_row) for by_row in (True, False))
+    per_row, held = (loaded_words(sweep, layout, by_row=by_row) for by_row in (True, False))
     if (
         turns >= 16 * arch.cores
         and layout.row_threads <= arch.wave_size
-        and held >= 2 * moving > 32
+        and held >= 2 * per_row > 32
     ):
         return replace(layout, depth=2)  # per-sample scale and shift of 1152: 106 us, not 117
     return layout
 
 
-def _generic_rows(sweep: Sweep, width: int, arch: Architecture) -> Tiling | None:
+def _generic_rows(sweep: Sweep, width: int, arch: Architecture) -> RowTiling | None:
     """One of two forms that serve all widths, since they count their threads at run time."""
     if sweep.accumulated or sweep.groups or sweep.task.blocks:
         return None
@@ -163,11 +165,11 @@ def _generic_rows(sweep: Sweep, width: int, arch: Architecture) -> Tiling | None
     threads = next((n for n in _row_thread_counts(sweep, arch) if n >= needed), None)
     if threads is None or threads > GENERIC_THREADS:
         return None
-    tiling = Tiling(vector, slots, threads, max(128 // threads, 1), keeps_narrow=True)
+    tiling = RowTiling(vector, slots, threads, max(128 // threads, 1), keeps_narrow=True)
     return replace(_spread(sweep, tiling, arch, persistent=False), loops=True)
 
 
-def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
+def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> RowTiling:
     """A tiling for a sweep that needs no row whole."""
     arch = target.arch
     vectors = ceil_div(sweep.width, sweep.vector)
@@ -186,9 +188,11 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
         tiling = _looking_ahead(tiling, arch, 1) if persistent else tiling
     elif ends_a_sum:
         threads = min(likely, 8)  # narrow, since only the columns can fill the chip
-        tiling = Tiling(sweep.vector, 1, threads, min(512 // threads, ceil_div(rows, 4)), depth=4)
+        tiling = RowTiling(
+            sweep.vector, 1, threads, min(512 // threads, ceil_div(rows, 4)), depth=4
+        )
     elif rows < slots:
-        tiling = Tiling(sweep.vector, min(slots, ceil_div(likely, 256)), min(likely, 256))
+        tiling = RowTiling(sweep.vector, min(slots, ceil_div(likely, 256)), min(likely, 256))
     else:
         tiling = _down_columns(sweep, likely, rows, arch, persistent)
     segments = maximum(ceil_div(vectors, tiling.row_threads * tiling.slots), 1)
@@ -206,11 +210,11 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> Tiling:
 
 def _down_columns(
     sweep: Sweep, vectors: int, rows: int, arch: Architecture, persistent: bool
-) -> Tiling:
+) -> RowTiling:
     """One vector for each thread, in a block of 128 to 256 threads that leaves few lanes idle."""
     # A narrow block has fewer partial results to store, and fewer operands to gather.
     # But moments in groups have few either way, and gain by long runs: 194 us, not 204.
-    has_moments = any(goal.op == "variance" for goal in sweep.goals)
+    has_moments = any(output.op == "variance" for output in sweep.outputs)
     is_wide = has_moments and bool(sweep.groups) and sweep.task.elements > HUGE and vectors >= 128
     most = 64 if persistent and not is_wide else 256
     divisors = (n for n in range(most // 2, most + 1) if vectors % n == 0)
@@ -221,9 +225,9 @@ def _down_columns(
     block_rows = min(counts, key=lambda n: -threads * n % arch.wave_size / (threads * n))
     # Where all blocks share the same columns, taller ones leave fewer parts to merge: that launch
     # then takes 3.7 us in a batch norm, not 7.5.
-    if not sweep.groups and any(goal.buffer is None for goal in sweep.accumulated):
+    if not sweep.groups and any(output.buffer is None for output in sweep.accumulated):
         block_rows *= 512 // (threads * block_rows)
-    tiling = Tiling(sweep.vector, 1, threads, min(block_rows, rows))
+    tiling = RowTiling(sweep.vector, 1, threads, min(block_rows, rows))
     if not persistent:
         return replace(tiling, depth=4 if sweep.task.repeats else min(_wanted_slots(sweep), 4))
     streams = sum(map(sweep.varies_by_row, sweep.operands))
@@ -253,7 +257,7 @@ def _row_thread_counts(sweep: Sweep, arch: Architecture) -> list[int]:
     return [count for count in counts if count % together == 0]
 
 
-def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> list[Tiling]:
+def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> list[RowTiling]:
     """Ways to lay a row of `vectors` over threads, best first: about `slots` each, and few idle."""
     is_forward = bool(sweep.reductions) and not sweep.accumulated
     block = 128 if sweep.accumulated or is_forward or vectors > 128 else 256
@@ -275,20 +279,20 @@ def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> 
         return each * threads / vectors + distance + scattered + barrier
 
     return [
-        Tiling(sweep.vector, ceil_div(vectors, n), n, block // n if n <= arch.wave_size else 1)
+        RowTiling(sweep.vector, ceil_div(vectors, n), n, block // n if n <= arch.wave_size else 1)
         for n in sorted(_row_thread_counts(sweep, arch), key=badness)
         if ceil_div(vectors, n) <= most * slots
     ]
 
 
-def _looking_ahead(tiling: Tiling, arch: Architecture, turns: int) -> Tiling:
+def _looking_ahead(tiling: RowTiling, arch: Architecture, turns: int) -> RowTiling:
     """A block that loops must have its next rows on their way. AMD has no prefetch instruction."""
     if arch.vendor == "amd":
         return replace(tiling, double_buffers=True)
     return replace(tiling, prefetch=turns)
 
 
-def _spread(sweep: Sweep, tiling: Tiling, arch: Architecture, persistent: bool) -> Tiling:
+def _spread(sweep: Sweep, tiling: RowTiling, arch: Architecture, persistent: bool) -> RowTiling:
     """Deals out the rows: to one wave of blocks that loop, or else to a block for each turn."""
     turns = ceil_div(sweep.task.size(sweep.rows), tiling.block_rows)
     others = typical(sweep.task.size(sweep.groups) * tiling.segments)
@@ -313,6 +317,8 @@ def _waves_without_pivots(sweep: Sweep, turns: int) -> int:
     Pivots double the time of 16-bit moments.
     """
     nodes = sweep.task.program.nodes
-    moments = [goal for goal in sweep.accumulated if goal.op == "variance" and not goal.pivoted]
-    longest = min((math.isqrt(exactly_summed(nodes, goal.node)) for goal in moments), default=1)
+    moments = [
+        output for output in sweep.accumulated if output.op == "variance" and not output.pivoted
+    ]
+    longest = min((math.isqrt(exactly_summed(nodes, output.node)) for output in moments), default=1)
     return max(ceil_div(turns, longest), 1) if longest >= _SHORTEST_PART else 1

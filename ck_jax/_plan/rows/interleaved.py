@@ -8,7 +8,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.gpu import HUGE
 from ck_jax._plan.rows.sweep import Sweep
-from ck_jax._plan.rows.tiling import Target, Tiling, resident_blocks
+from ck_jax._plan.rows.tiling import RowTiling, Target, resident_blocks
 from ck_jax._plan.rows.views import Vectors, is_table
 from ck_jax._plan.sizes import ceil_div, typical
 
@@ -30,7 +30,7 @@ def stashed(sweep: Sweep) -> list[Buffer]:
     ]
 
 
-def stash_bytes(sweep: Sweep, tiling: Tiling) -> int:
+def stash_bytes(sweep: Sweep, tiling: RowTiling) -> int:
     kept, vectors = stashed(sweep), tiling.slots * tiling.row_threads * tiling.block_rows
     sizes = (
         (vectors if buffer in kept else 1) * tiling.vector * max(bits(buffer.dtype) // 8, 1)
@@ -39,7 +39,7 @@ def stash_bytes(sweep: Sweep, tiling: Tiling) -> int:
     return sum(ceil_div(size, _STASH_ALIGNMENT) * _STASH_ALIGNMENT for size in sizes)
 
 
-def is_copied(sweep: Sweep, tiling: Tiling, buffer: Buffer) -> bool:
+def is_copied(sweep: Sweep, tiling: RowTiling, buffer: Buffer) -> bool:
     """Whether a block's part of a stashed operand lies in aligned pieces that `cp.async` takes."""
     length = max(8 * _COPIED // bits(buffer.dtype), tiling.vector)
     pieces = Vectors(sweep.task.shape, sweep.rows + sweep.columns[len(sweep.places) :], length)
@@ -47,7 +47,7 @@ def is_copied(sweep: Sweep, tiling: Tiling, buffer: Buffer) -> bool:
     return is_aligned and pieces.access(buffer).kind == "contiguous"
 
 
-def tiling_of(sweep: Sweep, target: Target) -> Tiling | None:
+def tiling_of(sweep: Sweep, target: Target) -> RowTiling | None:
     """A tiling that holds neighbouring rows on chip, if they fit."""
     rows, widths = sweep.task.size(sweep.rows), [bits(b.dtype) for b in stashed(sweep)]
     if target.generic or not isinstance(rows, int) or not isinstance(sweep.width, int):
@@ -87,7 +87,7 @@ def _largest_cluster(arch: Architecture) -> int:
     return 16 if arch.cores > 8 * 15 else 8  # a cluster's cores share one of the chip's eight parts
 
 
-def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> Tiling | None:
+def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> RowTiling | None:
     """The tiling in which a cluster holds `rows` rows, of `size` bytes together."""
     arch, vector = target.arch, sweep.vector
     assert isinstance(sweep.width, int)
@@ -109,7 +109,7 @@ def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> Tiling | Non
     # The threads that share a copy take turns to ask for theirs, so a turn has a slot for each.
     sharers = 8 * _COPIED // (vector * min(bits(buffer.dtype) for buffer in stashed(sweep)))
     depth, slots = max(min(16 // vector, 8), sharers), ceil_div(all_places, places * cluster)
-    tiling = Tiling(
+    tiling = RowTiling(
         vector,
         slots=slots,
         row_threads=places * run_threads,

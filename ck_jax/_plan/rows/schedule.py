@@ -16,9 +16,9 @@ from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.rows import cpu, gpu, interleaved
 from ck_jax._plan.rows.moments import Arithmetic, Part, exactly_summed, of_parts
 from ck_jax._plan.rows.source import launch_of, launch_of_pair
-from ck_jax._plan.rows.sweep import Goal, Sweep, best_sweep, interleaved_sweep
+from ck_jax._plan.rows.sweep import Output, Sweep, best_sweep, interleaved_sweep
 from ck_jax._plan.rows.task import Task, TaskBuilder
-from ck_jax._plan.rows.tiling import Target, Tiling
+from ck_jax._plan.rows.tiling import RowTiling, Target
 from ck_jax._plan.rows.views import Axes, reshaped, spanned
 from ck_jax._plan.sizes import Size, ceil_div
 
@@ -35,8 +35,8 @@ def reducing(pairs: Sequence[tuple[Buffer, Buffer]], reducer: str) -> Task:
     return builder.finish(pairs[0][0].shape, finishing=True)
 
 
-def _goal(result: Result, buffer: Buffer) -> Goal:
-    return Goal(
+def _output(result: Result, buffer: Buffer) -> Output:
+    return Output(
         result.node,
         buffer.shape,
         buffer,
@@ -47,9 +47,9 @@ def _goal(result: Result, buffer: Buffer) -> Goal:
     )
 
 
-def _down(task: Task, goal: Goal) -> Sweep:
-    """The sweep whose rows are the axes that `goal` reduces, wherever they lie."""
-    return Sweep(task, (goal,), tuple(a for a in task.axes if a not in goal.axes), goal.axes)
+def _down(task: Task, output: Output) -> Sweep:
+    """The sweep whose rows are the axes that `output` reduces, wherever they lie."""
+    return Sweep(task, (output,), tuple(a for a in task.axes if a not in output.axes), output.axes)
 
 
 class Schedule:
@@ -73,27 +73,29 @@ class Schedule:
         return self._scratch[-1]
 
     def _run(self, task: Task) -> None:
-        goals = list(map(_goal, task.program.results, task.results))
+        outputs = list(map(_output, task.program.results, task.results))
         if not task.row:
-            sweep = best_sweep(task, goals, self._cost)
+            sweep = best_sweep(task, outputs, self._cost)
             # Segments of columns whose number is not known would never come down to one.
             is_endless = task.finishing and sweep.merges_across and not isinstance(sweep.width, int)
             # With no scratch, a sum must be whole after one launch, which only `_down` ensures.
             needs_scratch = self._first_scratch is None and any(
-                (sweep.way(g), sweep.rows) != ("down", g.axes) for g in goals if g.axes
+                (sweep.way(g), sweep.rows) != ("down", g.axes) for g in outputs if g.axes
             )
-            for each in [_down(task, g) for g in goals] if is_endless or needs_scratch else [sweep]:
+            for each in (
+                [_down(task, g) for g in outputs] if is_endless or needs_scratch else [sweep]
+            ):
                 self._launch_segmented(each)
             return
-        in_runs = interleaved_sweep(task, goals) if self._tiler is gpu else None
+        in_runs = interleaved_sweep(task, outputs) if self._tiler is gpu else None
         if in_runs and (tiling := interleaved.tiling_of(in_runs, self._target)):
             self._launch(in_runs, tiling)
             return
-        sweep = best_sweep(task, goals, self._cost, task.row)
+        sweep = best_sweep(task, outputs, self._cost, task.row)
         arch = self._target.arch
         tiling = self._tiler.whole_rows(sweep, self._target) if _suits_whole_rows(sweep) else None
         if tiling is None:
-            self._run_in_parts(task, goals)
+            self._run_in_parts(task, outputs)
         elif self._tiler is gpu and (pair := gpu.side_by_side(sweep, tiling, arch)):
             self._launches.append(launch_of_pair(self._name, pair, arch))
         else:
@@ -103,45 +105,45 @@ class Schedule:
         single = self._first_scratch is None
         return self._launch(sweep, self._tiler.segmented(sweep, self._target, single_chunk=single))
 
-    def _launch(self, sweep: Sweep, tiling: Tiling) -> list[Buffer]:
-        """Adds the launch, and those that finish its sums. Returns where it stores each goal."""
-        buffers = [self._destination(sweep, tiling, goal) for goal in sweep.goals]
+    def _launch(self, sweep: Sweep, tiling: RowTiling) -> list[Buffer]:
+        """Adds the launch, and those that finish its sums. Returns where it stores each output."""
+        buffers = [self._destination(sweep, tiling, output) for output in sweep.outputs]
         name = self._name + ("_finish" if sweep.task.finishing else "")
         generic = (
             self._target.generic and bool(sweep.reductions) and sweep.columns == sweep.task.row
         )
         self._launches.append(launch_of(name, sweep, tiling, buffers, self._target.arch, generic))
         unfinished = defaultdict(list)
-        for goal, buffer in zip(sweep.goals, buffers, strict=True):
-            if goal.buffer not in (None, buffer):
-                unfinished[buffer.shape, goal.op].append((buffer, goal.buffer))
+        for output, buffer in zip(sweep.outputs, buffers, strict=True):
+            if output.buffer not in (None, buffer):
+                unfinished[buffer.shape, output.op].append((buffer, output.buffer))
         for (_, reducer), pairs in unfinished.items():
             self._run(reducing(pairs, reducer))
         return buffers
 
-    def _destination(self, sweep: Sweep, tiling: Tiling, goal: Goal) -> Buffer:
-        sizes = {axis: sweep.task.shape[axis] for axis in goal.axes}
-        way = sweep.way(goal)
+    def _destination(self, sweep: Sweep, tiling: RowTiling, output: Output) -> Buffer:
+        sizes = {axis: sweep.task.shape[axis] for axis in output.axes}
+        way = sweep.way(output)
         if way != "each":
             axes = sweep.reduced(way)
             is_whole = way == "across" and tiling.clustered
             parts = tiling.chunks if way == "down" else 1 if is_whole else tiling.segments
             sizes |= dict.fromkeys(axes, 1) | dict.fromkeys(axes[-1:], parts)
-        shape = reshaped(goal.shape, sizes)
-        if goal.buffer is not None and shape == goal.buffer.shape:
-            return goal.buffer
-        return self._allocate(shape, sweep.task.program.nodes[goal.node].dtype)
+        shape = reshaped(output.shape, sizes)
+        if output.buffer is not None and shape == output.buffer.shape:
+            return output.buffer
+        return self._allocate(shape, sweep.task.program.nodes[output.node].dtype)
 
-    def _run_in_parts(self, task: Task, goals: Sequence[Goal]) -> None:
+    def _run_in_parts(self, task: Task, outputs: Sequence[Output]) -> None:
         ready = _first_reductions(task)
         # A sum that needs no reduction is taken now, while its terms are being computed anyway.
-        early = [g for g in goals if g.axes and not _reductions_under(task, g.node)]
+        early = [g for g in outputs if g.axes and not _reductions_under(task, g.node)]
         read_back = _worth_reading_back(task, ready)
-        early += [goal for goal in goals if goal.buffer in read_back.values()]
+        early += [output for output in outputs if output.buffer in read_back.values()]
         merging = TaskBuilder()
         known, shape = self._reduce_parts(task, ready, early, merging)
 
-        later = [k for k, goal in enumerate(goals) if goal not in early]
+        later = [k for k, output in enumerate(outputs) if output not in early]
         settled = _settled_nodes(task, ready)
         rest = TaskBuilder()
         loaded = {i: rest.load_as(task.program.nodes[i].dtype, b) for i, b in read_back.items()}
@@ -173,17 +175,17 @@ class Schedule:
             self._run(rest.finish(task.shape, repeats=True))
 
     def _reduce_parts(
-        self, task: Task, ready: Sequence[int], early: Sequence[Goal], merging: TaskBuilder
+        self, task: Task, ready: Sequence[int], early: Sequence[Output], merging: TaskBuilder
     ) -> tuple[dict[int, int], tuple[Size, ...]]:
         """Launches the `ready` reductions on parts of the rows, and has `merging` complete them.
 
         Returns its node for each, and the shape of the partial results.
         """
-        goals = _partial_goals(task, ready, pivoted=False)
-        if self._needs_pivots(best_sweep(task, [*goals, *early], self._cost)):
-            goals = _partial_goals(task, ready, pivoted=True)
-        buffers = self._launch_segmented(best_sweep(task, [*goals, *early], self._cost))
-        parts = {(g.op, g.node): merging.load(b) for g, b in zip(goals, buffers, strict=False)}
+        outputs = _partial_outputs(task, ready, pivoted=False)
+        if self._needs_pivots(best_sweep(task, [*outputs, *early], self._cost)):
+            outputs = _partial_outputs(task, ready, pivoted=True)
+        buffers = self._launch_segmented(best_sweep(task, [*outputs, *early], self._cost))
+        parts = {(g.op, g.node): merging.load(b) for g, b in zip(outputs, buffers, strict=False)}
         axes = tuple(axis for axis in spanned(buffers[0].shape) if axis in task.row)
         nodes = task.program.nodes
         known = {
@@ -196,39 +198,39 @@ class Schedule:
         tiling = self._tiler.segmented(sweep, self._target, single_chunk=False)
         turns = ceil_div(sweep.task.size(sweep.rows), tiling.chunks * tiling.block_rows)
 
-        def is_short(goal: Goal) -> bool:
-            exact = exactly_summed(sweep.task.program.nodes, goal.node)
-            if sweep.way(goal) == "across":
+        def is_short(output: Output) -> bool:
+            exact = exactly_summed(sweep.task.program.nodes, output.node)
+            if sweep.way(output) == "across":
                 return tiling.columns <= exact
             # After n values, one that differed moves a running mean by 1 / n^2 of that difference.
             return isinstance(turns, int) and turns * max(turns, tiling.block_rows) <= exact
 
-        return not all(is_short(goal) for goal in sweep.goals if goal.op == "variance")
+        return not all(is_short(output) for output in sweep.outputs if output.op == "variance")
 
 
-def _partial_goals(task: Task, ready: Sequence[int], *, pivoted: bool) -> list[Goal]:
+def _partial_outputs(task: Task, ready: Sequence[int], *, pivoted: bool) -> list[Output]:
     """What each part of a row stores for the `ready` reductions.
 
     For moments, that is its variance and either its sum or, if `pivoted`, its mean in two floats.
     """
     shape = _without(task.row, task.shape)
-    goals: list[Goal] = []
+    outputs: list[Output] = []
     for node in (task.program.nodes[i] for i in ready):
-        goal = Goal(node.args[0], shape, None, task.row, node.op)
+        output = Output(node.args[0], shape, None, task.row, node.op)
         if node.op not in MOMENTS:
-            goals.append(goal)
+            outputs.append(output)
         elif pivoted:
-            goals += (replace(goal, op=op, pivoted=op != "pivot") for op in Part._fields)
+            outputs += (replace(output, op=op, pivoted=op != "pivot") for op in Part._fields)
         else:
-            goals += (replace(goal, op=op) for op in ("sum", "variance"))
+            outputs += (replace(output, op=op) for op in ("sum", "variance"))
     # Parts differ in size, so an average of theirs needs their counts.
-    averaged = [goal for goal in goals if goal.op in ("mean", "variance")]
-    goals += (replace(goal, op="count", pivoted=False) for goal in averaged[:1])
-    return list(dict.fromkeys(goals))
+    averaged = [output for output in outputs if output.op in ("mean", "variance")]
+    outputs += (replace(output, op="count", pivoted=False) for output in averaged[:1])
+    return list(dict.fromkeys(outputs))
 
 
 def _merged(math: Arithmetic, reduction: Node, parts: Mapping[tuple[str, int], int]) -> int:
-    """The node that completes `reduction`. `parts` has those of the goals, by their op and node."""
+    """Returns the node that completes `reduction`. `parts` has the outputs', by op and node."""
     op, x = reduction.op, reduction.args[0]
     if op not in ("mean", *MOMENTS):
         return math.reduce(op, parts[op, x])
@@ -256,7 +258,9 @@ def _suits_whole_rows(sweep: Sweep) -> bool:
     if task.finishing:
         return True
     # Its sums would be kept for each column, only to be added up afterwards.
-    if any(0 < len(set(goal.axes).intersection(task.row)) < len(task.row) for goal in sweep.goals):
+    if any(
+        0 < len(set(output.axes).intersection(task.row)) < len(task.row) for output in sweep.outputs
+    ):
         return False
     if task.row == task.axes[-len(task.row) :]:
         return True

@@ -13,7 +13,7 @@ from ck_jax._plan.rows import cpu, gpu, interleaved
 from ck_jax._plan.rows.indexing import Indexing
 from ck_jax._plan.rows.stages import Stages, stages_of
 from ck_jax._plan.rows.sweep import Sweep
-from ck_jax._plan.rows.tiling import GENERIC_THREADS, Tiling
+from ck_jax._plan.rows.tiling import GENERIC_THREADS, RowTiling
 from ck_jax._plan.rows.views import is_table
 from ck_jax._plan.sizes import Size, typical
 
@@ -21,7 +21,7 @@ _SWEEP = "kernels/rows/sweep.h"
 _MAX_STAGES = 32  # an input's stages are the bits of a word
 
 
-def _load(sweep: Sweep, tiling: Tiling, buffer: Buffer, generic: bool) -> str:
+def _load(sweep: Sweep, tiling: RowTiling, buffer: Buffer, generic: bool) -> str:
     if is_table(buffer):
         return "looked_up"
     if sweep.places and buffer in interleaved.stashed(sweep):
@@ -46,7 +46,7 @@ def _list(items: Sequence[str]) -> str:
 
 
 def _descriptors(
-    sweep: Sweep, tiling: Tiling, stages: Stages, buffers: Sequence[Buffer], generic: bool
+    sweep: Sweep, tiling: RowTiling, stages: Stages, buffers: Sequence[Buffer], generic: bool
 ) -> dict[str, str]:
     nodes = stages.program.nodes
     reads = [
@@ -65,9 +65,9 @@ def _descriptors(
         fields += [f"rows::Picks<{', '.join(map(str, (width, *picks)))}>"] * bool(picks)
         inputs.append(f"rows::Input<{', '.join(fields)}>")
     outputs = []
-    for goal, buffer, node in zip(sweep.goals, buffers, stages.outputs, strict=True):
-        way = sweep.way(goal)
-        access = "same_element" if goal.step > 1 else sweep.access(buffer, tiling.vector).kind
+    for output, buffer, node in zip(sweep.outputs, buffers, stages.output_nodes, strict=True):
+        way = sweep.way(output)
+        access = "same_element" if output.step > 1 else sweep.access(buffer, tiling.vector).kind
         access = "scattered" if access == "picked" else access
         access = "uniform" if way == "across" else access
         if buffer.dtype == "int4" and (tiling.vector < 2 or access != "contiguous"):
@@ -77,8 +77,10 @@ def _descriptors(
             f"rows::Access::{access}",
             str(stages.stage[node]),
         ]
-        fields.append(str(goal.saturate).lower())
-        fields += [_reducer(goal.op, nodes[node].dtype, goal.pivoted)] * (goal in sweep.accumulated)
+        fields.append(str(output.saturate).lower())
+        fields += [_reducer(output.op, nodes[node].dtype, output.pivoted)] * (
+            output in sweep.accumulated
+        )
         outputs.append(f"rows::Output<{', '.join(fields)}>")
     reductions = [
         f"rows::Reduction<{_reducer(nodes[i].op, nodes[i].dtype)}, {stages.stage[i] - 1}, "
@@ -98,21 +100,21 @@ def _addresses(sweep: Sweep, indexing: Indexing, buffers: Sequence[Buffer]) -> l
     for k, buffer in enumerate(sweep.operands):
         lines.append(member("auto", "input", k, indexing.address(f"in{k}", buffer)))
         lines.append(member("bool", "has", k, indexing.existence(buffer)))
-    for k, (goal, buffer) in enumerate(zip(sweep.goals, buffers, strict=True)):
-        place = (f"out{k}", buffer, sweep.way(goal), goal.step)
+    for k, (output, buffer) in enumerate(zip(sweep.outputs, buffers, strict=True)):
+        place = (f"out{k}", buffer, sweep.way(output), output.step)
         lines.append(member("auto", "output", k, indexing.address(*place, writable=True)))
         lines.append(member("bool", "owns", k, indexing.ownership(*place)))
     return lines
 
 
-def _most_columns(tiling: Tiling, generic: bool) -> int:
+def _most_columns(tiling: RowTiling, generic: bool) -> int:
     """How many columns one reduction may cover. A standard instance serves many widths."""
     if generic and not tiling.segment_width:
         return replace(tiling, row_threads=GENERIC_THREADS).columns
     return tiling.columns
 
 
-def _full_slots(sweep: Sweep, tiling: Tiling) -> int:
+def _full_slots(sweep: Sweep, tiling: RowTiling) -> int:
     """How many of a thread's slots lie inside the row in every segment."""
     if not isinstance(sweep.width, int) or not isinstance(tiling.segments, int):
         return 0
@@ -151,7 +153,7 @@ class _Problem:
 def _problem_of(
     name: str,
     sweep: Sweep,
-    tiling: Tiling,
+    tiling: RowTiling,
     buffers: Sequence[Buffer],
     arch: Architecture,
     generic: bool,
@@ -191,12 +193,12 @@ def _problem_of(
 def launch_of(
     name: str,
     sweep: Sweep,
-    tiling: Tiling,
+    tiling: RowTiling,
     buffers: Sequence[Buffer],
     arch: Architecture,
     generic: bool,
 ) -> Launch:
-    """The launch that stores the sweep's goals, or their partial results, in `buffers`."""
+    """The launch that stores the sweep's outputs, or their partial results, in `buffers`."""
     problem, stages = _problem_of(name, sweep, tiling, buffers, arch, generic)
     if arch.vendor == "cpu":
         return _cpu_launch(problem, sweep, tiling, stages, buffers, generic)
@@ -207,11 +209,13 @@ def launch_of(
     return replace(problem.launch(_SWEEP, "rows::sweep"), block=tiling.threads(arch))
 
 
-def launch_of_pair(name: str, pair: Sequence[tuple[Sweep, Tiling]], arch: Architecture) -> Launch:
+def launch_of_pair(
+    name: str, pair: Sequence[tuple[Sweep, RowTiling]], arch: Architecture
+) -> Launch:
     """One GPU launch for two sweeps whose blocks are of one size, and store complete results."""
     problems = []
     for sweep, tiling in pair:
-        buffers = [goal.buffer for goal in sweep.goals if goal.buffer]
+        buffers = [output.buffer for output in sweep.outputs if output.buffer]
         problem, stages = _problem_of(name, sweep, tiling, buffers, arch, generic=False)
         _describe_sweep(problem, sweep, tiling, stages, arch, generic=False)
         problems.append(problem)
@@ -232,7 +236,7 @@ def launch_of_pair(name: str, pair: Sequence[tuple[Sweep, Tiling]], arch: Archit
 def _cpu_launch(
     problem: _Problem,
     sweep: Sweep,
-    tiling: Tiling,
+    tiling: RowTiling,
     stages: Stages,
     buffers: Sequence[Buffer],
     generic: bool,
@@ -257,7 +261,7 @@ def _cpu_launch(
 
 
 def _describe_blocks(
-    problem: _Problem, sweep: Sweep, tiling: Tiling, arch: Architecture, generic: bool
+    problem: _Problem, sweep: Sweep, tiling: RowTiling, arch: Architecture, generic: bool
 ) -> None:
     """Adds what both GPU kernels know of their blocks."""
     threads = GENERIC_THREADS if generic else tiling.threads(arch)
@@ -283,7 +287,7 @@ def _describe_blocks(
 
 
 def _interleaved_launch(
-    problem: _Problem, sweep: Sweep, tiling: Tiling, arch: Architecture
+    problem: _Problem, sweep: Sweep, tiling: RowTiling, arch: Architecture
 ) -> Launch:
     _describe_blocks(problem, sweep, tiling, arch, generic=False)
     stash = interleaved.stash_bytes(sweep, tiling)
@@ -295,7 +299,7 @@ def _interleaved_launch(
 def _describe_sweep(
     problem: _Problem,
     sweep: Sweep,
-    tiling: Tiling,
+    tiling: RowTiling,
     stages: Stages,
     arch: Architecture,
     generic: bool,

@@ -44,7 +44,7 @@ class Stages:
     """Stages of scalar steps, each ended by reductions across the row."""
 
     program: Program
-    outputs: list[int]  # the node of each goal
+    output_nodes: list[int]
     stage: list[int]  # the first in which each node is known
     scope: list[Scope]
     on_cpu: bool
@@ -63,7 +63,7 @@ class Stages:
         return max(self.stage) + 1
 
     def _roots(self, stage: int) -> list[int]:
-        stored = [node for node in self.outputs if self.stage[node] == stage]
+        stored = [node for node in self.output_nodes if self.stage[node] == stage]
         ending = (i for i in self.reductions if self.stage[i] == stage + 1)
         return stored + [self.program.nodes[i].args[0] for i in ending]
 
@@ -238,7 +238,7 @@ class Stages:
         ]
         ending += [
             f"row.output(Index<{k}>{{}}, slot, i, v{i});"
-            for k, i in enumerate(self.outputs)
+            for k, i in enumerate(self.output_nodes)
             if self.stage[i] == stage
         ]
         yield from self._loop(roots, known, ending)
@@ -293,7 +293,7 @@ class Stages:
 
 
 def _reduce_across(math: Arithmetic, op: str, x: int, most_columns: int) -> int:
-    """A reduction or a goal's `op` across the columns, in terms of those that kernels merge."""
+    """A reduction or an output's `op` across the columns, in terms of those that kernels merge."""
     if op == "count":
         return math("count")
     if op == "mean":
@@ -305,7 +305,7 @@ def _reduce_across(math: Arithmetic, op: str, x: int, most_columns: int) -> int:
 
 
 def _kernel_program(sweep: Sweep, most_columns: int) -> Program:
-    """The program with a result for each goal, and only the reductions that kernels merge."""
+    """The program with a result for each output, and only the reductions that kernels merge."""
     task, builder = sweep.task, Builder()
     known: dict[int, int] = {}
 
@@ -313,7 +313,7 @@ def _kernel_program(sweep: Sweep, most_columns: int) -> Program:
         math = Arithmetic(builder, task.program.nodes[x].dtype)
         return _reduce_across(math, op, known[x], most_columns)
 
-    for index in task.program.ancestors(goal.node for goal in sweep.goals):
+    for index in task.program.ancestors(output.node for output in sweep.outputs):
         node = task.program.nodes[index]
         if node.op == "input":
             known[index] = builder.input(node.dtype)
@@ -323,11 +323,11 @@ def _kernel_program(sweep: Sweep, most_columns: int) -> Program:
             known[index] = reduce(node.op, node.args[0])
         else:
             known[index] = builder.add(replace(node, args=tuple(known[a] for a in node.args)))
-    outputs = [
-        reduce(goal.op, goal.node) if sweep.way(goal) == "across" else known[goal.node]
-        for goal in sweep.goals
+    stored = [
+        reduce(output.op, output.node) if sweep.way(output) == "across" else known[output.node]
+        for output in sweep.outputs
     ]
-    whole = builder.finish(Result(node, builder.nodes[node].dtype) for node in outputs)
+    whole = builder.finish(Result(node, builder.nodes[node].dtype) for node in stored)
     return whole.pruned(whole.results, fixed=len(whole.inputs))[0]  # of moments that go unused
 
 
@@ -364,5 +364,5 @@ def stages_of(
             if is_whole and node.op != "input":
                 by_vector.add(i)
             scope[i] = max(scope[i], _scope_of(access))
-    outputs = [result.node for result in program.results]
-    return Stages(program, outputs, stage, scope, on_cpu, room, functions, by_vector)
+    output_nodes = [result.node for result in program.results]
+    return Stages(program, output_nodes, stage, scope, on_cpu, room, functions, by_vector)

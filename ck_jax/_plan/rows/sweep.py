@@ -22,16 +22,16 @@ from ck_jax._plan.rows.views import (
 )
 from ck_jax._plan.sizes import Size, typical
 
-# How a launch serves a goal. It reduces "down" the rows that a block visits, "across" the columns
-# of a block's segment, or "along" its places; or it stores "each" value and leaves any reduction to
-# the next.
+# How a launch serves an output. It reduces "down" the rows that a block visits, "across" the
+# columns of a block's segment, or "along" its places; or it stores "each" value and leaves any
+# reduction to the next.
 Way = Literal["down", "across", "along", "each"]
 
 _FEW_ROWS = 64  # too few to keep a block busy
 
 
 @dataclass(frozen=True)
-class Goal:
+class Output:
     """A node to store, after reducing it over `axes` if there are any."""
 
     node: int
@@ -54,7 +54,7 @@ class Sweep:
     """Threads lie along `columns` and loop over `rows`. The other axes are groups."""
 
     task: Task
-    goals: tuple[Goal, ...]
+    outputs: tuple[Output, ...]
     columns: Axes
     rows: Axes
     places: Axes = ()  # the first columns, if the rows come between them and the others in memory
@@ -75,23 +75,23 @@ class Sweep:
     def reduced(self, way: Way) -> Axes:
         return {"down": self.rows, "across": self.columns, "along": self.places, "each": ()}[way]
 
-    def way(self, goal: Goal) -> Way:
+    def way(self, output: Output) -> Way:
         if self.places:
-            return "along" if set(goal.axes) >= set(self.places) else "each"
+            return "along" if set(output.axes) >= set(self.places) else "each"
         ways: list[Way] = ["each"]
-        if goal.axes and set(goal.axes) >= set(self.columns):
+        if output.axes and set(output.axes) >= set(self.columns):
             ways.append("across")
-        if self.rows and set(goal.axes) >= set(self.rows):
+        if self.rows and set(output.axes) >= set(self.rows):
             ways.append("down")
-        return min(reversed(ways), key=lambda way: self._partial_share(goal, way))
+        return min(reversed(ways), key=lambda way: self._partial_share(output, way))
 
-    def _partial_share(self, goal: Goal, way: Way) -> float:
-        """What serving `goal` this way costs, in partial results for each element of the space."""
-        if way == "each" and goal.op != "sum":
+    def _partial_share(self, output: Output, way: Way) -> float:
+        """Returns how many partial results this way stores for each element of the space."""
+        if way == "each" and output.op != "sum":
             return math.inf
-        if way == "each" and goal.axes and self.task.finishing:
+        if way == "each" and output.axes and self.task.finishing:
             return math.inf  # it would leave the same sum to finish, for ever
-        collapsed = [a for a in self.task.axes if goal.shape[a] == 1 and a not in goal.axes]
+        collapsed = [a for a in self.task.axes if output.shape[a] == 1 and a not in output.axes]
         # Merging across threads has its price even when the columns are many.
         reduced = self.task.size(self.reduced(way))
         shrink = min(typical(reduced), 256) if way == "across" else typical(reduced)
@@ -99,12 +99,12 @@ class Sweep:
 
     @cached_property
     def operands(self) -> list[Buffer]:
-        return self.task.operands_of(goal.node for goal in self.goals)
+        return self.task.operands_of(output.node for output in self.outputs)
 
     @cached_property
     def reductions(self) -> list[int]:
         """The nodes that the kernel reduces across a row, or across blocks of it."""
-        nodes = self.task.program.ancestors(goal.node for goal in self.goals)
+        nodes = self.task.program.ancestors(output.node for output in self.outputs)
         is_block = [self.task.program.nodes[i].op == "block_max" for i in nodes]
         return [
             i
@@ -114,11 +114,11 @@ class Sweep:
 
     @property
     def merges_across(self) -> bool:
-        return bool(self.reductions) or any(self.way(goal) == "across" for goal in self.goals)
+        return bool(self.reductions) or any(self.way(output) == "across" for output in self.outputs)
 
     @property
-    def accumulated(self) -> list[Goal]:
-        return [goal for goal in self.goals if self.way(goal) in ("down", "along")]
+    def accumulated(self) -> list[Output]:
+        return [output for output in self.outputs if self.way(output) in ("down", "along")]
 
     def varies_by_row(self, buffer: Buffer) -> bool:
         if self.rows:
@@ -169,7 +169,7 @@ class Sweep:
     @property
     def views(self) -> list[Buffer]:
         """The operands and results that it reaches through index maps or gathers."""
-        buffers = (*self.operands, *(goal.buffer for goal in self.goals))
+        buffers = (*self.operands, *(output.buffer for output in self.outputs))
         return [buffer for buffer in buffers if isinstance(buffer, View | Join)]
 
     @cached_property
@@ -179,10 +179,10 @@ class Sweep:
         The order of a row's sums follows from it, so it does not depend on the rows: only on the
         operands that are reduced, if any are.
         """
-        if reduced := self.reductions or [g.node for g in self.goals if g.buffer is None]:
+        if reduced := self.reductions or [g.node for g in self.outputs if g.buffer is None]:
             moved, pick = self.task.operands_of(reduced), min
         else:  # beside a wider type, fewer elements keep every access of a wave contiguous
-            buffers = (*self.operands, *(goal.buffer for goal in self.goals if goal.buffer))
+            buffers = (*self.operands, *(output.buffer for output in self.outputs if output.buffer))
             moved, pick = [buffer for buffer in buffers if self.varies_by_row(buffer)], max
             if self.task.is_indirect:  # a rotary embedding's float32 tables stay in the cache
                 moved = [b for b in moved if 4 * stored_size(b) > self.task.elements]
@@ -194,8 +194,8 @@ class Sweep:
         return vector
 
     def cost(self) -> float:
-        """A rough time, beyond that of moving each operand once."""
-        partials = sum(self._partial_share(g, self.way(g)) for g in self.goals if g.axes)
+        """A rough time, beyond that of per_row each operand once."""
+        partials = sum(self._partial_share(g, self.way(g)) for g in self.outputs if g.axes)
         divided = sum(
             0 < len(set(spanned(buffer.shape)).intersection(self.columns)) < len(self.columns)
             for buffer in self.operands
@@ -204,9 +204,9 @@ class Sweep:
         return 4 * partials + 0.02 * divided + narrow
 
 
-def _row_choices(task: Task, goals: Sequence[Goal], columns: Axes) -> Iterator[Axes]:
+def _row_choices(task: Task, outputs: Sequence[Output], columns: Axes) -> Iterator[Axes]:
     others = tuple(axis for axis in task.axes if axis not in columns)
-    reduced = [tuple(a for a in others if a in goal.axes) for goal in goals]
+    reduced = [tuple(a for a in others if a in output.axes) for output in outputs]
     if any(reduced):
         yield tuple(axis for axis in others if all(axis in axes for axes in reduced if axes))
         yield from filter(None, reduced)
@@ -220,9 +220,12 @@ def _row_choices(task: Task, goals: Sequence[Goal], columns: Axes) -> Iterator[A
 
 
 def best_sweep(
-    task: Task, goals: Sequence[Goal], cost: Callable[[Sweep], float], columns: Axes | None = None
+    task: Task,
+    outputs: Sequence[Output],
+    cost: Callable[[Sweep], float],
+    columns: Axes | None = None,
 ) -> Sweep:
-    """The cheapest sweep for `goals`: over the given columns, or over some of the last axes."""
+    """The cheapest sweep for `outputs`: over the given columns, or over some of the last axes."""
     if columns is not None:
         choices = [columns]
     elif task.blocks or not task.axes:
@@ -230,20 +233,20 @@ def best_sweep(
     else:
         choices = [task.axes[start:] for start in range(len(task.axes))]
     sweeps = [
-        Sweep(task, tuple(goals), choice, rows)
+        Sweep(task, tuple(outputs), choice, rows)
         for choice in choices
-        for rows in _row_choices(task, goals, choice)
+        for rows in _row_choices(task, outputs, choice)
     ]
     return min(sweeps, key=cost)
 
 
-def interleaved_sweep(task: Task, goals: Sequence[Goal]) -> Sweep | None:
+def interleaved_sweep(task: Task, outputs: Sequence[Output]) -> Sweep | None:
     """The sweep over whole rows that lie in runs, with the neighbouring rows' runs between them."""
     runs = [tuple(run) for _, run in itertools.groupby(task.axes, task.row.__contains__)]
     last = runs.pop() if runs[-1][-1] in task.row else ()
     if len(runs) < 2 or task.blocks or task.finishing:
         return None
-    sweep = Sweep(task, tuple(goals), task.row, runs[-1], task.row[: len(task.row) - len(last)])
+    sweep = Sweep(task, tuple(outputs), task.row, runs[-1], task.row[: len(task.row) - len(last)])
     # A sum over the rows alone has all its terms stored here. Without runs, others do it better.
-    stores_terms = any(goal.axes and sweep.varies_by_column(goal.shape) for goal in goals)
+    stores_terms = any(output.axes and sweep.varies_by_column(output.shape) for output in outputs)
     return None if stores_terms and not last else sweep

@@ -20,7 +20,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class RowTiling:
     """In interleaved.h a turn takes `depth` slots, not rows, and `prefetch` fills the stash."""
 
     vector: int
@@ -56,7 +56,7 @@ class Tiling:
         return self.double_buffers or self.prefetch > 0
 
 
-def loaded_words(sweep: Sweep, tiling: Tiling, *, by_row: bool) -> int:
+def loaded_words(sweep: Sweep, tiling: RowTiling, *, by_row: bool) -> int:
     """The registers for a thread's part of the operands that change from row to row, or do not."""
     # What is used again, by a later stage or a later row, stays widened unless that is prevented.
     stays_wide = (
@@ -72,15 +72,15 @@ def loaded_words(sweep: Sweep, tiling: Tiling, *, by_row: bool) -> int:
     return sum(words(b) for b in sweep.operands if sweep.varies_by_row(b) == by_row)
 
 
-def _registers(sweep: Sweep, tiling: Tiling) -> int:
+def _registers(sweep: Sweep, tiling: RowTiling) -> int:
     """An estimate of what a thread needs."""
     program = sweep.task.program
     loaded = tiling.depth * (1 + tiling.double_buffers) * loaded_words(sweep, tiling, by_row=True)
     held = tiling.holds * loaded_words(sweep, tiling, by_row=False)
-    streams = sum(map(sweep.varies_by_row, sweep.operands)) + len(sweep.goals)
+    streams = sum(map(sweep.varies_by_row, sweep.operands)) + len(sweep.outputs)
     addresses = 2 * (streams - len(sweep.accumulated))
     sums = tiling.slots * tiling.vector * sum(g.accumulator_words for g in sweep.accumulated)
-    steps = len(program.ancestors(goal.node for goal in sweep.goals))
+    steps = len(program.ancestors(output.node for output in sweep.outputs))
     working = 8 + min(steps // 3, 24) + 12 * tiling.looks_ahead
     words = 2 if any(node.dtype == "float64" for node in program.nodes) else 1
     return loaded + held + addresses + words * (sums + working)
@@ -97,7 +97,7 @@ def resident_blocks(threads: int, registers: int, arch: Architecture) -> int:
     return max(min(min(room, 2048) // threads, 16), 1)
 
 
-def fitted(sweep: Sweep, tiling: Tiling, target: Target) -> Tiling | None:
+def fitted(sweep: Sweep, tiling: RowTiling, target: Target) -> RowTiling | None:
     """`tiling`, less what the registers do not allow, with the occupancy that they do.
 
     Spare registers never decide whether it fits, so they do not change the order of any row's sums.
