@@ -1,4 +1,4 @@
-# Builds the extension ck_jax._runtime._ffi: handlers, drivers, emulator and standard instances.
+# Builds the extension _ck_jax: handlers, drivers, emulator and standard instances.
 cmake_minimum_required(VERSION 3.18...3.30)
 project(ck_jax LANGUAGES CXX)
 
@@ -46,14 +46,16 @@ target_include_directories(host SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
 target_compile_options(host PRIVATE -O2 -Wall -Wextra -Wno-return-type)
 target_link_libraries(host PUBLIC ${CMAKE_DL_LIBS})
 
-nanobind_add_module(_ffi STABLE_ABI host/module.cc)
-add_dependencies(_ffi standard_instances)
+nanobind_add_module(_ck_jax STABLE_ABI host/module.cc)
+add_dependencies(_ck_jax standard_instances)
 set_source_files_properties(
   host/module.cc PROPERTIES OBJECT_DEPENDS "${instances}" COMPILE_DEFINITIONS
                                                           "CK_INSTANCES=\"${instances}\"")
-target_link_libraries(_ffi PRIVATE host)
+target_link_libraries(_ck_jax PRIVATE host)
 
-install(TARGETS _ffi LIBRARY DESTINATION ck_jax/_runtime)
+# Beside the package, not in it: in a checkout, Python imports the checkout's ck_jax even after
+# `pip install .`, and that must find the library too.
+install(TARGETS _ck_jax LIBRARY DESTINATION .)
 install(
   DIRECTORY ./
   DESTINATION ck_jax/_runtime/include

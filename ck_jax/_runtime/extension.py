@@ -19,7 +19,7 @@ BUILDING = "CK_JAX_BUILDING" in os.environ
 @functools.cache
 def library() -> ModuleType:
     try:
-        module = importlib.import_module("ck_jax._runtime._ffi")
+        module = importlib.import_module("_ck_jax")
     except ImportError as error:
         raise ImportError(
             f"ck_jax's native library did not load ({error}). In a checkout, build it with "

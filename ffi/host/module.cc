@@ -1,4 +1,4 @@
-// The Python extension `ck_jax._runtime._ffi`: the handlers, and the standard instances.
+// The Python extension `_ck_jax`: the handlers, and the standard instances.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/string.h>
@@ -46,7 +46,7 @@ nb::object instances() {
 }  // namespace
 }  // namespace ck::host
 
-NB_MODULE(_ffi, module) {
+NB_MODULE(_ck_jax, module) {
   using namespace ck::host;
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.def("stages_by_platform", stages_by_platform);
