@@ -17,9 +17,9 @@ _REMEDIES = {
     PLAIN_CONVOLUTION: "Use ck.conv or ck.fuse, which fuse the work that follows.",
     ATTENTION: "Use ck.attention, which never stores the scores, or ck.fuse.",
     "memory: (an op of|fuse leaves a function)": "Give it the Quantized itself.",
-    "cuts through its blocks|a scale of its own": "Quantize the array in the shape that is multiplied.",
+    "cuts through its blocks|a scale of its own": "Quantize it in the shape that is multiplied.",
     "scales are differentiated": "Differentiate by the other parameters only.",
-    "a loop carries it|it is a result": "Pass on the Quantized, and dequantize it where it is used.",
+    "a loop carries it|it is a result": "Pass on the Quantized, and dequantize it at each use.",
     "gives it a sharding or a layout": "Pass that jit the Quantized, and dequantize inside.",
     "memory: .*(reads it|fills with|changes the types|only for a matrix)": (
         "Leave that array unquantized, or let only products and gathers read it."
