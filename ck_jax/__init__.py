@@ -20,14 +20,14 @@ from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
 from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
 from ck_jax._ops.rearrange import column_to_image, image_to_column
-from ck_jax._rules import checks as _checks
+from ck_jax._rules import checkify as _checkify
 from ck_jax._rules import eager as _eager
-from ck_jax._rules import stacks as _stacks
+from ck_jax._rules.loops import stacks as _stacks
 from ck_jax._rules.primitives import export_safety_checks
 
 __version__ = "0.2.0.dev0"
 
-_checks.register()
+_checkify.register()
 _eager.register()
 _frameworks.register(Quantized)
 _jit_shardings.register()

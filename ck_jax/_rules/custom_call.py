@@ -13,7 +13,7 @@ from ck_jax._internals import ir_attribute
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._rules import partitioning
+from ck_jax._rules.auto_axes import shardy
 from ck_jax._rules.operation import Operation, Shape
 from ck_jax._runtime import call
 
@@ -63,7 +63,7 @@ def emit(
     if partitioned:
         extra["mhlo.frontend_attributes"] = ir_attribute({"num_batch_dims": str(partitioned)})
         if _is_static([*ctx.avals_in, *results]):  # Shardy's rules take no symbolic size
-            text = partitioning.shardy_rule(ctx.avals_in, results, partitioned)
+            text = shardy.batch_rule(ctx.avals_in, results, partitioned)
             extra["sdy.sharding_rule"] = ir.Attribute.parse(text)
     backend.record(plan, code, shapes)
     rule = jax.ffi.ffi_lowering(

@@ -20,7 +20,9 @@ from ck_jax._internals import SPMDAxisContext, is_export, lower_fun, on_one_devi
 from ck_jax._plan import sizes
 from ck_jax._plan.architectures import CPU, Architecture, architecture
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._rules import ahead, chips, custom_call, deferred, hosts, layers, partitioning, sharding
+from ck_jax._rules import chips, custom_call, hosts, precompile, sharding
+from ck_jax._rules.auto_axes import batches, deferred
+from ck_jax._rules.loops import layers
 from ck_jax._rules.operation import Operation
 from ck_jax._runtime import ranking
 from ck_jax._runtime.compile import code_object
@@ -105,8 +107,8 @@ def lower(
                 return deferred.emit(ctx, values, operation, later, backend, str(platform), arch)
             if operation.stages() and not backend.demands_kernel:
                 raise UnsupportedError(obstacle)
-            batch = partitioning.choose_batch(operation, avals, devices)
-            if not (backend.demands_kernel or partitioning.is_cheap(batch, operation, avals)):
+            batch = batches.choose_batch(operation, avals, devices)
+            if not (backend.demands_kernel or batches.is_cheap(batch, operation, avals)):
                 raise UnsupportedError("XLA partitions it better over Auto axes")
         if expand := operation.expansion():
             return through(lambda *operands: expand(run, operands))
@@ -118,7 +120,7 @@ def lower(
             return through(library.run)
         if batch is not None:
             offer = partial(run, partitioned=len(batch.outer) + 1)
-            return through(partial(partitioning.over_batch, offer, operation, batch))
+            return through(partial(batches.over_batch, offer, operation, batch))
         operands, results = _buffers(operation, ctx, partitioned, devices)
         if sliced:
             operands, results = layers.stacked_buffers(operands, results, sliced)
@@ -162,7 +164,7 @@ def _check_traffic(operation: Operation, ctx: Any, backend: Backend) -> None:
             "if they are sharded. Keep the parts in separate arrays, or make the axes Explicit"
         )
     keeps_rows_whole = signature.reduced and not backend.is_lenient
-    if keeps_rows_whole and partitioning.gathers_batch(operation, ctx.avals_in):
+    if keeps_rows_whole and batches.gathers_batch(operation, ctx.avals_in):
         raise UnsupportedError("XLA partitions it better over Auto axes")
     # Unpacking copies the weights, or under tensor parallelism sends them. XLA sends the product.
     copied, product = sum(ctx.avals_in[k].size for k in operation.packed()), ctx.avals_out[0].size
@@ -267,7 +269,7 @@ def choose_plan(call: Call, backend: Backend) -> tuple[Plan, list[bytes]]:
     for plan in _tuned_plans(call):
         if plan.slower_than_xla and not backend.demands_kernel:
             raise failure or UnsupportedError(plan.slower_than_xla)
-        ahead.compile_program_of(plan, arch)
+        precompile.compile_program_of(plan, arch)
         try:
             code = _code_objects(plan, arch)
         except UnsupportedError as error:

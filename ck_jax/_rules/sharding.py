@@ -3,7 +3,7 @@
 Explicit axes: operands are resharded to agree, and each device runs its shard under `shard_map`.
 Both wait for lowering: until then, a `vmap` may be hiding an axis that uses one of the mesh's.
 Manual axes: a result varies wherever an operand does.
-Auto axes are left to XLA's partitioner; see deferred.py, and for exports partitioning.py.
+Auto axes are left to XLA's partitioner; see `auto_axes`.
 """
 
 import math

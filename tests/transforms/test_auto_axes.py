@@ -33,7 +33,8 @@ from support.float64 import assert_like_float64
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._engine.operations.gemm import Gemm
-from ck_jax._rules import device_program, lowering
+from ck_jax._rules import lowering
+from ck_jax._rules.auto_axes import device_program
 
 BOTH = ("x", "y")
 

@@ -42,7 +42,7 @@ def test_jax_still_has_the_private_names_that_the_rules_need():
     from jax._src import checkify as private
 
     missing = [name for name in ("checkify_jaxpr", "error_checks") if not hasattr(private, name)]
-    assert not missing, "ck_jax/_rules/checks.py must follow a change in JAX"
+    assert not missing, "ck_jax/_rules/checkify.py must follow a change in JAX"
 
 
 def test_a_kernel_gives_the_values_and_its_reference_the_error():

@@ -12,24 +12,25 @@ from functools import cached_property
 import numpy as np
 
 from ck_jax._internals import HloSharding
+from ck_jax._plan.sizes import ceil_div
 
 
 @dataclass(frozen=True)
-class Split:
+class AxisSplit:
     tiles: tuple[int, ...]  # for each device, which tile of the axis it holds
 
     @staticmethod
-    def whole(devices: int) -> "Split":
-        return Split((0,) * devices)
+    def whole(devices: int) -> "AxisSplit":
+        return AxisSplit((0,) * devices)
 
     @cached_property
     def count(self) -> int:
         return max(self.tiles) + 1
 
     def tile_size(self, size: int) -> int:
-        return -(-size // self.count)
+        return ceil_div(size, self.count)
 
-    def refines(self, other: "Split", size: int) -> bool:
+    def refines(self, other: "AxisSplit", size: int) -> bool:
         """Whether each device's tile of an axis of `size` lies within its tile under `other`."""
         if other.count == 1:
             return True
@@ -38,7 +39,7 @@ class Split:
         return is_aligned and np.array_equal(np.array(self.tiles) // ratio, other.tiles)
 
 
-def are_independent(splits: Iterable[Split]) -> bool:
+def are_independent(splits: Iterable[AxisSplit]) -> bool:
     """Whether each combination of their tiles is on equally many devices, as with mesh axes."""
     proper = [split for split in splits if split.count > 1]
     if len(proper) < 2:
@@ -48,7 +49,7 @@ def are_independent(splits: Iterable[Split]) -> bool:
     return len(holders) == combinations and holders.min() == holders.max()
 
 
-def groups(summed: Sequence[Split], kept: Sequence[Split]) -> list[list[int]]:
+def groups(summed: Sequence[AxisSplit], kept: Sequence[AxisSplit]) -> list[list[int]]:
     """Groups of devices with every tile of `summed` once, and the same tiles of `kept`."""
     keys = np.array([split.tiles for split in (*kept, *summed)])
     size = math.prod(split.count for split in summed)
@@ -57,16 +58,16 @@ def groups(summed: Sequence[Split], kept: Sequence[Split]) -> list[list[int]]:
     return devices.swapaxes(1, 2).reshape(-1, size).tolist()
 
 
-def from_sharding(sharding: HloSharding | None, rank: int, devices: int) -> list[Split]:
+def from_sharding(sharding: HloSharding | None, rank: int, devices: int) -> list[AxisSplit]:
     """The split of each axis of an array."""
     if sharding is None or not sharding.is_tiled():
-        return [Split.whole(devices)] * rank
+        return [AxisSplit.whole(devices)] * rank
     positions = np.argsort(sharding.tile_assignment_devices())
     tiles = np.unravel_index(positions, sharding.tile_assignment_dimensions())
-    return [Split(tuple(along.tolist())) for along in tiles[:rank]]
+    return [AxisSplit(tuple(along.tolist())) for along in tiles[:rank]]
 
 
-def to_sharding(splits: Sequence[Split]) -> HloSharding:
+def to_sharding(splits: Sequence[AxisSplit]) -> HloSharding:
     """The sharding of an array whose axes have these independent splits."""
     counts = [split.count for split in splits]
     if math.prod(counts) == 1:

@@ -20,7 +20,7 @@ RELABELS = (
 )
 
 
-class Step(NamedTuple):
+class DynamicAxis(NamedTuple):
     """An axis along which a slice starts at an index, which is clamped to at most `last`."""
 
     last: int
@@ -34,7 +34,7 @@ class Origin:
 
     stack: Any
     indices: tuple[Any, ...] = ()
-    steps: tuple[Step, ...] = field(default=(), metadata={"static": True})
+    axes: tuple[DynamicAxis, ...] = field(default=(), metadata={"static": True})
     offset: int = field(default=0, metadata={"static": True})
 
     def is_part(self, x: Any) -> bool:
@@ -46,13 +46,13 @@ class Origin:
 
         The reader must clamp it to the number of layers. It is None if the array is no such layer.
         """
-        distances = self.stack.size, self.offset, *(step.stride for step in self.steps)
+        distances = self.stack.size, self.offset, *(axis.stride for axis in self.axes)
         if not size or any(distance % size for distance in distances):
             return None
-        if self.steps == (Step(self.stack.size // size - 1, size),):
+        if self.axes == (DynamicAxis(self.stack.size // size - 1, size),):
             return self.indices[0]  # any arithmetic would cost a launch
         layer: Any = np.int32(self.offset // size)
-        for index, (last, stride) in zip(self.indices, self.steps, strict=True):
+        for index, (last, stride) in zip(self.indices, self.axes, strict=True):
             clamped = jnp.clip(index, 0, min(last, jnp.iinfo(index.dtype).max))
             layer += clamped.astype(jnp.int32) * (stride // size)
         return layer
@@ -92,13 +92,12 @@ def _sliced(origin: Origin, eqn: JaxprEqn, starts: Sequence[Any]) -> Origin | No
             continue
         if math.prod(result.shape[:axis]) != 1:  # the slice has gaps
             return None
-        start, step = starts[axis], Step(whole - size, math.prod(source.shape[axis + 1 :]))
+        start, last, stride = starts[axis], whole - size, math.prod(source.shape[axis + 1 :])
         if isinstance(start, jax.core.Tracer):
-            origin = replace(origin, indices=(*origin.indices, start), steps=(*origin.steps, step))
+            axes = (*origin.axes, DynamicAxis(last, stride))
+            origin = replace(origin, indices=(*origin.indices, start), axes=axes)
         elif jax.export.is_symbolic_dim(start):
             return None
         else:
-            origin = replace(
-                origin, offset=origin.offset + min(max(int(start), 0), step.last) * step.stride
-            )
+            origin = replace(origin, offset=origin.offset + min(max(int(start), 0), last) * stride)
     return origin

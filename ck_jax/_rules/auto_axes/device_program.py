@@ -22,11 +22,11 @@ from ck_jax._fusion.casts import convert
 from ck_jax._fusion.reducers import REDUCERS, completed
 from ck_jax._internals import register_lowering
 from ck_jax._plan.gemm.spec import cut
-from ck_jax._rules import splits
-from ck_jax._rules.division import Division
-from ck_jax._rules.labelled import Array, LabelledCall, Placement
+from ck_jax._rules.auto_axes import splits
+from ck_jax._rules.auto_axes.division import Division
+from ck_jax._rules.auto_axes.labelled import Array, LabelledCall, Placement
+from ck_jax._rules.auto_axes.splits import AxisSplit
 from ck_jax._rules.operation import Labels, Operation, Run
-from ck_jax._rules.splits import Split
 
 _DEVICE_TO_DEVICE = 1  # StableHLO's kind of channel
 
@@ -145,7 +145,7 @@ def _without_padding(
 
 
 def _groups(placement: Placement, summed: frozenset[Hashable]) -> list[list[int]]:
-    def along(is_summed: bool) -> list[Split]:
+    def along(is_summed: bool) -> list[AxisSplit]:
         return [split for label, split in placement.items() if (label in summed) == is_summed]
 
     return splits.groups(along(True), along(False))

@@ -14,7 +14,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
-from ck_jax._rules.origins import CALLS, RELABELS
+from ck_jax._rules.loops.origins import CALLS, RELABELS
 from ck_jax._rules.primitives import PRIMITIVES
 
 # XLA may find that these do nothing to their first operand.

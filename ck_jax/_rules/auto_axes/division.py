@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ck_jax._rules.labelled import Array, LabelledCall, Placement
+from ck_jax._rules.auto_axes.labelled import Array, LabelledCall, Placement
+from ck_jax._rules.auto_axes.splits import AxisSplit, are_independent
 from ck_jax._rules.operation import keeps_blocks
-from ck_jax._rules.splits import Split, are_independent
 
 # Costs are in bytes sent. This ratio is that of an H100's 16-bit peak to its NVLink's.
 _MULTIPLY_ADDS_PER_BYTE = 1000
@@ -31,7 +31,7 @@ class Division:
     product: Placement
     finish: Placement
 
-    def splits(self) -> list[list[Split]]:
+    def splits(self) -> list[list[AxisSplit]]:
         """For each operand and result, the split of each of its axes."""
         count, devices = self.call.stages.factors, self.call.devices
         return [
@@ -48,7 +48,7 @@ class Division:
         return not self.call.contracted.isdisjoint(self.product)
 
 
-def divide(call: LabelledCall, given: Sequence[Sequence[Split]]) -> Division:
+def divide(call: LabelledCall, given: Sequence[Sequence[AxisSplit]]) -> Division:
     """The best division, if the axes of the operands and results have the `given` splits."""
     agreed = _agreed(call, given)
 
@@ -64,23 +64,23 @@ def divide(call: LabelledCall, given: Sequence[Sequence[Split]]) -> Division:
 
 def data_parallel(call: LabelledCall) -> Division:
     """The division of an operand's leading axes among as many devices as they allow."""
-    placement: dict[Hashable, Split] = {}
+    placement: dict[Hashable, AxisSplit] = {}
     rest = call.devices
     for label in call.operands[call.leading()[0]].labels[:-1]:
         if label not in {None, *call.reduced} and (count := math.gcd(rest, *call.sizes(label))) > 1:
             rest //= count
-            placement[label] = Split(tuple(d // rest % count for d in range(call.devices)))
+            placement[label] = AxisSplit(tuple(d // rest % count for d in range(call.devices)))
     free = {label: s for label, s in placement.items() if label not in call.contracted}
     return Division(call, placement, free)
 
 
 def _agreed(
-    call: LabelledCall, given: Sequence[Sequence[Split]]
-) -> list[tuple[Hashable, Split, int]]:
+    call: LabelledCall, given: Sequence[Sequence[AxisSplit]]
+) -> list[tuple[Hashable, AxisSplit, int]]:
     """The splits that the leading operands and the largest result share, with label and size."""
     arrays = call.arrays
     results = range(len(call.operands), len(arrays))
-    seen: dict[Hashable, list[Split]] = {}
+    seen: dict[Hashable, list[AxisSplit]] = {}
     for k in (*call.leading(), max(results, key=lambda k: math.prod(arrays[k].shape))):
         for label, split in zip(arrays[k].labels, given[k], strict=True):
             if label is not None:
@@ -93,8 +93,8 @@ def _agreed(
     return agreed
 
 
-def _divisions(call: LabelledCall, given: Sequence[Sequence[Split]]) -> Iterator[Division]:
-    options: dict[Hashable, dict[Split, None]] = {}  # dicts keep the order, which breaks ties
+def _divisions(call: LabelledCall, given: Sequence[Sequence[AxisSplit]]) -> Iterator[Division]:
+    options: dict[Hashable, dict[AxisSplit, None]] = {}  # dicts keep the order, which breaks ties
     for x, splits in reversed(list(zip(call.arrays, given, strict=True))):
         for label, split in zip(x.labels, splits, strict=True):
             fits = label is not None and keeps_blocks(call.sizes(label), split.count)
@@ -122,7 +122,7 @@ def _divisions(call: LabelledCall, given: Sequence[Sequence[Split]]) -> Iterator
                 yield Division(call, product, finish)
 
 
-def _cost(division: Division, given: Sequence[Sequence[Split]]) -> float:
+def _cost(division: Division, given: Sequence[Sequence[AxisSplit]]) -> float:
     call, chosen = division.call, division.splits()
     count, devices = len(call.operands), call.devices
     sources, targets = [*given[:count], *chosen[count:]], [*chosen[:count], *given[count:]]
@@ -141,7 +141,7 @@ def _cost(division: Division, given: Sequence[Sequence[Split]]) -> float:
     return cost + math.prod(tiles) / _MULTIPLY_ADDS_PER_BYTE
 
 
-def _moving_cost(x: Array, source: Sequence[Split], target: Sequence[Split]) -> float:
+def _moving_cost(x: Array, source: Sequence[AxisSplit], target: Sequence[AxisSplit]) -> float:
     """The bytes that a device receives when XLA reshards `x`."""
     axes = list(zip(source, target, x.shape, strict=True))
     if all(new.refines(old, size) for old, new, size in axes):
@@ -152,7 +152,7 @@ def _moving_cost(x: Array, source: Sequence[Split], target: Sequence[Split]) -> 
     if is_gather or is_permutation or is_all_to_all:
         return x.tile_bytes(target)
     # Anything else takes several steps, and may gather an axis only to cut it again.
-    whole = Split.whole(len(source[0].tiles))
+    whole = AxisSplit.whole(len(source[0].tiles))
     gathered = [
         old if new.refines(old, size) else new if old.refines(new, size) else whole
         for old, new, size in axes

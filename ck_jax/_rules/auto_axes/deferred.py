@@ -34,14 +34,15 @@ from ck_jax._internals import (
     register_plugin_callbacks,
 )
 from ck_jax._plan.architectures import Architecture
-from ck_jax._rules import partitioning, splits
-from ck_jax._rules.device_program import run_share
-from ck_jax._rules.division import Division, data_parallel, divide
-from ck_jax._rules.labelled import Array, LabelledCall
+from ck_jax._rules.auto_axes import shardy, splits
+from ck_jax._rules.auto_axes.device_program import run_share
+from ck_jax._rules.auto_axes.division import Division, data_parallel, divide
+from ck_jax._rules.auto_axes.labelled import Array, LabelledCall
+from ck_jax._rules.auto_axes.splits import AxisSplit
 from ck_jax._rules.operation import Operation, Run, leading_units
-from ck_jax._rules.splits import Split
 from ck_jax._runtime import extension, sources, tuning
 from ck_jax._runtime.compilers import compiler_for
+from ck_jax._source import PACKAGE
 
 TARGET = "ck_jax_deferred"
 
@@ -132,7 +133,7 @@ def _placeholder(ctx: Any, values: Sequence[ir.Value], job: _Job, name: str) -> 
     axes, count = [(x.shape[n:], x.labels[n:]) for x, n in arrays], len(values)
     types = zip(axes, job.call.arrays, strict=True)
     avals = [jax.core.ShapedArray(shape, jnp.dtype(x.dtype)) for (shape, _), x in types]
-    rule = ir.Attribute.parse(partitioning.labelled_rule(axes[:count], axes[count:]))
+    rule = ir.Attribute.parse(shardy.labelled_rule(axes[:count], axes[count:]))
     lower = jax.ffi.ffi_lowering(
         TARGET, api_version=2, backend_config=name, extra_attributes={"sdy.sharding_rule": rule}
     )
@@ -161,7 +162,7 @@ def _toolchain(arch: Architecture) -> tuple[Any, ...]:
 
 @functools.cache
 def _own_sources() -> str:
-    files = [*Path(__file__).parents[1].rglob("*.py"), *sources.INCLUDE_ROOT.rglob("*.h")]
+    files = [*Path(PACKAGE).rglob("*.py"), *sources.INCLUDE_ROOT.rglob("*.h")]
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
 
 
@@ -185,7 +186,7 @@ def _partition(
 
 
 @functools.lru_cache(maxsize=64)  # XLA asks once for each layer of a model
-def _solve(job: _Job, given: tuple[tuple[Split, ...], ...]) -> tuple[bytes, list[HloSharding]]:
+def _solve(job: _Job, given: tuple[tuple[AxisSplit, ...], ...]) -> tuple[bytes, list[HloSharding]]:
     division = divide(job.call, given)
     chosen = zip(division.splits(), job.dropped, strict=True)
     return _device_module(job, division), [splits.to_sharding(own[n:]) for own, n in chosen]

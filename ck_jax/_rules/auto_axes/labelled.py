@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.gemm.spec import cut
+from ck_jax._rules.auto_axes.splits import AxisSplit
 from ck_jax._rules.operation import Labels, Operation, Shape, Stages, sizes_of
 from ck_jax._rules.sharding import signature_of
-from ck_jax._rules.splits import Split
 
-Placement = Mapping[Hashable, Split]  # a label that it lacks is whole
+Placement = Mapping[Hashable, AxisSplit]  # a label that it lacks is whole
 
 
 class Array(NamedTuple):
@@ -27,13 +27,13 @@ class Array(NamedTuple):
     reducer: str = "sum"  # of a result's partial results
     peak: int | None = None  # as in `ResultType`
 
-    def splits(self, placement: Placement, devices: int) -> list[Split]:
-        return [placement.get(label) or Split.whole(devices) for label in self.labels]
+    def splits(self, placement: Placement, devices: int) -> list[AxisSplit]:
+        return [placement.get(label) or AxisSplit.whole(devices) for label in self.labels]
 
-    def tile(self, splits: Sequence[Split]) -> Shape:
-        return tuple(map(Split.tile_size, splits, self.shape))
+    def tile(self, splits: Sequence[AxisSplit]) -> Shape:
+        return tuple(map(AxisSplit.tile_size, splits, self.shape))
 
-    def tile_bytes(self, splits: Sequence[Split]) -> float:
+    def tile_bytes(self, splits: Sequence[AxisSplit]) -> float:
         return math.prod(self.tile(splits)) * bits(self.dtype) / 8
 
     def grouped(self, entries: Iterable[Any]) -> list[tuple[Any, ...]]:
@@ -110,8 +110,8 @@ class LabelledCall:
         return [*self.operands, *self.results]
 
     @property
-    def whole(self) -> Split:
-        return Split.whole(self.devices)
+    def whole(self) -> AxisSplit:
+        return AxisSplit.whole(self.devices)
 
     def sizes(self, label: Hashable) -> list[int]:
         """The sizes of the axes with `label`. The first is the label's own; scales may be fewer."""

@@ -23,9 +23,10 @@ from jax.extend.mlir.dialects import stablehlo
 
 from ck_jax._fusion.trace import is_placed, nested_equations
 from ck_jax._internals import lower_fun, lowering_rule, register_lowering, scan_as_while
-from ck_jax._rules import chips, lowering, primitives, scan_outputs
-from ck_jax._rules.layers import Layer, Operand
-from ck_jax._rules.origins import CALLS, Origin, result_origin
+from ck_jax._rules import chips, lowering, primitives
+from ck_jax._rules.loops import scan_outputs
+from ck_jax._rules.loops.layers import Layer, Operand
+from ck_jax._rules.loops.origins import CALLS, Origin, result_origin
 
 _gemm_p = primitives.PRIMITIVES["gemm"]
 
