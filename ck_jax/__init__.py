@@ -16,10 +16,11 @@ from ck_jax._ops.experts.grouped import grouped_gemm
 from ck_jax._ops.experts.moe import moe
 from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
 from ck_jax._ops.loss.api import linear_cross_entropy
-from ck_jax._ops.norm import NormStats, group_norm, layer_norm, rms_norm
+from ck_jax._ops.norm.api import group_norm, layer_norm, rms_norm
+from ck_jax._ops.norm.normalize import NormStats
 from ck_jax._ops.quantize import quantize
 from ck_jax._ops.quantized import Quantized
-from ck_jax._ops.rearrange import column_to_image, image_to_column
+from ck_jax._ops.rearrange.api import column_to_image, image_to_column
 from ck_jax._rules import checkify as _checkify
 from ck_jax._rules import eager as _eager
 from ck_jax._rules.loops import stacks as _stacks

@@ -11,8 +11,7 @@ from index_map import Case, cases
 from support import SUITE_BACKEND, assert_close, emulate, has_gpu, launches, random_array, run
 
 import ck_jax as ck
-from ck_jax._plan import rearrange
-from ck_jax._plan.rearrange import geometry, problem
+from ck_jax._plan.rearrange import geometry, problem, select
 
 pytestmark = pytest.mark.skipif(
     not (has_gpu() or SUITE_BACKEND.startswith("emulate")), reason="these are the GPU's kernels"
@@ -65,7 +64,7 @@ KERNELS = {
 @pytest.fixture
 def specialised(monkeypatch):
     """Small problems get the kernels of large ones."""
-    monkeypatch.setattr(rearrange, "_SMALL_PER_CORE", 0)
+    monkeypatch.setattr(select, "_SMALL_PER_CORE", 0)
 
 
 def _launches(case, dtype):

@@ -15,12 +15,12 @@ import jax.numpy as jnp
 
 from ck_jax._fusion.casts import clamp_to_float
 from ck_jax._fusion.dtypes import accumulate_type, is_float
-from ck_jax._ops.rearrange import slices
-from ck_jax._plan import rearrange
+from ck_jax._ops.rearrange import plain
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rearrange.geometry import Axis, Geometry
 from ck_jax._plan.rearrange.problem import Direction, Problem
+from ck_jax._plan.rearrange.select import rearrange_plans
 from ck_jax._plan.sizes import product, typical
 from ck_jax._rules.operation import Labels, Operation, ResultType, Shape, Signature
 
@@ -79,7 +79,7 @@ class Rearrange(Operation):
         return [(self.axes[i], batch_ndim + i, batch_ndim + rank + 1) for i in range(rank)[::-1]]
 
     def _averaged(self, image: jax.Array) -> jax.Array:
-        coverage = slices.coverage(self.axes)
+        coverage = plain.coverage(self.axes)
         if self.channels is not None:
             coverage = coverage[..., None, None]
         coverage = jax.lax.broadcast_to_rank(jnp.maximum(coverage, 1), image.ndim)
@@ -99,7 +99,7 @@ class Rearrange(Operation):
         problem = Problem(
             self.direction, geometry, images, operand, result, result.dtype, self.mean
         )
-        return rearrange.plans(problem, arch)
+        return rearrange_plans(problem, arch)
 
 
 def _widened(x: jax.Array) -> jax.Array:
@@ -121,7 +121,7 @@ class ImageToColumn(Rearrange):
         if self.mean:
             x = _rounded(self._averaged(_widened(x)), x.dtype)
         for step in self._steps(batch_ndim):
-            x = slices.unfold(x, *step)
+            x = plain.unfold(x, *step)
         return x
 
 
@@ -140,5 +140,5 @@ class ColumnToImage(Rearrange):
             sums = x.reshape(*x.shape[:-1], *taps, self.channels)
         sums = _widened(sums)
         for step in reversed(self._steps(batch_ndim)):
-            sums = slices.fold(sums, *step)
+            sums = plain.fold(sums, *step)
         return _rounded(self._averaged(sums) if self.mean else sums, x.dtype)

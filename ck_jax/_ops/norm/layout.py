@@ -14,7 +14,7 @@ from ck_jax._ops import arguments
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class NormLayout:
     """Which elements are normalized together; and gamma and beta, ready to broadcast."""
 
     space: Space
@@ -33,7 +33,7 @@ class Arrangement:
         return y if self.beta is None else lax.add(y, _broadcastable(self.beta, y))
 
 
-def over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> Arrangement:
+def over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> NormLayout:
     axes = arguments.axes(axis, len(shape))
     trailing = axes == tuple(range(-len(axes), 0))
 
@@ -58,7 +58,7 @@ def over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> Arran
             )
         return p
 
-    return Arrangement(Space(shape, axes), parameter(gamma, "gamma"), parameter(beta, "beta"))
+    return NormLayout(Space(shape, axes), parameter(gamma, "gamma"), parameter(beta, "beta"))
 
 
 def over_groups(
@@ -68,7 +68,7 @@ def over_groups(
     gamma: Any,
     beta: Any,
     shape: tuple[Any, ...],
-) -> Arrangement:
+) -> NormLayout:
     groups = arguments.integer(num_groups, "num_groups")
     batch = arguments.integer(batch_ndim, "batch_ndim")
     if not 0 <= batch < len(shape):
@@ -102,7 +102,7 @@ def over_groups(
     rank = len(split_shape)
     row = tuple(axis - rank for axis in range(batch, rank) if axis != at)
     space = Space(split_shape, row, views=(shape,))
-    return Arrangement(space, parameter(gamma, "gamma"), parameter(beta, "beta"))
+    return NormLayout(space, parameter(gamma, "gamma"), parameter(beta, "beta"))
 
 
 def _parameter_array(value: Any, name: str, instead: str) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Layer, RMS and group normalization.
+"""The three norms as one function in plain JAX, which the engine runs as a rows kernel.
 
 Their arithmetic is written in `lax`: each operator of an array would trace a `jit` of its own.
 """
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ck_jax import _backend
+from ck_jax._backend import Backend
 from ck_jax._engine.fused import run_rows
 from ck_jax._fusion import markers
 from ck_jax._fusion.dtypes import is_float
@@ -22,8 +22,7 @@ from ck_jax._fusion.space import Space
 from ck_jax._fusion.split import split
 from ck_jax._fusion.trace import Traced, trace
 from ck_jax._ops import arguments, rounding
-from ck_jax._ops.norm_arrangement import Arrangement, over_axes, over_groups
-from ck_jax._ops.staging import staged
+from ck_jax._ops.norm.layout import NormLayout
 
 Prologue = Callable[..., jax.Array] | None
 Epilogue = Callable[[jax.Array], Any] | None
@@ -43,105 +42,10 @@ class NormStats(NamedTuple):
 NormStats.__module__ = "ck_jax"
 
 
-@staged("x", "gamma", "beta")
-def layer_norm(
-    x: Any,
-    gamma: Any = None,
-    beta: Any = None,
-    *,
-    axis: int | tuple[int, ...] = -1,
-    eps: float = 1e-5,
-    prologue: Prologue = None,
-    epilogue: Epilogue = None,
-    out_dtype: Any = None,
-    return_input: bool = False,
-    return_stats: bool = False,
-) -> Any:
-    """`epilogue((h - mean) / sqrt(var + eps) * gamma + beta)` for `h = prologue(*x)`, fused.
-
-    Args:
-        x: an array, or a tuple of arrays. Floats are widened to float32 (float64 if any is that).
-        gamma: a scale that broadcasts to the input. Unless the normalized axes are the last ones,
-            it must have the input's rank.
-        beta: a shift, likewise.
-        axis: the axis or axes to normalize over, adjacent or not.
-        eps: added to the variance.
-        prologue: combines the inputs; by default, their sum. Its result is rounded only for
-            `return_input`.
-        epilogue: a function of the normalized value. It may return a pytree.
-        out_dtype: what float32 and float64 results are rounded to: a dtype, or a pytree of them.
-            By default the first input's, if that is a float of 16 bits or more, else float32.
-        return_input: also return the prologue's result, in the inputs' promoted float dtype.
-            If that has 16 bits, the norm is that of the rounded result.
-        return_stats: also return a `NormStats`.
-
-    Returns:
-        The result; or a tuple of it, then the input if asked for, then the statistics.
-    """
-    arrange = partial(over_axes, axis, gamma, beta)
-    options = _Options(True, eps, prologue, epilogue, out_dtype, return_input, return_stats)
-    return _normalize(x, arrange, options)
-
-
-@staged("x", "gamma")
-def rms_norm(
-    x: Any,
-    gamma: Any = None,
-    *,
-    axis: int | tuple[int, ...] = -1,
-    eps: float = 1e-6,
-    prologue: Prologue = None,
-    epilogue: Epilogue = None,
-    out_dtype: Any = None,
-    return_input: bool = False,
-    return_stats: bool = False,
-) -> Any:
-    """`epilogue(h / sqrt(mean(h**2) + eps) * gamma)` for `h = prologue(*x)`, as one kernel.
-
-    The arguments and results are those of `layer_norm`.
-    """
-    arrange = partial(over_axes, axis, gamma, None)
-    options = _Options(False, eps, prologue, epilogue, out_dtype, return_input, return_stats)
-    return _normalize(x, arrange, options)
-
-
-@staged("x", "gamma", "beta")
-def group_norm(
-    x: Any,
-    num_groups: int,
-    gamma: Any = None,
-    beta: Any = None,
-    *,
-    channels_first: bool = False,
-    batch_ndim: int = 1,
-    eps: float = 1e-5,
-    prologue: Prologue = None,
-    epilogue: Epilogue = None,
-    out_dtype: Any = None,
-    return_input: bool = False,
-    return_stats: bool = False,
-) -> Any:
-    """Normalizes each example over its spatial axes and each group of channels.
-
-    Args:
-        x: `(*batch, *spatial, C)`, or `(*batch, C, *spatial)` with `channels_first`; or a tuple
-            that `prologue` combines into that.
-        num_groups: how many groups of neighbouring channels there are. It must divide C.
-        gamma: a scale of shape `(C,)`.
-        beta: a shift of shape `(C,)`.
-        channels_first: whether the channels come before the spatial axes.
-        batch_ndim: the number of batch axes; 0 for one example.
-
-    The other arguments and the results are those of `layer_norm`. The statistics have the shape
-    `(*batch, num_groups)`.
-    """
-    arrange = partial(over_groups, num_groups, channels_first, batch_ndim, gamma, beta)
-    options = _Options(True, eps, prologue, epilogue, out_dtype, return_input, return_stats)
-    return _normalize(x, arrange, options)
-
-
 @dataclass(frozen=True)
-class _Options:
+class Options:
+    """The arguments that all three norms take. Only `rms_norm` is not `centred`."""
+
     centred: bool
     eps: Any
     prologue: Prologue
@@ -159,24 +63,26 @@ class _Options:
             raise ValueError(f"eps is {self.eps}; it must be finite and not negative.")
 
 
-def _normalize(x: Any, arrange: Callable[[Any], Arrangement], options: _Options) -> Any:
+def normalize(
+    x: Any, lay_out: Callable[[Any], NormLayout], options: Options, backend: Backend
+) -> Any:
+    """Runs a norm. `lay_out` gives its layout from the shape of the prologue's result."""
     inputs = arguments.arrays(x, "x")
     default = rounding.default_out_dtype(inputs[0].dtype)
     input_dtype = _promoted_float(inputs)
     prologue = trace(partial(_combine, options.prologue), *inputs)
-    arrangement = arrange(prologue.function.outputs[0].shape)
+    layout = lay_out(prologue.function.outputs[0].shape)
 
     is_combined = len(inputs) > 1 or options.prologue is not None
-    finish = partial(_finish, arrangement, options, default, input_dtype, is_combined)
-    backend = _backend.current()
-    if backend.name == "xla" or 0 in arrangement.space.shape:
+    finish = partial(_finish, layout, options, default, input_dtype, is_combined)
+    if backend.name == "xla" or 0 in layout.space.shape:
         return finish(jnp.asarray(prologue(*inputs)[0]))
-    if _prologue_fuses(prologue, len(inputs), arrangement.space, backend):
+    if _prologue_fuses(prologue, len(inputs), layout.space, backend):
         traced = trace(lambda *xs: finish(*prologue(*xs)), *inputs)
     else:
         inputs = [jnp.asarray(prologue(*inputs)[0])]
         traced = trace(finish, *inputs)
-    return run_rows(traced, inputs, arrangement.space, backend)
+    return run_rows(traced, inputs, layout.space, backend)
 
 
 def _promoted_float(inputs: list[jax.Array]) -> np.dtype:
@@ -204,8 +110,11 @@ def _combine(prologue: Prologue, *inputs: jax.Array) -> jax.Array:
     return sum(others, first)
 
 
-def _prologue_fuses(prologue: Traced, count: int, space: Space, backend: _backend.Backend) -> bool:
-    """If not, all of it must run first, or the norm itself would fall outside the kernel."""
+def _prologue_fuses(prologue: Traced, count: int, space: Space, backend: Backend) -> bool:
+    """Returns whether the whole prologue fuses.
+
+    If not, all of it must run first, or the norm itself would fall outside the kernel.
+    """
     parts = split(prologue.function, space, count)
     for obstacle in parts.obstacles:
         backend.fall_back(obstacle)
@@ -213,19 +122,19 @@ def _prologue_fuses(prologue: Traced, count: int, space: Space, backend: _backen
 
 
 def _finish(
-    arrangement: Arrangement,
-    options: _Options,
+    layout: NormLayout,
+    options: Options,
     default: np.dtype,
     input_dtype: np.dtype,
     is_combined: bool,
     h: jax.Array,
 ) -> Any:
     """All that follows the prologue, in plain JAX: the specification of the three norms."""
-    row = arrangement.space.row
+    row = layout.space.row
     if options.return_input and input_dtype == h.dtype:
         h = markers.keep(h)  # one array for the backward to read, in place of several
     is_rounded = options.return_input and is_combined and input_dtype.itemsize == 2
-    grouped = arrangement.grouped(_as_returned(h, input_dtype) if is_rounded else h)
+    grouped = layout.grouped(_as_returned(h, input_dtype) if is_rounded else h)
     stats, residual = _statistics(grouped, row, options)
     # Values of 16 bits differ by far more than the rounding of their mean, if they differ at all.
     # Only a wider result would show that rounding.
@@ -235,7 +144,7 @@ def _finish(
         residual = None
     # The short rule takes `eps` as fixed. JAX derives the one for a traced `eps`, which may vary.
     standardize = _standardize.fun if isinstance(options.eps, jax.core.Tracer) else _standardize
-    y = arrangement.scaled(standardize(row, grouped, stats.mean, residual, stats.inv_std), like=h)
+    y = layout.scaled(standardize(row, grouped, stats.mean, residual, stats.inv_std), like=h)
     y = y if options.epilogue is None else options.epilogue(y)
 
     results = [rounding.round_results(y, options.out_dtype, default)]
@@ -257,7 +166,7 @@ def _as_returned(h: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _statistics(
-    x: jax.Array, row: tuple[int, ...], options: _Options
+    x: jax.Array, row: tuple[int, ...], options: Options
 ) -> tuple[NormStats, jax.Array | None]:
     """The statistics of each row, and what their mean lacks of the true one."""
     if options.centred:

@@ -1,0 +1,1 @@
+"""Layer, RMS and group normalization."""
