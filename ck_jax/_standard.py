@@ -16,7 +16,9 @@ import ck_jax as ck
 from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.trace import nested_equations
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.launch import Buffer, Launch
+from ck_jax._plan.launch import Launch
+from ck_jax._rules.lowering import whole_buffers
+from ck_jax._rules.primitives import is_call
 
 _FLOATS = ("bfloat16", "float16", "float32")
 _Call = tuple[Callable[..., Any], list[tuple[tuple[int, ...], str]]]  # and its arguments' types
@@ -55,12 +57,11 @@ def launches(arch: Architecture) -> Iterator[Launch]:
     for function, types in itertools.chain(_norms(arch), _rearranges(), _gemms(arch)):
         with ck.backend("kernel"):
             traced = jax.make_jaxpr(function)(*itertools.starmap(jax.ShapeDtypeStruct, types))
-        (eqn,) = (eqn for eqn in nested_equations([traced.jaxpr]) if "operation" in eqn.params)
-        avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-        buffers = [Buffer(k, aval.shape, aval.dtype.name) for k, aval in enumerate(avals)]
-        count = len(eqn.invars)
+        (eqn,) = (eqn for eqn in nested_equations([traced.jaxpr]) if is_call(eqn))
+        operation = eqn.params["operation"]
+        buffers = whole_buffers(operation, [var.aval for var in eqn.invars])
         try:
-            plans = list(eqn.params["operation"].plans(buffers[:count], buffers[count:], arch))
+            plans = list(operation.plans(*buffers, arch))
         except UnsupportedError:
             continue
         yield from plans[-1].launches if plans else ()

@@ -1,1 +1,1 @@
-"""`python -m ck_jax`, and the measuring tools that it shares with the benchmarks."""
+"""`python -m ck_jax`: the self-check (check.py), `report` and `tune`."""

@@ -14,11 +14,12 @@ from rich.table import Column, Table
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._cli import trial
+from ck_jax._cli.backends import EMULATOR
 from ck_jax._cli.examples import EXAMPLES, TRANSFORMATIONS, scale_for
-from ck_jax._cli.trial import Program
+from ck_jax._cli.trial import Runnable
 from ck_jax._plan.architectures import CPU
 from ck_jax._runtime.extension import targets
-from ck_jax.bench._programs import EMULATOR, count_calls
+from ck_jax.bench import count_calls
 from ck_jax.bench._timing import on_gpu
 
 _ABOUT_THE_REST = "On a CPU the rest run wholly or partly in XLA, where a kernel would not gain."
@@ -33,8 +34,8 @@ _LEGEND = (
 @dataclass(frozen=True)
 class _Check:
     backend: str
-    ours: Program
-    plain: Program | None  # None where timing would be of the emulator
+    ours: Runnable
+    plain: Runnable | None  # None where timing would be of the emulator
     oracle: Compiled
     tolerance: float
     note: str = ""
@@ -82,7 +83,7 @@ def _error(check: _Check) -> float:
     return trial.worst_error(check.oracle, check.ours.run(*inputs), inputs)
 
 
-def _times(ours: Program, plain: Program, notes: list[str]) -> list[str]:
+def _times(ours: Runnable, plain: Runnable, notes: list[str]) -> list[str]:
     our_time, their_time, note = trial.microseconds(ours, plain)
     notes.append(note or "")
     return [f"{our_time:.0f}", f"{their_time:.0f}", f"{their_time / our_time:.1f}x"]
@@ -110,7 +111,7 @@ def run(only: str) -> int:
     device = jax.devices()[0].device_kind if on_gpu() else f"the CPU ({targets(CPU)[0]})"
     console.print(f"ck_jax with jax {jax.__version__} on {device}")
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         pending = [pool.submit(_compile_first, *row, backends) for row in rows]
         for future in track(pending, "Compiling", console=console, transient=True):
             future.exception()

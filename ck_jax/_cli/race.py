@@ -22,8 +22,16 @@ from ck_jax._rules import sharding
 from ck_jax._rules.lowering import Call
 from ck_jax._rules.operation import Operation, Signature
 from ck_jax._rules.primitives import bind
-from ck_jax.bench._inputs import Input, compile_generator, input_sets, uneven_sizes
-from ck_jax.bench._programs import compile_under, compile_untimed, disagreement, largest_errors
+from ck_jax.bench import (
+    Input,
+    compile_generator,
+    compile_under,
+    compile_untimed,
+    disagreement,
+    input_sets,
+    largest_errors,
+)
+from ck_jax.bench._inputs import uneven_sizes
 from ck_jax.bench._timing import measure_by_best_clock
 
 _MOST_CANDIDATES = 24

@@ -14,8 +14,15 @@ from jax.stages import Compiled
 import ck_jax as ck
 from ck_jax._cli.examples import Example
 from ck_jax._fusion.dtypes import is_float
-from ck_jax.bench._inputs import Input, compile_generator, input_sets
-from ck_jax.bench._programs import compile_rival, compile_under, compile_untimed, largest_errors
+from ck_jax.bench import (
+    Input,
+    compile_generator,
+    compile_rival,
+    compile_under,
+    compile_untimed,
+    input_sets,
+    largest_errors,
+)
 from ck_jax.bench._timing import Call, measure_by_best_clock
 
 # Of an element's size plus the typical size. A 16-bit GEMM's backward rounds between its kernels.
@@ -25,7 +32,9 @@ _shared_generator = functools.cache(compile_generator)
 
 
 @dataclass(frozen=True)
-class Program:
+class Runnable:
+    """A compiled program, with the means to make its inputs."""
+
     run: Compiled
     inputs: tuple[Input, ...]
     generate: Compiled
@@ -38,17 +47,17 @@ class Program:
         return lambda: self.run(*next(turns))
 
 
-def compile_ours(example: Example, backend: str) -> Program:
+def compile_ours(example: Example, backend: str) -> Runnable:
     run = compile_under(backend, example.fn, *example.structs)
-    return Program(run, example.inputs, _shared_generator(example.inputs))
+    return Runnable(run, example.inputs, _shared_generator(example.inputs))
 
 
-def compile_plain(rival: Example) -> Program:
+def compile_plain(rival: Example) -> Runnable:
     run = compile_rival(rival.fn, *rival.structs)
-    return Program(run, rival.inputs, _shared_generator(rival.inputs))
+    return Runnable(run, rival.inputs, _shared_generator(rival.inputs))
 
 
-def compile_oracle(example: Example, ours: Program) -> Compiled:
+def compile_oracle(example: Example, ours: Runnable) -> Compiled:
     """The program that takes the results and the inputs, and gives each result's worst error."""
 
     def errors(actual: Sequence[jax.Array], *inputs: jax.Array) -> list[jax.Array]:
@@ -68,7 +77,7 @@ def worst_error(oracle: Compiled, results: Any, inputs: Sequence[jax.Array]) -> 
         return float(max(jax.device_get(oracle(jax.tree.leaves(results), *inputs))))
 
 
-def microseconds(ours: Program, plain: Program) -> tuple[float, float, str | None]:
+def microseconds(ours: Runnable, plain: Runnable) -> tuple[float, float, str | None]:
     """Our time, the rival's, and any note on the clock."""
     calls = {"ours": ours.on_rotating_inputs(), "plain": plain.on_rotating_inputs()}
     timings, note = measure_by_best_clock(calls)

@@ -20,12 +20,12 @@ from rich.table import Column, Table
 
 import ck_jax as ck
 from ck_jax._cli import race
+from ck_jax._cli.backends import kernel_architecture, kernel_backend
 from ck_jax._rules import lowering
 from ck_jax._rules.lowering import Call
 from ck_jax._runtime import tuning
 from ck_jax._runtime.extension import targets
-from ck_jax.bench._inputs import Input
-from ck_jax.bench._programs import kernel_architecture, kernel_backend
+from ck_jax.bench import Input
 
 _NOISE = 0.02  # a plan must beat the untuned one by this share to replace it
 

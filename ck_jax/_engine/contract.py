@@ -104,10 +104,10 @@ def _jvp(
         spec = replace(spec, multiply="float32", tf32=options["wide"] == "tf32")
 
     single = replace(spec, gating=None, epilogue=identity(spec.accumulate))
-    fixed, moving = spec.by_role(factors), spec.by_role(tangents)
+    primal, tangent = spec.by_role(factors), spec.by_role(tangents)
 
     def pushed(spec: GemmSpec, side: str, *factors: Any) -> list[jax.Array]:
-        given = [x for x in (*factors, *(fixed.routing or ())) if x is not None]
+        given = [x for x in (*factors, *(primal.routing or ())) if x is not None]
         spec, given = ragged.for_tangent(spec, side, given)
         sides = unrounded._replace(**{side: True})
         if spec.gating != "halves" or spans_devices(aval):
@@ -118,17 +118,17 @@ def _jvp(
         return jnp.split(packed, 2, -1)
 
     terms: list[list[jax.Array]] = [[] for _ in results]
-    for index, b in enumerate(moving.b):
+    for index, b in enumerate(tangent.b):
         if not isinstance(b, Zero):
             own = single if spec.gating == "pair" else spec
-            by_b = pushed(own, "b", fixed.a, b, fixed.a_scale)
+            by_b = pushed(own, "b", primal.a, b, primal.a_scale)
             for own_terms, term in zip(terms[index:], by_b, strict=False):
                 own_terms.append(term)
-    if not isinstance(moving.a, Zero):
+    if not isinstance(tangent.a, Zero):
         # A gate's shares in the gradient of `a` may lie beyond float16 where their sum does not.
-        widens = spec.gating and moving.a.dtype == jnp.float16
-        a = moving.a.astype(spec.accumulate) if widens else moving.a
-        by_a = pushed(spec, "a", a, *itertools.chain(*fixed.right))
+        widens = spec.gating and tangent.a.dtype == jnp.float16
+        a = tangent.a.astype(spec.accumulate) if widens else tangent.a
+        by_a = pushed(spec, "a", a, *itertools.chain(*primal.right))
         terms = [[term, *others] for term, others in zip(by_a, terms, strict=True)]
     return results, [sum(t[1:], t[0]) if t else Zero(aval.to_tangent_aval()) for t in terms]
 

@@ -17,7 +17,7 @@ from ck_jax._fusion.flatten import flatten
 from ck_jax._fusion.program import Result
 from ck_jax._fusion.trace import Function, flat_trace
 from ck_jax._rules.autodiff import Arrays
-from ck_jax._rules.primitives import PRIMITIVES, bind
+from ck_jax._rules.primitives import bind, is_call
 from ck_jax._rules.sharding import conform
 
 
@@ -39,7 +39,7 @@ def launch_kernel(kernel: Kernel, backend: Backend, *args: jax.Array) -> Arrays:
 def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...]]]:
     """Returns each operation that the kernel's forward binds, with the types of its operands."""
     traced = flat_trace(partial(launch_kernel, kernel, backend), *(v.aval for v in kernel.inputs))
-    calls = [step for step in traced.function.steps if step.eqn.primitive in PRIMITIVES.values()]
+    calls = [step for step in traced.function.steps if is_call(step.eqn)]
     return [(call.eqn.params["operation"], tuple(v.aval for v in call.inputs)) for call in calls]
 
 
@@ -60,10 +60,8 @@ def _product(kernel: Kernel, backend: Backend, args: Arrays) -> Arrays:
     fits = kernel.overwrites and operands[0].dtype == program.results[0].dtype
     kind = Gemm
     if params["spec"].windows:  # whose kernels convert nothing as they load it
-        kind, args = (
-            Convolution,
-            [*(x.astype(params["spec"].multiply) for x in args[:2]), *args[2:]],
-        )
+        kind = Convolution
+        args = [*(x.astype(params["spec"].multiply) for x in args[:2]), *args[2:]]
     spec, factors = plain.with_whole_halves(params["spec"], args[:count])
     operation = kind(replace(spec, epilogue=program, in_place=(0, 0) if fits else None))
     return flat.outputs(placement.run(operation, [*factors, *operands], params["aval"], backend))

@@ -40,8 +40,8 @@ def with_tangents(fn: Callable[..., Arrays], active: Sequence[bool]) -> Callable
 
     def jvp(*arrays: jax.Array) -> Arrays:
         args, tangents = arrays[: len(active)], arrays[len(active) :]
-        moving = tuple(itertools.compress(args, active))
-        results, pushed = jax.jvp(of_active(fn, args, active), moving, tangents)
+        primals = tuple(itertools.compress(args, active))
+        results, pushed = jax.jvp(of_active(fn, args, active), primals, tangents)
         return [*results, *itertools.compress(pushed, map(is_differentiable, results))]
 
     return jvp
@@ -87,10 +87,11 @@ class _Replayed(Step):
         def _(primals: Arrays, tangents: Sequence[Any]) -> tuple[Any, Any]:
             active = [not isinstance(t, SymbolicZero) for t in tangents]
             fn = of_active(plain, primals, active)
-            moving = list(itertools.compress(primals, active))
-            results, _ = jax.vjp(fn, *moving)  # as the user's rule gives them
-            carriers = fn(*map(with_tangent_of, moving, itertools.compress(tangents, active)))
-            return list(results), [y if is_differentiable(y) else zero_tangent(y) for y in carriers]
+            inputs = list(itertools.compress(primals, active))
+            results, _ = jax.vjp(fn, *inputs)  # as the user's rule gives them
+            # These stand for the results' tangents: a `LinearMap` reads only their derivatives.
+            linear = fn(*map(with_tangent_of, inputs, itertools.compress(tangents, active)))
+            return list(results), [y if is_differentiable(y) else zero_tangent(y) for y in linear]
 
         return call(*args)
 
@@ -129,15 +130,14 @@ class LinearMap:
         """Returns the transpose, as a function of the residuals and the `given` cotangents."""
 
         def pull(*arrays: jax.Array) -> Arrays:
-            def moved(*xs: jax.Array) -> Arrays:
-                return [
-                    *itertools.compress(self.function.arrays(*arrays[: self.count], *xs), given)
-                ]
+            def given_results(*xs: jax.Array) -> Arrays:
+                results = self.function.arrays(*arrays[: self.count], *xs)
+                return list(itertools.compress(results, given))
 
             cotangents = list(arrays[self.count :])
             if self._is_plainly_linear():  # this takes half the time
-                return jax.linear_transpose(moved, *tangents)(cotangents)
-            return jax.vjp(moved, *self._origin())[1](cotangents)
+                return jax.linear_transpose(given_results, *tangents)(cotangents)
+            return jax.vjp(given_results, *self._origin())[1](cotangents)
 
         avals = [value.aval for value in self.function.inputs]
         residuals, tangents = avals[: self.count], avals[self.count :]

@@ -1,4 +1,4 @@
-"""Where a GEMM's factors must lie on a mesh, so that each device can multiply its own shards."""
+"""Reshards a GEMM's factors on a mesh, so that each device can multiply its own shards."""
 
 import itertools
 from collections.abc import Sequence
@@ -40,10 +40,10 @@ def run(
     # Even a factor that stays where it is may be gathered later, by a `vmap` along its mesh axes.
     rounded = zip(factors, operation.narrowest([x.dtype.name for x in avals]), avals, strict=True)
     factors = [x.astype(dtype) if any(entries(aval)) else x for x, dtype, aval in rounded]
-    placed = [_moved(x, mesh, along) for x, along in zip(factors, targets, strict=True)]
+    placed = [resharded(x, along, mesh) for x, along in zip(factors, targets, strict=True)]
     if not is_split:
         return launch(operation, [*placed, *others])
-    scatter = partial(_moved, mesh=mesh, along=entries(accumulator))
+    scatter = partial(resharded, mesh=mesh, along=entries(accumulator))
     return in_stages(launch, operation, [*placed, *others], scatter)
 
 
@@ -82,12 +82,6 @@ def _choose(
         for labels, along in zip(signature.operands, placed, strict=True)
     ]
     return targets, bool(taken)
-
-
-def _moved(x: jax.Array, mesh: Any, along: Sequence[Any]) -> jax.Array:
-    if [*map(mesh_axes, entries(jax.typeof(x)))] == [*map(mesh_axes, along)]:
-        return x
-    return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec(*along)))
 
 
 def varying(spec: GemmSpec, x: jax.Array, accumulator: Any) -> jax.Array:

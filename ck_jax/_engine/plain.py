@@ -157,18 +157,18 @@ _wide_products = jax.custom_jvp(_products, nondiff_argnums=(0, 1))
 
 
 @partial(_wide_products.defjvp, symbolic_zeros=True)
-def _(spec: GemmSpec, out_sharding: Any, factors: Factors, moving: Factors) -> tuple[Any, Any]:
-    tangents = [None if isinstance(t, SymbolicZero) else t for t in moving]
+def _(spec: GemmSpec, out_sharding: Any, factors: Factors, tangents: Factors) -> tuple[Any, Any]:
+    tangents = [None if isinstance(t, SymbolicZero) else t for t in tangents]
     results = _products(spec, out_sharding, *factors)
     if spec.ragged and spec.multiply in HALVES:  # a gradient is the sum over a group's tiles
         tangents = jax.tree.map(lambda t: t.astype(spec.accumulate), tangents)
         spec = replace(spec, tf32=True)
-    moved = spec.by_role(tangents)
-    a = moved.a
+    tangent_of = spec.by_role(tangents)
+    a = tangent_of.a
     if a is not None and a.dtype == jnp.float16 and spec.gating == "pair":
         a = a.astype(spec.accumulate)
     pushed = []
-    for index, b in enumerate(moved.b):
+    for index, b in enumerate(tangent_of.b):
         pairs = [] if a is None else [(a, right(spec, factors, index))]
         pairs += [] if b is None else [(left(spec, factors), b)]
         terms = [_product(spec, factors, *pair, out_sharding) for pair in pairs]
@@ -217,7 +217,7 @@ def _matmul(
     first, second = ([*only_a, row], [*only_b, column])[::turn]
     order = [*shared, *first, *second]
     if out_sharding is not None:
-        along = getattr(out_sharding.spec, "partitions", out_sharding.spec)
+        along = out_sharding.spec.partitions
         permuted = out_sharding.spec.update(partitions=[along[d] for d in order])
         out_sharding = out_sharding.update(spec=permuted)
     a = lax.squeeze(a, [d for d in batch if d not in in_a])

@@ -15,7 +15,7 @@ from ck_jax._explain.describe import elements
 from ck_jax._fusion.trace import type_of
 from ck_jax._internals import dce_jaxpr
 from ck_jax._rules import autodiff
-from ck_jax._rules.primitives import PRIMITIVES
+from ck_jax._rules.primitives import is_call
 from ck_jax._source import PACKAGE, Line, is_library
 
 _PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
@@ -36,11 +36,6 @@ class Context:
     trips: int = 1  # of the enclosing `scan`s
     depends_on_data: bool = False  # whether a `while_loop` or a `cond` encloses it
     devices: int = 1  # of the enclosing `shard_map`s
-
-
-def is_call(eqn: JaxprEqn) -> bool:
-    """Whether the equation is one of ours, which lowers to kernels or else to its reference."""
-    return eqn.primitive in PRIMITIVES.values()
 
 
 def is_foreign(eqn: JaxprEqn) -> bool:

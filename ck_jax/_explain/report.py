@@ -9,9 +9,10 @@ from jax.extend.core import JaxprEqn
 from ck_jax._backend import Inquiry, Note
 from ck_jax._explain import remedies, table
 from ck_jax._explain.describe import describe
-from ck_jax._explain.jaxprs import Context, is_call, is_foreign
+from ck_jax._explain.jaxprs import Context, is_foreign
 from ck_jax._explain.table import Row
 from ck_jax._plan import sizes
+from ck_jax._rules.primitives import is_call
 from ck_jax._source import Line
 
 

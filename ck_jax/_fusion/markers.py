@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from ck_jax._fusion import casts, reducers
 from ck_jax._fusion.dtypes import needs_x64
-from ck_jax._fusion.shards import entries
+from ck_jax._fusion.shards import entries, varying_like
 from ck_jax._internals import (
     Zero,
     apply_primitive,
@@ -120,21 +120,16 @@ def _divide_on_nvidia(x: jax.Array, y: jax.Array) -> jax.Array:
         return _divide(x.astype(jnp.float64), y.astype(jnp.float64)).astype(x.dtype)
 
 
-_true_divide_p = _marker("true_divide", _divide, lambda x, y: lax.div_p.abstract_eval(x, y)[0])
+true_divide_p = _marker("true_divide", _divide, lambda x, y: lax.div_p.abstract_eval(x, y)[0])
 register_lowering(
-    _true_divide_p, lower_fun(_divide_on_nvidia, multiple_results=False), platform="cuda"
+    true_divide_p, lower_fun(_divide_on_nvidia, multiple_results=False), platform="cuda"
 )
-defjvp2(_true_divide_p, lambda t, _, x, y: t / y, lambda t, out, x, y: t * (-out / y))
+defjvp2(true_divide_p, lambda t, _, x, y: t / y, lambda t, out, x, y: t * (-out / y))
 
 
 def true_divide(x: jax.Array, y: jax.Array) -> jax.Array:
     """`x / y` as IEEE 754 defines it, for floats of one type whose shapes broadcast."""
-    varying = [jax.typeof(value).manual_axis_type.varying for value in (x, y)]
-    x, y = (
-        lax.pcast(value, tuple(missing), to="varying") if missing else value
-        for value, missing in ((x, varying[1] - varying[0]), (y, varying[0] - varying[1]))
-    )
-    return _true_divide_p.bind(x, y)
+    return true_divide_p.bind(varying_like(x, y), varying_like(y, x))
 
 
 # Statistics. Kernels compute them in whichever stable way suits their layout.
@@ -165,7 +160,7 @@ def _rough_mean(x: jax.Array, axes: tuple[int, ...]) -> jax.Array:
 def _rounded_mean(x: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:
     estimate = _rough_mean(x, axes)
     correction = _rough_mean(x - estimate, axes)
-    return estimate + jnp.where(jnp.isfinite(correction), correction, 0)  # an infinite mean stays
+    return estimate + reducers.finite_or_zero(correction)  # an infinite mean stays
 
 
 def _mean_residual(x: jax.Array, mean: jax.Array, *, axes: tuple[int, ...]) -> jax.Array:

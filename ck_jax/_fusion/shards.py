@@ -26,8 +26,7 @@ def without(entry: Any, other: Any) -> tuple[Hashable, ...] | None:
 
 def entries(aval: Any) -> tuple[Any, ...]:
     """For each axis of the array, its entry in the array's `PartitionSpec`."""
-    spec = aval.sharding.spec
-    return tuple(getattr(spec, "partitions", spec))
+    return tuple(aval.sharding.spec.partitions)
 
 
 def permuted(aval: Any, order: Sequence[int]) -> Any:

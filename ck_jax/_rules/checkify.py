@@ -56,7 +56,7 @@ def register() -> None:
     references: list[tuple[Primitive, Callable[..., Any]]] = [
         *((primitive, _reference) for primitive in primitives.PRIMITIVES.values()),
         (autodiff.linear_p, autodiff.push),
-        (markers._true_divide_p, lax.div),
+        (markers.true_divide_p, lax.div),
     ]
     for primitive, reference in references:
         error_checks[primitive] = partial(_rule, primitive, reference)

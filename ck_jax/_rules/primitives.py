@@ -39,6 +39,11 @@ def bind(operation: Operation, *operands: jax.Array, backend: Backend) -> list[j
     )
 
 
+def is_call(eqn: JaxprEqn) -> bool:
+    """Whether the equation comes from `bind`, and so lowers to kernels or to a reference."""
+    return eqn.primitive in PRIMITIVES.values()
+
+
 def export_safety_checks() -> list[DisabledSafetyCheck]:
     """What `jax.export.export` must be given as `disabled_checks` for a function with kernels.
 

@@ -27,8 +27,6 @@ from ck_jax._plan.launch import Im2colMap, Launch, Plan, Pointer, TensorMap, flo
 from ck_jax._plan.sizes import Formula, Size
 from ck_jax._runtime import extension
 
-FORMAT_VERSION = 2  # the newest
-
 _OPERATORS = ("constant", "address", "dim", "add", "sub", "mul", "div", "min", "max")
 
 

@@ -1,34 +1,13 @@
 """Compiles the programs that are compared and timed. Safe to call from many threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.stages import Compiled
 
 import ck_jax as ck
-from ck_jax import _backend
-from ck_jax._plan.architectures import Architecture, architecture
-from ck_jax._rules.chips import device_architecture
 from ck_jax.bench._timing import on_gpu
-
-# Agreement is a check for a wrong kernel, not for its last bits: plain JAX rounds as it goes.
-AGREEMENT = 2**-4
-
-EMULATOR = "emulate:gfx942"  # for the kernels that the CPU lacks
-
-
-def kernel_backend() -> str:
-    """The backend that runs only kernels: the emulator's if the user chose that."""
-    chosen = _backend.current()
-    return str(chosen) if chosen.name == "emulate" else "kernel"
-
-
-def kernel_architecture(backend: str) -> Architecture:
-    if emulated := backend.partition(":")[2]:
-        return architecture(emulated, emulated=True)
-    return device_architecture(jax.local_devices()[0])
 
 
 def compile_under(backend: str, fn: Callable[..., Any], *arguments: Any) -> Compiled:
@@ -52,27 +31,3 @@ def compile_untimed(fn: Callable[..., Any], *arguments: Any) -> Compiled:
 
 def count_calls(program: Compiled) -> int:
     return (program.as_text() or "").count('custom_call_target="ck_jax')
-
-
-def largest_errors(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -> list[jax.Array]:
-    """For each pair of arrays, the worst element's error, over its size plus the typical size."""
-
-    def largest(got: jax.Array, want: jax.Array) -> jax.Array:
-        wide = jnp.float64 if want.dtype == jnp.float64 else jnp.float32
-        got, want = got.astype(wide), want.astype(wide)
-        size = jnp.abs(want) + jnp.sqrt(jnp.mean(want**2))
-        error = jnp.where(got == want, 0, jnp.abs(got - want) / size)
-        return jnp.max(jnp.nan_to_num(error, nan=jnp.inf, posinf=jnp.inf))
-
-    return [largest(*pair) for pair in zip(actual, expected, strict=True)]
-
-
-def disagreement(
-    results: Sequence[Any], errors: Sequence[jax.Array], tolerance: float = AGREEMENT
-) -> str | None:
-    """What is wrong, if `results` have `largest_errors` from plain JAX beyond rounding."""
-    for result, error in zip(results, jax.device_get(errors), strict=True):
-        floating = jnp.issubdtype(result.dtype, jnp.floating)
-        if error > tolerance + (float(jnp.finfo(result.dtype).eps) if floating else 0):
-            return f"its {result.dtype} {result.shape} differs from plain JAX's by {error:.3g}"
-    return None

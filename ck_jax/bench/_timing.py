@@ -24,9 +24,8 @@ _WALL_TURNS = 7  # the host's clock is the noisier one
 @dataclass(frozen=True)
 class Timing:
     microseconds: float  # the median
-    kernels: tuple[
-        tuple[str, float], ...
-    ] = ()  # of the median call, if the device's clock timed it
+    # Each kernel of the median call with its microseconds, if the device's clock timed it.
+    kernels: tuple[tuple[str, float], ...] = ()
 
 
 class _Event(NamedTuple):

@@ -14,8 +14,7 @@ from support import assert_close, custom_calls, f64, has_gpu, random_array, roun
 import ck_jax as ck
 from ck_jax._cli import examples
 from ck_jax._cli.main import main
-from ck_jax.bench._inputs import compile_generator
-from ck_jax.bench._programs import AGREEMENT, compile_rival, compile_under, largest_errors
+from ck_jax.bench import AGREEMENT, compile_generator, compile_rival, compile_under, largest_errors
 
 
 def test_a_jitted_vmapped_block_is_three_custom_calls():

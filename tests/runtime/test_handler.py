@@ -84,7 +84,7 @@ def test_a_kernel_that_is_not_in_the_code_is_an_error(arch):
 
 
 def test_a_newer_format_is_refused_whatever_else_it_holds():
-    newer = call.FORMAT_VERSION + 1
+    newer = 3  # one more than `format_version` in ffi/host/plan.h
     with pytest.raises(FAILURES, match=f"format version {newer}.*Upgrade ck_jax"):
         run({"version": np.int64(newer), "novelty": "anything"})
 

@@ -15,7 +15,7 @@ import ck_jax as ck
 from ck_jax._cli import examples
 from ck_jax._cli.examples import EXAMPLES, TRANSFORMATIONS, Array, Example, Scale, affine, linear
 from ck_jax._cli.trial import TOLERANCES
-from ck_jax.bench._inputs import Input
+from ck_jax.bench import Input
 
 _M, _K, _N = 200, 328, 136
 

@@ -10,7 +10,7 @@ PASSED, WRONG, FAILED, CRASHED, HUNG = OUTCOMES = "passed", "WRONG", "FAILED", "
 
 @dataclass(frozen=True)
 class Row:
-    """One case. Errors are those of `programs.largest_errors`, against float64."""
+    """One case. Errors are those of `bench.largest_errors`, against float64."""
 
     status: str = NOT_RUN  # or, between COMPILED and an outcome, the step that the device is at
     inputs: str = ""

@@ -15,6 +15,7 @@ import jax
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._cli import trial
+from ck_jax._cli.backends import EMULATOR, kernel_architecture, kernel_backend
 from ck_jax._cli.report.cases import CASES, ONLY_FOR_GPUS
 from ck_jax._cli.report.findings import (
     COMPILED,
@@ -30,7 +31,6 @@ from ck_jax._cli.report.findings import (
 from ck_jax._runtime import tuning
 from ck_jax._runtime.compilers import compiler_for
 from ck_jax._runtime.extension import targets
-from ck_jax.bench._programs import EMULATOR, kernel_architecture, kernel_backend
 from ck_jax.bench._timing import on_gpu
 
 _sending = threading.Lock()

@@ -13,7 +13,7 @@ from ck_jax._engine import plain, ragged
 from ck_jax._engine.operations.rows import Elementwise
 from ck_jax._engine.scaling import exceeds_float16
 from ck_jax._fusion.commuting import on_rounded_product
-from ck_jax._fusion.dtypes import FP8_TYPES, accumulate_type
+from ck_jax._fusion.dtypes import FP8_TYPES, HALVES, accumulate_type
 from ck_jax._fusion.index_map import Maps, mapped_shape
 from ck_jax._fusion.interpret import interpret, positions
 from ck_jax._fusion.program import Node, Program, Result, identity
@@ -154,9 +154,7 @@ class Gemm(Operation):
             return self._on_own_rows(lambda operation, xs: operation.reference(*xs), operands)
         spec, narrow = self.spec, self.spec.multiply
         is_on_mesh = any(spans_devices(jax.typeof(x)) for x in operands)
-        may_round = narrow in ("float16", "bfloat16") and (
-            spec.sum_dtype == narrow or not is_on_mesh
-        )
+        may_round = narrow in HALVES and (spec.sum_dtype == narrow or not is_on_mesh)
         is_plain = not (spec.gating or spec.a_scale_block or spec.b_scale_block)
         if may_round and is_plain and (epilogue := on_rounded_product(spec.epilogue, narrow)):
             spec = replace(spec, epilogue=epilogue)

@@ -1,6 +1,5 @@
 """Runs a contraction as one GEMM, whose epilogue sees the result's own axes."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,7 @@ from jax.sharding import NamedSharding
 from ck_jax._backend import Backend
 from ck_jax._fusion import dtypes
 from ck_jax._fusion.shards import entries, has_auto_axes, meshes_of, reshape
+from ck_jax._fusion.space import rough_size
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.einsum import labels, mapping
 from ck_jax._ops.einsum.folding import fold
@@ -24,8 +24,6 @@ from ck_jax._ops.gemm.layer import layer, run
 from ck_jax._ops.gemm.operands import default_dtype, product
 from ck_jax._ops.quantized import Quantized
 from ck_jax._plan.gemm.spec import Merged
-
-_TYPICAL_SYMBOLIC_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -154,9 +152,7 @@ def _choose(
     also_sharded: Labels = (),
 ) -> mapping.GemmMapping:
     def nbytes(spanned: Labels, dtype: Any) -> float:
-        shape = (sizes[label] for label in spanned)
-        count = math.prod(n if isinstance(n, int) else _TYPICAL_SYMBOLIC_SIZE for n in shape)
-        return count * dtypes.bits(dtype.name) / 8
+        return rough_size([sizes[label] for label in spanned]) * dtypes.bits(dtype.name) / 8
 
     a, b = pair
     spanned = tuple(label for label in result if sizes[label] != 1)
@@ -181,9 +177,8 @@ def _cost_on_the_left(x: _Operand, other: _Operand, nbytes: float) -> float:
         return nbytes * 32 / width  # it would be dequantized
     if isinstance(other.value, Quantized):
         return 0
-    return (
-        nbytes if width == 4 else 1
-    )  # 8 bits may as well be activations, so this only breaks ties
+    # Values of 8 bits may as well be activations, so their cost only breaks ties.
+    return nbytes if width == 4 else 1
 
 
 def _is_on_auto_mesh(pair: Sequence[_Operand]) -> bool:

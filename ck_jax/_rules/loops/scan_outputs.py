@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from ck_jax._rules.loops.origins import CALLS, RELABELS
-from ck_jax._rules.primitives import PRIMITIVES
+from ck_jax._rules.primitives import is_call
 
 # XLA may find that these do nothing to their first operand.
 _NO_OPS = (*RELABELS, "ck_product", "ck_retype", "reduce_precision")
@@ -56,7 +56,7 @@ def shared_results(body: Any) -> list[bool]:
             callee = next(iter(jaxprs_in_params(eqn.params)))
             return follow(callee, callee.outvars[eqn.outvars.index(var)], is_shared)
         used = {y for y in eqn.outvars if uses[y]}
-        return (None if is_shared else var, used) if eqn.primitive in PRIMITIVES.values() else None
+        return (None if is_shared else var, used) if is_call(eqn) else None
 
     sources = [follow(body, var, False) for var in body.outvars]
     only_returned = {source[0] for source in sources if source}
