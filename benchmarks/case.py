@@ -47,9 +47,8 @@ class Case:
     beside: Mapping[str, Rival] = field(default_factory=dict)  # each gets a column of its own
     on_request: Mapping[str, Rival] = field(default_factory=dict)  # the same, but slow to run
     torch: Function | None = None  # takes the `torch` module, then the inputs
-    trained: int = (
-        0  # if `ours` is a whole step and `torch` its loss: how many inputs are parameters
-    )
+    # If `ours` is a whole step and `torch` its loss: how many of the inputs are parameters.
+    trained: int = 0
     rotates: bool = True  # whether calls take turns through several sets of inputs
     queued: int = 1  # calls made before each wait for the device; the time is that of one
     tolerance: float = AGREEMENT

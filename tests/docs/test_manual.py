@@ -15,6 +15,7 @@ import ck_jax as ck
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+ARCHITECTURE = ROOT / "docs/architecture.md"
 BLOCK = re.compile(r"(<!-- not run -->\n)?^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -53,6 +54,22 @@ def test_the_reference_gives_each_public_name_its_signature():
         if text:
             written = eval(f"lambda {text[1:-1]}: None".replace("\n", ""), {"jnp": jnp})
             assert parameters(written) == parameters(getattr(ck, name)), name
+
+
+def test_the_paths_that_the_architecture_names_exist():
+    paths = re.findall(r"`((?:_\w+|ck_jax|ffi|tests)/[\w/.]+)`", ARCHITECTURE.read_text())
+    assert paths
+    assert not [p for p in paths if not ((ROOT / p).exists() or (ROOT / "ck_jax" / p).exists())]
+
+
+def test_the_architecture_says_where_each_op_is():
+    rows = re.findall(r"^\| (`[^|]+`) \| `(_ops/[\w/.]+)` \|", ARCHITECTURE.read_text(), re.M)
+    places = {name: at for names, at in rows for name in names.split("`")[1::2]}
+    modules = {name: getattr(ck, name).__module__ for name in ck.__all__ if name.islower()}
+    ops = {name: module for name, module in modules.items() if module.startswith("ck_jax._ops.")}
+    assert places.keys() == ops.keys()
+    for name, module in ops.items():
+        assert Path(*module.split(".")[1:]).is_relative_to(places[name].removesuffix(".py")), name
 
 
 def parameters(fn):
