@@ -16,9 +16,11 @@ import hypothesis
 import jax
 import pytest
 from support import compilers, has_gpu, has_hopper, on_cpu
-from support.compiling import take_code_from
+from support.compiling import take_code_from, use_quick_emitters
 
 jax.config.update("jax_num_cpu_devices", 4)
+if os.environ.get("JAX_PLATFORMS") == "cpu":
+    use_quick_emitters()
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from support import assert_close, f64, random_array, run
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -130,7 +129,7 @@ def _score_and_derivative(case, scaled, arrays):
     if case.score is None:
         return scaled, lambda cotangent: [cotangent]
 
-    @quick_jit
+    @jax.jit
     def both(cotangent, *args):
         scores, pull = jax.vjp(lambda *xs: jnp.broadcast_to(case.score(*xs), scaled.shape), *args)
         return scores, pull(cotangent)

@@ -7,7 +7,6 @@ import pytest
 from jax.experimental import checkify
 from plain_attention import assert_agree, dense, inputs, loss, ours, step
 from support import custom_calls
-from support.compiling import quick_jit
 from support.reports import array, counts
 
 import ck_jax as ck
@@ -20,7 +19,7 @@ def _auto():
 
 
 def assert_alike(transform, *args):
-    assert_agree(*(quick_jit(transform(attend))(*args) for attend in (ours, dense)))
+    assert_agree(*(jax.jit(transform(attend))(*args) for attend in (ours, dense)))
 
 
 def mapped(args, axes):

@@ -17,6 +17,7 @@ from samples import (
     run_all,
 )
 from support import SUITE_BACKEND, f64, random_array, run, ulp
+from support.compiling import default_jit
 
 import ck_jax as ck
 
@@ -148,7 +149,7 @@ def test_saturate_cast_outside_a_kernel(source):
     is_long = source in ("float32", "float64", "int64")
     types += ["float64", "uint64"] if is_long else []
     with ck.backend("xla"), jax.enable_x64(is_long):
-        results = jax.jit(lambda x: [ck.saturate_cast(x, t) for t in types])(x)
+        results = default_jit(lambda x: [ck.saturate_cast(x, t) for t in types])(x)
     kept = ~(np.abs(f64(x)) < np.finfo(np.float32).tiny)  # XLA may flush these to zero
     for dtype, got in zip(types, results, strict=True):
         assert_identical(np.asarray(got)[kept], expected_cast(x, dtype, True)[kept], dtype)
@@ -195,7 +196,7 @@ def test_unary_divide(dtype):
     with jax.enable_x64("64" in dtype):
         fused = run(lambda x, n: ck.elementwise(lambda x: divide(x, n), x), x, traced, calls=1)
         with ck.backend("xla"):
-            plain = jax.jit(divide)(x, traced)
+            plain = default_jit(divide)(x, traced)
     for divider, in_kernel, in_xla in zip(dividers * 2, fused, plain, strict=True):
         expected = expected_quotient(x, divider)
         assert_identical(in_kernel, expected, f"by {divider}")

@@ -14,7 +14,6 @@ import pytest
 from jax import lax, nn
 from samples import run_all
 from support import assert_close, f64, random_array, run
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -33,7 +32,7 @@ def value_and_gradients(function, arrays, cotangents):
 
 def in_float64(function, *args):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), ck.backend("xla"):
-        return f64(quick_jit(function)(*args))
+        return f64(jax.jit(function)(*args))
 
 
 @pytest.mark.parametrize(

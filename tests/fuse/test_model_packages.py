@@ -11,7 +11,6 @@ from flax import nnx
 from mamba2_jax import Mamba2Config, Mamba2ForCausalLM
 from nano_moe import NanoMoE, NanoMoEConfig
 from support import random_array, run
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -69,6 +68,6 @@ def test_every_norm_and_product_is_a_kernel_with_the_same_values_and_gradients(m
     assert found == {"forward": norms, "backward": norms}
     assert {row.op for row in rows if row.reason} <= {"conv"}  # of the patches
 
-    actual, expected = run(fused, parameters), quick_jit(step(apply))(parameters)
+    actual, expected = run(fused, parameters), jax.jit(step(apply))(parameters)
     for y, z in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
         np.testing.assert_allclose(y, z, rtol=1e-3, atol=1e-5 + 1e-4 * np.median(np.abs(z)))

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import random_array, references_for_kernels, run
-from support.compiling import QUICK
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
@@ -70,6 +69,6 @@ def step(fn):
 
 def assert_agrees(ours, plain, *args, calls=None, error=None):
     with jax.default_matmul_precision("highest"):
-        actual = run(ours, *args, calls=calls, compiler_options=QUICK)
+        actual = run(ours, *args, calls=calls)
     assert_like_float64(actual, plain, *args, error=error or ERRORS[args[0].dtype.name])
     return actual

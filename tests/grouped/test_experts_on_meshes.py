@@ -12,7 +12,6 @@ from expert_oracle import arrays, choices, step, swiglu, without_compiling
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import assert_close
-from support.compiling import quick_jit
 from support.float64 import in_float64
 
 import ck_jax as ck
@@ -30,7 +29,7 @@ def on_mesh(kind, devices, fn, args, specs):
         placed = [
             jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)
         ]
-        compiled = quick_jit(fn).lower(*placed).compile()
+        compiled = jax.jit(fn).lower(*placed).compile()
         return compiled(*placed), compiled.as_text()
 
 
@@ -125,7 +124,7 @@ def test_biases_and_scales_on_a_mesh_that_only_the_arrays_name(backend, cpu_devi
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=cpu_devices)
     placed = jax.device_put(args, [NamedSharding(mesh, spec) for spec in specs])
     with ck.backend(backend):
-        actual = quick_jit(partial(gradients, ck.moe, ck.Quantized))(*placed)
+        actual = jax.jit(partial(gradients, ck.moe, ck.Quantized))(*placed)
     assert_all_close(actual, in_float64(partial(gradients, plain.moe, jnp.multiply), *args))
 
 
@@ -154,5 +153,5 @@ def test_a_device_with_no_rows_adds_nothing_to_an_activation_s_gradient(cpu_devi
     args = arrays((8, D), (4, D, H), (4, H, D), experts.shape, (H,))
     mesh = jax.make_mesh((4,), ("e",), (AxisType.Auto,), devices=cpu_devices)
     with jax.set_mesh(mesh), without_compiling(), jax.default_matmul_precision("highest"):
-        actual = quick_jit(step(ours))(*args)
+        actual = jax.jit(step(ours))(*args)
     assert_all_close(actual, in_float64(step(partial(with_gain, plain.moe, experts)), *args))

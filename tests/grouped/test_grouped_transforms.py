@@ -8,7 +8,6 @@ import pytest
 from expert_oracle import arrays, assert_agrees, choices, on_gpu, step, swiglu, without_compiling
 from jax import lax
 from support import assert_close, assert_same_bits, run
-from support.compiling import QUICK, quick_jit
 from support.float64 import in_float64
 
 import ck_jax as ck
@@ -136,8 +135,8 @@ def test_fuse_takes_the_gather_and_the_activation(take, calls):
         kernels = [row.fused for row in ck.explain(fused, *args).rows if row.op == "grouped_gemm"]
         assert kernels == ["pair, gather, logistic, mul*2", ""]
         with jax.default_matmul_precision("highest"):
-            actual = run(step(fused), *args, calls=calls, compiler_options=QUICK)
-            expected = quick_jit(step(fn))(*args)
+            actual = run(step(fused), *args, calls=calls)
+            expected = jax.jit(step(fn))(*args)
     jax.tree.map(lambda y, z: assert_close(y, z, ulps=16), actual, expected)
 
 

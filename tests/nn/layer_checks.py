@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 from support import assert_close, f64, random_array, run
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -37,7 +36,7 @@ def assert_alike(ours, theirs, *args, oracle=None, tolerance=1e-5):
         actual = run(_step(ours), *args)
     types = jax.eval_shape(_step(theirs), *args)
     with jax.enable_x64(), ck.backend("xla"):
-        expected = f64(quick_jit(_step(oracle or theirs))(*f64(args)))
+        expected = f64(jax.jit(_step(oracle or theirs))(*f64(args)))
     for got, kind, want in zip(*map(jax.tree.leaves, (actual, types, expected)), strict=True):
         assert got.dtype == kind.dtype
         assert_close(got, want, atol=tolerance * np.abs(want).max())

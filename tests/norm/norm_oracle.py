@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from support import assert_close, f64, random_array, run
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -77,7 +76,7 @@ def in_float64(fn, *arrays):
     """`fn(Oracle(), *arrays)`, on the CPU."""
     widened = jax.tree.map(lambda x: f64(x) if _is_float(x) else x, arrays)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        results = quick_jit(functools.partial(fn, Oracle()))(*widened)
+        results = jax.jit(functools.partial(fn, Oracle()))(*widened)
     return jax.tree.map(np.asarray, results)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import SUITE_BACKEND, assert_close, assert_same_bits, f64, random_array, rounded
+from support.compiling import default_jit
 
 import ck_jax as ck
 
@@ -62,7 +63,7 @@ def test_a_mean_that_dwarfs_the_spread(backend, layout, dtype):
     shape, axes = LAYOUTS[layout]
     x, cotangent = strained_rows(shape, axes, dtype), random_array(shape)
 
-    @jax.jit
+    @default_jit
     def step(x, cotangent):
         norm = partial(ck.layer_norm, axis=axes, out_dtype="float32", return_stats=True)
         y, pull_back, stats = jax.vjp(norm, x, has_aux=True)
@@ -84,14 +85,16 @@ def test_an_infinite_element_gives_an_infinite_mean(backend, layout):
     shape, (axis,) = LAYOUTS[layout]
     x = np.ones(shape, np.float32)
     x[0, 0], x[-1, -1] = np.inf, -np.inf
-    _, stats = jax.jit(partial(ck.layer_norm, axis=axis, return_stats=True))(x)
+    _, stats = default_jit(partial(ck.layer_norm, axis=axis, return_stats=True))(x)
     assert_same_bits(stats.mean, x.mean(axis))
 
 
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_groups_of_equal_values_normalize_to_beta(backend, channels_first):
     x, beta = np.full((2, 24, 24, 24), 1000.1, np.float32), random_array((24,))
-    y = jax.jit(partial(ck.group_norm, num_groups=3, channels_first=channels_first))(x, beta=beta)
+    y = default_jit(partial(ck.group_norm, num_groups=3, channels_first=channels_first))(
+        x, beta=beta
+    )
     assert_same_bits(y, np.broadcast_to(beta[:, None, None] if channels_first else beta, x.shape))
 
 
@@ -101,7 +104,7 @@ def test_squares_out_of_range_give_nan_and_never_a_wrong_number(backend, centred
     sizes = np.array([1e-30, 1e-22, 1e-15, 1, 1e17, 1e19, 1e25, 1e37])[:, None]
     x = rounded(sizes * random_array((8, 300)), dtype)
     norm = partial(ck.layer_norm if centred else ck.rms_norm, axis=axis, eps=0, return_stats=True)
-    y, stats = jax.jit(norm)(x if axis else x.T)
+    y, stats = default_jit(norm)(x if axis else x.T)
     y = np.asarray(y if axis else y.T)
     rows = f64(x) - centred * f64(x).mean(1, keepdims=True)
     inv_std = (rows**2).mean(1) ** -0.5
@@ -124,7 +127,7 @@ def test_the_returned_input_is_what_is_normalized_and_differentiated(name, dtype
         options = {"eps": 0, "out_dtype": "float32", "return_input": True}
         return ck.layer_norm(x, gamma, prologue=lambda x: x + residual, **options)
 
-    @jax.jit
+    @default_jit
     def step(x, gamma):
         y, pull_back, stream = jax.vjp(norm, x, gamma, has_aux=True)
         return y, stream, *pull_back(cotangent)

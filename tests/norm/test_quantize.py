@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from norm_oracle import arrays_of, in_float64, on_grid
 from support import assert_close, emulate, f64, launches, random_array, rounded, run, ulp
+from support.compiling import default_jit
 
 import ck_jax as ck
 
@@ -272,7 +273,8 @@ def test_saturate_cast_clamps_and_rounds_to_even(where):
     def fused(ones, x):
         return ck.rms_norm(ones, eps=0, epilogue=lambda y: casts(jnp.where(y > 0, x, y)))
 
-    results = jax.jit(casts)(x) if where == "alone" else run(fused, np.ones_like(x), x, calls=1)
+    is_alone = where == "alone"
+    results = default_jit(casts)(x) if is_alone else run(fused, np.ones_like(x), x, calls=1)
     for dtype, result in zip(dtypes, results, strict=True):
         if dtype == "int8":
             expected = np.clip(np.rint(np.nan_to_num(x)), -128, 127)

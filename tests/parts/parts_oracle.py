@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from support import assert_close, f64, run
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -111,7 +110,7 @@ def expected_of(fn, *args, active=0):
         wide = [
             f64(x) if jnp.issubdtype(x.dtype, jnp.floating) else jax.device_get(x) for x in args
         ]
-        return jax.device_get(quick_jit(step(lambda *xs: fn(Plain, *xs), active))(*wide))
+        return jax.device_get(jax.jit(step(lambda *xs: fn(Plain, *xs), active))(*wide))
 
 
 def assert_all_close(actual, expected, atol=0.0):

@@ -35,7 +35,7 @@ def launches(fn, *args):
     return [kernel.name for kernel in ck.explain(fn, *args).kernels]
 
 
-def run(fn, *args, calls=None, compiler_options=None):
+def run(fn, *args, calls=None):
     """`jit(fn)(*args)` as NumPy arrays. It must hold `calls` custom calls, or else some."""
     lowered = _fresh_jit(fn).lower(*args)
     targets = _targets(lowered)
@@ -43,4 +43,4 @@ def run(fn, *args, calls=None, compiler_options=None):
         assert targets, "no ck_jax custom call was lowered"
     else:
         assert len(targets) == calls, f"expected {calls} custom calls, got {targets}"
-    return jax.tree.map(np.asarray, lowered.compile(compiler_options)(*args))
+    return jax.tree.map(np.asarray, lowered.compile()(*args))

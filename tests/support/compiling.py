@@ -1,16 +1,28 @@
 """Ways to spend less time in compilers."""
 
+import os
+
 import jax
 
 from ck_jax._rules import lowering, precompile
 
-# JAX 0.10 still has the CPU's older emitters, which take a third of the time. They serve oracles
-# and sweeps. A test of how XLA rounds must keep the default ones.
-QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+_HAS_OLDER_EMITTERS = jax.__version_info__ < (0, 11)
 
 
-def quick_jit(fn):
-    return jax.jit(fn, compiler_options=QUICK)
+def use_quick_emitters():
+    """Halves the time that XLA takes to compile for the CPU. Call it before JAX starts.
+
+    Subprocesses inherit it. CI's run on the newest JAX has XLA's default emitters throughout.
+    """
+    if _HAS_OLDER_EMITTERS:
+        quick = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{quick} {os.environ.get('XLA_FLAGS', '')}".strip()
+
+
+def default_jit(fn):
+    """`jax.jit` with XLA's default emitters, for a test of how XLA's own code rounds."""
+    options = {"xla_cpu_use_fusion_emitters": True} if _HAS_OLDER_EMITTERS else {}
+    return jax.jit(fn, compiler_options=options)
 
 
 def take_code_from(code_object, monkeypatch):

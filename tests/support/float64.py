@@ -6,7 +6,6 @@ import numpy as np
 from jax.extend.core import Literal
 
 from support.compare import assert_close
-from support.compiling import quick_jit
 from support.data import f64
 
 _SAMPLES = 32
@@ -18,7 +17,7 @@ _EXACT += ("reshape", "select_n", "slice", "split", "squeeze", "transpose")
 
 def in_float64(fn, *args):
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.tree.map(np.asarray, quick_jit(fn)(*f64(args)))
+        return jax.tree.map(np.asarray, jax.jit(fn)(*f64(args)))
 
 
 def _evaluate(jaxpr, args, disturb):
@@ -65,7 +64,7 @@ def sensitivities(fn, *args):
 
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         jaxpr = jax.make_jaxpr(fn)(*f64(args))
-        leaves, sample = jax.tree.leaves(f64(args)), quick_jit(errors)
+        leaves, sample = jax.tree.leaves(f64(args)), jax.jit(errors)
         squares = [0] * len(jaxpr.out_avals)
         for _ in range(_SAMPLES):
             found = sample(leaves, rng.standard_normal(2 * _OFFSETS + 1))

@@ -13,14 +13,13 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval as pe
 from support import random_array
-from support.compiling import QUICK
 
 import ck_jax as ck
 
 N = 8  # of every axis that can be, so that axes which are confused still fit
 
 # XLA's compile time is nearly all that these small programs cost.
-UNOPTIMIZED = {"xla_backend_optimization_level": 0, **QUICK}
+UNOPTIMIZED = {"xla_backend_optimization_level": 0}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,6 @@ from meshes import (
 )
 from op_table import UNOPTIMIZED, gated, gradient
 from support import assert_close, assert_same_bits, f64, random_array
-from support.compiling import quick_jit
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
@@ -150,7 +149,7 @@ def test_padding_reaches_no_sum(mesh, specs):
         return jnp.sin(x @ w_in + bias) @ w_out
 
     args = arrays((5, 7), (7, 9), (9,), (9, 7))
-    assert_right(quick_jit(ours)(np.float32(0), *args), with_gradient(plain), *args)
+    assert_right(jax.jit(ours)(np.float32(0), *args), with_gradient(plain), *args)
 
 
 @pytest.mark.parametrize(
@@ -383,10 +382,10 @@ def partly_manual(*args):
 def test_auto_axes_beside_others_are_left_to_xla(cpu_devices, types, fn):
     with using_mesh(types, cpu_devices):
         args = placed(arrays(*SHAPES), SPECS)
-        assert_right(quick_jit(with_gradient(fn))(*args), with_gradient(plain_layer), *args)
+        assert_right(jax.jit(with_gradient(fn))(*args), with_gradient(plain_layer), *args)
         with ck.backend("auto"):
             assert "only some of the mesh's axes are Auto" in str(ck.explain(fn, *args))
-            assert_right(quick_jit(with_gradient(fn))(*args), with_gradient(plain_layer), *args)
+            assert_right(jax.jit(with_gradient(fn))(*args), with_gradient(plain_layer), *args)
 
 
 def test_without_shardy_it_is_left_to_xla(mesh):
@@ -394,8 +393,8 @@ def test_without_shardy_it_is_left_to_xla(mesh):
     jax.config.update("jax_use_shardy_partitioner", False)
     try:
         with ck.backend("auto"):
-            report, actual = ck.explain(layer, *args), quick_jit(with_gradient(layer))(*args)
-        demanded = quick_jit(with_gradient(layer))(*args)
+            report, actual = ck.explain(layer, *args), jax.jit(with_gradient(layer))(*args)
+        demanded = jax.jit(with_gradient(layer))(*args)
     finally:
         jax.config.update("jax_use_shardy_partitioner", True)
     assert "Leave jax_use_shardy_partitioner on" in str(report)

@@ -11,7 +11,6 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from meshes import AUTO, EXPLICIT, assert_no_more, kernel_operands, partitioned, placed, using_mesh
 from support import random_array
-from support.compiling import quick_jit
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
@@ -60,7 +59,7 @@ def check_uneven(ours, plain, terms, specs):
         return step(ours)(*map(partial(with_nan_padding, zero=zero), xs, specs))
 
     args = arrays(terms, UNEVEN)
-    assert_right(quick_jit(padded)(np.float32(0), *args), plain, args)
+    assert_right(jax.jit(padded)(np.float32(0), *args), plain, args)
 
 
 def layers(subscripts):

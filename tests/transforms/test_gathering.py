@@ -18,7 +18,6 @@ from meshes import (
 )
 from op_table import assert_trees_agree, normalized
 from support import assert_close, f64, random_array
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -92,10 +91,10 @@ def test_group_norm_and_its_gradients(groups, specs):
         return normalized(grouped, (1, 3), 1e-5).reshape(x.shape) * gamma + gamma
 
     args = arrays(specs, (4, 8, 24), (4, 1, 24), (24,))
-    actual = quick_jit(with_gradient(ours))(*args)
+    actual = jax.jit(with_gradient(ours))(*args)
     assert [jax.typeof(dx) for dx in actual[1]] == [jax.typeof(x) for x in args]
     with jax.set_mesh(None), jax.enable_x64():
-        expected = jax.device_get(quick_jit(with_gradient(plain))(*f64(args)))
+        expected = jax.device_get(jax.jit(with_gradient(plain))(*f64(args)))
     assert_trees_agree(actual, jax.tree.map(np.float32, expected))
 
 

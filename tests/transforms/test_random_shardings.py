@@ -7,7 +7,6 @@ from meshes import EXPLICIT, placed, using_mesh
 from op_table import UNOPTIMIZED, assert_trees_agree
 from sharded_cases import CALLS, TRANSFORMATIONS, legal_case
 from support import f64
-from support.compiling import quick_jit
 
 import ck_jax as ck
 
@@ -46,5 +45,5 @@ def test_the_kernels_give_the_values_of_float64_on_one_device(kind, seed):
     args = placed(case.arrays, case.specs)
     actual = jax.jit(case.ours).lower(*args).compile(UNOPTIMIZED)(*args)
     with jax.set_mesh(None), jax.enable_x64():
-        expected = jax.device_get(quick_jit(case.plain)(*f64(case.arrays)))
+        expected = jax.device_get(jax.jit(case.plain)(*f64(case.arrays)))
     assert_trees_agree(actual, jax.tree.map(lambda z: z.astype(np.float32), expected))
