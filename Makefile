@@ -48,7 +48,11 @@ SANITIZED ?= tests/parts tests/rearrange tests/runtime/sanitizer_proof.py \
   tests/conv/test_conv_values.py::test_any_geometry_on_the_cpu_s_kernels \
   $(patsubst %,tests/cpu/test_cpu_%.py,rows vectors) \
   $(patsubst %,tests/elementwise/test_%.py,casts elementwise) \
-  $(patsubst %,tests/gemm/test_%.py,cpu_gemm gemm_values integer_results stacked_weights) \
+  $(patsubst %,tests/gemm/test_%.py,cpu_gemm gemm_values integer_results) \
+  $(addprefix tests/gemm/test_stacked_weights.py::test_,each_kernel_reads_its_layer \
+    an_index_is_clamped_as_a_slice_clamps_it the_matrices_of_a_pair_may_be_any_layers \
+    quantized_weights_and_their_scales every_operand_may_be_a_layer_of_a_batch \
+    an_epilogue_maps_and_gathers_within_its_layer) \
   $(patsubst %,tests/norm/test_%.py,group_norm norm_backward norm_shapes quantize)
 test-sanitized: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \

@@ -15,11 +15,11 @@ LAYERS = {
     "stem": ((64, 224, 224, 3), (7, 7, 3, 64), 2),
     "groups": ((256, 28, 28, 256), (3, 3, 8, 256), 1),
 }
-# Each chip compiles each template, and between them they compile each layer's patches.
 PAIRS = [
-    (arch, name)
-    for i, arch in enumerate((*AMD, "sm_80"))
-    for name in ("depthwise", ("groups", "stem")[i % 2])
+    # Patches need each chip's matrix unit. Between them, the chips compile both layers.
+    *((arch, ("groups", "stem")[i % 2]) for i, arch in enumerate((*AMD, "sm_80"))),
+    # A depthwise convolution needs none, so one chip stands for each wave size and compiler.
+    *((arch, "depthwise") for arch in ("gfx942", "gfx950", "gfx1100", "sm_80")),
 ]
 
 

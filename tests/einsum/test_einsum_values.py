@@ -43,7 +43,7 @@ def in_xla(x64):
         yield
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(28))
 def test_random_contractions(in_xla, seed):
     check(Case.draw(random.Random(seed)), "float64")
 

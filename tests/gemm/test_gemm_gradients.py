@@ -133,8 +133,9 @@ def test_a_residual_connection_needs_no_pass():
     assert_agrees(gradient(ours), plain, *args, calls=3, error=0.006)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("scaled", [lambda c: 0.3 * c, lambda c: c / jnp.sqrt(7.0)])
+@pytest.mark.parametrize(
+    ("scaled", "dtype"), [(lambda c: 0.3 * c, "float16"), (lambda c: c / jnp.sqrt(7.0), "bfloat16")]
+)
 def test_a_constant_factor_needs_no_pass(scaled, dtype):
     ours, plain = partial(ck.gemm, epilogue=scaled), lambda a, b: scaled(a @ b)
     args = arrays((3, N, N), (3, N, N), dtype=dtype)

@@ -24,6 +24,8 @@ def through_epilogue(values, epilogue, **options):
 @pytest.mark.parametrize("index", range(len(SHAPES)), ids=map(str, SHAPES))
 def test_composable_kernels_shapes(index):
     m, k, n = SHAPES[index]
+    if m > 500 and not has_gpu():
+        pytest.skip("in the emulator, more rows are only more of the same tiles")
     a, b = arrays((m, k), (k, n), dtype="float16")
     # The emulator takes the splits in turn.
     for split_k in SPLITS if has_gpu() else [SPLITS[index % len(SPLITS)]]:

@@ -46,7 +46,7 @@ def plain_gated(x, gate, down, up):
     return swiglu(x @ gate, x @ up) @ down
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.gpu), "bfloat16"])
 @pytest.mark.parametrize(
     ("ours", "plain", "last", "gemms"),
     [(block, plain_block, (HIDDEN,), 6), (gated, plain_gated, WEIGHTS[0], 8)],

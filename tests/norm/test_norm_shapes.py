@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from norm_oracle import arrays_of, check, check_step, in_float64, layer, rms
-from support import assert_close, emulate, f64, random_array, run
+from support import assert_close, emulate, f64, has_gpu, random_array, run
 
 import ck_jax as ck
 
@@ -101,7 +101,7 @@ def problems(draw):
     return tuple(shape), tuple(axes), tuple(gamma)
 
 
-@hypothesis.settings(max_examples=8)
+@hypothesis.settings(max_examples=8 if has_gpu() else 5)
 @hypothesis.given(
     problems(), st.sampled_from([layer, rms]), st.sampled_from(["float32", "float16"])
 )

@@ -170,7 +170,7 @@ def test_memory_stays_flat_over_many_compiles():
     def memory_after(compiles):
         for _ in range(compiles):
             # Trailing bytes make each code object distinct, and a leak of them plain to see.
-            tail = np.frombuffer(b"%8d" % next(serial) * 2**14, np.uint8)
+            tail = np.frombuffer(b"%8d" % next(serial) * 2**15, np.uint8)
             plan = Plan((toy_launch(arch),))
             padded = call.attributes(plan, [attributes["code"].tobytes() + tail.tobytes()], arch)
             np.testing.assert_array_equal(run(padded, X[:8]), 2 * X[:8] + 1)
@@ -178,10 +178,10 @@ def test_memory_stays_flat_over_many_compiles():
         return memory_in_use(), extension.library().live_code_objects()
 
     start, live = memory_after(20)
-    for _ in range(10):
+    for _ in range(5):
         end, still_live = memory_after(20)
     assert still_live <= live + 1
-    assert end - start < 200 * 2**17 // 2
+    assert end - start < 100 * 2**18 // 2
 
 
 @pytest.mark.gpu

@@ -80,9 +80,11 @@ def assert_random_case(kind, seed):
     return compiled
 
 
-@pytest.mark.parametrize("kind", CALLS)
-@pytest.mark.parametrize("seed", [100 * len(TRANSFORMATIONS), 100 * len(TRANSFORMATIONS) + 2])
-def test_random_kernels_give_the_values_of_float64(mesh, kind, seed):
+@pytest.mark.parametrize(
+    ("kind", "transformation"), [*((kind, "grad") for kind in CALLS), (CALLS[0], "grad of vmap")]
+)
+def test_random_kernels_give_the_values_of_float64(mesh, kind, transformation):
+    seed = 100 * len(TRANSFORMATIONS) + TRANSFORMATIONS.index(transformation)
     assert kernel_operands(assert_random_case(kind, seed))
 
 

@@ -130,8 +130,9 @@ def assert_values(compiled, plain, args):
 @pytest.mark.parametrize(
     ("name", "model", "gated", "step"),
     [
-        *((name, two_gemms, True, with_pullback) for name in LAYOUTS),
+        ("data", two_gemms, True, with_pullback),
         # These two layouts have every kind of transfer that the others have.
+        *((name, two_gemms, True, with_pullback) for name in ("fsdp and tensor", "sequence")),
         *((name, two_gemms, False, forward) for name in ("fsdp and tensor", "sequence")),
         *((name, one_mlp, False, with_pullback) for name in ("fsdp and tensor", "sequence")),
     ],

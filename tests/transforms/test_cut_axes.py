@@ -326,8 +326,10 @@ MAPPED_MOVES = {
 }
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.parametrize("name", MAPPED_MOVES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, "bfloat16") for name in MAPPED_MOVES), ("shared prefix", "float16")],
+)
 def test_cotangents_of_mapped_examples_are_not_added_in_16_bits(name, dtype):
     (move, in_axes), examples = MAPPED_MOVES[name], 301
     args = np.ones((2, 4), np.float32), np.ones((2, 4), np.float32), np.int32(0)

@@ -37,7 +37,7 @@ def test_results_and_gradients_have_plain_jax_s_shardings(kind):
         traced.lower(lowering_platforms=("tpu",))
 
 
-@pytest.mark.parametrize("seed", [100, 103])
+@pytest.mark.parametrize("seed", [100, pytest.param(103, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("kind", CALLS)
 def test_the_kernels_give_the_values_of_float64_on_one_device(kind, seed):
     case, _ = legal_case(kind, seed + CALLS.index(kind))

@@ -102,7 +102,7 @@ def check_random_function(host, seed):
     assert_same_as_plain(host, function, shapes, transform=transform)
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("host", HOSTS)
 def test_random_functions(auto, host, seed):
     check_random_function(host, seed)

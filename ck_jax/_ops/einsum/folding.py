@@ -58,7 +58,8 @@ def _fold_quantized(x: Quantized, groups: Groups) -> Quantized:
             return Quantized(arrays[0], arrays[1], block, x.dtype, *arrays[2:])
         x = x.without_index()
     scale, zero_point = x.aligned()
-    blocks, folded_blocks, repeated = x.block or (1,) * x.ndim, [], []
+    blocks, folded_blocks = x.block or (1,) * x.ndim, []
+    repeated: list[int] = []
     for group in groups:
         length = math.prod(x.shape[axis] for axis in group)
         varying = [place for place, axis in enumerate(group) if scale.shape[axis] != 1]
