@@ -14,13 +14,25 @@ def largest_errors(actual: Sequence[jax.Array], expected: Sequence[jax.Array]) -
     """For each pair of arrays, the worst element's error, over its size plus the typical size."""
 
     def largest(got: jax.Array, want: jax.Array) -> jax.Array:
+        if got.shape != want.shape:
+            raise ValueError(
+                f"An actual array has shape {got.shape}, and the expected one {want.shape}. Give "
+                "both lists in the same order."
+            )
         wide = jnp.float64 if want.dtype == jnp.float64 else jnp.float32
         got, want = got.astype(wide), want.astype(wide)
-        size = jnp.abs(want) + jnp.sqrt(jnp.mean(want**2))
+        size = jnp.abs(want) + _typical_size(want)
         error = jnp.where(got == want, 0, jnp.abs(got - want) / size)
-        return jnp.max(jnp.nan_to_num(error, nan=jnp.inf, posinf=jnp.inf))
+        return jnp.max(jnp.nan_to_num(error, nan=jnp.inf, posinf=jnp.inf), initial=0)
 
     return [largest(*pair) for pair in zip(actual, expected, strict=True)]
+
+
+def _typical_size(x: jax.Array) -> jax.Array:
+    """The root mean square of the finite elements. If it overflowed, every error would be 0."""
+    sizes = jnp.where(jnp.isfinite(x), jnp.abs(x), 0)
+    peak = jnp.max(sizes, initial=jnp.finfo(x.dtype).tiny)
+    return peak * jnp.sqrt(jnp.mean((sizes / peak) ** 2))
 
 
 def disagreement(

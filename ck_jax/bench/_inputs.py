@@ -44,7 +44,7 @@ def compile_generator(inputs: Sequence[Input]) -> Compiled:
 
 def input_sets(inputs: Sequence[Input], generator: Compiled) -> list[list[jax.Array]]:
     """Sets of arrays for timed calls to take turns through."""
-    count = min(math.ceil(_ROTATED_BYTES / size_in_bytes(inputs)), _MOST_SETS)
+    count = min(math.ceil(_ROTATED_BYTES / max(size_in_bytes(inputs), 1)), _MOST_SETS)
     return [generator(np.uint32(seed)) for seed in range(count)]
 
 

@@ -115,6 +115,27 @@ def test_a_nan_is_the_largest_of_errors():
 
 
 @pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([-np.inf, 5, 2, 2], [-np.inf, 0, 2, 2], 5 / np.sqrt(2)),
+        ([1e30, 5e30], [1e30, 1e30], 2),
+        ([1e-30, 5e-30], [1e-30, 1e-30], 2),
+        ([1, 1], [np.inf, 1], np.inf),
+        ([0, 0], [0, 0], 0),
+        ([], [], 0),
+    ],
+)
+def test_no_element_hides_the_error_of_another(actual, expected, error):
+    (found,) = largest_errors([jnp.array(actual, "float32")], [jnp.array(expected, "float32")])
+    assert float(found) == pytest.approx(error, rel=1e-5)
+
+
+def test_arrays_of_unlike_shapes_are_not_compared():
+    with pytest.raises(ValueError, match=r"\(3, 1\).*\(3, 4\)"):
+        largest_errors([np.ones((3, 1))], [np.ones((3, 4))])
+
+
+@pytest.mark.parametrize(
     ("arguments", "words"),
     [
         (["--only", "softmax"], "add + layer norm"),
