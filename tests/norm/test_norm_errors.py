@@ -26,6 +26,8 @@ MISTAKES = {
     "complex input": (lambda x: ck.rms_norm(x.astype("complex64")), "complex64"),
     "no inputs": (lambda x: ck.layer_norm(()), "empty|at least one"),
     "inputs of two shapes": (lambda x: ck.layer_norm((x, ones(2, 6, 11))), "11"),
+    "a layout's name": (lambda x: ck.group_norm(x, 2, channels_first="NHWC"), "channels_first"),
+    "a word for a flag": (lambda x: ck.rms_norm(x, return_stats="no"), "return_stats"),
     "negative eps": (lambda x: ck.layer_norm(x, eps=-1.0), "eps"),
     "a prologue of two results": (lambda x: ck.rms_norm(x, prologue=lambda v: (v, v)), "prologue"),
     "an epilogue that is no function": (lambda x: ck.rms_norm(x, epilogue="gelu"), "epilogue"),

@@ -28,6 +28,7 @@ def _trace(op, shape, dtype="float32", **arguments):
         ({"padding": None}, TypeError, "padding must be a Python int"),
         ({"groups": 4}, ValueError, "groups=4 for the 6 channels"),
         ({"groups": 0}, ValueError, "groups must be at least 1"),
+        ({"channels_first": "NHWC"}, TypeError, "channels_first must be True or False"),
         ({"shape": (8, 8)}, ValueError, r"\(\*batch, H, W, C\)"),
         ({"shape": (8, 8), "channels_first": True}, ValueError, r"\(\*batch, C, H, W\)"),
         ({"shape": jax.export.symbolic_shape("2, h, 8, 6")}, ValueError, "may be symbolic"),

@@ -71,6 +71,7 @@ def over_groups(
 ) -> NormLayout:
     groups = arguments.integer(num_groups, "num_groups")
     batch = arguments.integer(batch_ndim, "batch_ndim")
+    channels_first = arguments.flag(channels_first, "channels_first")
     if not 0 <= batch < len(shape):
         raise ValueError(
             f"batch_ndim is {batch} for an input of shape {shape}; it must be at least 0 and leave "
@@ -78,7 +79,7 @@ def over_groups(
         )
     at = batch if channels_first else len(shape) - 1
     channels = shape[at]
-    where = f"on axis {at} of {shape}, as channels_first is {bool(channels_first)}"
+    where = f"on axis {at} of {shape}, as channels_first is {channels_first}"
     if groups < 1 or channels % groups:
         raise ValueError(
             f"num_groups is {groups}; it must be a positive divisor of the {channels} channels "

@@ -57,6 +57,8 @@ class Options:
     def __post_init__(self) -> None:
         arguments.function(self.prologue, "prologue")
         arguments.function(self.epilogue, "epilogue")
+        arguments.flag(self.return_input, "return_input")
+        arguments.flag(self.return_stats, "return_stats")
         if arguments.array(self.eps, "eps").shape:
             raise TypeError(f"eps has shape {np.shape(self.eps)}; it must be a scalar.")
         if not isinstance(self.eps, jax.core.Tracer) and not 0 <= float(self.eps) < math.inf:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ck_jax import _backend
+from ck_jax._ops import arguments
 from ck_jax._ops.rearrange import layouts, windows
 from ck_jax._ops.rearrange.windows import Padding
 
@@ -44,6 +45,7 @@ def image_to_column(
         `(*batch, G, K, *out)`.
     """
     image = _array("image", image)
+    channels_first = arguments.flag(channels_first, "channels_first")
     window = windows.window_sizes(window)
     spatial_shape, (channels,) = _split("image", image, len(window), ("C",), channels_first)
     axes = windows.window_axes(spatial_shape, window, strides, dilation, padding)
@@ -54,7 +56,7 @@ def image_to_column(
                 f"groups must divide the number of channels, but got groups={groups} for the "
                 f"{channels} channels of an image of shape {image.shape}."
             )
-    return layouts.to_columns(image, axes, groups, bool(channels_first), _backend.current())
+    return layouts.to_columns(image, axes, groups, channels_first, _backend.current())
 
 
 def column_to_image(
@@ -85,6 +87,7 @@ def column_to_image(
         the dtype of `columns`.
     """
     columns = _array("columns", columns)
+    channels_first = arguments.flag(channels_first, "channels_first")
     if reduce not in ("sum", "mean"):
         raise ValueError(f"reduce must be 'sum' or 'mean', but got {reduce!r}.")
     if reduce == "mean" and not jnp.issubdtype(columns.dtype, jnp.floating):
@@ -117,7 +120,7 @@ def column_to_image(
             f"the {taps} taps of window={window}."
         )
     mean = reduce == "mean"
-    return layouts.to_image(columns, axes, groups, bool(channels_first), mean, _backend.current())
+    return layouts.to_image(columns, axes, groups, channels_first, mean, _backend.current())
 
 
 def _array(name: str, value: ArrayLike) -> jax.Array:
