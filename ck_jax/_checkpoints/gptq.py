@@ -62,15 +62,13 @@ def write(weight: Weight, config: Config) -> dict[str, np.ndarray]:
     codes, zeros = weight.codes("GPTQ", bits)
     if options.symmetric:
         check_symmetric("GPTQ", "sym=True", zeros, bits)
-    if options.less_one and not options.borrows and not zeros.all():
-        raise cannot_hold(
-            "GPTQ",
-            "it has a zero point of 0, on which readers of version 1 disagree; "
-            "checkpoint_format='gptq_v2' has room for it",
-        )
+    if options.borrows:
+        words = packing.pack(zeros, bits) - _ones(bits)
+    else:
+        words = packing.pack((zeros - options.less_one) & (1 << bits) - 1, bits)
     return {
         "qweight": packing.pack(codes.mT, bits).mT,
-        "qzeros": packing.pack(zeros, bits) - _ones(bits) * options.less_one,
+        "qzeros": words,
         "scales": weight.scale,
         "g_idx": weight.groups(size),
     }

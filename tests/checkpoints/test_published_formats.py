@@ -88,14 +88,17 @@ def words(word, *shape):
         ({"format": "gptq_v2", "sym": True}, 0x88888888, 0),
         ({"sym": True}, 0x88888888, -0.5),  # the stored zero points count, as in the libraries
         ({}, 0xFFFFFFFF, 4),  # AutoGPTQ's -1
+        ({}, 0x7F7F7F7F, [4, 0] * 4),
     ],
 )
 def test_gptq_s_versions(options, zeros, expected):
     tensors = {"qweight": words(0x88888888, 4, 8), "qzeros": words(zeros, 1, 1)}
     tensors["scales"] = np.full((1, 8), 0.5, np.float16)
     config = {"quant_method": "gptq", "bits": 4, "group_size": 32, **options}
-    w = ck.Quantized.from_checkpoint(tensors, config).dequantize()
-    np.testing.assert_array_equal(w, np.full((32, 8), expected))
+    q = ck.Quantized.from_checkpoint(tensors, config)
+    np.testing.assert_array_equal(q.dequantize(), np.full((32, 8), expected))
+    written = q.to_checkpoint(config | {"sym": False})[0]
+    np.testing.assert_array_equal(written["qzeros"], tensors["qzeros"])
 
 
 @pytest.mark.parametrize(("zeros", "expected"), [(0, range(8, 16)), (0x75316420, [8] * 8)])

@@ -132,6 +132,7 @@ def test_a_quantized_weight_goes_into_each_4_bit_format(dtype, config):
         (form("int4", (32, 1)), GPTQ | {"desc_act": True}),
         (form("int4", (32, 1)), AWQ | {"zero_point": False}),
         (form("int4", (32, 1), zeros="int4"), GPTQ_2),
+        (form("uint4", (32, 1), zeros="uint4"), GPTQ),
         (form("int8", (64, 1), zeros="int8"), GPTQ_2 | {"bits": 8, "group_size": -1}),
         (form("uint4", (32, 1)), AWQ),
         (form("uint4", (64, 4), zeros="uint4"), AWQ),  # scales are repeated
@@ -163,7 +164,6 @@ def test_a_given_format_holds_the_same_numbers(options, config):
         (form("int4", (64, 1)), compressed(), r"block=\(64, 16\)"),
         (form("int4", (32, 1), shape=(60, 8)), GPTQ, "multiples of 8"),
         (form("int4", (32, 1), shape=(64, 12)), AWQ, "12 columns"),
-        (form("uint4", (32, 1)), GPTQ, "zero point of 0.*gptq_v2"),
         (form("uint4", (32, 1), zeros="int8"), AWQ, "not all uint4"),
         (form("uint4", (32, 1), zeros=E2M1), AWQ, "not all uint4"),
         (form("int4", (32, 1), zeros="int4"), GPTQ_2 | {"sym": True}, "sym=True"),
