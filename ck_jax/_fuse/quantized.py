@@ -60,14 +60,15 @@ def with_any_derivative(
     @partial(on_narrow_weights.defjvp, symbolic_zeros=True)
     def _(args: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, list[Any]]:
         active = [not isinstance(t, SymbolicZero) and is_differentiable(t) for t in tangents]
-        moving = dependents(passing, itertools.compress(segment.inputs, active))
-        body = [new for step in segment.steps for new in _differentiable(step, moving, backend)]
+        dependent = dependents(passing, itertools.compress(segment.inputs, active))
+        body = [new for step in segment.steps for new in _differentiable(step, dependent, backend)]
         fn = of_active(
             lambda *xs: list(run(replace(segment, steps=body), backend, *xs)), args, active
         )
-        results, pushed = jax.jvp(fn, *([*itertools.compress(x, active)] for x in (args, tangents)))
+        primals, given = ([*itertools.compress(x, active)] for x in (args, tangents))
+        results, pushed = jax.jvp(fn, primals, given)
         outputs = zip(segment.outputs, results, pushed, strict=True)
-        return results, [t if value in moving else zero_tangent(y) for value, y, t in outputs]
+        return results, [t if value in dependent else zero_tangent(y) for value, y, t in outputs]
 
     return on_narrow_weights(*args)
 
@@ -76,10 +77,10 @@ def _passes_tangents(step: Step) -> bool:
     return step.name != "stop_gradient" and any(is_differentiable(y.aval) for y in step.outputs)
 
 
-def _differentiable(step: Step, moving: set[Value], backend: Backend) -> list[Step]:
+def _differentiable(step: Step, dependent: set[Value], backend: Backend) -> list[Step]:
     if not isinstance(step, QuantizedProduct):
         return [step]
-    if all(moving.isdisjoint(weight.leaves) for weight in step.weights):
+    if all(dependent.isdisjoint(weight.leaves) for weight in step.weights):
         return [step]
     note_if_quantized(step, "its scales are differentiated", backend)
     return step.unfolded()

@@ -69,10 +69,10 @@ def _abstract_eval(*avals: Any, tree: Any) -> Any:
 
 def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], *, tree: Any) -> tuple[Any, Any]:
     active = [not isinstance(t, Zero) for t in tangents]
-    moving, pushed = (
+    primals, pushed = (
         [x for x, a in zip(xs, active, strict=True) if a] for xs in (leaves, tangents)
     )
-    _, tangent = jax.jvp(of_active(partial(_plain, tree=tree), leaves, active), moving, pushed)
+    _, tangent = jax.jvp(of_active(partial(_plain, tree=tree), leaves, active), primals, pushed)
     return dequantize_p.bind(*leaves, tree=tree), tangent
 
 

@@ -9,7 +9,7 @@ import copy
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,11 @@ from ck_jax._engine.scaling import dequantized, picked
 from ck_jax._fusion.shards import following, gathered
 from ck_jax._ops import arguments, blocks
 from ck_jax._ops.blocks import BlockedAxis, IndexedAxis, Shaped, with_shape
+
+_DEQUANTIZE_IT = (
+    "Pass it to ck.gemm, or call ck.dequantize on it or on the model that holds it; under ck.fuse, "
+    "products and lookups then read it as it is stored."
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -40,6 +45,7 @@ class Quantized:
 
     __module__ = "ck_jax"
 
+    _blocked: tuple[BlockedAxis, ...] | None = None
     _zero_point: Any = None
     _group_index: Any = None
     _indexed: IndexedAxis | None = None
@@ -64,7 +70,6 @@ class Quantized:
         # where among them `vmap` or `stack` has put a new one. So is a group index.
         self._added_axes = 0 if scale.shape else self.ndim
         self._scale = with_shape(scale, scale.shape or (1,) * self.ndim)
-        self._blocked = None
         if zero_point is not None:
             zero_point = blocks.checked_zero_point(zero_point, scale.shape)
             self._zero_point = with_shape(zero_point, self._scale.shape)
@@ -79,11 +84,12 @@ class Quantized:
             self._optional += ("group_index",)
         elif scale.shape:
             blocks.check_scale(scale.shape, self.shape, sizes)
-            self._blocked = sizes and tuple(
-                BlockedAxis(size, None if length % size == 0 else length)
-                for size, length in zip(sizes, self.shape, strict=True)
-                if size != 1
-            )
+            if sizes is not None:
+                self._blocked = tuple(
+                    BlockedAxis(size, None if length % size == 0 else length)
+                    for size, length in zip(sizes, self.shape, strict=True)
+                    if size != 1
+                )
         leaves = self.values, self._scale, self._zero_point, self._group_index
         self._lost_types = npy.lost_types(x for x in leaves if x is not None)
 
@@ -129,6 +135,20 @@ class Quantized:
         result = jax.tree.map(lambda x: x.T, self)
         result._blocked = self._blocked and self._blocked[::-1]
         return result
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Only `q[...]`, which is how Flax NNX reads a variable."""
+        if index is not Ellipsis:
+            raise TypeError(
+                f"A Quantized takes no index. {_DEQUANTIZE_IT} For one layer of a stack, write "
+                "jax.tree.map(lambda x: x[i], q)."
+            )
+        return self
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"A Quantized is not an array. {_DEQUANTIZE_IT}")
+
+    __matmul__ = __rmatmul__ = __array__
 
     def aligned(self) -> tuple[jax.Array, jax.Array | None]:
         """The scales and zero points at the rank of `values`, and sharded only along with them."""

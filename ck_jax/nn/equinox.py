@@ -94,6 +94,11 @@ class Linear(eqx.nn.Linear):
         _check_example(self, x.shape, () if self.in_features == "scalar" else (self.in_features,))
         x = jnp.reshape(x, 1) if self.in_features == "scalar" else x
         weight, bias = self.weight, self.bias
+        if isinstance(weight, ck.Quantized) and weight.shape[-1:] != x.shape:
+            raise ValueError(
+                f"The layer takes {x.shape[0]} features, but its weight has shape {weight.shape}. "
+                "Equinox stores it as (outputs, inputs), so give it q.T of a (K, N) weight."
+            )
         if self.out_features == "scalar":
             weight, bias = jax.tree.map(lambda p: p[0], (weight, bias))
         dtype = _common.product_dtype(x, weight, bias)

@@ -53,7 +53,7 @@ class _Fused(nnx.Module):
     def _parameter(self, name: str) -> Any:
         held = getattr(self, name, None)
         value = held.get_value() if isinstance(held, nnx.Variable) else held
-        return value if value is None or isinstance(value, ck.Quantized) else value[...]
+        return None if value is None else value[...]
 
 
 class _Norm(_Fused):

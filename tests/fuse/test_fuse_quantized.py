@@ -54,6 +54,7 @@ ROUTES = {
     "dense": (lambda w, x: x @ w, W, 1),
     "heads": (attend, (HEADS, quantized((4, 8, 64), (4, 8, 1))), 2),
     "transposed": (lambda w, x: x @ w.T, TABLE, 1),
+    "blocks along N": (lambda w, x: x[:, :48] @ w.T, W, 1),
     "on the left": (lambda w, x: jax.vmap(lambda row: w @ row)(x), TABLE, 1),
     "axes permuted": (lambda w, x: jnp.tensordot(x, w.transpose(2, 0, 1), (1, 1)), HEADS, 1),
     "cut into heads": (lambda w, x: jnp.tensordot(x, w.reshape(64, 6, 8), 1), W, 1),
@@ -216,7 +217,6 @@ UNFOLDED = {
     "a loop carries it": lambda w, x: lax.fori_loop(0, 2, lambda _, w: w * x[0, 0], w),
     "a derivative rule of its own": lambda w, x: opaque(x, w),
     "the backend is 'xla' here": exempt,
-    "scales for each 1 values of K": lambda w, x: x[:, :48] @ w.T,
 }
 
 

@@ -126,6 +126,21 @@ def test_equinox_linear_trains_around_a_frozen_weight():
     close(gradients.bias, f64(COTANGENT).sum(0))
 
 
+def test_equinox_names_a_weight_that_was_not_transposed():
+    with pytest.raises(ValueError, match=r"takes 64 features.*\(64, 8\).*q\.T"):
+        equinox_linear(weight(columns=8)[0].T, 8)(X[0])
+
+
+def test_the_frameworks_own_layers_ask_for_dequantize():
+    q, plain = weight()[0], nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(0))
+    plain.kernel = nnx.Param(q)
+    assert isinstance(plain.kernel[...], ck.Quantized)
+    other = eqx.nn.Linear(WIDTH, WIDTH, key=jax.random.key(0))
+    for layer in (plain, eqx.tree_at(lambda layer: layer.weight, other, q.T)):
+        with pytest.raises(TypeError, match=r"not an array.*ck\.dequantize"):
+            layer(X[0])
+
+
 def test_equinox_scalar_result():
     q, w = weight(columns=1)
     layer = equinox_linear(q, "scalar", use_bias=False)

@@ -123,3 +123,14 @@ def test_a_pair_must_have_one_form():
     shifted = ck.Quantized(VALUES, SCALE, (32, 1), zero_point=ZEROS)
     with pytest.raises(TypeError, match=r"zero_point=uint4\[2, 8\].*must be alike"):
         ck.gemm(random_array((3, 64)), (plain, shifted))
+
+
+@pytest.mark.parametrize("use", [np.asarray, lambda q: jnp.ones(64) @ q, lambda q: q[0]])
+def test_it_does_not_pass_for_an_array(use):
+    with pytest.raises(TypeError, match=r"call ck\.dequantize"):
+        use(ck.Quantized(VALUES, SCALE, (32, 1)))
+
+
+def test_a_product_refuses_packed_words():
+    with pytest.raises(TypeError, match=r"values of int32.*from_checkpoint"):
+        ck.gemm(np.ones(8, "f4"), ck.Quantized(np.ones((8, 8), "i4"), 0.5))

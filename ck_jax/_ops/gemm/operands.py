@@ -175,6 +175,11 @@ def _checked(x: Any, name: str, dtype: np.dtype | None = None) -> Any:
         x = arguments.array(x, name)
         if dtype is not None and dtype.itemsize == 1 and is_float(x.dtype):
             x = x.astype(dtype)
+    elif x.values.dtype.name not in (*_QUANTIZED_TYPES, *_WIDE_TYPES):
+        raise TypeError(
+            f"{name} is a Quantized with values of {x.values.dtype}; give them one of the types "
+            f"{', '.join(_QUANTIZED_TYPES)}. Quantized.from_checkpoint unpacks packed words."
+        )
     if not x.ndim:
         raise ValueError(f"{name} is a scalar; it must have at least one axis.")
     return jax.tree.map(jnp.asarray, x)

@@ -93,9 +93,8 @@ class _Folder:
         for value, part in zip(step.outputs, parts, strict=True):
             self.weights[value] = part
             with step.source():
-                body += splice(lambda *xs, form=part.form: [form.dense(xs)], part.leaves, [value])[
-                    0
-                ]
+                dense, _ = splice(lambda *xs, x=part: [x.form.dense(xs)], part.leaves, [value])
+            body += dense
         return body
 
     def made(self, function: Function) -> Iterator[Made]:

@@ -76,7 +76,8 @@ def divides(x: Quantized, axis: int, parts: int) -> bool:
 def _spliced(
     move: Callable[..., Sequence[Quantized]], weight: Weight, others: Sequence[Value] = ()
 ) -> tuple[list[Step], list[Weight]]:
-    count, trees = len(weight.leaves), []
+    count = len(weight.leaves)
+    trees: list[Any] = []
 
     def flat(*arrays: jax.Array) -> list[jax.Array]:
         x = _transposed(weight.form.stored(arrays[:count]), weight.form.order)

@@ -84,7 +84,7 @@ def regrouped(
 
 
 def forms_of(weights: Iterable[Weight | None]) -> tuple[Form | None, ...]:
-    return tuple(weight and weight.form for weight in weights)
+    return tuple(weight.form if weight else None for weight in weights)
 
 
 class QuantizedProduct(Step):
