@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from ck_jax._engine import plain_conv, ragged
 from ck_jax._engine.scaling import dequantized, spread
-from ck_jax._fusion.dtypes import HALVES, bits, is_float
+from ck_jax._fusion.dtypes import HALVES, accumulate_type, bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered
 from ck_jax._plan.gemm.spec import GemmSpec, unmerged
@@ -101,11 +101,13 @@ def left(spec: GemmSpec, factors: Factors) -> jax.Array:
 def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
     """One `b`, likewise."""
     roles = spec.by_role(factors)
-    b = _cast_for_product(spec, roles.b[index])
+    b = roles.b[index]
     if not roles.b_scales:
-        return b
+        return _cast_for_product(spec, b)
+    # Any multiplied type holds narrow values exactly, and a CPU's cast to 16 bits is slow.
+    b = b if b.dtype.itemsize == 1 else _cast_for_product(spec, b)
     b = dequantized(
-        b.astype(spec.accumulate),
+        b.astype(accumulate_type(spec.accumulate)),
         roles.b_scales[index],
         roles.b_zero_points[index] if spec.has_zero_points else None,
         (*[1] * (b.ndim - 2), *spec.b_blocks),
@@ -253,5 +255,4 @@ def _dot(
 def _cast_for_product(spec: GemmSpec, values: jax.Array) -> jax.Array:
     # Every fp8 value is also a bfloat16 value.
     values = values.astype("bfloat16" if spec.multiply == "float8" else spec.multiply)
-    scales_sums = spec.a_scale_block or (spec.b_scale_block and not spec.scales_first)
-    return values.astype(spec.accumulate) if scales_sums else values
+    return values.astype(spec.accumulate) if spec.scales_sums else values

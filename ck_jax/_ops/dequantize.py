@@ -1,5 +1,6 @@
 """`dequantize`: plain JAX, but for a marker that shows `fuse` which arrays need not be made."""
 
+import itertools
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -69,9 +70,7 @@ def _abstract_eval(*avals: Any, tree: Any) -> Any:
 
 def _jvp(leaves: Sequence[jax.Array], tangents: Sequence[Any], *, tree: Any) -> tuple[Any, Any]:
     active = [not isinstance(t, Zero) for t in tangents]
-    primals, pushed = (
-        [x for x, a in zip(xs, active, strict=True) if a] for xs in (leaves, tangents)
-    )
+    primals, pushed = ([*itertools.compress(xs, active)] for xs in (leaves, tangents))
     _, tangent = jax.jvp(of_active(partial(_plain, tree=tree), leaves, active), primals, pushed)
     return dequantize_p.bind(*leaves, tree=tree), tangent
 

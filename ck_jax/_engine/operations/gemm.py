@@ -155,7 +155,7 @@ class Gemm(Operation):
         spec, narrow = self.spec, self.spec.multiply
         is_on_mesh = any(spans_devices(jax.typeof(x)) for x in operands)
         may_round = narrow in HALVES and (spec.sum_dtype == narrow or not is_on_mesh)
-        is_plain = not (spec.gating or spec.a_scale_block or spec.b_scale_block)
+        is_plain = not (spec.gating or spec.scales_sums)
         if may_round and is_plain and (epilogue := on_rounded_product(spec.epilogue, narrow)):
             spec = replace(spec, epilogue=epilogue)
         rest = operands[spec.factor_count :]

@@ -19,9 +19,8 @@ from ck_jax._ops.einsum import labels, mapping
 from ck_jax._ops.einsum.folding import fold
 from ck_jax._ops.einsum.labels import Contraction, Label, Labels
 from ck_jax._ops.einsum.mapping import Matrices
-from ck_jax._ops.gemm.api import summed_in
 from ck_jax._ops.gemm.layer import layer, run
-from ck_jax._ops.gemm.operands import default_dtype, product
+from ck_jax._ops.gemm.operands import default_dtype, product, summed_in
 from ck_jax._ops.quantized import Quantized
 from ck_jax._plan.gemm.spec import Merged
 

@@ -1,16 +1,14 @@
 """`gemm`, `mlp` and `gemms_saveable`."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
 
 from ck_jax import _backend
-from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm.layer import after_activation, check_activation, checked_function, layer, run
-from ck_jax._ops.gemm.operands import Product, product
+from ck_jax._ops.gemm.operands import Product, product, summed_in
 from ck_jax._ops.staging import staged
 
 
@@ -125,20 +123,6 @@ def mlp(
         return layer(second, backend, fn, out_dtype, add_to, out_sharding)
 
     return run(layers, backend)
-
-
-def summed_in(sum_dtype: Any, bare: Product) -> Product:
-    """`bare`, with `sum_dtype` as the type of its sums across devices if that saves bytes."""
-    if sum_dtype is None:
-        return bare
-    name, accumulate = arguments.dtype(sum_dtype, "sum_dtype").name, bare.spec.accumulate
-    if not is_float(name) or bits(name) < 16:
-        raise TypeError(f"sum_dtype is {name}; give a float type of 16 bits or more, or None.")
-    # Before its scales are applied, a quantized product may lie far outside float16's range.
-    overflows = name == "float16" and any(bare.scales)
-    if overflows or not is_float(accumulate) or bits(name) >= bits(accumulate):
-        return bare
-    return replace(bare, spec=replace(bare.spec, sum_dtype=name))
 
 
 gemms_saveable = jax.checkpoint_policies.dots_saveable

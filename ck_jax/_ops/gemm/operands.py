@@ -1,7 +1,7 @@
 """From the arguments of `ck.gemm` to a bare product: its shapes, its types and its scales."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from jax import lax
 from ck_jax._backend import Backend
 from ck_jax._engine.scaling import exceeds_float16, spread
 from ck_jax._fusion import dtypes
-from ck_jax._fusion.dtypes import is_float
+from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantized import Quantized
@@ -147,6 +147,20 @@ def product(
     scales = [[x.scale for x in (left, y) if x.scale is not None and not x.block] for y in rights]
     out_dtype = default_dtype(a, bs[0]) if dtype is None else dtype
     return Product(spec, factors, scales, shape, vector_axes, out_dtype)
+
+
+def summed_in(sum_dtype: Any, bare: Product) -> Product:
+    """`bare`, with `sum_dtype` as the type of its sums across devices if that saves bytes."""
+    if sum_dtype is None:
+        return bare
+    name, accumulate = arguments.dtype(sum_dtype, "sum_dtype").name, bare.spec.accumulate
+    if not is_float(name) or bits(name) < 16:
+        raise TypeError(f"sum_dtype is {name}; give a float type of 16 bits or more, or None.")
+    # Before its scales are applied, a quantized product may lie far outside float16's range.
+    overflows = name == "float16" and any(bare.scales)
+    if overflows or not is_float(accumulate) or bits(name) >= bits(accumulate):
+        return bare
+    return replace(bare, spec=replace(bare.spec, sum_dtype=name))
 
 
 def advise_on_promotion(backend: Backend, a: Any, b: Any, multiply: str, remedy: str) -> None:

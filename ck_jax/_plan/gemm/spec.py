@@ -148,6 +148,11 @@ class GemmSpec:
         return 2 if self.gating else 1
 
     @property
+    def scales_sums(self) -> bool:
+        """Whether a factor has scales along K, and is not rounded after them."""
+        return bool(self.a_scale_block or (self.b_scale_block and not self.scales_first))
+
+    @property
     def accumulate(self) -> str:
         return self.epilogue.inputs[0]
 
