@@ -4,10 +4,12 @@ import functools
 import gc
 import types
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax.extend.core import get_opaque_trace_state
 
 from ck_jax import _backend
 from ck_jax._fuse.linen import with_linen_scope
@@ -18,6 +20,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _is_off = jax.make_user_context(False)
+_innermost: ContextVar[Any] = ContextVar("innermost_fuse", default=None)  # see `_place`
 _ARRAY = object()  # stands for an array among the leaves of a result
 
 
@@ -45,7 +48,8 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(fn, updated=["__dict__"] * isinstance(fn, types.FunctionType))
     def fused(*args: P.args, **kwargs: P.kwargs) -> R:
         backend = _backend.current()
-        if backend.name == "xla" or _is_off.value:
+        # An enclosing `fuse` sees more, such as the `dequantize` that made an argument.
+        if backend.name == "xla" or _is_off.value or _innermost.get() == _place(backend):
             return fn(*args, **kwargs)
         call = functools.partial(_call, replace(backend, is_lenient=True, op=None))
         return with_linen_scope(functools.partial(with_nnx_state, call), fn, args, kwargs)
@@ -53,12 +57,21 @@ def fuse(fn: Callable[P, R]) -> Callable[P, R]:
     return fused
 
 
+def _place(backend: _backend.Backend) -> Any:
+    """Returns what two calls share if no transformation or change of backend lies between them."""
+    return get_opaque_trace_state(), backend.name, backend.arch
+
+
 def _call(backend: _backend.Backend, thunk: Callable[[], Any]) -> Any:
     """Returns `thunk()`, fused. All that it closes over becomes an input of its trace."""
     outcome = []
 
     def arrays() -> list[jax.Array]:
-        leaves, tree = jax.tree.flatten(thunk())
+        token = _innermost.set(_place(backend))
+        try:
+            leaves, tree = jax.tree.flatten(thunk())
+        finally:
+            _innermost.reset(token)
         for leaf in leaves:
             _refuse_hidden_arrays(leaf)
         outcome.append((tree, [_ARRAY if isinstance(x, jax.Array) else x for x in leaves]))

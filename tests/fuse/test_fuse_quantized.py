@@ -78,6 +78,7 @@ ROUTES = {
     ),
     "gathered experts": (by_gathered_experts, STACK, 1),
     "jit": (lambda w, x: jax.jit(layer)(x, w), W, 1),
+    "inner fuse": (lambda w, x: ck.fuse(layer)(x, w), W, 1),
     "placed jit": (lambda w, x: jax.jit(layer, out_shardings=DEVICE)(x, w), W, 1),
     "checkpoint": (lambda w, x: jax.checkpoint(layer)(x, w.T), TABLE, 1),
     "scan": (partial(scanned, body=jax.checkpoint(layer), reverse=True), STACK, 1),
