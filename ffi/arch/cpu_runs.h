@@ -17,16 +17,39 @@ CK_DEVICE int convert_run(const From* from, To* to, int count) {
   using Quads = long long __attribute__((vector_size(32)));
   using Bytes = char __attribute__((vector_size(32)));
   using Halves = i16 __attribute__((vector_size(16)));
+  using UnsignedHalves = u16 __attribute__((vector_size(16)));
   const auto at = [&](int i, auto values) {
     __builtin_memcpy(&values, from + i, sizeof values);
     return values;
   };
   const auto put = [&](const auto values) { __builtin_memcpy(to + done, &values, sizeof values); };
+  const auto from_f16 = [](auto halves) {
+    Floats floats;  // clang 22 has no builtin for this instruction
+    asm("vcvtph2ps %1, %0" : "=x"(floats) : "x"(halves));
+    return floats;
+  };
   if constexpr (is_same<From, f16> && is_same<To, f32>) {
+    for (; done + 8 <= count; done += 8) put(from_f16(at(done, Halves{})));
+  } else if constexpr (is_one_of<From, e4m3, e5m2> && is_same<To, f32>) {
     for (; done + 8 <= count; done += 8) {
-      Floats floats;  // clang 22 has no builtin for this instruction
-      asm("vcvtph2ps %1, %0" : "=x"(floats) : "x"(at(done, Halves{})));
-      put(floats);
+      using Longs = i64 __attribute__((vector_size(16)));
+      UnsignedHalves bytes;
+      asm("vpmovsxbw %1, %0" : "=x"(bytes) : "x"(Longs{at(done, i64{})}));
+      if constexpr (is_same<From, e5m2>) {
+        put(from_f16(bytes << 8));
+      } else {
+        // As an f16, each is 256 times too small. Only NaN carries into the exponent's first bit.
+        const UnsignedHalves halves = bytes << 7 & 0xBF80;
+        put(from_f16(halves | ((halves + 0x80) & 0x4000)) * 256);
+      }
+    }
+  } else if constexpr (is_same<From, e2m1> && is_same<To, f32>) {
+    // A code picks its magnitude, and then gives it a sign. The table cancels its other three bits.
+    constexpr UnsignedWords lane = {0, 1, 2, 3, 4, 5, 6, 7};
+    const auto table = Floats(UnsignedWords(Floats{0, 0.5, 1, 1.5, 2, 3, 4, 6}) ^ lane << 28);
+    for (; done + 8 <= count; done += 8) {
+      const UnsignedWords codes = (at(done / 2, u32{}) + UnsignedWords{}) >> 4 * lane;
+      put(UnsignedWords(__builtin_ia32_permvarsf256(table, Words(codes))) ^ codes << 28);
     }
   } else if constexpr (is_same<From, bf16> && is_same<To, f32>) {
     // The load fills both halves of the register, so one shuffle within the halves does it all.

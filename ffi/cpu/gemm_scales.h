@@ -32,6 +32,7 @@ class StripScales {
 
   // A line has an entry for each `step` columns: for whole vectors, or else for each value.
   static constexpr int step = block % simd::lanes<T> == 0 ? min(block & -block, alignment) : 1;
+  static constexpr bool is_direct = block == step && !is_indexed;  // the entries are the table's
   static constexpr int lines = RowBlocks::spans(panel_rows) ? 1 : panel_rows;
 
  public:
@@ -39,6 +40,9 @@ class StripScales {
 
   // Prepares for the strip at (row, column). Strips with the same `column` have the same `width`.
   CK_DEVICE void cover(i64 row, int height, i64 column, int width) {
+    if constexpr (!is_direct) {
+      if (column != lines_[0].column) find_blocks(column, width);
+    }
     for (int i = 0; i < min(lines, height); ++i) {
       const i64 own = k_major ? tables_.line_blocks(row + i) : tables_.k_blocks(row + i);
       Line& line = lines_[i];
@@ -72,17 +76,26 @@ class StripScales {
     i64 row = -1, column = -1;
   };
 
+  CK_DEVICE void find_blocks(i64 column, int width) {
+    for (int i = 0; i < ceil_div(width, step); ++i) {
+      const i64 at = column + i * step;
+      blocks_[i] = k_major ? tables_.k_blocks(at) : tables_.line_blocks(at);
+      lowest_ = i ? min(lowest_, blocks_[i]) : blocks_[i];
+      highest_ = i ? max(highest_, blocks_[i]) : blocks_[i];
+    }
+  }
+
   template <class Table>
   CK_DEVICE void spread(T* to, const Table& table, i64 row, i64 column, int width) const {
     const int count = ceil_div(width, step);
-    if constexpr (block == step && !is_indexed) {
+    if constexpr (is_direct) {
       widen<T>(to, table, table.index(row, column / step), count, table.per_column);
+    } else if (highest_ - lowest_ < count) {  // each is widened once, and then copied
+      T wide[longest / step];
+      widen<T>(wide, table, table.index(row, lowest_), highest_ - lowest_ + 1, table.per_column);
+      for (int i = 0; i < count; ++i) to[i] = wide[blocks_[i] - lowest_];
     } else {
-      for (int i = 0; i < count; ++i) {
-        const i64 at = column + i * step;
-        const i64 own = k_major ? tables_.k_blocks(at) : tables_.line_blocks(at);
-        to[i] = value_at<T>(table, table.index(row, own));
-      }
+      for (int i = 0; i < count; ++i) to[i] = value_at<T>(table, table.index(row, blocks_[i]));
     }
   }
 
@@ -95,6 +108,10 @@ class StripScales {
       constexpr int count = sizeof values / sizeof(T);
       T each[count];
       simd::store(each, values);
+      if constexpr (is_same<Factor, f16>) {
+        f16 halves[count];
+        if (native::convert_run(each, halves, count) == count) return simd::load<T, count>(halves);
+      }
       CK_NO_UNROLL  // the vectoriser wants the loop
       for (int i = 0; i < count; ++i) each[i] = cpu::rounded_as<Factor>(each[i]);
       return simd::load<T, count>(each);
@@ -103,6 +120,8 @@ class StripScales {
 
   const Tables tables_;
   Line lines_[lines];
+  // The table's column for each entry of a line, and the range of those.
+  i64 blocks_[is_direct ? 1 : longest / step], lowest_ = 0, highest_ = 0;
 };
 
 }  // namespace ck::cpu_gemm

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import jax
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same_bits
+from support import assert_same_bits, f64
 from support.gemm_cases import Case
+from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
 
 import ck_jax as ck
 from ck_jax._engine.operations.gemm import Gemm
@@ -38,11 +40,34 @@ def _natively():
         Native(4, 90, 33, a="float8_e4m3fn", b="float8_e5m2", scales=(32, 0), layout="TT"),
         Native(2, 70, 21, a="float64", layout="NT", terms=((2, 21),), in_place=True),
         Native(35, 40, 50, a="float32", multiply="bfloat16", summed=(-2,), split_k=3),
+        Scaled(3, 352, 1100, zero="uint4", gating="halves"),
+        Scaled(3, 2310, 70, b=FLOAT4, scale=E8M0, scales=(0, 32), layout="NT"),
+        Scaled(3, 205, 77, zero="uint8", scales=(0, 7), columns=5),
+        Scaled(
+            3,
+            2050,
+            70,
+            "float16",
+            scale="float16",
+            zero="uint4",
+            index="k",
+            layout="NT",
+            scales=(0, 1),
+        ),
     ],
     ids=str,
 )
 def test_features(case):
     case.check()
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(E4M3, 256), ("float8_e5m2", 256), (FLOAT4, 16)])
+def test_every_code_of_a_narrow_float(dtype, count):
+    codes = np.arange(count, dtype=np.uint8).view(jax.numpy.dtype(dtype))
+    b = np.zeros((4, count), codes.dtype)  # a whole panel, which is read in vectors
+    b[1] = codes
+    (actual,) = jax.jit(Native(1, 4, count, b=dtype))(np.ones((1, 4), "bfloat16"), b)
+    np.testing.assert_array_equal(actual[0], f64(codes))
 
 
 @pytest.mark.parametrize("layout", ["NN", "NT"])
