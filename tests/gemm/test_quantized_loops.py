@@ -1,12 +1,12 @@
-"""Every form of quantized weights in the few-rows, portable and CPU loops.
+"""Every form of quantized weights in the few-rows and portable loops.
 
-A GPU runs each form in each layout. The emulator and the CPU run a chosen few.
+A GPU runs each form in each layout. The emulator runs a chosen few.
 """
 
-import itertools
 from dataclasses import replace
 
 import pytest
+from support import emulate, gpu_sweep
 from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
 
 from ck_jax._plan.gemm.spec import ONE_BLOCK
@@ -49,9 +49,8 @@ def case_of(form, layout, sizes, loop):
 
 
 def chosen(*everywhere):
-    every = itertools.product(FORMS, ("NN", "NT"), SIZES)
-    others = (pytest.param(*x, marks=pytest.mark.gpu) for x in every if x not in everywhere)
-    return pytest.mark.parametrize(("form", "layout", "sizes"), [*everywhere, *others])
+    every = gpu_sweep(everywhere, FORMS, ("NN", "NT"), SIZES)
+    return pytest.mark.parametrize(("form", "layout", "sizes"), every)
 
 
 @chosen(
@@ -74,3 +73,29 @@ def test_few_rows(form, layout, sizes):
 )
 def test_portable(form, layout, sizes):
     case_of(form, layout, sizes, "tiled").check()
+
+
+@pytest.mark.parametrize(
+    ("arch", "form", "layout", "loop"),
+    [
+        ("gfx90a", "mxfp4", "NN", "streaming"),
+        ("gfx950", "zero points", "NT", "streaming"),
+        ("gfx1100", "float16", "NN", "any"),
+        ("gfx1201", "nvfp4", "NT", "streaming"),
+        ("gfx1030", "float16", "NT", "tiled"),
+    ],
+)
+def test_other_amd_chips(arch, form, layout, loop):
+    with emulate(arch):
+        case_of(form, layout, "even", loop).check()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", ["NN", "NT"])
+def test_float4_whose_scales_are_mostly_small(layout):
+    """A step with no scale above 1 takes a shorter way."""
+    case = case_of("mxfp4", layout, "even", "streaming")
+    a, b, scales = case.operands()
+    scales = (scales.astype("float32") / 8).astype(scales.dtype)
+    scales[0, 1, 1] = 2
+    case.check([a, b, scales])

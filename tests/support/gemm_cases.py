@@ -65,8 +65,7 @@ class StreamingGemm(Gemm):
 
     def plans(self, operands, results, arch):
         skip_on_the_cpu(arch)
-        problem = gemm_problem(self.spec, operands, results)
-        stream = Stream(problem, arch, matrix_unit(problem, arch))
+        stream = Stream.of(gemm_problem(self.spec, operands, results), arch)
         if self.pick == "best":
             yield streaming_plan(stream, min(stream.layouts(), key=partial(time, stream)))
         else:

@@ -7,13 +7,12 @@ from functools import partial
 from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
-from ck_jax._plan.gemm.dequantizing import with_exact_scales_first
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
 from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream
-from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, typical
 
@@ -27,8 +26,7 @@ _RIVALS = 4  # plans for the tuner to race
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The best few layouts, for a problem that this kernel serves best."""
-    problem = with_exact_scales_first(problem, arch)
-    stream = Stream(problem, arch, matrix_unit(problem, arch))
+    stream = Stream.of(problem, arch)
     if not _is_possible(stream) or rows_per_matrix(problem) > _most_rows(stream):
         return
     reason = _why_xla_is_faster(stream)

@@ -8,10 +8,15 @@ from dataclasses import dataclass
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS
-from ck_jax._plan.gemm.dequantizing import PatchCost, dequantizes, patch_cost
+from ck_jax._plan.gemm.dequantizing import (
+    PatchCost,
+    dequantizes,
+    patch_cost,
+    with_exact_scales_first,
+)
 from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
-from ck_jax._plan.gemm.units import Unit
+from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.sizes import ceil_div, typical
 
 STORE_RUN = 4  # columns of a thread in the epilogue
@@ -63,6 +68,11 @@ class Stream:
     problem: GemmProblem
     arch: Architecture
     unit: Unit
+
+    @classmethod
+    def of(cls, problem: GemmProblem, arch: Architecture) -> "Stream":
+        problem = with_exact_scales_first(problem, arch)
+        return cls(problem, arch, matrix_unit(problem, arch))
 
     @property
     def slots(self) -> int:

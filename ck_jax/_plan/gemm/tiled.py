@@ -7,7 +7,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble, block_tile
-from ck_jax._plan.gemm.dequantizing import with_exact_scales_first
+from ck_jax._plan.gemm.dequantizing import dequantizes, with_exact_scales_first
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
@@ -128,7 +128,8 @@ def tiled_plan(
         any_shape=any_shape,
     )
     verdict = _why_xla_is_faster(problem)
-    return replace(plan, slower_than_xla=verdict, unless_it_spills=tiling.is_interleaved)
+    may_spill = tiling.is_interleaved or (dequantizes(spec) and not any_shape)
+    return replace(plan, slower_than_xla=verdict, unless_it_spills=may_spill)
 
 
 def _why_xla_is_faster(problem: GemmProblem) -> str | None:
