@@ -151,6 +151,14 @@ CK_DEVICE bool any_lane(bool condition) {
 #endif
 }
 
+CK_DEVICE int count_ones(u64 word) {
+#if defined(CK_NVIDIA)
+  return __popcll(word);
+#else
+  return __builtin_popcountll(word);
+#endif
+}
+
 // Stops the compiler from carrying values derived from `x` across this point, in registers.
 template <class T>
 CK_DEVICE void opaque(T& x) {

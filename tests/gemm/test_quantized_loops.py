@@ -5,6 +5,7 @@ A GPU runs each form in each layout. The emulator runs a chosen few.
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support import emulate, gpu_sweep
 from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
@@ -45,7 +46,8 @@ SIZES = {"even": (352, 160), "odd": (205, 77)}
 def case_of(form, layout, sizes, loop):
     case, (k, n) = FORMS[form], SIZES[sizes]
     m = case.m if case.sizes else 70 if loop == "tiled" else 5
-    return replace(case, m=m, k=k, n=n, layout=layout, loop=loop)
+    exact = case.index == "k" and layout == "NN" and loop == "streaming"
+    return replace(case, m=m, k=k, n=n, layout=layout, loop=loop, exact=exact)
 
 
 def chosen(*everywhere):
@@ -88,6 +90,19 @@ def test_portable(form, layout, sizes):
 def test_other_amd_chips(arch, form, layout, loop):
     with emulate(arch):
         case_of(form, layout, "even", loop).check()
+
+
+@pytest.mark.parametrize(
+    ("m", "k", "index"),
+    gpu_sweep(
+        [(11, 640, "equal"), (11, 640, "one")], (1, 11, 32), (640, 4100, 20480), ("equal", "one")
+    ),
+)
+def test_a_sorted_index_with_no_padding_or_with_empty_blocks(m, k, index):
+    case = replace(case_of("index", "NN", "even", "streaming"), m=m, k=k, gating=None)
+    *operands, _ = case.operands()
+    blocks = np.random.default_rng(0).permutation(k) % 5 if index == "equal" else np.full(k, 3)
+    case.check([*operands, blocks.astype(np.int32).reshape(1, k, 1)])
 
 
 @pytest.mark.hopper

@@ -66,6 +66,8 @@ class StreamingGemm(Gemm):
     def plans(self, operands, results, arch):
         skip_on_the_cpu(arch)
         stream = Stream.of(gemm_problem(self.spec, operands, results), arch)
+        if not any(stream.layouts()):
+            pytest.skip("no layout fits the registers, so the portable loop serves")
         if self.pick == "best":
             yield streaming_plan(stream, min(stream.layouts(), key=partial(time, stream)))
         else:

@@ -22,6 +22,7 @@ class Scaled(Case):
     zero: str | None = None
     first: bool = False  # `scales_first`, which blocks that are no multiple of 32 imply
     index: str | None = None  # the axis whose lines pick one of 5 scales
+    exact: bool = False  # the kernel sorts K by that index, and so rounds no weight
     sizes: tuple[int, ...] = ()  # of groups along M, which they fill
     loop: str = "any"  # or "tiled" or "streaming"
 
@@ -92,7 +93,7 @@ class Scaled(Case):
         if self.index:
             at[self.index] = tables.pop().clip(0, 4).astype(int)
         scale, zero, *_ = *(table[groups, at["k"], at["n"]] for table in tables), 0
-        if not spec.scales_first:
+        if self.exact or not spec.scales_first:
             return (values - zero) * scale
         centred = (values - zero).astype(self.accumulate)
         return f64((centred * scale.astype(self.accumulate)).astype(jnp.dtype(self.multiplied)))

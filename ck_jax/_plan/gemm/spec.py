@@ -113,7 +113,7 @@ class GemmSpec:
 
     # Each value of `b` is dequantized in float32 and rounded to `multiply`, a float of 16 bits or
     # more, so its scale may change at any k. Otherwise a kernel may do that, or scale each
-    # block's sum, which is exact.
+    # block's sum, which is exact. So may one that sorts K by a group index.
     scales_first: bool = False
 
     in_place: tuple[int, int] | None = None  # an epilogue operand, and the result to overwrite it

@@ -42,7 +42,7 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
     shared_bytes = stream.shared_bytes(layout)
 
     members = _with_fixed_stride(factor_members(problem), problem) | scale_members(problem)
-    table = group_table(problem, arch, step.tile_m, problem.first_scratch)
+    table = stream.sorting or group_table(problem, arch, step.tile_m, problem.first_scratch)
     members |= table.members
     # A division before the first load would be felt in a kernel of a few microseconds.
     members |= Members(constants={"tiles_m": 1}) if tiles_m == 1 else Members({"tiles_m": tiles_m})
@@ -80,7 +80,7 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
             blocks_per_core=layout.blocks_per_core,
             shared_bytes=dynamic_bytes(arch, shared_bytes),
             cluster=layout.cluster,
-            overlaps=bool(problem.spec.ragged),
+            overlaps=bool(table.launches),
         )
 
     tile = block_tile(problem, arch, step.tile_m, columns // layout.cluster, STORE_RUN)

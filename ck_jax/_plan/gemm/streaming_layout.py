@@ -14,8 +14,9 @@ from ck_jax._plan.gemm.dequantizing import (
     patch_cost,
     with_exact_scales_first,
 )
-from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
+from ck_jax._plan.gemm.groups import GroupTable, busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.sizes import ceil_div, typical
 
@@ -68,11 +69,13 @@ class Stream:
     problem: GemmProblem
     arch: Architecture
     unit: Unit
+    sorting: GroupTable | None = None  # what precedes the main loop, for a group index
 
     @classmethod
     def of(cls, problem: GemmProblem, arch: Architecture) -> "Stream":
+        problem, sorting = sorted_by_index(problem) if can_sort(problem) else (problem, None)
         problem = with_exact_scales_first(problem, arch)
-        return cls(problem, arch, matrix_unit(problem, arch))
+        return cls(problem, arch, matrix_unit(problem, arch), sorting)
 
     @property
     def slots(self) -> int:
@@ -137,7 +140,7 @@ class Stream:
         spec, unit, weight_bits = self.problem.spec, self.unit, self.weight_bits
         lines = unit.rows // self.slots
         # A step lies within one block of the scales that its sums take.
-        deepest = math.gcd(256, *spec.sum_blocks)
+        deepest = math.gcd(256, *spec.sum_blocks, spec.b_scale_block * bool(self.sorting))
         run_bits = weight_bits if spec.transpose_b else bits(self.problem.a.dtype)
         k_run = max(min(128 // run_bits, deepest // self.k_groups), unit.k_per_lane)
         if spec.transpose_b and spec.b_scale_block % k_run:  # each k may have its own scale
@@ -199,6 +202,8 @@ class Stream:
             count += tables.registers + min(tables.entries / 2, lane_depth) * self.tables
         elif problem.b_scales:
             count += step.lane_columns
+        if self.sorting:
+            count += lane_depth
         if problem.a_scale:
             count += 2 * sum_rows
         if self.arch.vendor == "amd":

@@ -8,7 +8,7 @@
 
 #include "arch/widening.h"
 #include "kernels/gemm/scaling.h"
-#include "kernels/gemm/streaming/lanes.h"
+#include "kernels/gemm/streaming/order.h"
 
 namespace ck::streaming {
 
@@ -128,7 +128,8 @@ class Weights {
   };
 
   CK_DEVICE Weights(const Map& b, const Columns<Problem>& columns, u32 k)
-      : b_(b.moved(columns.first, k + Lane::first_k())), columns_(columns.count) {}
+      : b_(b.moved(columns.first, is_sorted<Problem> ? 0 : k + Lane::first_k())),
+        columns_(columns.count) {}
 
   template <bool whole>
   CK_DEVICE void fetch(Step& step, int rest, u32 stride) {
@@ -147,8 +148,13 @@ class Weights {
     b_ = b_.moved(0, stride);
   }
 
+  CK_DEVICE void gather(Step& step, const Picks<Problem>& picks) const {
+    static_assert(!k_major);
+    static_for<Lane::depth>([&](int k) { step.loads[k] = read(0, picks.row(k), columns_); });
+  }
+
  private:
-  CK_DEVICE Words read(int column, int k, int count) const {
+  CK_DEVICE Words read(int column, i64 k, int count) const {
     return bit_cast<Words>(b_.template read_once<length>(column, k, count));
   }
 

@@ -62,7 +62,7 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
   using Store = TileStore<Problem>;
   constexpr u32 strips_each = Problem::strips / Problem::accumulators;
 
-  if constexpr (ragged_axis<Problem> == Ragged::m) await_previous_kernel();
+  if constexpr (ragged_axis<Problem> == Ragged::m || is_sorted<Problem>) await_previous_kernel();
   const TileScheduler<Schedule<Problem>> scheduler(problem);
   const auto tile = scheduler[0];
   const u32 rank = scheduler.rank();
@@ -77,8 +77,9 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
                        tile.row,
                        count_before<Problem::tile_m>(tile.row, tile.row_end),
                        tile.column + strip_index % strips_each * Lanes<Problem>::strip_columns};
-  const Turns turns = {u32(tile.k.begin) + wave_k * Problem::step_depth, u32(tile.k.end),
-                       u32(tile.k.stride)};
+  Turns turns = {u32(tile.k.begin) + wave_k * Problem::step_depth, u32(tile.k.end),
+                 u32(tile.k.stride)};
+  if constexpr (is_sorted<Problem>) turns.end = load(&order_of(problem, strip.which).end);
 
   struct Memory {
     Reduction<Problem> reduction;

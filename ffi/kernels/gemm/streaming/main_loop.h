@@ -75,15 +75,29 @@ class MainLoop {
         steps_((turns.end + turns.stride - Problem::step_depth - turns.begin) / turns.stride),
         rest_(int(turns.end) - int(k_ + steps_ * k_stride_)),
         b_(maps.b(strip.which), columns, k_),
-        a_(maps.a().moved(strip.first_row, k_), strip.rows),
+        picks_(maps.problem, strip.which, k_),
+        a_(maps.a().moved(strip.first_row + first_row_of_copy(maps.problem, strip.which), k_),
+           strip.rows),
         b_scales_(maps, strip.which, columns),
         a_scales_(maps, strip.first_row, strip.rows) {}
 
+  // Each order has its own copy of `a`.
+  static CK_DEVICE i64 first_row_of_copy(const Problem& problem, int which) {
+    return is_sorted<Problem> ? which * problem.m : 0;
+  }
+
   template <bool whole>
   CK_DEVICE void fetch() {
-    b_.template fetch<whole>(step_.b, rest_, k_stride_);
+    u32 k_of_scales = k_;
+    if constexpr (is_sorted<Problem>) {
+      b_.gather(step_.b, picks_);
+      k_of_scales = picks_.k_of_scales();
+      picks_.read(k_ + k_stride_);
+    } else {
+      b_.template fetch<whole>(step_.b, rest_, k_stride_);
+    }
     a_.template fetch<whole>(step_.a, rest_, k_stride_);
-    b_scales_.template fetch<whole>(step_.b_scales, k_, rest_);
+    b_scales_.template fetch<whole>(step_.b_scales, k_of_scales, rest_);
     a_scales_.fetch(step_.a_scales, k_);
     k_ += k_stride_;
   }
@@ -132,6 +146,7 @@ class MainLoop {
   const int steps_;  // whole ones
   const int rest_;   // the depth of this wave's step at the end of K, if it has one
   Weights<Problem> b_;
+  Picks<Problem> picks_;
   Activations<Problem> a_;
   const BScales b_scales_;
   const AScales a_scales_;
