@@ -10,7 +10,7 @@ from ck_jax._plan.gemm.hopper_quantized import with_quantized_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
-from ck_jax._plan.gemm.untimed import is_timed, why_form_is_unproven, why_xla_is_safer
+from ck_jax._plan.gemm.untimed import is_timed, why_xla_is_safer
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
@@ -27,8 +27,6 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         yield from cpu_plans(problem, arch)
         return
     plans: Iterator[Plan] = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    if unproven := why_form_is_unproven(problem):
-        plans = (replace(plan, slower_than_xla=unproven) for plan in plans)
     if arch.family == "hopper":
         plans = with_quantized_plans(plans, problem, arch)
     if not is_timed(arch):

@@ -18,16 +18,6 @@ def is_timed(arch: Architecture) -> bool:
     return arch.family == "hopper"
 
 
-def why_form_is_unproven(problem: GemmProblem) -> str | None:
-    """The few-rows and portable loops have run on a timed chip only without `quantized_forms`."""
-    if not problem.quantized_forms:
-        return None
-    return (
-        f"our GEMM has not yet run on a GPU with {', '.join(sorted(problem.quantized_forms))}. "
-        "`python -m ck_jax tune --script FILE` measures it, and `auto` then takes the faster"
-    )
-
-
 def why_xla_is_safer(problem: GemmProblem, arch: Architecture) -> str | None:
     rows = typical(problem.m)
     has_narrow_weights = bits(problem.b[0].dtype) < min(bits(problem.a.dtype), 16)
