@@ -186,7 +186,10 @@ def flat_trace(fn: Callable[..., Any], *args: Any) -> Traced:
     flat = wrap_init(lambda *xs: jax.tree.leaves(fn(*xs)), debug_info=_DEBUG_INFO)
     with _staging():
         jaxpr, results, captured = trace_to_jaxpr_dynamic(flat, avals)
-    return Traced(inlined(jaxpr), list(captured), jax.tree.structure([0] * len(results)))
+    # From JAX 0.11 on, what was captured comes first among the jaxpr's own arguments.
+    function, leading = inlined(jaxpr), len(jaxpr.invars) - len(avals)
+    function = replace(function, inputs=[*function.inputs[leading:], *function.inputs[:leading]])
+    return Traced(function, list(captured), jax.tree.structure([0] * len(results)))
 
 
 @contextmanager

@@ -6,18 +6,25 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
 import ck_jax as ck
 from ck_jax import _internals as internals
 from ck_jax._fusion.jit_shardings import jit_devices
+from ck_jax._fusion.trace import closed_trace
 
 
 def test_one_module_imports_private_names():
     sources = Path(ck.__file__).parent.rglob("*.py")
     private = re.compile(r"^\s*(from|import) jax(lib)?\.(\w*\b_|interpreters)", re.MULTILINE)
     assert [p.name for p in sources if private.search(p.read_text())] == ["_internals.py"]
+
+
+def test_trace_to_jaxpr_dynamic_keeps_arguments_and_constants_apart():
+    constant, x = np.float32([1, 2]), np.float32([30, 50])
+    assert closed_trace(lambda y: y - constant, x)(x)[0].tolist() == [29, 48]
 
 
 def test_error_checks_is_the_table_of_checkify_rules():
