@@ -22,6 +22,27 @@ CK_DEVICE u32 permute_bytes(u32 first, u32 second, u32 selector) {
 #endif
 }
 
+// Byte `i` of `first` and byte `j` of `second`, each in a half of its own. The former is below 128.
+CK_DEVICE u32 spread_bytes(u32 first, int i, u32 second, int j) {
+#if defined(CK_NVIDIA)
+  // A digit of 8 or more gives the sign of its byte.
+  const u32 selector = 0x8080 + 0x1011 * i + 0x100 * (4 + j);
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(selector));
+  return first;
+#else
+  return (first >> 8 * i & 0xFF) | (second >> 8 * j & 0xFF) << 16;
+#endif
+}
+
+// A constant that stays in a register. NVIDIA's assembler would set it anew for each use.
+CK_DEVICE u32 held(u32 constant) {
+#if defined(CK_NVIDIA)
+  return constant + threadIdx.z;  // blocks have one axis
+#else
+  return constant;
+#endif
+}
+
 // A word whose halves start with value `i` of `first` and value `j` of `second`, where each value
 // has `bits` bits. What lies above the two values is unspecified.
 template <int bits>

@@ -147,6 +147,61 @@ class ZeroPoints {
   }
 };
 
+// Widens integers less their zero points, too small by `factor`. A byte in the low bits of a half
+// is a subnormal, or just above, in proportion to its value. So neither half of it needs a shift,
+// and one multiply-add scales it as far up as `To` can, and takes the zero point away.
+template <class To, class From>
+class ShrunkIntegers {
+  static constexpr int mantissa = Format<To>::mantissa;
+
+  // What makes each value of T positive.
+  template <class T>
+  static constexpr int bias = is_signed<T> ? 1 << (bits_of<T> - 1) : 0;
+
+  static constexpr u32 shrunk(int value) {
+    return value ? detail::both_halves<To>(value) - ((mantissa - 1) << mantissa) * 0x10001 : 0;
+  }
+
+  // The biased pair, with this sign, plus `offsets`. An odd `i` of 4 bits needs an odd `j`.
+  template <class T>
+  static CK_DEVICE u32 widen(StoredPair<T> pair, u32 sign, u32 offsets) {
+    constexpr u32 largest = 2 * Format<To>::bias << mantissa, flip = bias<T>;
+    u32 halves, powers = (sign | largest) * 0x10001;
+    if constexpr (bits_of<T> == 8) {
+      halves = mask_halves<0xFF, flip>(pair.halves());
+    } else {
+      const bool is_high[] = {pair.i % 2 == 1, pair.j % 2 == 1};
+      const int i = pair.i / 2, j = pair.j / 2;
+      powers -= (is_high[0] + is_high[1] * 0x10000) * (4 << mantissa);
+      if (is_high[0] == is_high[1]) {
+        const u32 bytes = pair_up<8>(pair.first, i, pair.second, j);
+        halves = is_high[0] ? mask_halves<0xF0, flip << 4>(bytes) : mask_halves<0x0F, flip>(bytes);
+      } else {
+        const u32 low = mask_halves<0x0F0F, flip * 0x101>(pair.first);
+        const u32 high = mask_halves<0xF0F0, flip * 0x1010>(pair.second);
+        halves = spread_bytes(low, i, high, j);
+        powers = held(powers);
+      }
+    }
+    return multiply_halves<To>(halves, powers, offsets);
+  }
+
+ public:
+  static constexpr f32 factor = 1 << (mantissa - 1);
+
+  // A pair of To, which serves any number of pairs of values. Its halves are independent.
+  template <class Zero>
+  static CK_DEVICE u32 prepare(StoredPair<Zero> zeros) {
+    constexpr u32 offsets = shrunk(bias<Zero> - bias<From>);
+    return widen(zeros, 0x8000, offsets);
+  }
+
+  static constexpr u32 no_zeros = shrunk(-bias<From>);
+  static CK_DEVICE u32 subtract(StoredPair<From> values, u32 prepared = no_zeros) {
+    return widen(values, 0, prepared);
+  }
+};
+
 // Multiplies float4 by scales of at most 1, to bf16. Those fit into the power of two that widening
 // multiplies by, and so cost nothing.
 struct SmallScales {

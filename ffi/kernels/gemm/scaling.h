@@ -251,6 +251,14 @@ class Scaling {
       return pair;
     }
 
+    // Two integers less the zero point that they share, as `ShrunkIntegers` gives them.
+    template <class To>
+    CK_DEVICE u32 shrunk_pair(StoredPair<Stored> values, Cell cell) const {
+      using Integers = ShrunkIntegers<To, Stored>;
+      const auto prepare = [](StoredPair<Zero> zeros) { return Integers::prepare(zeros); };
+      return Integers::subtract(values, zeros_.pair(cell, cell, prepare));
+    }
+
    private:
     Of<typename Problem::BScale> scales_;
     Of<ZeroTable> zeros_;

@@ -43,6 +43,11 @@ class Weights {
   using Words = Vec<u32, length / per_word>;
 
  public:
+  // Whether the fragments are too small by `Shrunk::factor`. That takes a quarter less work.
+  static constexpr bool shrinks = !is_amd && is_small_integer<Stored> &&
+                                  is_one_of<Value, f16, bf16> && !Form<Problem>::scales_first;
+  using Shrunk = ShrunkIntegers<Value, Stored>;
+
   struct Step {
     Words loads[Lane::columns * Lane::depth / length];
 
@@ -54,7 +59,9 @@ class Weights {
       typename Unit::FragmentA lines;
       static_for<Unit::a_lines>([&](int i) {
         const int column = column_tile * Unit::a_lines + i;
-        if constexpr (dequantizes<Problem>) {
+        if constexpr (shrinks) {
+          lines[i] = shrunk_line(column, k, scales);
+        } else if constexpr (dequantizes<Problem>) {
           lines[i] = Unit::round(dequantized_line<has_small_scales>(column, k, scales.at(k)));
         } else {
           lines[i] = Unit::round(line<Value>(column, k));
@@ -75,6 +82,20 @@ class Weights {
     CK_DEVICE StoredPair<Stored> pair(int column, int k) const {
       const int i = position(column, k), j = position(column, k + 1);
       return {word(i), i % per_word, word(j), j % per_word};
+    }
+
+    template <class Scales>
+    CK_DEVICE Vec<Value, count> shrunk_line(int column, int k, const Scales& scales) const {
+      Vec<u32, count / 2> words;
+      static_for<count / 2>([&](int i) {
+        const auto values = pair(column, k + 2 * i);
+        if constexpr (Form<Problem>::has_zero_points) {
+          words[i] = scales.at(k).template shrunk_pair<Value>(values, {column, 0});
+        } else {
+          words[i] = Shrunk::subtract(values);
+        }
+      });
+      return bit_cast<Vec<Value, count>>(words);
     }
 
     template <bool has_small_scales, class Patch>

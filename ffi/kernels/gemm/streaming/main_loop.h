@@ -64,6 +64,11 @@ class MainLoop {
       fetch<false>();
       multiply(&sums);
     }
+    if constexpr (Weights<Problem>::shrinks) {
+      static_for<Lane::row_tiles * Lane::sum_rows * Lane::columns>([&](int i) {
+        sums[i / Lane::columns][i % Lane::columns] *= Weights<Problem>::Shrunk::factor;
+      });
+    }
     return sums;
   }
 
