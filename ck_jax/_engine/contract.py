@@ -18,7 +18,6 @@ from jax.sharding import PartitionSpec
 from ck_jax._engine import placement, plain, ragged
 from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.plain import Sides
-from ck_jax._engine.scaling import exceeds_float16
 from ck_jax._fusion import markers
 from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._fusion.program import identity
@@ -33,7 +32,7 @@ from ck_jax._internals import (
     primitive_transposes,
     zeros_like_aval,
 )
-from ck_jax._plan.gemm.spec import GemmSpec, Merged
+from ck_jax._plan.gemm.spec import GemmSpec, Merged, exceeds_float16
 from ck_jax._rules.sharding import spans_devices
 
 contract_p = Primitive("ck_contract")
@@ -176,7 +175,7 @@ def input_gradient_spec(spec: GemmSpec, factors: Any) -> GemmSpec:
     backward = _backward_spec(spec, roles.b[0], False, not spec.transpose_b, Merged(m, k, n))
     if not roles.b_scales:
         return backward
-    widens = exceeds_float16(spec.multiply, roles.b_scales[0].dtype)
+    widens = exceeds_float16(spec.multiply, roles.b_scales[0].dtype.name)
     # N is contracted now, and each of its values may have its own scale.
     return replace(
         backward,

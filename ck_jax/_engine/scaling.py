@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 
 from ck_jax._fusion.shards import entries, following, gathered, in_auto_axes, reshape
 
@@ -36,11 +35,6 @@ def dequantized(
 
     centered = values if zero_point is None else values - for_each_value(zero_point)
     return centered * for_each_value(scale)
-
-
-def exceeds_float16(multiply: str, scale: DTypeLike) -> bool:
-    """Whether `multiply` is float16, and scales of this type may take values out of its range."""
-    return multiply == "float16" and jnp.dtype(scale) != jnp.float16
 
 
 def spread(scale: jax.Array, axis: int, block: int, size: int) -> jax.Array:

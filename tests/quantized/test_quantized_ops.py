@@ -2,9 +2,7 @@
 
 import math
 import re
-from dataclasses import replace
 from functools import partial
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -165,23 +163,14 @@ def test_there_is_no_derivative_by_a_scale_or_a_zero_point(leaf):
         jax.eval_shape(jax.grad(loss), given[leaf])
 
 
-@pytest.mark.parametrize(
-    ("name", "work"), [("fp8 tiles", "widens the scales"), ("awq", "dequantizes the weights")]
-)
-def test_auto_simplifies_a_form_whose_kernel_it_declines(name, work, requested):
+@pytest.mark.parametrize("name", ["activation order", "float zero points"])
+def test_auto_dequantizes_a_rare_form_first_for_many_rows(name, requested):
     q, dense = FORMS[name].weights((K, N))
-    x, plans = random_array((5, K), "bfloat16"), Gemm.plans
-
-    def slow_on_new_forms(self, *args):
-        is_new = self.spec.has_zero_points or self.spec.b_scale_columns != 1
-        return (
-            replace(p, slower_than_xla="it is slow" if is_new else None) for p in plans(self, *args)
-        )
-
-    with mock.patch.object(Gemm, "plans", slow_on_new_forms), ck.backend("auto"):
-        report = ck.explain(product, x, q, arch="gfx942")
-    assert len(report.kernels) == 1
-    assert report.fallbacks == [f"gemm: it is slow. So XLA {work} first"]
+    x = random_array((1024, K), "bfloat16")
+    with ck.backend("auto"):
+        assert not ck.explain(product, x[:4], q, arch="sm_90").fallbacks
+        report = ck.explain(product, x, q, arch="sm_90")
+    assert report.fallbacks[0].endswith("So XLA dequantizes the weights first")
 
     def simplified(x, q):
         bare = operands.product(x, q, Backend("xla"))

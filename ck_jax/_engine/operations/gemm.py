@@ -11,9 +11,8 @@ from jax import lax
 
 from ck_jax._engine import plain, ragged
 from ck_jax._engine.operations.rows import Elementwise
-from ck_jax._engine.scaling import exceeds_float16
 from ck_jax._fusion.commuting import on_rounded_product
-from ck_jax._fusion.dtypes import FP8_TYPES, HALVES, accumulate_type
+from ck_jax._fusion.dtypes import HALVES, accumulate_type
 from ck_jax._fusion.index_map import Maps, mapped_shape
 from ck_jax._fusion.interpret import interpret, positions
 from ck_jax._fusion.program import Node, Program, Result, identity
@@ -172,15 +171,8 @@ class Gemm(Operation):
 
     def simplified(self, dtypes: Sequence[str], arch: Architecture) -> Simplified | None:
         """The reference multiplies scaled matrices in float32, far from a GPU's speed."""
-        spec, types = self.spec, self.spec.by_role(dtypes)
-        if arch.vendor == "cpu" or not types.b_scales:
-            return None
-        is_signed = types.b[0] in ("int4", "int8", *FP8_TYPES)
-        if is_signed and not (spec.has_zero_points or spec.scales_first):
-            is_simple = types.b_scales[0] == "float32" and spec.b_scale_columns == 1
-            return None if is_simple else Simplified("widens the scales", self._with_wide_scales)
-        may_round = spec.scales_first or not exceeds_float16(spec.multiply, types.b_scales[0])
-        if may_round and not spec.a_scale_block:
+        scales = self.spec.by_role(dtypes).b_scales
+        if arch.vendor != "cpu" and scales and self.spec.may_round_b(scales[0]):
             return Simplified("dequantizes the weights", self._with_dense_weights)
         return None
 
@@ -275,12 +267,6 @@ class Gemm(Operation):
         sizes, positions = roles.routing.group_sizes, arrays.pop(roles.routing.positions)
         arrays[sizes] = ragged.sizes_within(arrays[sizes], positions)
         return run(Gemm(replace(self.spec, has_positions=False)), arrays)
-
-    def _with_wide_scales(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        spec, arrays = plain.with_scales_by_column(self.spec, operands)
-        for k in spec.by_role(range(len(arrays))).b_scales:
-            arrays[k] = arrays[k].astype(jnp.float32)
-        return run(Gemm(spec), arrays)
 
     def _with_dense_weights(self, run: Run, operands: Sequence[jax.Array]) -> list[jax.Array]:
         spec, roles = self.spec, self.spec.by_role(operands)

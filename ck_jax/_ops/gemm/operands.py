@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax
 
 from ck_jax._backend import Backend
-from ck_jax._engine.scaling import exceeds_float16, spread
+from ck_jax._engine.scaling import spread
 from ck_jax._fusion import dtypes
 from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantized import Quantized
 from ck_jax._plan.conv.windows import Windows
-from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP, GemmSpec
+from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP, GemmSpec, exceeds_float16
 from ck_jax._rules.autodiff import forward_only
 
 _WIDE_TYPES = ("float64", "float32", "float16", "bfloat16")
@@ -115,7 +115,7 @@ def product(
         multiply = "bfloat16"
     if dtype is None:
         advise_on_promotion(backend, a, bs[0], multiply, "Pass dtype=jnp.{}")
-    widens = right.scales_first and exceeds_float16(multiply, jnp.result_type(right.scale))
+    widens = right.scales_first and exceeds_float16(multiply, jnp.result_type(right.scale).name)
     multiply = "float32" if widens else multiply
     has_k_scales = bool(left.block or right.block)
     accumulate = "int32" if multiply == "int8" and not has_k_scales else "float32"

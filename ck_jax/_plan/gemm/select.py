@@ -5,13 +5,17 @@ from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.cpu import cpu_plans
+from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper import hopper_plans
+from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
 from ck_jax._plan.gemm.hopper_quantized import with_quantized_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.gemm.untimed import is_timed, why_xla_is_safer
 from ck_jax._plan.launch import Plan
+
+_MOST_ROWS_ON_RARE_FORMS = 128
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
@@ -32,4 +36,16 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if not is_timed(arch):
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)
+    elif verdict := _why_dense_weights_are_faster(problem):
+        plans = (replace(plan, slower_than_xla=verdict) for plan in plans)
     yield from plans
+
+
+def _why_dense_weights_are_faster(problem: GemmProblem) -> str | None:
+    """Where Hopper's dequantizing loop cannot read `b`, no other keeps up with the dense GEMM."""
+    spec = problem.spec
+    if not problem.b_scales or not spec.may_round_b(problem.b_scales[0].dtype):
+        return None
+    if can_dequantize(problem) or rows_per_matrix(problem) <= _MOST_ROWS_ON_RARE_FORMS:
+        return None
+    return "with so many rows, 16-bit weights are faster than this form of quantized ones"

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
+from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.program import Program
 from ck_jax._plan.conv.windows import Windows
 
@@ -22,6 +23,11 @@ def cut(size: Any, leading: Sequence[Any]) -> tuple[Any, ...]:
 def unmerged(shape: Sequence[Any], merged: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
     """Returns the shape of a batch of matrices, with its rows and its columns cut likewise."""
     return (*shape[:-2], *cut(shape[-2], merged[0]), *cut(shape[-1], merged[1]))
+
+
+def exceeds_float16(multiply: str, scale: str) -> bool:
+    """Whether `multiply` is float16, and scales of this type may take values out of its range."""
+    return multiply == "float16" and scale != "float16"
 
 
 class Routing(NamedTuple, Generic[T]):
@@ -213,6 +219,11 @@ class GemmSpec:
         """Says of each matrix and scale whether it is `a` or the scale of `a`."""
         roles = self.by_role(range(self.factor_count))
         return tuple(k in (roles.a, roles.a_scale) for k in range(self.factor_count))
+
+    def may_round_b(self, scale: str) -> bool:
+        """Says whether `b`, whose scales have this type, may become a matrix of 16 bits first."""
+        fits = self.scales_first or not exceeds_float16(self.multiply, scale)
+        return fits and self.multiply in HALVES and not self.a_scale_block
 
     def without_b_scales(self) -> "GemmSpec":
         """Returns the same product, on a `b` that has been dequantized."""
