@@ -106,6 +106,20 @@ def test_a_sorted_index_with_no_padding_or_with_empty_blocks(m, k, index):
 
 
 @pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("form", "pick"),
+    gpu_sweep(
+        [("zero points", "long ring"), ("uint8", "ring"), ("index", "ahead")],
+        ("zero points", "uint8", "float16", "mxfp4", "nvfp4", "fp8 weights", "index"),
+        ("ahead", "ring", "long ring"),
+    ),
+)
+def test_reading_ahead(form, pick):
+    k = 4160 if "ring" in pick else 4170  # waves take unequal numbers of steps
+    replace(case_of(form, "NN", "even", "streaming"), k=k, n=256, tile=pick).check()
+
+
+@pytest.mark.hopper
 @pytest.mark.parametrize("layout", ["NN", "NT"])
 def test_float4_whose_scales_are_mostly_small(layout):
     """A step with no scale above 1 takes a shorter way."""

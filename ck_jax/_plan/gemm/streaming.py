@@ -11,10 +11,10 @@ from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
-from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream
+from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream, divides
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
-from ck_jax._plan.sizes import Size, ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, typical
 
 _MOST_ROWS = 64
 # Rows of a group. Hopper's own kernel first widens all experts: with 192 rows of int4 for each of
@@ -61,14 +61,17 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
             "cluster": layout.cluster,
             "splits": layout.splits,
             "batched": problem.batch_count != 1,
-            "ragged_n": not _divides(step.lane_columns, problem.n),
-            "ragged_k": not _divides(step.depth, problem.k),
+            "ragged_n": not divides(step.lane_columns, problem.n),
+            "ragged_k": not divides(step.depth, problem.k),
             "promotes": stream.promotes,
             "slab_rows": stream.slab_rows(layout),
             "store_run": STORE_RUN,
             "shared_bytes": shared_bytes,
         },
     )
+
+    if step.reads_ahead:
+        members |= Members(constants={"ring_stages": stream.ring_stages(step)})
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(
@@ -173,7 +176,3 @@ def _transposed(unit: Unit) -> str:
     """The unit's type with `b` as its first operand."""
     a, b = CPP_TYPES[unit.a], CPP_TYPES[unit.b]
     return unit.cpp_type.replace(f"<{a}, {b}", f"<{b}, {a}")
-
-
-def _divides(divisor: int, size: Size) -> bool:
-    return isinstance(size, int) and size % divisor == 0

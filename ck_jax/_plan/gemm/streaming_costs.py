@@ -42,17 +42,20 @@ def time(stream: Stream, layout: Layout) -> float:
     wave_steps = ceil_div(ceil_div(k, step.depth), layout.parts)
     core_steps = core_blocks * layout.waves * k / step.depth / layout.parts
 
-    weight_bytes = strip_columns * step.depth * stream.weight_bits / 8
+    weight_bytes = stream.step_bytes(step)
     activation_bytes = rows * step.depth * bits(problem.a.dtype) / 8
     piece = weight_bytes / (strip_columns if problem.spec.transpose_b else step.depth)
     matrices = typical(problem.batch_count) * used_groups(problem) * problem.spec.accumulators
     stored_bytes = matrices * k * typical(problem.n) * stream.weight_bits / 8
     issue = _ISSUE * _instructions(stream, layout)
+    step_time = _LATENCY + 4 * issue
+    if step.reads_ahead:
+        step_time = max(_LATENCY / max(stream.ring_stages(step), 1), 4 * issue)
     limits = (
         stored_bytes * (1 + _SHORT_PIECE / min(piece, 128)) / _MEMORY_RATE / cores,
         core_steps * (weight_bytes + activation_bytes / layout.strips) / _CORE_RATE,
         core_steps * issue,
-        rounds * (wave_steps * (_LATENCY + 4 * issue) + _ROUND),
+        rounds * (wave_steps * step_time + _ROUND),
     )
     main_loop = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
     # With groups, nobody knows how full the last round is. A few blocks cannot keep memory busy.

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
@@ -18,7 +18,7 @@ from ck_jax._plan.gemm.groups import GroupTable, busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
 from ck_jax._plan.gemm.units import Unit, matrix_unit
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import Size, ceil_div, typical
 
 STORE_RUN = 4  # columns of a thread in the epilogue
 
@@ -29,6 +29,9 @@ _MOST_WORDS = 32
 _FEWEST_VALUES = 32
 _TALLEST_GROUP_TILE = 64
 _LONGEST_SCALED_RUN = 16
+
+_MOST_ROWS_AHEAD = 16
+_RING_PIECE_BYTES = (64, 128)  # of a row. Half as many take 13 us for 11, on an H200
 
 _SLAB_BYTES = 64 * 1024  # of a core; the rest of its memory is the cache that loads land in
 
@@ -41,6 +44,8 @@ class Step:
     lane_columns: int
     k_run: int
     depth: int
+    reads_ahead: bool = False  # requests the next step before it multiplies
+    has_ring: bool = False  # and its weights pass through shared memory
 
 
 @dataclass(frozen=True)
@@ -158,8 +163,16 @@ class Stream:
             values = columns * runs * k_run
             if values * weight_bits > 32 * _MOST_WORDS or step.depth > deepest:
                 continue
-            if (values >= _FEWEST_VALUES or step.depth == deepest) and self.core_waves(step):
-                yield step
+            if values >= _FEWEST_VALUES or step.depth == deepest:
+                yield from filter(self.core_waves, (step, *self._reading_ahead(step)))
+
+    def step_bytes(self, step: Step) -> int:
+        """The weights of one wave's step."""
+        return self.slots * step.lane_columns * step.depth * self.weight_bits // 8
+
+    def ring_stages(self, step: Step) -> int:
+        """Two where a core has few waves. With more loads in flight, the last ones come later."""
+        return 16 // self.core_waves(step) if step.has_ring else 0
 
     def table_cost(self, step: Step) -> PatchCost:
         """What a lane spends on the scales and zero points of a step."""
@@ -171,7 +184,8 @@ class Stream:
     def core_waves(self, step: Step) -> int:
         """How many waves' registers fit one core. None do if a step is too large."""
         registers = self._registers(step)
-        return next((waves for waves, most in _REGISTERS.items() if registers <= most), 0)
+        waves = next((waves for waves, most in _REGISTERS.items() if registers <= most), 0)
+        return 8 if step.has_ring and waves == 12 else waves
 
     def slab_rows(self, layout: Layout) -> int:
         """How many rows the waves of a block add up at a time."""
@@ -182,6 +196,22 @@ class Stream:
 
     def shared_bytes(self, layout: Layout) -> int:
         return self._fixed_bytes(layout) + self.slab_rows(layout) * self._slab_row_bytes(layout)
+
+    def _reading_ahead(self, step: Step) -> Iterator[Step]:
+        """The ways to do so, which pay where weights are widened. Only Hopper's were timed."""
+        problem, b = self.problem, self.problem.b[0]
+        if self.arch.family != "hopper" or b.dtype == self.unit.b or problem.spec.ragged:
+            return
+        if self.weight_bits > 8 or step.tile_m > _MOST_ROWS_AHEAD:
+            return
+        yield replace(step, reads_ahead=True)
+        if (
+            not (problem.spec.transpose_b or self.sorting)
+            and b.is_aligned
+            and self.step_bytes(step) // step.depth in _RING_PIECE_BYTES
+            and divides(step.depth, problem.k)
+        ):
+            yield replace(step, reads_ahead=True, has_ring=True)
 
     def _registers(self, step: Step) -> float:
         """An estimate for one lane."""
@@ -204,6 +234,10 @@ class Stream:
             count += step.lane_columns
         if self.sorting:
             count += lane_depth
+        if step.reads_ahead:  # a second step, whose registers the compiler frees early
+            count += activations * _held_bits(problem.a) / 32 - 8
+            count += 0 if step.has_ring else weights * _held_bits(b) / 32
+            count += self.table_cost(step).registers if problem.b_scales else 0
         if problem.a_scale:
             count += 2 * sum_rows
         if self.arch.vendor == "amd":
@@ -214,17 +248,26 @@ class Stream:
         return count
 
     def _fits(self, layout: Layout) -> bool:
-        row_threads = self.width(layout.step, layout.strips) // layout.cluster // STORE_RUN
+        width = self.width(layout.step, layout.strips)
+        if layout.step.has_ring and not divides(width, self.problem.n):
+            return False
+        row_threads = width // layout.cluster // STORE_RUN
         return layout.waves * self.arch.wave_size % row_threads == 0 and self.slab_rows(layout) > 0
 
     def _slab_row_bytes(self, layout: Layout) -> int:
         return 4 * layout.waves_k * (layout.strips * self.slots * layout.step.lane_columns + 4)
 
     def _fixed_bytes(self, layout: Layout) -> int:
-        """The mailbox, the inbox, and the scratch of a summed result."""
+        """The rings, the mailbox, the inbox, and the scratch of a summed result."""
         inbox = 4 * layout.step.tile_m * layout.strips * self.slots * layout.step.lane_columns
         has_sums = self.problem.has_sums and self.runs_epilogue(layout)
-        return 16 + inbox + (8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16)
+        scratch = 8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16
+        rings = layout.waves * self.ring_stages(layout.step) * self.step_bytes(layout.step)
+        return rings + 128 * bool(rings) + 16 + inbox + scratch
+
+
+def divides(divisor: int, size: Size) -> bool:
+    return isinstance(size, int) and size % divisor == 0
 
 
 def _held_bits(matrix: Matrix) -> int:

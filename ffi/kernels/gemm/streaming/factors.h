@@ -40,9 +40,10 @@ class Weights {
   static constexpr bool k_major = Map::k_major;
   static constexpr int length = k_major ? Lane::run : Lane::columns;  // of one load
   static constexpr int per_word = 32 / bits;
-  using Words = Vec<u32, length / per_word>;
 
  public:
+  using Words = Vec<u32, length / per_word>;
+
   // Whether the fragments are too small by `Shrunk::factor`. That takes a quarter less work.
   static constexpr bool shrinks = !is_amd && is_small_integer<Stored> &&
                                   is_one_of<Value, f16, bf16> && !Form<Problem>::scales_first;

@@ -81,14 +81,14 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
                  u32(tile.k.stride)};
   if constexpr (is_sorted<Problem>) turns.end = load(&order_of(problem, strip.which).end);
 
-  struct Memory {
+  struct Memory : Ring<Problem>::Memory {
     Reduction<Problem> reduction;
     typename Store::Scratch scratch;
   };
   static_assert(sizeof(Memory) <= Problem::shared_bytes);
   Memory& memory = shared<Memory>();
 
-  MainLoop<Problem> loop(problem, strip, turns);
+  MainLoop<Problem> loop(problem, strip, turns, memory);
   loop.start();
   memory.reduction.prepare(strip.rows);
   prefetch_operands(problem, strip, own_column);

@@ -1,10 +1,12 @@
 // A wave's walk down its strip of `b`. It shares nothing with other waves and meets no barrier.
 //
-// A wave requests a whole step, waits and multiplies, while other waves keep memory busy. A second
-// step in registers measured no better on the H100, where a wait covers all of a wave's loads.
+// A wave requests a whole step, waits and multiplies, while other waves keep memory busy. Widening
+// takes so long that they cannot, so a wave may request the next step before it multiplies. More
+// steps in registers would gain nothing, since NVIDIA's compiler makes a wait cover all loads.
 
 #pragma once
 
+#include "kernels/gemm/streaming/ring.h"
 #include "kernels/gemm/streaming/scales.h"
 
 namespace ck::streaming {
@@ -35,6 +37,8 @@ class MainLoop {
   using Unit = typename Problem::Unit;
   using AScales = Conditional<Problem::a_scale_block != 0, RowScales<Problem>, Unscaled>;
   using BScales = Conditional<Problem::b_scale_block != 0, ColumnScales<Problem>, Unscaled>;
+  using RingMemory = typename Ring<Problem>::Memory;
+  static constexpr int stages = Lookahead<Problem>::stages;
 
   struct Step {
     typename Weights<Problem>::Step b;
@@ -44,25 +48,35 @@ class MainLoop {
   };
 
  public:
-  CK_DEVICE MainLoop(const Problem& problem, const Strip& strip, Turns turns)
-      : MainLoop({problem, strip.batch, strip.group}, strip, turns, {problem, strip.first_column}) {
-  }
+  CK_DEVICE MainLoop(const Problem& problem, const Strip& strip, Turns turns, RingMemory& memory)
+      : MainLoop({problem, strip.batch, strip.group}, strip, turns, {problem, strip.first_column},
+                 memory) {}
 
-  // Requests the first step.
+  // Requests the first steps. Loads return in order, so the first step's all come first.
   CK_DEVICE void start() {
+    ring_.request(steps_ > 0, k_stride_);
     if (steps_ > 0) fetch<true>();
+    for (int stage = 1; stage < stages; ++stage) ring_.request(steps_ > stage, k_stride_);
   }
 
   CK_DEVICE LaneSums<Problem> finish() {
     LaneSums<Problem> sums = {};
     CK_NO_UNROLL
     for (int left = steps_; left > 0; --left) {
-      multiply(&sums);
-      if (left > 1) fetch<true>();
+      if constexpr (Lookahead<Problem>::exists) {
+        Step step = step_;
+        ring_.take(step.b);
+        if (left > 1) fetch<true>();
+        ring_.request(left > stages, k_stride_);
+        multiply(step, &sums);
+      } else {
+        multiply(step_, &sums);
+        if (left > 1) fetch<true>();
+      }
     }
     if (Problem::ragged_k && rest_ > 0) {
       fetch<false>();
-      multiply(&sums);
+      multiply(step_, &sums);
     }
     if constexpr (Weights<Problem>::shrinks) {
       static_for<Lane::row_tiles * Lane::sum_rows * Lane::columns>([&](int i) {
@@ -74,12 +88,13 @@ class MainLoop {
 
  private:
   CK_DEVICE MainLoop(const Factors<Problem>& maps, const Strip& strip, Turns turns,
-                     const Columns<Problem>& columns)
+                     const Columns<Problem>& columns, RingMemory& memory)
       : k_(turns.begin),
         k_stride_(turns.stride),
         steps_((turns.end + turns.stride - Problem::step_depth - turns.begin) / turns.stride),
         rest_(int(turns.end) - int(k_ + steps_ * k_stride_)),
         b_(maps.b(strip.which), columns, k_),
+        ring_(memory, maps.b(strip.which), strip.first_column, k_),
         picks_(maps.problem, strip.which, k_),
         a_(maps.a().moved(strip.first_row + first_row_of_copy(maps.problem, strip.which), k_),
            strip.rows),
@@ -98,7 +113,7 @@ class MainLoop {
       b_.gather(step_.b, picks_);
       k_of_scales = picks_.k_of_scales();
       picks_.read(k_ + k_stride_);
-    } else {
+    } else if constexpr (stages == 0) {
       b_.template fetch<whole>(step_.b, rest_, k_stride_);
     }
     a_.template fetch<whole>(step_.a, rest_, k_stride_);
@@ -108,18 +123,18 @@ class MainLoop {
   }
 
   // Through a reference, ROCm 7's compiler would widen the loads, and keep the sums in scratch.
-  CK_DEVICE void multiply(LaneSums<Problem>* sums) const {
+  static CK_DEVICE void multiply(const Step& step, LaneSums<Problem>* sums) {
     if constexpr (BScales::gains_by_small_scales) {
-      if (step_.b_scales.are_small()) {
-        return static_for<Lane::column_tiles>([&](int tile) { multiply<true>(tile, *sums); });
+      if (step.b_scales.are_small()) {
+        return static_for<Lane::column_tiles>([&](int tile) { multiply<true>(step, tile, *sums); });
       }
     }
-    static_for<Lane::column_tiles>([&](int tile) { multiply<false>(tile, *sums); });
+    static_for<Lane::column_tiles>([&](int tile) { multiply<false>(step, tile, *sums); });
   }
 
   // With `promotes`, the unit starts each step from zero, and its sums join the totals outside it.
   template <bool has_small_scales>
-  CK_DEVICE void multiply(int tile, LaneSums<Problem>& sums) const {
+  static CK_DEVICE void multiply(const Step& step, int tile, LaneSums<Problem>& sums) {
     using Sum = typename Problem::Accumulator;
     typename Unit::FragmentC products[Lane::row_tiles] = {};
     const auto for_each_product = [&](auto body) {
@@ -135,13 +150,13 @@ class MainLoop {
     }
     static_for<Lane::depth / Unit::k_per_lane>([&](int i) {
       const int k = i * Unit::k_per_lane;
-      const auto weights = step_.b.template fragment<has_small_scales>(tile, k, step_.b_scales);
+      const auto weights = step.b.template fragment<has_small_scales>(tile, k, step.b_scales);
       static_for<Lane::row_tiles>([&](int row_tile) {
-        Unit::multiply(weights, step_.a.fragment(row_tile, k), products[row_tile]);
+        Unit::multiply(weights, step.a.fragment(row_tile, k), products[row_tile]);
       });
     });
     for_each_product([&](auto product, int row, int column) {
-      const Sum term = step_.b_scales.scaled(step_.a_scales.scaled(Sum(product), row), column);
+      const Sum term = step.b_scales.scaled(step.a_scales.scaled(Sum(product), row), column);
       sums[row][column] = Problem::promotes ? sums[row][column] + term : term;
     });
   }
@@ -151,6 +166,7 @@ class MainLoop {
   const int steps_;  // whole ones
   const int rest_;   // the depth of this wave's step at the end of K, if it has one
   Weights<Problem> b_;
+  Ring<Problem> ring_;
   Picks<Problem> picks_;
   Activations<Problem> a_;
   const BScales b_scales_;
