@@ -56,9 +56,9 @@ PICKS = {
     "wide": lambda layout: (layout.step.lane_columns, layout.strips, layout.step.tile_m),
     "narrow": lambda layout: (-layout.step.tile_m, -layout.step.lane_columns, layout.splits),
     "shared": lambda layout: (layout.cluster, layout.step.tile_m, layout.waves_k),
-    "ahead": lambda layout: (layout.step.reads_ahead, -layout.step.has_ring, -layout.parts),
-    "ring": lambda layout: (layout.step.has_ring, -layout.step.depth, -layout.parts),
-    "long ring": lambda layout: (layout.step.has_ring, layout.step.depth, -layout.parts),
+    "ahead": lambda layout: (layout.step.reads_ahead, -layout.step.ring_stages, -layout.parts),
+    "ring": lambda layout: (layout.step.ring_stages == 1, -layout.step.depth, -layout.parts),
+    "long ring": lambda layout: (layout.step.ring_stages, layout.step.depth, -layout.parts),
 }
 
 

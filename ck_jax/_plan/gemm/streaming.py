@@ -71,7 +71,7 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
     )
 
     if step.reads_ahead:
-        members |= Members(constants={"ring_stages": stream.ring_stages(step)})
+        members |= Members(constants={"ring_stages": step.ring_stages})
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(

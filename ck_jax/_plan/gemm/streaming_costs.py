@@ -50,7 +50,7 @@ def time(stream: Stream, layout: Layout) -> float:
     issue = _ISSUE * _instructions(stream, layout)
     step_time = _LATENCY + 4 * issue
     if step.reads_ahead:
-        step_time = max(_LATENCY / max(stream.ring_stages(step), 1), 4 * issue)
+        step_time = max(_LATENCY / max(step.ring_stages, 1), 4 * issue)
     limits = (
         stored_bytes * (1 + _SHORT_PIECE / min(piece, 128)) / _MEMORY_RATE / cores,
         core_steps * (weight_bytes + activation_bytes / layout.strips) / _CORE_RATE,

@@ -45,7 +45,7 @@ class Step:
     k_run: int
     depth: int
     reads_ahead: bool = False  # requests the next step before it multiplies
-    has_ring: bool = False  # and its weights pass through shared memory
+    ring_stages: int = 0  # of shared memory, if its weights pass through that
 
 
 @dataclass(frozen=True)
@@ -170,10 +170,6 @@ class Stream:
         """The weights of one wave's step."""
         return self.slots * step.lane_columns * step.depth * self.weight_bits // 8
 
-    def ring_stages(self, step: Step) -> int:
-        """Two where a core has few waves. With more loads in flight, the last ones come later."""
-        return 16 // self.core_waves(step) if step.has_ring else 0
-
     def table_cost(self, step: Step) -> PatchCost:
         """What a lane spends on the scales and zero points of a step."""
         is_uniform = self.problem.spec.b_scale_block % step.depth == 0
@@ -185,7 +181,7 @@ class Stream:
         """How many waves' registers fit one core. None do if a step is too large."""
         registers = self._registers(step)
         waves = next((waves for waves, most in _REGISTERS.items() if registers <= most), 0)
-        return 8 if step.has_ring and waves == 12 else waves
+        return 8 if step.ring_stages and waves == 12 else waves
 
     def slab_rows(self, layout: Layout) -> int:
         """How many rows the waves of a block add up at a time."""
@@ -211,7 +207,10 @@ class Stream:
             and self.step_bytes(step) // step.depth in _RING_PIECE_BYTES
             and divides(step.depth, problem.k)
         ):
-            yield replace(step, reads_ahead=True, has_ring=True)
+            ring = replace(step, reads_ahead=True, ring_stages=1)
+            yield ring
+            if self.core_waves(ring) == 8:  # more loads in flight only delay the last ones
+                yield replace(ring, ring_stages=2)
 
     def _registers(self, step: Step) -> float:
         """An estimate for one lane."""
@@ -236,7 +235,7 @@ class Stream:
             count += lane_depth
         if step.reads_ahead:  # a second step, whose registers the compiler frees early
             count += activations * _held_bits(problem.a) / 32 - 8
-            count += 0 if step.has_ring else weights * _held_bits(b) / 32
+            count += 0 if step.ring_stages else weights * _held_bits(b) / 32
             count += self.table_cost(step).registers if problem.b_scales else 0
         if problem.a_scale:
             count += 2 * sum_rows
@@ -249,7 +248,7 @@ class Stream:
 
     def _fits(self, layout: Layout) -> bool:
         width = self.width(layout.step, layout.strips)
-        if layout.step.has_ring and not divides(width, self.problem.n):
+        if layout.step.ring_stages and not divides(width, self.problem.n):
             return False
         row_threads = width // layout.cluster // STORE_RUN
         return layout.waves * self.arch.wave_size % row_threads == 0 and self.slab_rows(layout) > 0
@@ -262,7 +261,7 @@ class Stream:
         inbox = 4 * layout.step.tile_m * layout.strips * self.slots * layout.step.lane_columns
         has_sums = self.problem.has_sums and self.runs_epilogue(layout)
         scratch = 8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16
-        rings = layout.waves * self.ring_stages(layout.step) * self.step_bytes(layout.step)
+        rings = layout.waves * layout.step.ring_stages * self.step_bytes(layout.step)
         return rings + 128 * bool(rings) + 16 + inbox + scratch
 
 
