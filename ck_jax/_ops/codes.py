@@ -52,8 +52,9 @@ def encode(maxima: Maxima, dtype: np.dtype, x: jax.Array) -> Codes:
 def _with_zero_point(maxima: Maxima, x: jax.Array, top: float, stored: np.dtype | str) -> Codes:
     """Spreads the codes from 0 to `top` over the values' range, which is made to include 0."""
     above, below = (jnp.maximum(maxima(y), 0) for y in (x, -x))
-    # The sum of the two may overflow.
-    scale = _usable(jnp.maximum(above, below), lambda _: _divided(above / 2 + below / 2, top / 2))
+    # The sum of the two may overflow, and XLA turns a sum of their halves into that.
+    half_range = above + (below - above) / 2
+    scale = _usable(jnp.maximum(above, below), lambda _: _divided(half_range, top / 2))
     zero_point = jnp.minimum(jnp.round(below / scale), top)
     codes = jnp.minimum(jnp.round(x / scale) + zero_point, top)
     return Codes(markers.saturate(codes, stored), scale, markers.saturate(zero_point, stored))

@@ -169,7 +169,7 @@ def test_an_ensemble_is_mapped(inside):
 TOKENS = np.array([[3, 39, 0], [-2, 40, -41]], "i4")
 LOOKUPS = {
     "index": lambda w, i: w[i],
-    "take": lambda w, i: jnp.take(w.astype(jnp.bfloat16), i, 0).astype("f4"),
+    "take": lambda w, i: jnp.take(w.astype(jnp.bfloat16), i, 0),
     "filled with 0": lambda w, i: jnp.take(w, i, 0, fill_value=0),
     "mapped": lambda w, i: jax.vmap(lambda j: w[j])(i[1]),
     "one": lambda w, i: w[i[1, 1].astype(jnp.uint8)],
@@ -184,8 +184,8 @@ TABLES = {"by row": TABLE, "rows share scales": quantized((40, 64), (16, 1), "in
 def test_a_lookup_dequantizes_only_its_rows_to_the_same_bits(lookup, table):
     fn, args = LOOKUPS[lookup], (TABLES[table], TOKENS)
     assert survey(folded(fn), *args)[1] <= TOKENS.size * 64
-    actual = jax.jit(folded(fn))(*args)
-    np.testing.assert_array_equal(actual, jax.jit(lambda w, i: fn(ck.dequantize(w), i))(*args))
+    actual, expected = jax.jit(folded(fn))(*args), jax.jit(fn)(ck.dequantize(args[0]), TOKENS)
+    np.testing.assert_array_equal(f64(actual), f64(expected))
 
 
 def test_a_tied_table_serves_the_lookup_and_the_loss():
