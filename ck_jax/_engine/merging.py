@@ -30,11 +30,13 @@ def partition_merged(function: Function) -> tuple[Function, list[Obstacle]]:
             body += copies(step.eqn, step.inputs, step.outputs)
             continue
         body.append(step)
-    if body != list(function.steps):
-        parts, obstacles = partition(replace(function, steps=body))
-        if not obstacles:
-            return parts, obstacles
-    return partition(function)
+    if body == list(function.steps):
+        return partition(function)
+    parts, obstacles = partition(replace(function, steps=body))
+    # Merging changes only the kernels of the norms' anchors.
+    merged = set(norms.values())
+    has_failed = any(obstacle.anchor in merged for obstacle in obstacles)
+    return partition(function) if has_failed else (parts, obstacles)
 
 
 def _is_alike(space: Space, norm: Space) -> bool:
