@@ -8,7 +8,7 @@ from support import assert_close, random_array
 
 import ck_jax as ck
 from ck_jax._fusion.interpret import interpret
-from ck_jax._plan.attention.soft_cap import (
+from ck_jax._plan.attention.score_forms import (
     with_cancelled_factors,
     with_inner_factor_in_scale,
     without_outer_factor,

@@ -71,19 +71,21 @@ def step(
     return (rows, shift), [dx, dw, None, *totals]
 
 
-def in_range(scan: Callable[[jax.Array], Any], unknown: jax.Array) -> tuple[Statistics, Any]:
+def in_range(scan: Callable[..., Any], unknown: jax.Array) -> tuple[Statistics, Any]:
     """Returns the statistics and gradients of a `scan` of `step`, with shifts that have served.
 
     On a GPU the host waits for each of a loop's conditions, so this one lies around all chunks.
     """
 
     def attempt(state: Any) -> Any:
-        (rows, shifts), gradients = scan(state[1])
+        _, shifts, (_, (_, sums)) = state
+        (rows, shifts), gradients = scan(shifts, sums[1])
         peaks = finite_or_zero(rows.peak)
         is_far = (peaks - shifts < -_BELOW) | (peaks - shifts > _ABOVE)
         return is_far.any(), peaks, (rows, gradients)
 
-    *_, kinds = jax.eval_shape(attempt, (None, unknown))
+    (rows, _), gradients = jax.eval_shape(scan, unknown)
+    kinds = rows, gradients
     unwritten = jax.tree.map(lambda y: varying_like(lax.empty(y.shape, y.dtype), unknown), kinds)
     start = varying_like(jnp.asarray(True), unknown), unknown, unwritten
     return lax.while_loop(lambda state: state[0], attempt, start)[2]

@@ -179,12 +179,12 @@ def _loop(
     step: Callable[[Chunk, Any, Any, Gradients], tuple[Any, Gradients]],
     rows: Statistics | jax.Array | None = None,
     factors: Cotangents | Coefficients | None = None,
-    run: Callable[[Callable[[Any], Any], Any], Any] = lambda scan, rows: scan(rows),
+    run: Callable[[Callable[..., Any], Any], Any] = lambda scan, rows: scan(rows),
 ) -> tuple[Any, Gradients]:
     """Runs `step(chunk, its rows, its factors, sums)`, which returns statistics and gradients.
 
     The gradients of what all tokens share are the next step's `sums`. `run` may repeat the scan
-    over the chunks, with other `rows`.
+    over the chunks, with other `rows`, and may give it a buffer for the weights' gradient.
     """
     count = len(args) + 2 - head.spec.factor_count
     args, scaling, active = args[:count], args[count:], active[:count]
@@ -202,23 +202,26 @@ def _loop(
     factors = jax.tree.map(partial(chunks.cut, filling=0), factors)
 
     def body(sums: Gradients, parts: Any) -> Any:
-        own, rows, factors = parts
+        own, rows, factors, is_first = parts
         x, w, labels, *leaves = _either(own, shared)
         # A leaf's gradient then has the axes of its sum.
         pairs = zip(leaves, sums[3:], strict=True)
         leaves = [leaf if total is None else spread_like(leaf, total) for leaf, total in pairs]
-        chunk = Chunk(head, classes, x, w, labels, leaves, scaling)
+        chunk = Chunk(head, classes, x, w, labels, leaves, scaling, is_first)
         rows, gradients = step(chunk, rows, factors, sums)
         of_tokens, sums = _by_kind(head, gradients)
         # XLA would run a kernel a second time, to store one of its results straight into the stack.
         return sums, (jax.tree.map(lax.optimization_barrier, rows), of_tokens)
 
-    def scan(rows: Any) -> Any:
+    def scan(rows: Any, buffer: jax.Array | None = None) -> Any:
         zeros = [
             _zeros(y, own[0], head.spec.accumulate) if y is not None and is_active else None
             for y, is_active in zip(shared, active, strict=True)
         ]
-        sums, (rows, of_tokens) = lax.scan(body, zeros, (own, rows, factors))
+        is_first = None
+        if buffer is not None:  # which spares a pass that clears it
+            zeros[1], is_first = buffer, jnp.arange(chunks.count) == 0
+        sums, (rows, of_tokens) = lax.scan(body, zeros, (own, rows, factors, is_first))
         return rows, (of_tokens, sums)
 
     rows, (of_tokens, sums) = run(scan, rows)

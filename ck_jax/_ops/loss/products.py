@@ -101,6 +101,7 @@ class Chunk:
     labels: jax.Array
     leaves: Sequence[jax.Array]
     scaling: Sequence[jax.Array] = ()
+    is_first: jax.Array | None = None  # if given and true, the weights' total holds no values yet
 
     def run(self, fn: Callable[[], Any]) -> Any:
         """Returns the results of `fn`, with its products fused."""
@@ -207,6 +208,7 @@ class Chunk:
         order = -1 if self.head.spec.transpose_b else 1
         sharding = placement.explicit_sharding(aval.sharding.mesh, entries(aval))
         total = anchors.overwritable(total)
+        total = total if self.is_first is None else jnp.where(self.is_first, 0, total)
         sides = plain.Sides(*(False, True)[::order])
         (share,) = contract(spec, [x, cotangent][::order], sharding, sides)
         return total + (share if scale is None else share * scale)

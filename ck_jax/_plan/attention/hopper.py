@@ -12,11 +12,14 @@ from ck_jax._plan.attention.hopper_tiling import (
     Width,
     backward_tilings,
     forward_tiling,
+    single_pass_tiling,
 )
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.attention.soft_cap import (
+from ck_jax._plan.attention.score_forms import (
+    has_slope,
+    is_relative,
     with_cancelled_factors,
     with_inner_factor_in_scale,
     without_outer_factor,
@@ -35,8 +38,9 @@ _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they d
 _TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
     consumers streams_queries step_rows tile_rows tile_tokens packed_heads splits
-    resident_stages qk_stages vo_stages workspace_bytes shared_bytes consumer_registers
-    blocks_per_core
+    resident_stages qk_stages vo_stages shared_bytes consumer_registers
+    producer_registers dq_registers blocks_per_core copies_rows has_fifth_product has_dq_warpgroup
+    owns_heads
 """
 
 
@@ -50,7 +54,8 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
         choices = [(tiling,) for tiling in forwards if tiling]
     else:
         backwards = (backward_tilings(problem, arch, spare) for spare in _SPARE_REGISTERS)
-        choices = [tilings for tilings in backwards if tilings]
+        choices = [(tiling,) for tiling in [single_pass_tiling(problem, arch)] if tiling]
+        choices += [tilings for tilings in backwards if tilings]
     distinct = list(dict.fromkeys(choices))
     for tilings in distinct:
         plan = configured_plan(problem, arch, tilings)
@@ -108,15 +113,17 @@ class _Builder:
     def add_backward(self, tilings: Sequence[Tiling]) -> None:
         problem, last = self.problem, tilings[-1]
         assert problem.saved
-        adds = last.kind == "gradients"
+        adds = last.has_fifth_product and not last.owns_heads
         padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
         shape = (*problem.q.buffer.shape[:-3], self._heads)
         statistics = self._allocate((*shape, STATISTICS, padded), "float32")
         dq, dk, dv = (result.buffer for result in problem.results)
         members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
-        members |= Members(constants={"padded_queries": padded, "adds_query_gradient": adds})
-        if adds:
-            totals = self._allocate((*shape, padded, last.qk.columns), "float32")
+        members |= Members(constants={"padded_queries": padded, "adds_atomically": adds})
+        members |= Members(constants={"dq_block_columns": last.dq_block_columns})
+        if last.has_fifth_product:
+            heads = (self.arch.cores, problem.group) if last.owns_heads else shape
+            totals = self._allocate((*heads, padded, last.qk.columns), "float32")
             members |= _writable(dq_totals=totals)
 
         saved = {name: Pointer(x.buffer) for name, x in problem.saved._asdict().items()}
@@ -138,11 +145,12 @@ class _Builder:
                 {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
             )
             results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
+            results |= {"dq": dq} if tiling.owns_heads else {}
             self._add_gradient_pass(tiling, members | Members(maps), results)
         if adds:
-            blocks = queries // CONSUMER_ROWS * (last.qk.columns // CONSUMER_ROWS)
+            blocks = queries // CONSUMER_ROWS * (last.qk.columns // last.dq_block_columns)
             small |= _writable(dq=dq)
-            self._add_small(small, "atomic_query_gradient.h", "round_query_gradient", blocks)
+            self._add_small(small, "fifth_product.h", "round_query_gradient", blocks)
 
     def _add_gradient_pass(
         self, tiling: Tiling, members: Members, results: Mapping[str, Buffer]
@@ -181,7 +189,7 @@ class _Builder:
 
         sequences, tiles = self._work(tiling)
         members |= _compiled_in(_score_members(problem) | listed.members)
-        members |= self._tensor_maps(tiling) | Members(
+        members |= self._sources(tiling) | Members(
             arguments={"sequences": sequences, "batches": product(problem.batch[:-2])},
             constants={
                 "heads": self._heads,
@@ -199,13 +207,14 @@ class _Builder:
             },
         )
         template = "key_gradients" if tiling.streams_queries else tiling.kind
+        pieces = sequences if tiling.owns_heads else sequences * tiles
         self.launches.append(
             members.launch(
                 f"attention_hopper_{tiling.kind}_{tiling.tile_rows}x{tiling.step_rows}",
                 f"{_FOLDER}/{template}.h",
                 f"hopper::attention::{template}",
-                grid=(minimum(sequences * tiles, self.arch.cores * tiling.blocks_per_core),),
-                block=(tiling.consumers + 1) * _WARPGROUP_THREADS,
+                grid=(minimum(pieces, self.arch.cores * tiling.blocks_per_core),),
+                block=(1 + tiling.consumers + tiling.has_dq_warpgroup) * _WARPGROUP_THREADS,
                 blocks_per_core=tiling.blocks_per_core,
                 shared_bytes=tiling.shared_bytes,
                 overlaps=True,
@@ -225,12 +234,12 @@ class _Builder:
             )
         )
 
-    def _tensor_maps(self, tiling: Tiling) -> Members:
+    def _sources(self, tiling: Tiling) -> Members:
         problem = self.problem
         queries = (problem.q, problem.saved.d_out) if problem.saved else (problem.q,)
         keys = (problem.k, problem.v)
         resident, streamed = (keys, queries) if tiling.streams_queries else (queries, keys)
-        maps = {}
+        maps: dict[str, Pointer | TensorMap] = {}
         for side, matrices, rows in (
             ("resident", resident, (tiling.packed_heads, tiling.tile_tokens)),
             ("streamed", streamed, (1, tiling.step_rows)),
@@ -238,7 +247,8 @@ class _Builder:
             for name, matrix in zip(("qk", "vo"), matrices, strict=False):
                 width: Width = getattr(tiling, name)
                 box = (width.box, *rows, 1)
-                maps[f"{side}_{name}"] = _tensor_map(matrix.buffer, box, 2 * width.box)
+                tensor = _tensor_map(matrix.buffer, box, 2 * width.box)
+                maps[f"{side}_{name}"] = Pointer(matrix.buffer) if tiling.copies_rows else tensor
         return Members(maps)
 
     def _work(self, tiling: Tiling) -> tuple[Size, int]:
@@ -250,7 +260,7 @@ class _Builder:
     def _is_dynamic(self, tiling: Tiling) -> bool:
         sequences, tiles = self._work(tiling)
         is_uneven = self.problem.spec.mask is not None or (
-            self.problem.spec.is_causal and tiles > 1
+            self.problem.spec.is_causal and tiles > 1 and not tiling.owns_heads
         )
         return is_uneven and typical(sequences) * tiles > self.arch.cores * tiling.blocks_per_core
 
@@ -288,7 +298,8 @@ def _score_members(problem: AttentionProblem) -> Members:
         "softmax_scale": outer if spec.score else spec.scale,
         "gradient_scale": problem.spec.scale,
     }
-    return attention_members(replace(problem, spec=spec), _TANH) | Members(scales)
+    forms = {"has_slope": has_slope(spec), "is_relative": is_relative(problem)}
+    return attention_members(replace(problem, spec=spec), _TANH) | Members(scales, constants=forms)
 
 
 def _writable(**buffers: Buffer) -> Members:

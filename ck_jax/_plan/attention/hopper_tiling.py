@@ -21,6 +21,7 @@ _LONGEST_STEP = 128  # on an H200, 4096 keys take 397 us in steps of 128, and 40
 _MOST_SUMMED_COLUMNS = 320  # of dK and dV together, in the registers of one consumer
 _CONTROL_BYTES = 1024  # barriers and the descriptions of work, padded to the tiles' alignment
 _MOST_STAGES = 4
+_RESIDENT_WISH = 2
 _LEAST_CACHE = 512  # keys, from which on few queries are bound by the memory's speed
 # More bytes in flight slow the memory down: an H200 reads a cache of 1 GiB in 243 us with two
 # stages of this size, and in 259 us with two of thrice that.
@@ -57,10 +58,25 @@ class Tiling:
     resident_stages: int = 1
     qk_stages: int = 2
     vo_stages: int = 2
+    copies_rows: bool = False  # the producer's threads load the tiles, in place of TMA
+    owns_heads: bool = False  # one block takes all the tiles of a head
 
     @property
     def streams_queries(self) -> bool:
         return self.kind in ("key_gradients", "gradients")
+
+    @property
+    def has_fifth_product(self) -> bool:
+        return self.kind == "gradients"
+
+    @property
+    def has_dq_warpgroup(self) -> bool:
+        return self.has_fifth_product and max(self.qk.columns, self.vo.columns) <= 96
+
+    @property
+    def dq_block_columns(self) -> int:
+        """The columns of dQ that one warpgroup multiplies, in a fifth product."""
+        return self.qk.columns if self.has_dq_warpgroup else CONSUMER_ROWS
 
     @property
     def blocks_per_core(self) -> int:
@@ -72,7 +88,19 @@ class Tiling:
 
     @property
     def consumer_registers(self) -> int:
-        return 232 if self.blocks_per_core == 2 else 240
+        if self.consumers == 3:
+            return 160
+        if self.has_dq_warpgroup:
+            return 192
+        return 232 if self.blocks_per_core == 2 or self.copies_rows else 240
+
+    @property
+    def producer_registers(self) -> int:
+        return 32 if self.consumers == 3 else 40 if self.copies_rows else 24
+
+    @property
+    def dq_registers(self) -> int:
+        return 512 - 2 * self.consumer_registers - self.producer_registers
 
     def fits(self, arch: Architecture) -> bool:
         reserved = _RESERVED_BYTES * (self.blocks_per_core - 1)
@@ -117,11 +145,8 @@ def forward_tiling(problem: AttentionProblem, arch: Architecture, spare: int) ->
 def backward_tilings(
     problem: AttentionProblem, arch: Architecture, spare: int
 ) -> tuple[Tiling, ...] | None:
-    """Returns the passes of a backward, as `forward_tiling` does."""
+    """Returns the two passes of a backward, as `forward_tiling` does."""
     queries, keys = _over_queries("query_gradient", problem), _over_keys(problem)
-    if not spare and keys.consumers == 2 and _gains_by_atomics(problem):
-        one_pass = _with_stages(replace(keys, kind="gradients", step_rows=CONSUMER_ROWS), arch)
-        return (_with_splits(one_pass, problem, arch),) if one_pass else None
 
     def with_step(tiling: Tiling, length: int, columns: int) -> Tiling | None:
         # The scores and their gradients take a register for each token of a step.
@@ -133,6 +158,22 @@ def backward_tilings(
     first = with_step(queries, problem.n, queries.qk.columns)
     second = with_step(keys, problem.m, (keys.qk.columns + keys.vo.columns) // parts)
     return (first, second) if first and second else None
+
+
+def single_pass_tiling(problem: AttentionProblem, arch: Architecture) -> Tiling | None:
+    """Returns the backward of five products, if that is the faster one."""
+    keys = replace(_over_keys(problem), kind="gradients", step_rows=CONSUMER_ROWS)
+    if keys.tile_rows != 2 * CONSUMER_ROWS:
+        return None
+    if keys.has_dq_warpgroup and _gains_by_owning_heads(problem, arch):
+        return _with_stages(replace(keys, owns_heads=True), arch)
+    tiling = _with_stages(keys, arch) if _gains_by_atomics(problem) else None
+    return tiling and _with_splits(tiling, problem, arch)
+
+
+def _gains_by_owning_heads(problem: AttentionProblem, arch: Architecture) -> bool:
+    heads = typical(problem.batch_count) // problem.group
+    return not problem.spec.mask and heads >= 3 * arch.cores and problem.m * problem.group <= 512
 
 
 def _gains_by_atomics(problem: AttentionProblem) -> bool:
@@ -155,7 +196,9 @@ def _over_queries(kind: Pass, problem: AttentionProblem) -> Tiling:
     consumers = 1 if problem.m * packed <= CONSUMER_ROWS else 2
     rows = consumers * CONSUMER_ROWS
     qk, vo = _width(problem.head_dim), _width(problem.value_dim)
-    return Tiling(kind, qk, vo, consumers, 0, rows, min(rows // packed, problem.m), packed)
+    tokens = min(rows // packed, problem.m)
+    copies = packed == 1 and consumers > 1 and _is_slow_in_tma(problem)
+    return Tiling(kind, qk, vo, consumers, 0, rows, tokens, packed, copies_rows=copies)
 
 
 def _over_keys(problem: AttentionProblem) -> Tiling:
@@ -168,7 +211,12 @@ def _over_keys(problem: AttentionProblem) -> Tiling:
         return Tiling("key_gradients", qk, vo, 2, 0, CONSUMER_ROWS, CONSUMER_ROWS)
     consumers = 1 if problem.n <= CONSUMER_ROWS else 2
     rows = consumers * CONSUMER_ROWS
-    return Tiling("key_gradients", qk, vo, consumers, 0, rows, rows)
+    copies = consumers > 1 and _is_slow_in_tma(problem)
+    return Tiling("key_gradients", qk, vo, consumers, 0, rows, rows, copies_rows=copies)
+
+
+def _is_slow_in_tma(problem: AttentionProblem) -> bool:
+    return bool(problem.head_dim % 64 or problem.value_dim % 64)
 
 
 def _width(values: int) -> Width:
@@ -192,7 +240,7 @@ def _with_stages(tiling: Tiling, arch: Architecture) -> Tiling | None:
         return None
     # A backward holds its streamed "qk" tile to the end of a step, and so reloads it late.
     wishes = ["qk_stages", "vo_stages"] * (_MOST_STAGES - 2)
-    wishes.insert(0 if tiling.kind == "forward" else 2, "resident_stages")
+    wishes.insert(0 if tiling.kind == "forward" else _RESIDENT_WISH, "resident_stages")
     for name in wishes:
         deeper = replace(tiling, **{name: getattr(tiling, name) + 1})
         if deeper.fits(arch):

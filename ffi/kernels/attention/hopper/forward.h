@@ -18,15 +18,17 @@ template <int Consumers>
 class Turns {
  public:
   CK_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == 1) pass();
+    if (consumer == Consumers - 1) pass();
   }
 
   CK_DEVICE void await() const {
-    if constexpr (Consumers == 2) await_named<2 * warpgroup_threads>(1 + consumer_);
+    if constexpr (Consumers > 1) await_named<2 * warpgroup_threads>(1 + consumer_);
   }
 
   CK_DEVICE void pass() const {
-    if constexpr (Consumers == 2) arrive_at_named<2 * warpgroup_threads>(2 - consumer_);
+    if constexpr (Consumers > 1) {
+      arrive_at_named<2 * warpgroup_threads>(consumer_ == Consumers - 1 ? 1 : 2 + consumer_);
+    }
   }
 
  private:

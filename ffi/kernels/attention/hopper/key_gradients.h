@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "kernels/attention/hopper/atomic_query_gradient.h"
+#include "kernels/attention/hopper/fifth_product.h"
 #include "kernels/attention/hopper/pipeline.h"
 #include "kernels/attention/hopper/score_tile.h"
 
@@ -14,7 +14,7 @@ namespace ck::hopper::attention {
 
 template <class Problem>
 CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer,
-                                 AtomicQueryGradient<Problem>& dq) {
+                                 FifthProduct<Problem>& dq) {
   constexpr int parts = Problem::consumers * wgmma_rows / Problem::tile_rows;
   constexpr int key_columns = Problem::qk_columns / parts;
   constexpr int value_columns = Problem::vo_columns / parts;
@@ -50,7 +50,7 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
       start_weighted_sums(dk, weights, queries.from(0, part * key_columns));
     };
     start_weighted_sums(dv, probabilities, cotangents.from(0, part * value_columns));
-    if constexpr (Problem::adds_query_gradient) {
+    if constexpr (Problem::has_fifth_product) {
       dq.add(weights, work.batch, step, start_dk);
     } else {
       start_dk();
@@ -78,10 +78,14 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
 
 template <class Problem>
 CK_DEVICE void key_gradients(const Problem& problem) {
-  Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
-    AtomicQueryGradient<Problem> dq(pipeline, consumer);
+  const auto consume = [](Pipeline<Problem>& pipeline, int consumer) {
+    FifthProduct<Problem> dq(pipeline, consumer);
     for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer, dq);
-  });
+  };
+  const auto sum_dq = [](auto& pipeline) {
+    for (Work work; pipeline.await_work(work);) sum_shares(pipeline, work);
+  };
+  Pipeline<Problem>(problem).run(consume, sum_dq);
 }
 
 }  // namespace ck::hopper::attention

@@ -31,7 +31,7 @@ CK_DEVICE void prepare_backward(const Problem& problem) {
     store(problem.statistics + statistics.place(head, i, query), statistics.values[i]);
   }
 
-  if constexpr (Problem::adds_query_gradient) {
+  if constexpr (Problem::adds_atomically) {
     f32* totals = problem.dq_totals + i64(block_index()) * threads * Problem::qk_columns;
     CK_UNROLL
     for (int i = 0; i < Problem::qk_columns; i += 4) {

@@ -35,6 +35,27 @@ struct HeadTile {
     }
   }
 
+  // The same by all threads of a warpgroup, 16 to a row, from an array of (batch, `Length`, `Heads`,
+  // `Values`).
+  template <int Length, int Heads, int Values>
+  CK_DEVICE void copy(const T* array, TileOrigin at) const {
+    constexpr int run = 16 / sizeof(T), row_threads = 16, pass_rows = 8;
+    const int row = thread_index() / row_threads, rows_left = Length - at.token - row;
+    const T* from = array + ((i64{at.batch} * Length + at.token + row) * Heads + at.head) * Values;
+    CK_UNROLL
+    for (int first = 0; first < Width; first += row_threads * run) {
+      const int column = first + thread_index() % row_threads * run;
+      if (column >= Width) continue;
+      const SharedAddress to = start + column / BoxColumns * box_bytes +
+                               swizzled<row_bytes>(row, column % BoxColumns * sizeof(T));
+      CK_UNROLL
+      for (int down = 0; down < Rows; down += pass_rows) {
+        const bool exists = column < Values && (Length % Rows == 0 || down < rows_left);
+        copy_to_stage(to + down * row_bytes, from + column + i64{down} * Heads * Values, exists);
+      }
+    }
+  }
+
   static constexpr CK_DEVICE u32 offset(int row, int column) {
     return column / BoxColumns * box_bytes + row * row_bytes + column % BoxColumns * sizeof(T);
   }

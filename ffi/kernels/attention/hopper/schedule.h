@@ -46,9 +46,13 @@ template <class Problem>
 struct Schedule {
   const Problem& problem;
 
+  CK_DEVICE u32 first() const { return block_index() * (Problem::owns_heads ? Problem::tiles : 1); }
+
   // Where pieces of work differ in length, a block takes the next one that no other has taken.
   CK_DEVICE u32 after(u32 number) const {
-    if constexpr (Problem::is_dynamic) {
+    if constexpr (Problem::owns_heads) {
+      return ++number % Problem::tiles ? number : number + (block_count() - 1) * Problem::tiles;
+    } else if constexpr (Problem::is_dynamic) {
       return block_count() + atomic_add(problem.counters + Problem::streams_queries, 1);
     } else {
       return block_count() + number;

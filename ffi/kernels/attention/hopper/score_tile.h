@@ -52,11 +52,7 @@ class ScoreTiles {
 
   // Turns dot products into scores that lack only the factor `softmax_scale`, which is free there.
   CK_DEVICE void score(const Step& step, Tile& tile) const {
-    if constexpr (Problem::has_score) {
-      for_runs(step, [&](int i, const auto& scores, int query, int key) {
-        put(tile, i, scores.score(query, key, take(tile, i)));
-      });
-    }
+    if constexpr (Problem::has_score) apply_score(step, tile);
     hide(step, -infinity<f32>(), tile);
   }
 
@@ -73,7 +69,7 @@ class ScoreTiles {
   template <class StatisticsOf>
   CK_DEVICE void differentiate(const Step& step, Tile& tile, Tile& gradients,
                                StatisticsOf statistics, bool has_origins) const {
-    if constexpr (Problem::has_score || Problem::has_dropout) {
+    if constexpr (Problem::has_slope || Problem::has_dropout) {
       // Slopes and dropout's bits would need registers of their own to wait for the second group.
       await_products<0>();
       tile.pin();
@@ -98,7 +94,13 @@ class ScoreTiles {
     } else {
       await_products<1>();
       tile.pin();
-      if (has_origins) move_to_origins(tile, statistics);
+      if constexpr (Problem::has_score) {
+        apply_score(step, tile);
+        CK_UNROLL
+        for (int i = 0; i < Tile::count; ++i) tile[i] = statistics(i).from_origin(tile[i]);
+      } else if (has_origins) {
+        move_to_origins(tile, statistics);
+      }
       hide(step, -infinity<f32>(), tile);
       CK_UNROLL
       for (int i = 0; i < Tile::count; ++i) {
@@ -117,6 +119,19 @@ class ScoreTiles {
   }
 
  private:
+  CK_DEVICE void apply_score(const Step& step, Tile& tile) const {
+    const int first = step.token + first_column_of_lane() - rows_.token[0];
+    for_runs(step, [&](int i, const auto& scores, int query, int key) {
+      if constexpr (Problem::is_relative && Problem::packed_heads == 1) {
+        // A lane's two rows meet the same diagonals, so the compiler finds each one's bias once.
+        const int along = Tile::column(i) - 8 * Tile::half(i);
+        query = 0;
+        key = Problem::streams_queries ? -(first + along) : first + along;
+      }
+      put(tile, i, scores.score(query, key, take(tile, i)));
+    });
+  }
+
   // Shifts unscaled products. Only enormous scores need this.
   template <class StatisticsOf>
   CK_DEVICE void move_to_origins(Tile& tile, StatisticsOf statistics) const {

@@ -1,6 +1,7 @@
-"""Moves the constants of a soft cap, `c * tanh(s / c)`, into scales that a kernel applies anyway.
+"""Finds the forms of a score function that let a kernel spend fewer instructions on it.
 
-Only beside a `tanh`, which bounds the score, so that the changed rounding stays harmless.
+The constants of a soft cap, `c * tanh(s / c)`, move into scales that a kernel applies anyway. Only
+beside a `tanh`, which bounds the score, so that the changed rounding stays harmless.
 """
 
 import math
@@ -8,9 +9,30 @@ import struct
 from dataclasses import replace
 
 from ck_jax._fusion.program import Node, Program
+from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.spec import AttentionSpec
 
 _LARGEST_FACTOR = 2.0**20
+
+
+def has_slope(spec: AttentionSpec) -> bool:
+    """Whether a backward's score function changes the cotangent, which adding a bias does not."""
+    if not (program := spec.score) or spec.kind != "backward":
+        return False
+    index = program.results[1].node
+    while (scaled := _as_multiple(program, index)) and scaled[1] == 1:
+        index = scaled[0]
+    return (program.nodes[index].op, program.nodes[index].operand) != ("input", 1)
+
+
+def is_relative(problem: AttentionProblem) -> bool:
+    """Whether the score function reads the positions only as their difference, as ALiBi does."""
+    if not (program := problem.spec.score):
+        return False
+    positions = {k for k, node in enumerate(program.nodes) if node.op == "index"}
+    readers = [node for node in program.nodes if not positions.isdisjoint(node.args)]
+    are_scalars = all(x.rows == x.columns == 1 for x in problem.captured["score"])
+    return are_scalars and all(x.op == "sub" and positions.issuperset(x.args) for x in readers)
 
 
 def with_inner_factor_in_scale(spec: AttentionSpec) -> AttentionSpec:

@@ -1,0 +1,188 @@
+// dQ as a fifth product of the pass over the keys. That spares the pass over the queries, with its
+// three products.
+//
+// The product sums over the keys of both consumers, which therefore put their scores' gradients in
+// shared memory. Each tile of keys gives a share of dQ, and the shares meet in float32 totals. Those
+// lie block by block as the lanes hold them, so all accesses are whole cache lines.
+
+#pragma once
+
+#include "arch/hopper/arithmetic.h"
+#include "arch/matrix/nvidia.h"
+#include "kernels/attention/hopper/pipeline.h"
+
+namespace ck::hopper::attention {
+
+// 64 queries by some of dQ's columns, and their place among the totals.
+template <class Problem>
+struct GradientBlock : Sums<Problem::dq_block_columns> {
+  using Sums<Problem::dq_block_columns>::count, Sums<Problem::dq_block_columns>::values;
+  static constexpr int across = Problem::qk_columns / Problem::dq_block_columns;
+
+  // Where this lane's first four values lie, for the queries from `token` of one head's totals.
+  static CK_DEVICE f32* place(const Problem& problem, i64 head, int token, int column_block = 0) {
+    const i64 number = (head * Problem::padded_queries + token) / wgmma_rows * across + column_block;
+    const int thread = thread_index() % warpgroup_threads;
+    return problem.dq_totals + number * count * warpgroup_threads + 4 * thread;
+  }
+
+  CK_DEVICE void read(const f32* totals) {
+    CK_UNROLL
+    for (int i = 0; i < count; i += 4) {
+      const Vec<f32, 4> four = load_vec<4>(totals + i * warpgroup_threads);
+      CK_UNROLL
+      for (int j = 0; j < 4; ++j) values[i + j] = four[j];
+    }
+  }
+
+  CK_DEVICE void write(f32* totals) const {
+    CK_UNROLL
+    for (int i = 0; i < count; i += 4) store_vec(totals + i * warpgroup_threads, four(i));
+  }
+
+  CK_DEVICE void add_to(f32* totals) const {
+    CK_UNROLL
+    for (int i = 0; i < count; i += 4) add_four(totals + i * warpgroup_threads, four(i));
+  }
+
+  CK_DEVICE void store_gradient(const Problem& problem, TileOrigin at, int column = 0) const {
+    CK_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int token = at.token + row_of_lane(half);
+      const i64 row = (i64{at.batch} * Problem::m + token) * Problem::heads + at.head;
+      store_row(*this, half, problem.gradient_scale, problem.dq + row * Problem::head_dim + column,
+                Problem::head_dim - column, token < Problem::m);
+    }
+  }
+
+ private:
+  CK_DEVICE Vec<f32, 4> four(int i) const {
+    return {values[i], values[i + 1], values[i + 2], values[i + 3]};
+  }
+};
+
+// A step's gradients of the scores in shared memory, keys by queries.
+template <class Problem>
+struct TradedGradients {
+  using T = typename Problem::Element;
+  using Tile = HeadTile<T, Problem::tile_rows, wgmma_rows, wgmma_rows>;
+
+  Tile tile;
+
+  CK_DEVICE void write(int consumer, const Weights<T, wgmma_rows>& gradients) const {
+    const int row = consumer * wgmma_rows + first_row_of_warp() + lane_index() % 16;
+    CK_UNROLL
+    for (int column = 0; column < wgmma_rows; column += wgmma_depth) {
+      const int byte = column * sizeof(T) + lane_index() / 16 * 16;
+      const auto& four = gradients.words[column / wgmma_depth];
+      store_matrices(tile.start + swizzled<Tile::row_bytes>(row, byte),
+                     {four[0], four[1], four[2], four[3]});
+    }
+    publish_to_tma();
+  }
+
+  template <class Keys>
+  CK_DEVICE void start_product(GradientBlock<Problem>& sums, Keys keys, bool add) const {
+    const u64 a = tile.down_columns(), b = keys.down_columns();
+    begin_products();
+    CK_UNROLL
+    for (int k = 0; k < Keys::rows; k += wgmma_depth) {
+      multiply_async<T, T, false, false>(sums.values, advance_descriptor(a, Tile::offset(k, 0)),
+                                         advance_descriptor(b, Keys::offset(k, 0)), add || k > 0);
+    }
+    commit_products();
+  }
+};
+
+// A consumer's part in the fifth product.
+template <class Problem>
+class FifthProduct {
+ public:
+  CK_DEVICE FifthProduct(Pipeline<Problem>& pipeline, int consumer)
+      : pipeline_(pipeline), consumer_(consumer) {}
+
+  // Calls `start_next` to queue one more group of products.
+  template <class Gradients, class StartNext>
+  CK_DEVICE void add(const Gradients& gradients, int batch, const Step& step,
+                     StartNext start_next) {
+    auto& ring = pipeline_.traded;
+    const TradedGradients<Problem> traded{{ring.stage()}};
+    if constexpr (Problem::has_dq_warpgroup) {
+      ring.await_emptied();
+      traded.write(consumer_, gradients);
+      sync_wave();
+      if (lane_index() == 0) ring.filled().arrive();
+      start_next();
+    } else {
+      // Wide heads leave no registers to a further warpgroup, so each consumer takes half of the
+      // columns. With two stages, one barrier a step also tells that the earlier one is free again.
+      static_assert(GradientBlock<Problem>::across == Problem::consumers);
+      traded.write(consumer_, gradients);
+      await_named<2 * warpgroup_threads>(1);
+      GradientBlock<Problem> sums;
+      traded.start_product(sums, pipeline_.resident_qk().from(0, consumer_ * wgmma_rows), false);
+      start_next();
+      await_products<1>();
+      sums.pin();
+      const u32 head = flat_head<Problem>(batch, step.head);
+      sums.add_to(sums.place(pipeline_.problem, head, step.token, consumer_));
+    }
+    ring.position.advance();
+  }
+
+ private:
+  Pipeline<Problem>& pipeline_;
+  int consumer_;
+};
+
+// The work of the warpgroup that takes only this product. A block that `owns_heads` meets all keys
+// of a head in turn, so it needs no atomics, and rounds each total when the last share has come.
+template <class Problem>
+CK_DEVICE void sum_shares(Pipeline<Problem>& pipeline, const Work& work) {
+  const Problem& problem = pipeline.problem;
+  const auto keys = pipeline.resident_qk();
+  Walk<Problem> walk(problem, work);
+  CK_NO_UNROLL
+  for (int left = work.steps; left > 0; --left) {
+    const Step step = walk.next();
+    const u32 head = Problem::owns_heads
+                         ? block_index() * Problem::group + u32(step.head) % Problem::group
+                         : flat_head<Problem>(work.batch, step.head);
+    GradientBlock<Problem> sums;
+    f32* const totals = sums.place(problem, head, step.token);
+    sums.fill(0);
+    if (Problem::owns_heads && work.tile > 0) sums.read(totals);
+    pipeline.traded.await_filled();
+    sums.pin();
+    TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(sums, keys, true);
+    await_products<0>();
+    sums.pin();
+    pipeline.traded.release();
+    if (left == 1) pipeline.resident.release();
+
+    const int next_key = (work.tile + 1) * Problem::tile_tokens;
+    if constexpr (!Problem::owns_heads) {
+      sums.add_to(totals);
+    } else if (next_key >= Problem::n || (Problem::is_causal && next_key > step.token)) {
+      sums.store_gradient(problem, {work.batch, step.token, step.head});
+    } else {
+      sums.write(totals);
+    }
+  }
+  if (work.steps == 0) pipeline.resident.release();
+}
+
+// Follows a pass with atomics. One warpgroup for each block of the totals.
+template <class Problem>
+CK_DEVICE void round_query_gradient(const Problem& problem) {
+  await_previous_kernel();
+  GradientBlock<Problem> sums;
+  constexpr u32 blocks_down = Problem::padded_queries / wgmma_rows;
+  const u32 down = block_index() / sums.across, head = down / blocks_down;
+  const int token = down % blocks_down * wgmma_rows, column_block = block_index() % sums.across;
+  sums.read(sums.place(problem, head, token, column_block));
+  sums.store_gradient(problem, {int(head / Problem::heads), token, int(head % Problem::heads)},
+                      column_block * Problem::dq_block_columns);
+}
+
+}  // namespace ck::hopper::attention
