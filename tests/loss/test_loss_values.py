@@ -71,6 +71,7 @@ EVERYWHERE = [
     ("all at once", "float32", None),
     ("rules and positions", "bfloat16", "mean"),
     ("smoothing of rank one", "bfloat16", "mean"),
+    ("smoothing of rank one", "float16", "mean"),
 ]
 
 
@@ -151,7 +152,7 @@ def test_float64(references, x64):
     assert loss.dtype == np.float64
 
 
-@pytest.mark.parametrize(("dtype",), gpu_sweep([("bfloat16",)], ("bfloat16", "float32")))
+@pytest.mark.parametrize(("dtype",), gpu_sweep([("bfloat16",)], DTYPES))
 def test_known_values(references, dtype):
     def step(x, w, labels, cotangent, **options):
         x, w, labels = jnp.asarray(x, dtype), jnp.asarray(w, dtype), jnp.asarray(labels)
@@ -192,6 +193,23 @@ def assert_near_float64(model, x, w):
     np.testing.assert_allclose(results[0], expected[0], rtol=1e-4)
     for y, z in zip(results[1], expected[1], strict=True):
         np.testing.assert_allclose(f64(y), z, rtol=2**-6, atol=2**-5 * z[z != 0].std())
+
+
+def test_float16_logits_far_apart_under_weights_far_apart(references):
+    x, w, labels = problem((40,), DEPTH, CLASSES, "float16")
+    bias, weights = np.zeros(CLASSES, "f4"), 2.0 ** -np.arange(40, dtype="f4")
+    bias[CLASSES // 2], bias[:3] = -300, (-np.inf, -20, 5)
+    labels = np.where(labels == 0, 1, labels)
+
+    def model(loss, x, w):
+        return loss(x, w, labels, epilogue=lambda c: c + bias, weights=weights, dtype="float16")
+
+    dx = jax.jit(jax.grad(lambda x: model(our_loss, x, w)))(x.astype("f4"))
+    plain = jax.grad(
+        lambda x: plain_loss(x, w, labels, epilogue=lambda c: c + bias, weights=weights)
+    )
+    scales = weights[:, None] / weights[labels >= 0].sum()  # every token's gradient is as exact
+    np.testing.assert_allclose(dx / scales, in_float64(plain, x) / scales, atol=2**-9)
 
 
 @pytest.mark.parametrize(("reduction",), gpu_sweep([("mean",)], ("mean", None)))

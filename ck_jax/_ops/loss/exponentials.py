@@ -6,6 +6,8 @@ factors move to the other two products: to the result of one, and to `x` in the 
 
 Any shift will do that keeps a row within bfloat16's range, which is float32's. It is guessed from
 one of the row's logits. Should a row's maximum lie too far from that, all chunks run once more.
+
+float16.py shares the shifts and the statistics.
 """
 
 import math
@@ -18,6 +20,7 @@ from jax import lax
 
 from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._fusion.shards import varying_like
+from ck_jax._ops.loss import float16
 from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels, at_most
 
 # How far a row's maximum may lie below and above its shift. Below, terms of e^-57 times the largest
@@ -48,6 +51,13 @@ def step(
     rows = Statistics(peak, log_sum, chosen, mean)
 
     given = jnp.stack([jnp.zeros_like(peak) if c is None else c for c in cotangents_of(rows)[:2]])
+    if _is_float16(chunk):
+        of_sum, of_label = given
+        own = of_label + jnp.where(of_sum == 0, 0, of_sum * (_exp(chosen - shift) / sum_exp))
+        return (rows, shift), float16.gradients(
+            chunk, *matrices, sum_exp, of_sum, own, sums, active
+        )
+
     # In units of the largest, tiny weights take none of the room that the sums need.
     unit = jnp.where(jnp.isfinite(given), abs(given), 0).max(initial=jnp.finfo(given.dtype).tiny)
     of_sum, of_label = given * (1 / unit)
@@ -100,11 +110,18 @@ def _first_product(chunk: Chunk, shift: jax.Array, active: Sequence[bool]) -> An
         logits = chunk.without_padding(unmasked, -jnp.inf)
         terms = _exp(shifted := at_most(logits, shift + 2 * _ABOVE) - shift[:, None])
         picked = (at_labels(y, chunk.labels) for y in (unmasked, product))
-        matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
+        if _is_float16(chunk):
+            matrices = [float16.encoded(shifted)]
+        else:
+            matrices = [y.astype(jnp.bfloat16) for y in pull(terms)]
         mean = chunk.mean(shifted) if chunk.head.has_mean else None
         return logits.max(-1), terms.sum(-1), *picked, mean, matrices
 
     return chunk.run(reduced)
+
+
+def _is_float16(chunk: Chunk) -> bool:
+    return chunk.head.backward.multiply == "float16"
 
 
 def _middle_logits(chunk: Chunk) -> jax.Array:

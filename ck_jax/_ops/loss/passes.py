@@ -91,8 +91,9 @@ def forward_and_backward(
             return exponentials.step(chunk, shift, own.cotangents, sums, active)
 
         unknown = spread_like(jnp.float32(jnp.nan), args[2])
+        stored_bytes = _bytes(head) * (2 if head.backward.multiply == "float16" else 1)
         rows, gradients = _loop(
-            head, args, active, _bytes(head), step, unknown, coefficients, exponentials.in_range
+            head, args, active, stored_bytes, step, unknown, coefficients, exponentials.in_range
         )
         if coefficients.mean is not None:
             gradients = smoothing.added(head, args, active, coefficients.mean, gradients)
@@ -100,7 +101,7 @@ def forward_and_backward(
 
     # A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
     fast = _mapped_as(with_exponentials, with_stored_logits)
-    fast = fast if _needs_no_pass(head, args, active, coefficients) else with_stored_logits
+    fast = fast if _takes_shifts(head, args, active, coefficients) else with_stored_logits
     return _derived_as(fast, with_stored_logits, list(args), coefficients)
 
 
@@ -121,17 +122,18 @@ def _with_exact_mean(head: Head, args: Arrays, rows: Statistics) -> Statistics:
     return rows._replace(mean=lax.cond(has_cancelled.any(), again, lambda: rows.mean))
 
 
-def _needs_no_pass(
+def _takes_shifts(
     head: Head, args: Arrays, active: Sequence[bool], coefficients: Coefficients
 ) -> bool:
     """Whether exponentials.py serves this step."""
     leaves = zip(args[3:], head.by_token[3:], active[3:], strict=True)
+    takes_any_slopes = head.backward.multiply == "bfloat16" and coefficients.mean is None
     return (
-        head.backward.multiply == "bfloat16"
+        head.backward.multiply in HALVES
         and not _is_quantized(args[1])
         and not any(spans_devices(jax.typeof(x)) for x in args)
         and not any(is_active and (by_token or x.size == 1) for x, by_token, is_active in leaves)
-        and (coefficients.mean is None or smoothing.has_rank_one(head, args, active))
+        and (takes_any_slopes or smoothing.has_rank_one(head, args, active))
     )
 
 

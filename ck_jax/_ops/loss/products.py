@@ -55,7 +55,7 @@ def below_peak(logits: jax.Array, peak: jax.Array) -> jax.Array:
 
 def at_labels(x: jax.Array, labels: jax.Array) -> jax.Array:
     """Picks by a sum, which a tile can take and devices can add."""
-    return jnp.where(_is_label(x, labels), x, 0).sum(-1)
+    return jnp.where(is_label(x, labels), x, 0).sum(-1)
 
 
 def at_most(logits: jax.Array, bounds: jax.Array) -> jax.Array:
@@ -67,7 +67,7 @@ def at_most(logits: jax.Array, bounds: jax.Array) -> jax.Array:
     return with_tangent_of(jnp.minimum(logits, bounds[..., None]), logits)
 
 
-def _is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
+def is_label(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return _classes(logits) == spread_like(labels[..., None], logits)
 
 
@@ -176,7 +176,7 @@ class Chunk:
             terms = [] if scale is None else [jnp.exp(at_most(logits, rows.peak) - peak) * scale]
             if cotangents.chosen is not None:
                 chosen = spread_like(cotangents.chosen[..., None], logits)
-                terms.append(jnp.where(_is_label(logits, self.labels), chosen, 0))
+                terms.append(jnp.where(is_label(logits, self.labels), chosen, 0))
             if cotangents.mean is not None:
                 terms.append(spread_like(cotangents.mean[..., None] / self.classes, logits))
             cotangent, *of_leaves = pull(sum(terms[1:], terms[0]))
