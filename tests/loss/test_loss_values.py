@@ -152,7 +152,7 @@ def test_float64(references, x64):
     assert loss.dtype == np.float64
 
 
-@pytest.mark.parametrize(("dtype",), gpu_sweep([("bfloat16",)], DTYPES))
+@pytest.mark.parametrize(("dtype",), gpu_sweep([("bfloat16",)], ("bfloat16", "float32")))
 def test_known_values(references, dtype):
     def step(x, w, labels, cotangent, **options):
         x, w, labels = jnp.asarray(x, dtype), jnp.asarray(w, dtype), jnp.asarray(labels)

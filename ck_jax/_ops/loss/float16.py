@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ck_jax._engine import anchors
@@ -18,12 +19,14 @@ from ck_jax._ops.loss.products import Chunk, is_label
 
 _STEPS = 512  # in one unit of a logit
 _ZERO = 2**15  # the shift's own code. What lies below code 0 has no probability in float16
+_WHOLE = 2.0**23  # added to a number, it leaves the nearest integer in the low bits
 _TOP = 2.0**14  # the size that a row's largest cotangent may have
 
 
 def encoded(shifted: jax.Array) -> jax.Array:
     """Rounds to the nearest code. One above the last belongs to a shift that will not be kept."""
-    return jnp.maximum(shifted * _STEPS + (_ZERO + 0.5), 0).astype(jnp.uint16)
+    whole = jnp.maximum(shifted * _STEPS + (_ZERO + _WHOLE), _WHOLE)
+    return lax.bitcast_convert_type(whole, jnp.uint32).astype(jnp.uint16)
 
 
 def gradients(
@@ -45,7 +48,8 @@ def gradients(
 
     def cotangent() -> tuple[jax.Array, jax.Array | None]:
         (stored,) = anchors.rows([codes], Space(codes.shape, sums=True))
-        steps = stored.astype(jnp.float32) - _ZERO
+        whole = stored.astype(jnp.uint32) | np.float32(_WHOLE).view(np.uint32)
+        steps = lax.bitcast_convert_type(whole, jnp.float32) - (_ZERO + _WHOLE)
         terms = jnp.exp2(steps * (math.log2(math.e) / _STEPS)) * factors
         terms = jnp.where(is_label(terms, chunk.labels), own, terms)
         totals = (terms * scales).sum(0, keepdims=True) if of_leaves else None

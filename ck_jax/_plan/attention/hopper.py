@@ -135,6 +135,7 @@ class _Builder:
                 "head_dim": problem.head_dim,
                 "qk_columns": last.qk.columns,
                 "has_score": problem.spec.score is not None,
+                "shifts_odd_heads": _shifts_odd_heads(problem),
             },
         )
         queries = problem.batch_count * padded
@@ -195,6 +196,7 @@ class _Builder:
                 "heads": self._heads,
                 "resident_heads": typical(self._resident(tiling).shape[-2]),
                 "resident_length": typical(self._resident(tiling).shape[-3]),
+                "shifts_odd_heads": _shifts_odd_heads(problem),
                 "tiles": tiles,
                 "section": self._section(tiling),
                 "is_dynamic": self._is_dynamic(tiling),
@@ -288,6 +290,13 @@ class _Builder:
     def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
         self.scratch.append(Buffer(self._next_scratch, shape, dtype))
         return self.scratch[-1]
+
+
+def _shifts_odd_heads(problem: AttentionProblem) -> bool:
+    """Whether every second head starts in the middle of a sector, in all arrays alike."""
+    heads = typical(problem.q.buffer.shape[-2])
+    is_alike = heads % 2 == 0 and problem.group == 1
+    return is_alike and problem.head_dim % 16 == problem.value_dim % 16 == 8
 
 
 def _score_members(problem: AttentionProblem) -> Members:

@@ -71,12 +71,12 @@ class Tiling:
 
     @property
     def has_dq_warpgroup(self) -> bool:
-        return self.has_fifth_product and max(self.qk.columns, self.vo.columns) <= 96
+        return self.has_fifth_product and max(self.qk.columns, self.vo.columns) <= 96 and self.step_rows == 64
 
     @property
     def dq_block_columns(self) -> int:
         """The columns of dQ that one warpgroup multiplies, in a fifth product."""
-        return self.qk.columns if self.has_dq_warpgroup else CONSUMER_ROWS
+        return self.qk.columns if self.qk.columns <= 96 else CONSUMER_ROWS
 
     @property
     def blocks_per_core(self) -> int:
@@ -92,11 +92,11 @@ class Tiling:
             return 160
         if self.has_dq_warpgroup:
             return 192
-        return 232 if self.blocks_per_core == 2 or self.copies_rows else 240
+        return 232 if self.blocks_per_core == 2 else 240
 
     @property
     def producer_registers(self) -> int:
-        return 32 if self.consumers == 3 else 40 if self.copies_rows else 24
+        return 32 if self.consumers == 3 else 40 if self.has_dq_warpgroup else 24
 
     @property
     def dq_registers(self) -> int:
@@ -162,13 +162,17 @@ def backward_tilings(
 
 def single_pass_tiling(problem: AttentionProblem, arch: Architecture) -> Tiling | None:
     """Returns the backward of five products, if that is the faster one."""
-    keys = replace(_over_keys(problem), kind="gradients", step_rows=CONSUMER_ROWS)
+    keys = replace(_over_keys(problem), kind="gradients", step_rows=_single_step(problem))
     if keys.tile_rows != 2 * CONSUMER_ROWS:
         return None
-    if keys.has_dq_warpgroup and _gains_by_owning_heads(problem, arch):
+    if _gains_by_owning_heads(problem, arch):
         return _with_stages(replace(keys, owns_heads=True), arch)
     tiling = _with_stages(keys, arch) if _gains_by_atomics(problem) else None
     return tiling and _with_splits(tiling, problem, arch)
+
+
+def _single_step(problem: AttentionProblem) -> int:
+    return 64
 
 
 def _gains_by_owning_heads(problem: AttentionProblem, arch: Architecture) -> bool:
@@ -216,7 +220,7 @@ def _over_keys(problem: AttentionProblem) -> Tiling:
 
 
 def _is_slow_in_tma(problem: AttentionProblem) -> bool:
-    return bool(problem.head_dim % 64 or problem.value_dim % 64)
+    return False
 
 
 def _width(values: int) -> Width:

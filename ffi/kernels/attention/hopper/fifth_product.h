@@ -2,8 +2,8 @@
 // three products.
 //
 // The product sums over the keys of both consumers, which therefore put their scores' gradients in
-// shared memory. Each tile of keys gives a share of dQ, and the shares meet in float32 totals. Those
-// lie block by block as the lanes hold them, so all accesses are whole cache lines.
+// shared memory. Each tile of keys gives a share of dQ, and the shares meet in float32 totals.
+// Those lie block by block as the lanes hold them, so all accesses are whole cache lines.
 
 #pragma once
 
@@ -21,7 +21,8 @@ struct GradientBlock : Sums<Problem::dq_block_columns> {
 
   // Where this lane's first four values lie, for the queries from `token` of one head's totals.
   static CK_DEVICE f32* place(const Problem& problem, i64 head, int token, int column_block = 0) {
-    const i64 number = (head * Problem::padded_queries + token) / wgmma_rows * across + column_block;
+    const i64 number =
+        (head * Problem::padded_queries + token) / wgmma_rows * across + column_block;
     const int thread = thread_index() % warpgroup_threads;
     return problem.dq_totals + number * count * warpgroup_threads + 4 * thread;
   }
@@ -50,8 +51,8 @@ struct GradientBlock : Sums<Problem::dq_block_columns> {
     for (int half = 0; half < 2; ++half) {
       const int token = at.token + row_of_lane(half);
       const i64 row = (i64{at.batch} * Problem::m + token) * Problem::heads + at.head;
-      store_row(*this, half, problem.gradient_scale, problem.dq + row * Problem::head_dim + column,
-                Problem::head_dim - column, token < Problem::m);
+      store_row(*this, half, problem.gradient_scale, problem.dq + row * Problem::head_dim,
+                first_column_of<Problem>(at.head) + column, Problem::head_dim, token < Problem::m);
     }
   }
 
@@ -61,34 +62,79 @@ struct GradientBlock : Sums<Problem::dq_block_columns> {
   }
 };
 
+// One block of what a step adds to dQ. A block that `owns_heads` meets all keys of a head in turn.
+// So it needs no atomics, and rounds each total when the last share has come.
+template <class Problem>
+struct Share {
+  static constexpr int across = GradientBlock<Problem>::across;
+
+  const Problem& problem;
+  const Work& work;
+  int row, column;  // within the step
+  TileOrigin at;
+  f32* totals;
+  GradientBlock<Problem> sums;
+
+  CK_DEVICE Share(const Problem& problem, const Work& work, const Step& step, int block)
+      : problem(problem),
+        work(work),
+        row(block / across * wgmma_rows),
+        column(block % across * Problem::dq_block_columns),
+        at{work.batch, step.token + row, step.head} {
+    const u32 head = Problem::owns_heads
+                         ? block_index() * Problem::group + u32(at.head) % Problem::group
+                         : flat_head<Problem>(at.batch, at.head);
+    totals = sums.place(problem, head, at.token, block % across);
+    if constexpr (Problem::owns_heads) {
+      sums.fill(0);
+      if (work.tile > 0) sums.read(totals);
+    }
+  }
+
+  CK_DEVICE void deliver() const {
+    const int next_key = (work.tile + 1) * Problem::tile_tokens;
+    if constexpr (!Problem::owns_heads) {
+      sums.add_to(totals);
+    } else if (next_key >= Problem::n || (Problem::is_causal && next_key > at.token)) {
+      sums.store_gradient(problem, at, column);
+    } else {
+      sums.write(totals);
+    }
+  }
+};
+
 // A step's gradients of the scores in shared memory, keys by queries.
 template <class Problem>
 struct TradedGradients {
   using T = typename Problem::Element;
-  using Tile = HeadTile<T, Problem::tile_rows, wgmma_rows, wgmma_rows>;
+  using Tile = HeadTile<T, Problem::tile_rows, Problem::step_rows, wgmma_rows>;
 
   Tile tile;
 
-  CK_DEVICE void write(int consumer, const Weights<T, wgmma_rows>& gradients) const {
+  CK_DEVICE void write(int consumer, const Weights<T, Problem::step_rows>& gradients) const {
     const int row = consumer * wgmma_rows + first_row_of_warp() + lane_index() % 16;
     CK_UNROLL
-    for (int column = 0; column < wgmma_rows; column += wgmma_depth) {
-      const int byte = column * sizeof(T) + lane_index() / 16 * 16;
+    for (int column = 0; column < Problem::step_rows; column += wgmma_depth) {
+      const int byte = column % wgmma_rows * sizeof(T) + lane_index() / 16 * 16;
       const auto& four = gradients.words[column / wgmma_depth];
-      store_matrices(tile.start + swizzled<Tile::row_bytes>(row, byte),
-                     {four[0], four[1], four[2], four[3]});
+      store_matrices(
+          tile.from(0, column - column % wgmma_rows).start + swizzled<Tile::row_bytes>(row, byte),
+          {four[0], four[1], four[2], four[3]});
     }
     publish_to_tma();
   }
 
   template <class Keys>
-  CK_DEVICE void start_product(GradientBlock<Problem>& sums, Keys keys, bool add) const {
-    const u64 a = tile.down_columns(), b = keys.down_columns();
+  CK_DEVICE void start_product(Share<Problem>& share, Keys keys) const {
+    const u64 a = tile.from(0, share.row).down_columns(),
+              b = keys.from(0, share.column).down_columns();
+    if constexpr (Problem::owns_heads) share.sums.pin();
     begin_products();
     CK_UNROLL
     for (int k = 0; k < Keys::rows; k += wgmma_depth) {
-      multiply_async<T, T, false, false>(sums.values, advance_descriptor(a, Tile::offset(k, 0)),
-                                         advance_descriptor(b, Keys::offset(k, 0)), add || k > 0);
+      multiply_async<T, T, false, false>(
+          share.sums.values, advance_descriptor(a, Tile::offset(k, 0)),
+          advance_descriptor(b, Keys::offset(k, 0)), Problem::owns_heads || k > 0);
     }
     commit_products();
   }
@@ -103,7 +149,7 @@ class FifthProduct {
 
   // Calls `start_next` to queue one more group of products.
   template <class Gradients, class StartNext>
-  CK_DEVICE void add(const Gradients& gradients, int batch, const Step& step,
+  CK_DEVICE void add(const Gradients& gradients, const Work& work, const Step& step,
                      StartNext start_next) {
     auto& ring = pipeline_.traded;
     const TradedGradients<Problem> traded{{ring.stage()}};
@@ -116,16 +162,14 @@ class FifthProduct {
     } else {
       // Wide heads leave no registers to a further warpgroup, so each consumer takes half of the
       // columns. With two stages, one barrier a step also tells that the earlier one is free again.
-      static_assert(GradientBlock<Problem>::across == Problem::consumers);
       traded.write(consumer_, gradients);
+      Share<Problem> share(pipeline_.problem, work, step, consumer_);
       await_named<2 * warpgroup_threads>(1);
-      GradientBlock<Problem> sums;
-      traded.start_product(sums, pipeline_.resident_qk().from(0, consumer_ * wgmma_rows), false);
+      traded.start_product(share, pipeline_.resident_qk());
       start_next();
       await_products<1>();
-      sums.pin();
-      const u32 head = flat_head<Problem>(batch, step.head);
-      sums.add_to(sums.place(pipeline_.problem, head, step.token, consumer_));
+      share.sums.pin();
+      share.deliver();
     }
     ring.position.advance();
   }
@@ -135,39 +179,22 @@ class FifthProduct {
   int consumer_;
 };
 
-// The work of the warpgroup that takes only this product. A block that `owns_heads` meets all keys
-// of a head in turn, so it needs no atomics, and rounds each total when the last share has come.
+// The work of the warpgroup that takes only this product.
 template <class Problem>
 CK_DEVICE void sum_shares(Pipeline<Problem>& pipeline, const Work& work) {
-  const Problem& problem = pipeline.problem;
   const auto keys = pipeline.resident_qk();
-  Walk<Problem> walk(problem, work);
+  Walk<Problem> walk(pipeline.problem, work);
   CK_NO_UNROLL
   for (int left = work.steps; left > 0; --left) {
     const Step step = walk.next();
-    const u32 head = Problem::owns_heads
-                         ? block_index() * Problem::group + u32(step.head) % Problem::group
-                         : flat_head<Problem>(work.batch, step.head);
-    GradientBlock<Problem> sums;
-    f32* const totals = sums.place(problem, head, step.token);
-    sums.fill(0);
-    if (Problem::owns_heads && work.tile > 0) sums.read(totals);
+    Share<Problem> share(pipeline.problem, work, step, 0);
     pipeline.traded.await_filled();
-    sums.pin();
-    TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(sums, keys, true);
+    TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(share, keys);
     await_products<0>();
-    sums.pin();
+    share.sums.pin();
     pipeline.traded.release();
     if (left == 1) pipeline.resident.release();
-
-    const int next_key = (work.tile + 1) * Problem::tile_tokens;
-    if constexpr (!Problem::owns_heads) {
-      sums.add_to(totals);
-    } else if (next_key >= Problem::n || (Problem::is_causal && next_key > step.token)) {
-      sums.store_gradient(problem, {work.batch, step.token, step.head});
-    } else {
-      sums.write(totals);
-    }
+    share.deliver();
   }
   if (work.steps == 0) pipeline.resident.release();
 }

@@ -44,8 +44,8 @@ CK_DEVICE void store_results(const Problem& problem, const Work& work, int consu
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
     store_row(sums, half, totals.reciprocal[half] * f32(problem.dropout_scale),
-              problem.result + rows.number(part, half) * Problem::value_dim, Problem::value_dim,
-              rows.exists[half]);
+              problem.result + rows.number(part, half) * Problem::value_dim,
+              first_column_of<Problem>(work.head), Problem::value_dim, rows.exists[half]);
     if (rows.exists[half] && first_column_of_lane() == 0) {
       const i64 at = i64(flat_head<Problem>(part, rows.head[half])) * Problem::m + rows.token[half];
       store(problem.result_maximum + at, totals.maximum[half]);

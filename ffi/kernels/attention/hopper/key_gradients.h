@@ -51,7 +51,7 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
     };
     start_weighted_sums(dv, probabilities, cotangents.from(0, part * value_columns));
     if constexpr (Problem::has_fifth_product) {
-      dq.add(weights, work.batch, step, start_dk);
+      dq.add(weights, work, step, start_dk);
     } else {
       start_dk();
     }
@@ -66,10 +66,9 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
     const auto store_part = [&](const auto& sums, f32 factor, auto* array, int width) {
-      const int first = part * 2 * sums.count;
-      store_row(sums, half, factor,
-                array + rows.number(result_part(problem, work), half) * width + first,
-                width - first, rows.exists[half]);
+      const int first = first_column_of<Problem>(work.head) + part * 2 * sums.count;
+      store_row(sums, half, factor, array + rows.number(result_part(problem, work), half) * width,
+                first, width, rows.exists[half]);
     };
     store_part(dk, problem.gradient_scale, problem.dk, Problem::head_dim);
     store_part(dv, problem.dropout_scale, problem.dv, Problem::value_dim);

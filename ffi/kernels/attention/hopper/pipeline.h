@@ -46,13 +46,15 @@ struct Pipeline {
       Ring<Problem::qk_stages, ceil_div(StreamedQk::bytes + statistics_bytes, 1024) * 1024>;
   using VoRing = Ring<Problem::vo_stages, StreamedVo::bytes>;
   // For fifth_product.h.
-  using TradedRing = Ring<2, Problem::has_fifth_product * Problem::tile_rows * wgmma_rows * 2>;
+  using TradedRing =
+      Ring<2, Problem::has_fifth_product * Problem::tile_rows * Problem::step_rows * 2>;
 
   struct Memory {
     alignas(1024) u8 tiles[ResidentRing::bytes + QkRing::bytes + VoRing::bytes + TradedRing::bytes];
     Work work[Problem::resident_stages];
     u32 next_numbers[2];
-    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers + TradedRing::barriers];
+    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers +
+                 TradedRing::barriers];
   };
   static_assert(sizeof(Memory) == Problem::shared_bytes,
                 "the planner counts shared memory wrongly");
@@ -182,23 +184,25 @@ struct Pipeline {
 
   template <bool of_queries, int values, class Tile, class Source>
   static CK_DEVICE void load_tile(Tile tile, const Source& source, TileOrigin at, Barrier arrived) {
+    const int first = first_column_of<Problem>(at.head);
     if constexpr (Problem::copies_rows) {
       constexpr int heads = of_queries ? Problem::heads : Problem::heads / Problem::group;
-      tile.template copy<(of_queries ? Problem::m : Problem::n), heads, values>(source, at);
+      tile.template copy<(of_queries ? Problem::m : Problem::n), heads, values>(source, at, first);
     } else {
-      tile.load(source, at, arrived);
+      tile.load(source, at, first, arrived);
     }
   }
 
   CK_DEVICE void load_resident(const Work& work, bool leads) {
     // Packed heads may leave the tile's last rows unfilled. Their results are never stored.
-    constexpr int filled_rows = Problem::tile_tokens * Problem::packed_heads * !Problem::copies_rows;
+    constexpr int filled_rows =
+        Problem::tile_tokens * Problem::packed_heads * !Problem::copies_rows;
     constexpr bool of_queries = !Problem::streams_queries;
     const TileOrigin at{work.batch, work.tile * Problem::tile_tokens, work.head};
     fill(resident, resident_bytes / Problem::tile_rows * filled_rows, leads, [&] {
       if (leads) store(&memory.work[resident.position.stage], work);
-      load_tile<of_queries, Problem::head_dim>(ResidentQk{resident.stage()}, problem.resident_qk, at,
-                                               resident.filled());
+      load_tile<of_queries, Problem::head_dim>(ResidentQk{resident.stage()}, problem.resident_qk,
+                                               at, resident.filled());
       if constexpr (Problem::is_backward) {
         load_tile<of_queries, Problem::value_dim>(ResidentVo{resident.stage() + ResidentQk::bytes},
                                                   problem.resident_vo, at, resident.filled());

@@ -14,6 +14,13 @@ struct TileOrigin {
   int batch, token, head;
 };
 
+// The column of a head that comes first in its tiles. Where a head's rows end in the middle of a
+// 32-byte sector, the next head's tiles begin with 8 zeros, so that loads and stores stay aligned.
+template <class Problem>
+CK_DEVICE int first_column_of(int head) {
+  return Problem::shifts_odd_heads ? head % 2 * -8 : 0;
+}
+
 // `Rows` vectors of `Width` values, as swizzled boxes of `BoxColumns` one after another. TMA fills
 // what lies beyond a head's width, or beyond the last token, with zeros.
 template <class T, int Rows, int Width, int BoxColumns>
@@ -27,18 +34,19 @@ struct HeadTile {
 
   SharedAddress start;
 
-  CK_DEVICE void load(const TensorMap& map, TileOrigin at, Barrier arrived) const {
+  CK_DEVICE void load(const TensorMap& map, TileOrigin at, int first_column,
+                      Barrier arrived) const {
     CK_UNROLL
     for (int box = 0; box < boxes; ++box) {
-      load_box(start + box * box_bytes, map, {box * BoxColumns, at.head, at.token, at.batch},
-               arrived);
+      load_box(start + box * box_bytes, map,
+               {first_column + box * BoxColumns, at.head, at.token, at.batch}, arrived);
     }
   }
 
-  // The same by all threads of a warpgroup, 16 to a row, from an array of (batch, `Length`, `Heads`,
-  // `Values`).
+  // The same by all threads of a warpgroup, 16 to a row, from an array of (batch, `Length`,
+  // `Heads`, `Values`).
   template <int Length, int Heads, int Values>
-  CK_DEVICE void copy(const T* array, TileOrigin at) const {
+  CK_DEVICE void copy(const T* array, TileOrigin at, int first_column) const {
     constexpr int run = 16 / sizeof(T), row_threads = 16, pass_rows = 8;
     const int row = thread_index() / row_threads, rows_left = Length - at.token - row;
     const T* from = array + ((i64{at.batch} * Length + at.token + row) * Heads + at.head) * Values;
@@ -50,8 +58,10 @@ struct HeadTile {
                                swizzled<row_bytes>(row, column % BoxColumns * sizeof(T));
       CK_UNROLL
       for (int down = 0; down < Rows; down += pass_rows) {
-        const bool exists = column < Values && (Length % Rows == 0 || down < rows_left);
-        copy_to_stage(to + down * row_bytes, from + column + i64{down} * Heads * Values, exists);
+        const bool exists =
+            u32(first_column + column) < Values && (Length % Rows == 0 || down < rows_left);
+        copy_to_stage(to + down * row_bytes,
+                      from + first_column + column + i64{down} * Heads * Values, exists);
       }
     }
   }
@@ -149,16 +159,18 @@ CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& 
   commit_products();
 }
 
-// Scales, rounds and stores the first `width` columns, a multiple of 8, of the lane's row `half`,
-// if it `exists`. Neighbouring lanes trade pairs of 16-bit values, so that each store fills its
-// sectors.
+// Scales, rounds and stores the lane's row `half`, if it `exists`, from column `start` on of a
+// `row` of `width`. Both are multiples of 8. Neighbouring lanes trade pairs of 16-bit values, so
+// that each store fills its sectors.
 template <int Columns, class T>
-CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row, int width,
-                         bool exists) {
+CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row, int start,
+                         int width, bool exists) {
   const auto pair = [&](int column) {
     const int i = column / 2 + 2 * half;
     return convert<T>(Vec<f32, 2>{sums[i] * factor, sums[i + 1] * factor});
   };
+  const auto is_inside = [&](int column) { return u32(start + column) < width; };
+  row += start;
   if constexpr (sizeof(T) == 2) {
     const bool is_odd = lane_index() % 2;
     int first = is_odd * 8 + lane_index() % 4 / 2 * 4;
@@ -178,7 +190,7 @@ CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row
       if (!exists) continue;
       CK_UNROLL
       for (int column = begin; column < end; column += 16) {
-        if (column + 16 <= width || column + first < width) {
+        if ((is_inside(column) && is_inside(column + 8)) || is_inside(column + first)) {
           store_vec(row + first + column, bit_cast<Vec<T, 4>>(fours[column % chunk / 16]));
         }
       }
@@ -186,7 +198,7 @@ CK_DEVICE void store_row(const Sums<Columns>& sums, int half, f32 factor, T* row
   } else if (exists) {
     CK_UNROLL
     for (int column = 0; column < Columns; column += 8) {
-      if (column < width) store_vec(row + first_column_of_lane() + column, pair(column));
+      if (is_inside(column)) store_vec(row + first_column_of_lane() + column, pair(column));
     }
   }
 }

@@ -56,7 +56,7 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
   for (int half = 0; half < 2; ++half) {
     store_row(result, half, problem.gradient_scale,
               problem.dq + rows.number(result_part(problem, work), half) * Problem::head_dim,
-              Problem::head_dim, rows.exists[half]);
+              first_column_of<Problem>(work.head), Problem::head_dim, rows.exists[half]);
   }
 }
 
