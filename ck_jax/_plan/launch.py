@@ -92,6 +92,8 @@ class Plan:
     slower_than_xla: str | None = None  # why `auto` should not use this plan
     unless_it_spills: bool = False  # the next plan is better if this one needs scratch memory
     chosen_because: str | None = field(default=None, repr=False)  # if `explain` should say so
+    # (unread operand, another of its type to pass instead), so that XLA need not compute the first.
+    stand_ins: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
 
 def float_bits(value: float) -> int:

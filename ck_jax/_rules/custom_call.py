@@ -66,6 +66,7 @@ def emit(
             text = shardy.batch_rule(ctx.avals_in, results, partitioned)
             extra["sdy.sharding_rule"] = ir.Attribute.parse(text)
     backend.record(plan, code, shapes)
+    values = [values[dict(plan.stand_ins).get(k, k)] for k in range(len(values))]
     rule = jax.ffi.ffi_lowering(
         target(operation.name), operand_output_aliases=dict(plan.aliases), extra_attributes=extra
     )

@@ -1,4 +1,6 @@
-"""A result that a `scan` stacks, and that something else reads too, is computed once."""
+"""A result that a `scan` stacks is computed once, and its stack is not cleared first."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -48,3 +50,13 @@ def test_only_such_a_result_meets_a_barrier():
     assert barriers(used_twice) == barriers(jax.jit(used_twice)) == barriers(beside_a_sum) == 1
     assert barriers(product) == 0
     assert barriers(lambda x, w: (y := jnp.abs(product(x, w)), -y)) == 0
+
+
+def test_a_scan_with_a_gemm_does_not_clear_its_stacks(requested):
+    def model(x, weights):
+        return lax.scan(lambda x, w: (y := ck.gemm(x, w), y), x, weights)
+
+    x, weights = jnp.ones((256, 128), "bfloat16"), jnp.ones((3, 128, 128), "bfloat16")
+    with ck.backend("kernel", arch="sm_90"):
+        text = jax.jit(model).trace(x, weights).lower(lowering_platforms=("cuda",)).as_text()
+    assert re.search(r"@AllocateBuffer.*-> tensor<3x256x128xbf16>", text)

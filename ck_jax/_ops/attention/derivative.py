@@ -106,7 +106,7 @@ class _Derivative(Derivative):
         if spec.nan_if_empty:  # then so are that row's probabilities
             log_sum = jnp.where(log_sum == jnp.inf, jnp.nan, log_sum)
         spec = replace(spec, out_dtype=q.dtype.name if unit is None else wide, nan_if_empty=False)
-        first = [q, k, v, *Saved(d_out, maximum, log_sum, delta - d_lse)]
+        first = [q, k, v, *Saved(d_out, out, maximum, log_sum, delta - d_lse)]
         passes = _Passes(self.call, spec, first, leaves, unit)
 
         of_leaves, own = passes.of_leaves(self.active[3:]), passes.of_inputs()

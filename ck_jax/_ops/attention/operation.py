@@ -49,7 +49,7 @@ class Attention(Operation):
             own = labels((*lead, *shape), last)
             return ResultType((*lead, *shape), dtype, own, frozenset(of_q) - {None, *own})
 
-        tokens = [roles.q, roles.k, roles.v, *(roles.saved or ())[:1]]
+        tokens = [roles.q, roles.k, roles.v, *(roles.saved or ())[:2]]
         operands = [labels(shape, _OF_TOKENS) for shape in tokens]
         operands += (labels(shape, _OF_SCORES) for shape in shapes[len(tokens) :])
         results = self._results(

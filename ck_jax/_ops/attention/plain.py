@@ -159,7 +159,7 @@ class Tile:
     def cotangents(self, scaled: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The probabilities, and the cotangents of the scores."""
         assert self.operands.saved
-        d_out, *statistics = self.operands.saved
+        d_out, _, *statistics = self.operands.saved
         maximum, log_sum, delta = (self.rows.of(x, -2) for x in statistics)
         p = jnp.exp(self.scores(scaled) - maximum - log_sum)
         v = self.columns.of(self.operands.v, _TOKENS)

@@ -83,7 +83,7 @@ def configured_plan(
         builder.add_forward(*tilings)
     else:
         builder.add_backward(tilings)
-    return Plan(tuple(builder.launches), tuple(builder.scratch))
+    return Plan(tuple(builder.launches), tuple(builder.scratch), stand_ins=builder.stand_ins)
 
 
 @dataclass
@@ -94,6 +94,7 @@ class _Builder:
     arch: Architecture
     launches: list[Launch] = field(default_factory=list)
     scratch: list[Buffer] = field(default_factory=list)
+    stand_ins: tuple[tuple[int, int], ...] = ()
 
     def add_forward(self, tiling: Tiling) -> None:
         problem, members = self.problem, Members()
@@ -126,28 +127,41 @@ class _Builder:
             totals = self._allocate((*heads, padded, last.qk.columns), "float32")
             members |= _writable(dq_totals=totals)
 
-        saved = {name: Pointer(x.buffer) for name, x in problem.saved._asdict().items()}
-        small = members | Members(
-            arguments={**saved, "gradient_scale": problem.spec.scale},
-            constants={
-                "m": problem.m,
-                "heads": self._heads,
-                "head_dim": problem.head_dim,
-                "qk_columns": last.qk.columns,
-                "has_score": problem.spec.score is not None,
-                "shifts_odd_heads": _shifts_odd_heads(problem),
-            },
+        *_, log_sum, delta = problem.saved
+        if _finds_deltas(problem):
+            self.stand_ins = ((delta.buffer.index, log_sum.buffer.index),)
+        saved = Members(
+            {f"saved_{name}": Pointer(x.buffer) for name, x in problem.saved._asdict().items()},
+            constants={"finds_deltas": _finds_deltas(problem)},
+        )
+        small = (
+            members
+            | saved
+            | Members(
+                arguments={"gradient_scale": problem.spec.scale},
+                constants={
+                    "m": problem.m,
+                    "heads": self._heads,
+                    "head_dim": problem.head_dim,
+                    "value_dim": problem.value_dim,
+                    "qk_columns": last.qk.columns,
+                    "has_score": problem.spec.score is not None,
+                    "shifts_odd_heads": _shifts_odd_heads(problem),
+                },
+            )
         )
         queries = problem.batch_count * padded
-        self._add_small(small, "prepare.h", "prepare_backward", queries // _WARPGROUP_THREADS)
-        for tiling in tilings:
-            box = (tiling.step_rows, STATISTICS, 1, 1)
-            maps = (
-                {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
-            )
-            results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
-            results |= {"dq": dq} if tiling.owns_heads else {}
-            self._add_gradient_pass(tiling, members | Members(maps), results)
+        if last.has_fifth_product:
+            self._add_small(small, "prepare.h", "prepare_backward", queries // CONSUMER_ROWS)
+        else:
+            if any(map(self._is_dynamic, tilings)):
+                self._add_small(members, "prepare.h", "clear_counters", blocks=1)
+            self._add_gradient_pass(tilings[0], members | saved, {"dq": dq})
+        # TMA reads zeros in place of the padding, which no pass has written.
+        tensor = _tensor_map(statistics, (last.step_rows, STATISTICS, 1, 1))
+        maps = Members({"statistics_map": replace(tensor, sizes=(problem.m, *tensor.sizes[1:]))})
+        results = {"dk": dk, "dv": dv} | ({"dq": dq} if last.owns_heads else {})
+        self._add_gradient_pass(last, members | maps, results)
         if adds:
             blocks = queries // CONSUMER_ROWS * (last.qk.columns // last.dq_block_columns)
             small |= _writable(dq=dq)
@@ -251,7 +265,12 @@ class _Builder:
                 box = (width.box, *rows, 1)
                 tensor = _tensor_map(matrix.buffer, box, 2 * width.box)
                 maps[f"{side}_{name}"] = Pointer(matrix.buffer) if tiling.copies_rows else tensor
-        return Members(maps)
+        # The lanes read the output themselves, for the deltas.
+        prefetches = tiling.kind == "query_gradient" and _prefetches_output(problem)
+        if prefetches and problem.saved:
+            box = (tiling.vo.box, tiling.packed_heads, tiling.tile_tokens, 1)
+            maps["output_map"] = _tensor_map(problem.saved.out.buffer, box, 2 * tiling.vo.box)
+        return Members(maps, constants={"prefetches_output": prefetches})
 
     def _work(self, tiling: Tiling) -> tuple[Size, int]:
         """The number of sequences, as `Schedule` counts them, and the tiles of each."""
@@ -290,6 +309,16 @@ class _Builder:
     def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
         self.scratch.append(Buffer(self._next_scratch, shape, dtype))
         return self.scratch[-1]
+
+
+def _finds_deltas(problem: AttentionProblem) -> bool:
+    """Whether a backward's first launch sums `d_out * out`, which spares XLA a pass over both."""
+    assert problem.saved
+    return problem.saved.out.dtype == problem.q.dtype and not problem.spec.moves_logsumexp
+
+
+def _prefetches_output(problem: AttentionProblem) -> bool:
+    return _finds_deltas(problem)
 
 
 def _shifts_odd_heads(problem: AttentionProblem) -> bool:

@@ -71,7 +71,11 @@ class Tiling:
 
     @property
     def has_dq_warpgroup(self) -> bool:
-        return self.has_fifth_product and max(self.qk.columns, self.vo.columns) <= 96 and self.step_rows == 64
+        return (
+            self.has_fifth_product
+            and max(self.qk.columns, self.vo.columns) <= 96
+            and self.step_rows == 64
+        )
 
     @property
     def dq_block_columns(self) -> int:

@@ -11,7 +11,7 @@ from ck_jax._fusion.emit import expression, value_type
 from ck_jax._fusion.idioms import shortened
 from ck_jax._fusion.program import Node, Program
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.attention.spec import GIVEN, Saved
+from ck_jax._plan.attention.spec import GIVEN
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import Matrix
 
@@ -25,7 +25,7 @@ _RESULTS = {
 def attention_members(problem: AttentionProblem, tanh: str | None = None) -> Members:
     """All that `Scores<Problem>` needs, and a method `name(batch)` for each matrix.
 
-    They are `q`, `k`, `v`, those of `Saved`, and the results: `out`, `maximum` and `log_sum`, or
+    They are `q`, `k`, `v`, those of `Saved` but `out`, and the results: `out`, `maximum` and `log_sum`, or
     `d_q`, `d_k` and `d_v`. Their types are `Q`, `LogSum`, `DOut` and so on.
     `tanh` names a C++ function to take the place of the score function's float32 one.
     """
@@ -36,7 +36,8 @@ def attention_members(problem: AttentionProblem, tanh: str | None = None) -> Mem
         types={"Element": CPP_TYPES[problem.q.dtype]},
     )
     read = {"q": problem.q, "k": problem.k, "v": problem.v}
-    read |= zip(Saved._fields, problem.saved or (), strict=False)
+    if problem.saved:
+        read |= {name: x for name, x in problem.saved._asdict().items() if name != "out"}
     for name, matrix in read.items():
         members |= matrix_members(name, _alias(name), [matrix])
     for name, matrix in zip(_RESULTS[spec.kind], problem.results, strict=False):

@@ -31,7 +31,7 @@ class AttentionProblem:
     q: Matrix  # (m, head_dim)
     k: Matrix  # (n, head_dim)
     v: Matrix  # (n, value_dim)
-    saved: Saved[Matrix] | None  # (m, value_dim), and three of (m, 1)
+    saved: Saved[Matrix] | None  # two of (m, value_dim), and three of (m, 1)
     captured: Mapping[str, tuple[Matrix, ...]]  # (m, n), where one row or one column broadcasts
     results: tuple[Matrix, ...]
     first_scratch: int  # the index of the first scratch buffer
@@ -90,7 +90,7 @@ def attention_problem(
 
     sizes = zip(*(buffer.shape[:-3] for buffer in operands), strict=True)
     outer = (next((size for size in along if size != 1), 1) for along in sizes)
-    matrices = spec.by_role(on_tokens(operands, 4 if roles.saved else 3))
+    matrices = spec.by_role(on_tokens(operands, 5 if roles.saved else 3))
     stored = on_tokens(results, {"forward": 1, "backward": 3, "captured": 0}[spec.kind])
     return AttentionProblem(
         spec=spec,

@@ -13,7 +13,7 @@ GIVEN = {"score": 2, "mask": 0, "dropout": 0}
 
 
 class Saved(NamedTuple, Generic[T]):
-    """Holds what a backward reads beside q, k and v. All but `d_out` are (..., B, H, T, 1).
+    """Holds what a backward reads beside q, k and v. All but the first two are (..., B, H, T, 1).
 
     A probability is `exp((score - maximum) - log_sum)`. The two stay apart, since a bias of -1e30
     would swallow the second; with no score function, a forward may give their sum and 0. A query
@@ -21,6 +21,7 @@ class Saved(NamedTuple, Generic[T]):
     """
 
     d_out: T  # (..., B, T, H, Dv), in the type of q
+    out: T  # the same, in the forward's type. A kernel may find `delta` from it
     maximum: T
     log_sum: T
     delta: T  # sum(d_out * out), less the cotangent of the log-sum-exp

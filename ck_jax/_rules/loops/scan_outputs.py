@@ -4,6 +4,8 @@ On a GPU, XLA's dynamic-slice fusion lets a custom call store straight into the 
 0.11.2 it does so even if that or another result of the call has another reader, and keeps the
 original call for that one. Most activations that a backward saves are such results. A barrier hides
 the stack from them.
+
+It also finds those stacks, which need not be cleared.
 """
 
 import functools
@@ -61,3 +63,17 @@ def shared_results(body: Any) -> list[bool]:
     sources = [follow(body, var, False) for var in body.outvars]
     only_returned = {source[0] for source in sources if source}
     return [source is not None and not source[1] <= only_returned for source in sources]
+
+
+def blanks(jaxpr: Any) -> set[Any]:
+    """Returns the scalars that JAX broadcasts into a `scan`'s stacks, before it overwrites them."""
+    return {eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive.name == "empty2"}
+
+
+def is_blank_stack(eqn: JaxprEqn, blanks: set[Any]) -> bool:
+    """Whether `eqn` makes such a stack in one device's own memory. XLA would fill it with zeros."""
+    if eqn.primitive.name != "broadcast_in_dim" or isinstance(eqn.invars[0], Literal):
+        return False
+    aval: Any = eqn.outvars[0].aval
+    is_plain = aval.sharding.mesh.empty and aval.memory_space == jax.memory.Space.Device
+    return eqn.invars[0] in blanks and is_plain

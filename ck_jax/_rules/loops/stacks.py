@@ -63,16 +63,19 @@ def _lower_while(jax_rule: Callable[..., Any], ctx: Any, *args: Any, **params: A
 
 
 def _lower_scan(jax_rule: Callable[..., Any], ctx: Any, *args: Any, **params: Any) -> Any:
-    """A `scan` becomes a `while`, but if it is unrolled, some of its slices lie outside that."""
+    """A `scan` becomes a `while`, but if it is unrolled, some of its slices lie outside that.
+
+    So do the stacks of its results, which `scan_outputs.is_blank_stack` finds.
+    """
     params = scan_outputs.with_barriers(params)
-    if params["unroll"] == 1 or not _may_gain(ctx, params):
+    if not _may_gain(ctx, params):
         return jax_rule(ctx, *args, **params)
 
-    def unrolled(*arrays: Any) -> list[Any]:
+    def as_while(*arrays: Any) -> list[Any]:
         scan = partial(scan_as_while, **params)
         return [y.array for y in _run_function(scan, [_Value(x, Origin(x)) for x in arrays])]
 
-    return lower_fun(unrolled, multiple_results=True)(ctx, *args)
+    return lower_fun(as_while, multiple_results=True)(ctx, *args)
 
 
 def _may_gain(ctx: Any, params: dict[str, Any]) -> bool:
@@ -116,11 +119,15 @@ def _run(body: Any, values: Sequence[_Value]) -> list[_Value]:
     def read(atom: Any) -> _Value:
         return _Value(atom.val) if isinstance(atom, Literal) else known[atom]
 
+    blanks = scan_outputs.blanks(jaxpr)
     for eqn in jaxpr.eqns:
         names = source_info_util.current_name_stack() + eqn.source_info.name_stack
         source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
         with source, eqn.ctx.manager:
-            results = _run_equation(eqn, [*map(read, eqn.invars)])
+            if scan_outputs.is_blank_stack(eqn, blanks):
+                results = [_Value(lax.empty(y.aval.shape, y.aval.dtype)) for y in eqn.outvars]
+            else:
+                results = _run_equation(eqn, [*map(read, eqn.invars)])
         known.update(zip(eqn.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 

@@ -200,6 +200,9 @@ struct Pipeline {
     constexpr bool of_queries = !Problem::streams_queries;
     const TileOrigin at{work.batch, work.tile * Problem::tile_tokens, work.head};
     fill(resident, resident_bytes / Problem::tile_rows * filled_rows, leads, [&] {
+      if constexpr (Problem::prefetches_output) {
+        if (leads) ResidentVo::prefetch(problem.output_map, at, first_column_of<Problem>(at.head));
+      }
       if (leads) store(&memory.work[resident.position.stage], work);
       load_tile<of_queries, Problem::head_dim>(ResidentQk{resident.stage()}, problem.resident_qk,
                                                at, resident.filled());

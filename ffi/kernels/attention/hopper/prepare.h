@@ -13,30 +13,28 @@ CK_DEVICE void clear_counters(const Problem& problem) {
   if (block_index() == 0 && thread_index() < 2) store(problem.counters + thread_index(), 0);
 }
 
-// A thread for each query of each head, padding included.
+// Precedes a single pass. A warpgroup for 64 queries of a head, padding included.
 template <class Problem>
 CK_DEVICE void prepare_backward(const Problem& problem) {
-  constexpr u32 threads = Problem::threads, blocks = Problem::padded_queries / threads;
+  constexpr u32 blocks = Problem::padded_queries / wgmma_rows;
   clear_counters(problem);
   const u32 head = block_index() / blocks;
-  const int query = block_index() % blocks * threads + thread_index();
-  Statistics<Problem> statistics{};
-  if (query < Problem::m) {
-    const i64 at = i64(head) * Problem::m + query;
-    statistics = statistics.from(load(problem.maximum + at), load(problem.log_sum + at),
-                                 load(problem.delta + at));
+  TileOrigin queries[2];
+  Statistics<Problem> statistics[2];
+  CK_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const int token = block_index() % blocks * wgmma_rows + row_of_lane(half);
+    queries[half] = {int(head / Problem::heads), token, int(head % Problem::heads)};
+    statistics[half] = Statistics<Problem>::find(problem, queries[half]);
   }
   CK_UNROLL
-  for (int i = 0; i < statistics.count; ++i) {
-    store(problem.statistics + statistics.place(head, i, query), statistics.values[i]);
-  }
+  for (int half = 0; half < 2; ++half) statistics[half].save(problem, queries[half]);
 
   if constexpr (Problem::adds_atomically) {
-    f32* totals = problem.dq_totals + i64(block_index()) * threads * Problem::qk_columns;
+    constexpr int size = wgmma_rows * Problem::qk_columns;
+    f32* totals = problem.dq_totals + i64(block_index()) * size + 4 * thread_index();
     CK_UNROLL
-    for (int i = 0; i < Problem::qk_columns; i += 4) {
-      store_vec(totals + i * threads + 4 * thread_index(), Vec<f32, 4>{});
-    }
+    for (int i = 0; i < size; i += 4 * warpgroup_threads) store_vec(totals + i, Vec<f32, 4>{});
   }
 }
 

@@ -43,6 +43,13 @@ struct HeadTile {
     }
   }
 
+  static CK_DEVICE void prefetch(const TensorMap& map, TileOrigin at, int first_column) {
+    CK_UNROLL
+    for (int box = 0; box < boxes; ++box) {
+      prefetch_box(map, {first_column + box * BoxColumns, at.head, at.token, at.batch});
+    }
+  }
+
   // The same by all threads of a warpgroup, 16 to a row, from an array of (batch, `Length`,
   // `Heads`, `Values`).
   template <int Length, int Heads, int Values>
