@@ -79,7 +79,7 @@ def _split_axes(sharding: Any) -> set[int]:
     spec, sizes = sharding.spec, sharding.mesh.shape
     return {
         axis
-        for axis, entry in enumerate(getattr(spec, "partitions", spec))
+        for axis, entry in enumerate(spec.partitions)
         if entry is not spec.UNCONSTRAINED and any(sizes[name] > 1 for name in mesh_axes(entry))
     }
 

@@ -4,6 +4,7 @@ They span steps that would part one segment from the next, so they are found fir
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import jax
@@ -15,7 +16,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fuse.boundaries import is_pinned
 from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.softmax_rules import rewriting_inside
-from ck_jax._fusion.trace import Function, Step
+from ck_jax._fusion.trace import Function, Step, Value
 from ck_jax._ops.attention.operation import Attention
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.gemm.untimed import is_timed
@@ -103,13 +104,22 @@ def _why_not_the_loss(logits: Logits, total: Sum | None, backend: Backend) -> st
     if logits.backward.multiply != "bfloat16":
         return "ours is faster only for a product that takes and gives bfloat16"
     is_by_class = all(leaf.aval.size == classes == leaf.shape[-1] for leaf in learnt)
-    if total.coefficients.mean is not None:
-        return "ours has not been timed faster with label smoothing"
+    if total.coefficients.mean is not None and not _is_affine_by_class(logits, learnt):
+        return "ours takes a pass for label smoothing under more than a bias, a scale or a mask"
     if not is_by_class:
         return "ours takes a pass for a factor that may be learnt"
     if depth > min(tokens // 2, _MOST_FEATURES) or (tokens - depth) * classes < _LEAST_SURPLUS:
         return "its passes over these logits cost less than our float32 gradient of the weights"
     return None
+
+
+def _is_affine_by_class(logits: Logits, learnt: Sequence[Value]) -> bool:
+    leaves = logits.arguments[2:]
+    if any(math.prod(leaf.shape[:-1]) > 1 for leaf in leaves):
+        return False
+    product = logits.value.aval.update(dtype=jnp.dtype(logits.spec.accumulate))
+    avals, active = (leaf.aval for leaf in leaves), (leaf in learnt for leaf in leaves)
+    return logits.epilogue.is_affine([product, *avals], [True, *active])
 
 
 def _is_timed(backend: Backend) -> bool:

@@ -1,12 +1,22 @@
 """Hopper's attention kernels against float64. With few cores, each block takes several tiles."""
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from attention_cases import CASES, CAUSAL, cache_lengths, documents, scattered, soft_cap, window
+from attention_cases import (
+    CASES,
+    CAUSAL,
+    alibi,
+    cache_lengths,
+    documents,
+    scattered,
+    soft_cap,
+    window,
+)
 from attention_oracle import Case, check
 from support import assert_same_bits, launches, run
 
@@ -35,7 +45,19 @@ OWN_CASES = {
     ),
     "atomic, masked": Case(**LONG, width=128, mask=documents, options=ATOMIC),
     "atomic, capped": Case(queries=150, width=128, score=soft_cap, options=ATOMIC | CAUSAL),
+    "atomic, narrow": Case(**LONG, heads=4, groups=2, width=64, options=ATOMIC | CAUSAL),
+    "atomic, narrow and masked": Case(
+        queries=333, keys=300, width=40, mask=documents, options=ATOMIC
+    ),
+    "many heads": Case(batch=4, queries=197, keys=197, heads=5, width=64),
+    "many causal heads": Case(batch=4, queries=250, keys=300, heads=4, width=56, options=CAUSAL),
+    "many grouped heads": Case(batch=8, queries=100, keys=400, heads=4, groups=2, width=32),
+    "long and narrow": Case(batch=1, queries=4200, keys=4100, heads=1, width=64),
+    "ALiBi": Case(queries=300, keys=420, width=64, score=alibi, arrays=(("H", 1, 1),)),
     "width 72": Case(queries=300, keys=450, width=72),
+    "width 72, odd heads": Case(queries=200, keys=200, heads=3, width=72),
+    "width 72, decoding": Case(queries=1, keys=3000, width=72, value_width=40),
+    "width 200": Case(queries=150, keys=150, width=200),
     "width 80": Case(queries=300, keys=300, width=80, dtype="float16", options=CAUSAL),
     "width 96": Case(queries=200, keys=500, heads=4, groups=2, width=96),
     "width 112": Case(queries=200, keys=400, width=112),
@@ -69,8 +91,13 @@ def atomics_at_any_length(monkeypatch):
 
 
 def step(case, cotangents, *inputs):
-    """The results, and the gradients of q, k and v alone."""
-    results, pull = jax.vjp(lambda *qkv: case.attend(*qkv, *inputs[3:]), *inputs[:3])
+    """The results, and the gradients of q, k and v alone. The log-sum-exp may lack a cotangent."""
+
+    def attend(*qkv):
+        results = case.attend(*qkv, *inputs[3:])
+        return results[: len(cotangents)], results
+
+    _, pull, results = jax.vjp(attend, *inputs[:3], has_aux=True)
     return *results, *pull(cotangents)
 
 
@@ -82,7 +109,10 @@ def test_values_and_gradients(name, cores, monkeypatch):
 
     monkeypatch.setattr(select, "_PLANNERS", (plans,))
     case = ALL_CASES[name]
-    check(case, run(lambda *args: step(case, *args), case.cotangents(), *case.inputs()))
+    # With no cotangent for the log-sum-exp, the kernels find the deltas themselves.
+    (d_out, d_lse), has_both = case.cotangents(), (len(name) + cores) % 2 == 1
+    actual = run(partial(step, case), (d_out, d_lse)[: 1 + has_both], *case.inputs())
+    check(case, actual, cotangents=(d_out, d_lse * has_both))
 
 
 def test_gradients_repeat_whichever_block_takes_a_tile():

@@ -244,3 +244,15 @@ def test_auto_takes_only_what_was_timed_faster(arch, tokens, dtype, is_found):
         loss = ck.fuse(lambda x, w, labels: integer(x @ w, labels).mean())
         text = str(jax.make_jaxpr(loss)(*(jax.ShapeDtypeStruct(*t) for t in types)))
     assert ("scan[" in text) == is_found
+
+
+@pytest.mark.parametrize(("epilogue", "is_found"), [(jnp.negative, True), (jnp.tanh, False)])
+def test_auto_takes_label_smoothing_only_if_it_needs_no_pass(epilogue, is_found):
+    def loss(x, w, b, labels):
+        targets = optax.smooth_labels(jax.nn.one_hot(labels, len(b)), 0.1)
+        return optax.softmax_cross_entropy(epilogue(x @ w + b), targets).mean()
+
+    x, w, b = (jax.ShapeDtypeStruct(s, "bfloat16") for s in [(8192, 768), (768, 50257), (50257,)])
+    with ck.backend("auto", arch="sm_90"):
+        text = str(jax.make_jaxpr(ck.fuse(loss))(x, w, b, np.zeros(8192, "int32")))
+    assert ("scan[" in text) == is_found

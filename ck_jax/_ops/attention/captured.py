@@ -43,7 +43,7 @@ class Passes(Protocol):
 def gradients(score: Function, leaves: Arrays, active: Sequence[bool], passes: Passes) -> Arrays:
     """The cotangents of the `active` leaves of `score`. May raise `NoKernelError`."""
     scores, unit = score.inputs[0].aval, passes.unit
-    moving, count = list(itertools.compress(leaves, active)), len(leaves)
+    learnt, count = list(itertools.compress(leaves, active)), len(leaves)
     fixed = [*leaves] if unit is None else [*leaves, unit]
     moved = dependents(score, itertools.compress(score.inputs[1:], active))
     if any(s.name == "custom_vjp_call" and moved.intersection(s.inputs) for s in score.steps):
@@ -54,11 +54,11 @@ def gradients(score: Function, leaves: Arrays, active: Sequence[bool], passes: P
         y, tangent = jax.jvp(fn, [*itertools.compress(arrays, active)], [*arrays[len(fixed) :]])
         return y, tangent if unit is None else tangent * arrays[count]
 
-    linear = fused(with_tangent, scores, GIVEN["score"], [*fixed, *moving])
-    loading = closed_trace(linear.operands, *fixed, *moving)
+    linear = fused(with_tangent, scores, GIVEN["score"], [*fixed, *learnt])
+    loading = closed_trace(linear.operands, *fixed, *learnt)
     reached = dependents(loading, loading.inputs[len(fixed) :])
     is_tangent = [value in reached for value in loading.outputs]
-    operands = linear.operands(*fixed, *moving)
+    operands = linear.operands(*fixed, *learnt)
     tangents = {
         k: x for k, x in enumerate(operands, GIVEN["score"]) if is_tangent[k - GIVEN["score"]]
     }
@@ -70,7 +70,7 @@ def gradients(score: Function, leaves: Arrays, active: Sequence[bool], passes: P
             for x in itertools.compress(linear.operands(*fixed, *arrays), is_tangent)
         ]
 
-    primals, pull = jax.vjp(tangent_operands, *moving)
+    primals, pull = jax.vjp(tangent_operands, *learnt)
     return pull([_summed_like(found[k], x) for k, x in zip(tangents, primals, strict=True)])
 
 

@@ -58,8 +58,8 @@ class _Derivative(Derivative):
 
     def push(self, residuals: Arrays, tangents: Arrays) -> Arrays:
         args = residuals[:-3]
-        moving = tuple(itertools.compress(args, self.active))
-        return jax.jvp(of_active(self.call.whole, args, self.active), moving, tuple(tangents))[1]
+        primals = tuple(itertools.compress(args, self.active))
+        return jax.jvp(of_active(self.call.whole, args, self.active), primals, tuple(tangents))[1]
 
     def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
         args, results = residuals[:-3], residuals[-3:]
@@ -88,8 +88,8 @@ class _Derivative(Derivative):
         return Mapped(self, tuple(has_axis))
 
     def _whole_backward(self, args: Arrays, cotangents: Arrays) -> Arrays:
-        moving = of_active(lambda *xs: self.call.whole(*xs)[::2], args, self.active)
-        return list(jax.vjp(moving, *itertools.compress(args, self.active))[1](list(cotangents)))
+        whole = of_active(lambda *xs: self.call.whole(*xs)[::2], args, self.active)
+        return list(jax.vjp(whole, *itertools.compress(args, self.active))[1](list(cotangents)))
 
     def _backward(
         self, spec: AttentionSpec, args: Arrays, results: Arrays, cotangents: Arrays

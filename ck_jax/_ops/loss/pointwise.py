@@ -57,6 +57,11 @@ class Pointwise:
         logits, pull = self.with_pullback(operands, active)
         return list(pull(jnp.ones_like(logits)))
 
+    def is_affine(self, avals: Sequence[Any], active: Sequence[bool]) -> bool:
+        """Whether none of the `slopes` depends on the product."""
+        slopes = closed_trace(lambda *operands: self.slopes(operands, active), *avals)
+        return dependents(slopes, slopes.inputs[:1]).isdisjoint(slopes.outputs)
+
 
 class Unplaced(Step):
     """A pointwise step that follows its operands, whatever mesh and sharding it was traced with."""
@@ -192,8 +197,8 @@ def _call(step: Step, operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
 
     @call.defjvp
     def _(xs: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[Any, Any]:
-        moving = itertools.compress(tangents, map(is_differentiable, xs))
-        results = evaluate(_rule(step), *xs, *moving)
+        of_floats = itertools.compress(tangents, map(is_differentiable, xs))
+        results = evaluate(_rule(step), *xs, *of_floats)
         return results[: len(step.outputs)], results[len(step.outputs) :]
 
     return call(*operands)

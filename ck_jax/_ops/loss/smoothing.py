@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.trace import closed_trace, dependents
 from ck_jax._ops.loss.products import Head
 from ck_jax._rules.autodiff import Arrays
 
@@ -19,11 +18,8 @@ def has_rank_one(head: Head, args: Arrays, active: Sequence[bool]) -> bool:
     """Whether no slope of the epilogue depends on the token, as none of a bias or a scale does."""
     if any(head.by_token[3:]):
         return False
-    slopes = closed_trace(
-        lambda product, *leaves: head.epilogue.slopes([product, *leaves], [True, *active[3:]]),
-        *map(jax.typeof, [_zero_row(head, args), *args[3:]]),
-    )
-    return dependents(slopes, slopes.inputs[:1]).isdisjoint(slopes.outputs)
+    avals = map(jax.typeof, [_zero_row(head, args), *args[3:]])
+    return head.epilogue.is_affine([*avals], [True, *active[3:]])
 
 
 def added(

@@ -152,8 +152,8 @@ class _Derivative(Derivative):
         args, rows, cotangents, _ = self._parts(residuals)
         head, active = replace(self.head, backend=Backend("xla")), self._active_arguments
         forward = of_active(lambda *xs: passes.forward(head, xs), args, active)
-        moving = [*itertools.compress(args, active)]
-        pushed = jax.jvp(forward, moving, list(tangents[: len(moving)]))[1]
+        primals = [*itertools.compress(args, active)]
+        pushed = jax.jvp(forward, primals, list(tangents[: len(primals)]))[1]
         zero = zeros_like_aval(jax.typeof(rows.peak))
         of_rows = [zero, pushed.log_sum, pushed.chosen, pushed.mean if head.has_mean else zero]
         if cotangents is None:

@@ -25,8 +25,8 @@ _RESULTS = {
 def attention_members(problem: AttentionProblem, tanh: str | None = None) -> Members:
     """All that `Scores<Problem>` needs, and a method `name(batch)` for each matrix.
 
-    They are `q`, `k`, `v`, those of `Saved` but `out`, and the results: `out`, `maximum` and `log_sum`, or
-    `d_q`, `d_k` and `d_v`. Their types are `Q`, `LogSum`, `DOut` and so on.
+    They are `q`, `k`, `v`, those of `Saved` but `out`, and the results: `out`, `maximum` and
+    `log_sum`, or `d_q`, `d_k` and `d_v`. Their types are `Q`, `LogSum`, `DOut` and so on.
     `tanh` names a C++ function to take the place of the score function's float32 one.
     """
     spec = problem.spec

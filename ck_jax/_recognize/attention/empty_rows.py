@@ -48,12 +48,12 @@ def restored(
     rows = _mean_over_keys(v, out) * nan_where(is_nan, 1)
 
     # The backward's kernels take a cotangent of the log-sum-exp to all that a visible score reads.
-    carrier = logsumexp * nan_where(has_key)
+    poison = logsumexp * nan_where(has_key)
     if scores.is_mask_added:
         reads = [q, _mean_over_keys(k, q), *map(by_token, _operands(scores, evaluate))]
         sums = (spread_like(x.sum(-1, rows.dtype, keepdims=True), is_empty) for x in reads)
-        carrier += reduce(jnp.add, sums) * nan_where(is_empty)
-    return jnp.where(is_kept, with_tangent_of(rows, rows + carrier).astype(out.dtype), out)
+        poison += reduce(jnp.add, sums) * nan_where(is_empty)
+    return jnp.where(is_kept, with_tangent_of(rows, rows + poison).astype(out.dtype), out)
 
 
 def _mean_over_keys(x: jax.Array, model: jax.Array) -> jax.Array:
