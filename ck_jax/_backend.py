@@ -65,6 +65,10 @@ class Backend:
     def demands_kernel(self) -> bool:
         return self.name in ("kernel", "emulate")
 
+    @property
+    def is_for_gpu(self) -> bool:
+        return self.arch != "cpu" if self.arch else jax.default_backend() == "gpu"
+
     def record(self, plan: Plan, code: Sequence[bytes], shapes: Sequence[Any]) -> None:
         """Tells `explain` that the call being lowered runs `plan`.
 

@@ -5,8 +5,6 @@ A planner weighs its kernel's own time. This adds what the kernel would cost the
 
 from functools import partial
 
-import jax
-
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import calls_of
 from ck_jax._engine.parts import Kernel
@@ -14,10 +12,6 @@ from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits
 from ck_jax._rules import lowering
-
-
-def is_for_gpu(backend: Backend) -> bool:
-    return backend.arch != "cpu" if backend.arch else jax.default_backend() == "gpu"
 
 
 def why_not(kernel: Kernel, backend: Backend) -> str | None:
@@ -50,7 +44,7 @@ def _why_narrower(kernel: Kernel, backend: Backend) -> str | None:
     """On a CPU, XLA widens 16-bit layers to float32, and would have to narrow them for a kernel."""
     size = rough_size(kernel.region.space.shape)
     arrays = (v for v in (*kernel.inputs, *kernel.outputs) if rough_size(v.shape) == size)
-    if not is_for_gpu(backend) and any(value.dtype in HALVES for value in arrays):
+    if not backend.is_for_gpu and any(value.dtype in HALVES for value in arrays):
         return "norm: on the CPU, XLA is faster on 16-bit norms between its own layers"
     return None
 

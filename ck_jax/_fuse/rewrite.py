@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, jaxprs_in_params
 from ck_jax import _source
 from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fuse import costs, layers, quantized, segment, softmaxes, streams, unmapped
+from ck_jax._fuse import layers, quantized, segment, softmaxes, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
 from ck_jax._fusion.trace import (
     Function,
@@ -72,7 +72,7 @@ def _with_cheaper_gradients(function: Function, backend: Backend) -> Function:
     for step in function.steps:
         if step.name == "gather" and not is_pinned(step):
             body += embeddings.gathered_before_cast(step, makers)
-        elif step.name == "reduce_window_max" and costs.is_for_gpu(backend) and not is_pinned(step):
+        elif step.name == "reduce_window_max" and backend.is_for_gpu and not is_pinned(step):
             body += pools.with_gathered_gradient(step)
         else:
             body.append(step)
@@ -105,9 +105,7 @@ def _segments(body: Sequence[Step], boundaries: set[Step]) -> Iterator[list[Step
 def _starts_a_segment(step: Step, run: Sequence[Step]) -> bool:
     if step.eqn.ctx != run[0].eqn.ctx:  # such as the mesh, which `auto_axes` changes
         return True
-    if (
-        step.eqn.primitive.name != "dot_general"
-    ):  # an optimizer's update has many norms, and no product
+    if step.name != "dot_general":  # an optimizer's update has many norms, and no product
         return len(run) > 2 * _LONG_SEGMENT
     # Attention multiplies activations by one another, and so parts one layer from the next.
     is_batched = bool(step.eqn.params["dimension_numbers"][1][0])

@@ -65,7 +65,7 @@ def _scoped(step: Step, names: Sequence[str]) -> Step:
 
 def _run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
     apart = without_repeats(segment)
-    apart = logits.padded(apart) if costs.is_for_gpu(backend) else apart
+    apart = logits.padded(apart) if backend.is_for_gpu else apart
     segment, joins = projections.joined(apart)  # which pays only if they become kernels
     left: dict[Step, str] = {}  # the steps that stay as they are, and why
     while True:

@@ -50,8 +50,8 @@ OWN_CASES = {
         queries=333, keys=300, width=40, mask=documents, options=ATOMIC
     ),
     "many heads": Case(batch=4, queries=197, keys=197, heads=5, width=64),
-    "many causal heads": Case(batch=4, queries=250, keys=300, heads=4, width=56, options=CAUSAL),
-    "many grouped heads": Case(batch=8, queries=100, keys=400, heads=4, groups=2, width=32),
+    "many causal heads": Case(batch=5, queries=250, keys=300, heads=4, width=56, options=CAUSAL),
+    "many grouped heads": Case(batch=5, queries=100, keys=400, heads=4, groups=2, width=32),
     "long and narrow": Case(batch=1, queries=4200, keys=4100, heads=1, width=64),
     "ALiBi": Case(queries=300, keys=420, width=64, score=alibi, arrays=(("H", 1, 1),)),
     "width 72": Case(queries=300, keys=450, width=72),

@@ -43,6 +43,11 @@ LAYERS = {
         "forward_128x128 "
         "prepare_backward gradients_128x64 ck_sum_finish ck_sum_finish round_query_gradient",
     ),
+    "many short heads": (
+        step(ck.attention),
+        arrays(128, 256, 16, 72),
+        "forward_128x128 prepare_backward gradients_128x64",
+    ),
     "soft cap in a window": (
         capped_window,
         arrays(1, 4096, 16, 256, groups=8),

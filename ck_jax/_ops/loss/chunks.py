@@ -16,6 +16,7 @@ _MOST_ROWS = 4096
 _FEWEST_ROWS = 128
 _LEAST_AT_ANY_COST = 1024  # rows, below which that traffic would take longer than the products
 _MOST_BYTES = 1.6e9
+_LEAST_BYTES = 2**27  # a smaller chunk would not repay its 20 launches
 _TILE_ROWS = 64
 
 
@@ -102,7 +103,10 @@ def _rows(total: int, depth: int, row_bytes: int, element_bytes: int, devices: i
     A chunk takes about a byte for each of all the logits, unless it would then be small beside
     the weights' gradient, which is needed anyway.
     """
-    most = max(total // min(2 * element_bytes, 8), min(4 * depth, _MOST_ROWS // 2), _FEWEST_ROWS)
+    least = _LEAST_BYTES // row_bytes if devices == 1 else 0
+    most = max(
+        least, total // min(2 * element_bytes, 8), min(4 * depth, _MOST_ROWS // 2), _FEWEST_ROWS
+    )
     affordable = max(int(_MOST_BYTES / row_bytes), _LEAST_AT_ANY_COST)
     count = ceil_div(total, min(most, devices * min(affordable, _MOST_ROWS)))
     return total if count == 1 else ceil_div(total, count * _TILE_ROWS) * _TILE_ROWS

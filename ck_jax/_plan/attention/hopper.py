@@ -8,7 +8,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
     CONSUMER_ROWS,
     STATISTICS,
-    Tiling,
+    HopperTiling,
     Width,
     backward_tilings,
     forward_tiling,
@@ -37,10 +37,9 @@ _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they d
 # A tenth of the instructions, and errors far below the rounding of the probabilities to 16 bits.
 _TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
-    consumers streams_queries step_rows tile_rows tile_tokens packed_heads splits
-    resident_stages qk_stages vo_stages shared_bytes consumer_registers
-    producer_registers dq_registers blocks_per_core copies_rows has_fifth_product has_dq_warpgroup
-    owns_heads
+    consumers streams_queries has_fifth_product owns_heads step_rows tile_rows tile_tokens
+    packed_heads splits resident_stages qk_stages vo_stages shared_bytes consumer_registers
+    producer_registers blocks_per_core
 """
 
 
@@ -48,7 +47,7 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
     """Yields ever smaller tiles, until the user's functions fit; none if TMA cannot serve."""
     if arch.family != "hopper" or not _is_covered(problem):
         return
-    choices: list[tuple[Tiling, ...]]
+    choices: list[tuple[HopperTiling, ...]]
     if problem.spec.kind == "forward":
         forwards = (forward_tiling(problem, arch, spare) for spare in _SPARE_REGISTERS)
         choices = [(tiling,) for tiling in forwards if tiling]
@@ -59,7 +58,9 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
     distinct = list(dict.fromkeys(choices))
     for tilings in distinct:
         plan = configured_plan(problem, arch, tilings)
-        yield replace(plan, unless_it_spills=tilings != distinct[-1])
+        # Without such functions, the few words that may spill cost less than a shorter step.
+        may_spill = not problem.spec.programs or tilings == distinct[-1]
+        yield replace(plan, unless_it_spills=not may_spill)
 
 
 def _is_covered(problem: AttentionProblem) -> bool:
@@ -75,7 +76,7 @@ def _is_covered(problem: AttentionProblem) -> bool:
 
 
 def configured_plan(
-    problem: AttentionProblem, arch: Architecture, tilings: Sequence[Tiling]
+    problem: AttentionProblem, arch: Architecture, tilings: Sequence[HopperTiling]
 ) -> Plan:
     """Returns the plan of a forward's one pass, or of a backward's passes."""
     builder = _Builder(problem, arch)
@@ -96,7 +97,7 @@ class _Builder:
     scratch: list[Buffer] = field(default_factory=list)
     stand_ins: tuple[tuple[int, int], ...] = ()
 
-    def add_forward(self, tiling: Tiling) -> None:
+    def add_forward(self, tiling: HopperTiling) -> None:
         problem, members = self.problem, Members()
         if self._is_dynamic(tiling):
             members = _writable(counters=self._allocate((2,), "int32"))
@@ -111,9 +112,8 @@ class _Builder:
         if tiling.splits > 1:
             self.launches.append(merge_launch(problem, stored))
 
-    def add_backward(self, tilings: Sequence[Tiling]) -> None:
+    def add_backward(self, tilings: Sequence[HopperTiling]) -> None:
         problem, last = self.problem, tilings[-1]
-        assert problem.saved
         adds = last.has_fifth_product and not last.owns_heads
         padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
         shape = (*problem.q.buffer.shape[:-3], self._heads)
@@ -121,54 +121,52 @@ class _Builder:
         dq, dk, dv = (result.buffer for result in problem.results)
         members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
         members |= Members(constants={"padded_queries": padded, "adds_atomically": adds})
-        members |= Members(constants={"dq_block_columns": last.dq_block_columns})
         if last.has_fifth_product:
             heads = (self.arch.cores, problem.group) if last.owns_heads else shape
             totals = self._allocate((*heads, padded, last.qk.columns), "float32")
             members |= _writable(dq_totals=totals)
+        members |= Members(constants={"dq_block_columns": last.dq_block_columns})
 
-        *_, log_sum, delta = problem.saved
-        if _finds_deltas(problem):
-            self.stand_ins = ((delta.buffer.index, log_sum.buffer.index),)
-        saved = Members(
-            {f"saved_{name}": Pointer(x.buffer) for name, x in problem.saved._asdict().items()},
-            constants={"finds_deltas": _finds_deltas(problem)},
-        )
-        small = (
-            members
-            | saved
-            | Members(
-                arguments={"gradient_scale": problem.spec.scale},
-                constants={
-                    "m": problem.m,
-                    "heads": self._heads,
-                    "head_dim": problem.head_dim,
-                    "value_dim": problem.value_dim,
-                    "qk_columns": last.qk.columns,
-                    "has_score": problem.spec.score is not None,
-                    "shifts_odd_heads": _shifts_odd_heads(problem),
-                },
+        small = members | self._saved_members(last)
+        blocks = problem.batch_count * (padded // CONSUMER_ROWS)
+        self._add_small(small, "prepare.h", "prepare_backward", blocks)
+        for tiling in tilings:
+            box = (tiling.step_rows, STATISTICS, 1, 1)
+            maps = (
+                {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
             )
-        )
-        queries = problem.batch_count * padded
-        if last.has_fifth_product:
-            self._add_small(small, "prepare.h", "prepare_backward", queries // CONSUMER_ROWS)
-        else:
-            if any(map(self._is_dynamic, tilings)):
-                self._add_small(members, "prepare.h", "clear_counters", blocks=1)
-            self._add_gradient_pass(tilings[0], members | saved, {"dq": dq})
-        # TMA reads zeros in place of the padding, which no pass has written.
-        tensor = _tensor_map(statistics, (last.step_rows, STATISTICS, 1, 1))
-        maps = Members({"statistics_map": replace(tensor, sizes=(problem.m, *tensor.sizes[1:]))})
-        results = {"dk": dk, "dv": dv} | ({"dq": dq} if last.owns_heads else {})
-        self._add_gradient_pass(last, members | maps, results)
+            results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
+            results |= {"dq": dq} if tiling.owns_heads else {}
+            self._add_gradient_pass(tiling, members | Members(maps), results)
         if adds:
-            blocks = queries // CONSUMER_ROWS * (last.qk.columns // last.dq_block_columns)
+            blocks *= last.qk.columns // last.dq_block_columns
             small |= _writable(dq=dq)
             self._add_small(small, "fifth_product.h", "round_query_gradient", blocks)
 
+    def _saved_members(self, tiling: HopperTiling) -> Members:
+        """What a backward's small launches read. The first sums `d_out * out`, if that is delta."""
+        problem, saved = self.problem, self.problem.saved
+        assert saved
+        finds_deltas = saved.out.dtype == problem.q.dtype and not problem.spec.moves_logsumexp
+        if finds_deltas:
+            self.stand_ins = ((saved.delta.buffer.index, saved.log_sum.buffer.index),)
+        pointers = {name: Pointer(x.buffer) for name, x in saved._asdict().items()}
+        return Members(
+            arguments={**pointers, "gradient_scale": problem.spec.scale},
+            constants={
+                "m": problem.m,
+                "heads": self._heads,
+                "head_dim": problem.head_dim,
+                "value_dim": problem.value_dim,
+                "qk_columns": tiling.qk.columns,
+                "has_score": problem.spec.score is not None,
+                "finds_deltas": finds_deltas,
+                "shifts_odd_heads": _shifts_odd_heads(problem),
+            },
+        )
+
     def _add_gradient_pass(
-        self, tiling: Tiling, members: Members, results: Mapping[str, Buffer]
+        self, tiling: HopperTiling, members: Members, results: Mapping[str, Buffer]
     ) -> None:
         if tiling.splits == 1:
             self._add_pass(tiling, members | _writable(**results))
@@ -184,7 +182,7 @@ class _Builder:
             self.launches += summing.launches
             self.scratch += summing.scratch
 
-    def _add_pass(self, tiling: Tiling, members: Members) -> None:
+    def _add_pass(self, tiling: HopperTiling, members: Members) -> None:
         problem = self.problem
         if tiling.streams_queries:
             listed = tile_lists(
@@ -204,7 +202,7 @@ class _Builder:
 
         sequences, tiles = self._work(tiling)
         members |= _compiled_in(_score_members(problem) | listed.members)
-        members |= self._sources(tiling) | Members(
+        members |= self._tensor_maps(tiling) | Members(
             arguments={"sequences": sequences, "batches": product(problem.batch[:-2])},
             constants={
                 "heads": self._heads,
@@ -230,7 +228,7 @@ class _Builder:
                 f"{_FOLDER}/{template}.h",
                 f"hopper::attention::{template}",
                 grid=(minimum(pieces, self.arch.cores * tiling.blocks_per_core),),
-                block=(1 + tiling.consumers + tiling.has_dq_warpgroup) * _WARPGROUP_THREADS,
+                block=(1 + tiling.consumers + tiling.owns_heads) * _WARPGROUP_THREADS,
                 blocks_per_core=tiling.blocks_per_core,
                 shared_bytes=tiling.shared_bytes,
                 overlaps=True,
@@ -250,12 +248,12 @@ class _Builder:
             )
         )
 
-    def _sources(self, tiling: Tiling) -> Members:
+    def _tensor_maps(self, tiling: HopperTiling) -> Members:
         problem = self.problem
         queries = (problem.q, problem.saved.d_out) if problem.saved else (problem.q,)
         keys = (problem.k, problem.v)
         resident, streamed = (keys, queries) if tiling.streams_queries else (queries, keys)
-        maps: dict[str, Pointer | TensorMap] = {}
+        maps = {}
         for side, matrices, rows in (
             ("resident", resident, (tiling.packed_heads, tiling.tile_tokens)),
             ("streamed", streamed, (1, tiling.step_rows)),
@@ -263,29 +261,23 @@ class _Builder:
             for name, matrix in zip(("qk", "vo"), matrices, strict=False):
                 width: Width = getattr(tiling, name)
                 box = (width.box, *rows, 1)
-                tensor = _tensor_map(matrix.buffer, box, 2 * width.box)
-                maps[f"{side}_{name}"] = Pointer(matrix.buffer) if tiling.copies_rows else tensor
-        # The lanes read the output themselves, for the deltas.
-        prefetches = tiling.kind == "query_gradient" and _prefetches_output(problem)
-        if prefetches and problem.saved:
-            box = (tiling.vo.box, tiling.packed_heads, tiling.tile_tokens, 1)
-            maps["output_map"] = _tensor_map(problem.saved.out.buffer, box, 2 * tiling.vo.box)
-        return Members(maps, constants={"prefetches_output": prefetches})
+                maps[f"{side}_{name}"] = _tensor_map(matrix.buffer, box, 2 * width.box)
+        return Members(maps)
 
-    def _work(self, tiling: Tiling) -> tuple[Size, int]:
+    def _work(self, tiling: HopperTiling) -> tuple[Size, int]:
         """The number of sequences, as `Schedule` counts them, and the tiles of each."""
         *outer, length, heads, _ = self._resident(tiling).shape
         sequences = product(outer) * (heads // tiling.packed_heads * tiling.splits)
         return sequences, ceil_div(length, tiling.tile_tokens)
 
-    def _is_dynamic(self, tiling: Tiling) -> bool:
+    def _is_dynamic(self, tiling: HopperTiling) -> bool:
         sequences, tiles = self._work(tiling)
         is_uneven = self.problem.spec.mask is not None or (
             self.problem.spec.is_causal and tiles > 1 and not tiling.owns_heads
         )
         return is_uneven and typical(sequences) * tiles > self.arch.cores * tiling.blocks_per_core
 
-    def _section(self, tiling: Tiling) -> int:
+    def _section(self, tiling: HopperTiling) -> int:
         """How many sequences take turns. Even work needs no order, and shares most with 1."""
         problem = self.problem
         if not (problem.spec.is_causal and self._is_dynamic(tiling)):
@@ -295,7 +287,7 @@ class _Builder:
             return max(1, _SECTION_BYTES // (problem.m * problem.group * row_bytes))
         return max(1, _SECTION_BYTES // (problem.n * row_bytes)) * problem.group
 
-    def _resident(self, tiling: Tiling) -> Buffer:
+    def _resident(self, tiling: HopperTiling) -> Buffer:
         return (self.problem.k if tiling.streams_queries else self.problem.q).buffer
 
     @property
@@ -309,16 +301,6 @@ class _Builder:
     def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
         self.scratch.append(Buffer(self._next_scratch, shape, dtype))
         return self.scratch[-1]
-
-
-def _finds_deltas(problem: AttentionProblem) -> bool:
-    """Whether a backward's first launch sums `d_out * out`, which spares XLA a pass over both."""
-    assert problem.saved
-    return problem.saved.out.dtype == problem.q.dtype and not problem.spec.moves_logsumexp
-
-
-def _prefetches_output(problem: AttentionProblem) -> bool:
-    return _finds_deltas(problem)
 
 
 def _shifts_odd_heads(problem: AttentionProblem) -> bool:

@@ -25,8 +25,9 @@ _ENOUGH_STAGES = 4  # a fifth gained nothing at 128 x 192, and wider chunks did
 _REGISTERS_FOR_TABLES = 64  # beside the sums, where the lanes read them
 
 # In instructions. Exact GELU, 22 for each of 192 elements, ran up to 5% faster unrolled than
-# rolled, and its derivative, at 35, ran 12% slower.
-_LONGEST_UNROLLED = 4800
+# rolled, and its derivative, at 35, ran 12% slower. GELU by tanh with its slope, at 26, ran
+# 3% faster.
+_LONGEST_UNROLLED = 5000
 LONG_EPILOGUE = 16
 _LOOKUP = 16  # of one element in a table: to clamp, address and load it
 _INSTRUCTIONS = {

@@ -24,7 +24,7 @@ SMALL = 2**20  # such a launch is all latency
 _LARGE = 2**22
 HUGE = 2**24  # from here on, little of an operand stays in the L2
 _LARGE_SUM = 2**19  # XLA's column sums take 6 to 13 us on a million elements
-_LONG_IN_XLA = ("tanh", "erf", "erfc", "log", "log1p", "expm1")
+_LONG_IN_XLA = ("tanh", "erf", "erfc", "log", "log1p", "expm1", "index")
 
 
 def why_slower(task: Task, arch: Architecture) -> str | None:
@@ -91,6 +91,9 @@ def whole_rows(sweep: Sweep, target: Target) -> RowTiling | None:
             continue
         layout = replace(layout, segments=cluster, clustered=cluster > 1)
         if tiling := fitted(sweep, _paced(sweep, layout, arch), target):
+            # So many sums leave too few threads to hide the L2. A gated norm: 126 us, not 155.
+            if tiling.prefetch and len(sweep.accumulated) >= 4 and not target.spare_registers:
+                tiling = replace(tiling, prefetch=0, double_buffers=True)
             return _spread(sweep, tiling, arch, persistent=bool(sweep.accumulated))
     return None
 

@@ -24,7 +24,7 @@ struct RingPosition {
   }
 };
 
-// One thread's view of a ring whose stages are filled by asynchronous copies, and whole warps read in order.
+// One thread's view of a ring whose stages TMA or other warps fill, and whole warps read in order.
 template <int Stages, int StageBytes>
 struct Ring {
   static constexpr int bytes = Stages * StageBytes;
@@ -34,9 +34,9 @@ struct Ring {
   Barrier first_barrier;
   RingPosition<Stages> position;
 
-  CK_DEVICE void initialize(int writing_threads, int reading_warps) const {
+  CK_DEVICE void initialize(int writers, int reading_warps) const {
     for (int stage = 0; stage < Stages; ++stage) {
-      first_barrier[stage].initialize(writing_threads);
+      first_barrier[stage].initialize(writers);
       first_barrier[Stages + stage].initialize(reading_warps);
     }
   }

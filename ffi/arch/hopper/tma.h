@@ -62,13 +62,6 @@ CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, const int (&at)[
       : "memory");
 }
 
-// Brings such a box as far as the L2.
-CK_DEVICE void prefetch_box(const TensorMap& map, const int (&at)[4]) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
-               : "memory");
-}
-
 // Each thread that wrote shared memory calls this before TMA may read it.
 CK_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -12,7 +12,6 @@ void start_load(SharedAddress to, const emulator::Box& box, Barrier arrived, u16
                              Multicast ? ranks : 1 << native::machine->rank);
 }
 
-inline void prefetch_box(const TensorMap&, const int (&)[4]) {}
 inline void prefetch_map(const TensorMap&) {}
 
 template <bool Multicast = false>

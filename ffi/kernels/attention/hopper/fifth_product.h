@@ -4,6 +4,10 @@
 // The product sums over the keys of both consumers, which therefore put their scores' gradients in
 // shared memory. Each tile of keys gives a share of dQ, and the shares meet in float32 totals.
 // Those lie block by block as the lanes hold them, so all accesses are whole cache lines.
+//
+//   sequences   who multiplies                       how the shares meet
+//   short       a warpgroup that does nothing else   in order: one block `owns_heads`
+//   long        each consumer, one block of a step   by atomics, and a last launch rounds them
 
 #pragma once
 
@@ -62,47 +66,6 @@ struct GradientBlock : Sums<Problem::dq_block_columns> {
   }
 };
 
-// One block of what a step adds to dQ. A block that `owns_heads` meets all keys of a head in turn.
-// So it needs no atomics, and rounds each total when the last share has come.
-template <class Problem>
-struct Share {
-  static constexpr int across = GradientBlock<Problem>::across;
-
-  const Problem& problem;
-  const Work& work;
-  int row, column;  // within the step
-  TileOrigin at;
-  f32* totals;
-  GradientBlock<Problem> sums;
-
-  CK_DEVICE Share(const Problem& problem, const Work& work, const Step& step, int block)
-      : problem(problem),
-        work(work),
-        row(block / across * wgmma_rows),
-        column(block % across * Problem::dq_block_columns),
-        at{work.batch, step.token + row, step.head} {
-    const u32 head = Problem::owns_heads
-                         ? block_index() * Problem::group + u32(at.head) % Problem::group
-                         : flat_head<Problem>(at.batch, at.head);
-    totals = sums.place(problem, head, at.token, block % across);
-    if constexpr (Problem::owns_heads) {
-      sums.fill(0);
-      if (work.tile > 0) sums.read(totals);
-    }
-  }
-
-  CK_DEVICE void deliver() const {
-    const int next_key = (work.tile + 1) * Problem::tile_tokens;
-    if constexpr (!Problem::owns_heads) {
-      sums.add_to(totals);
-    } else if (next_key >= Problem::n || (Problem::is_causal && next_key > at.token)) {
-      sums.store_gradient(problem, at, column);
-    } else {
-      sums.write(totals);
-    }
-  }
-};
-
 // A step's gradients of the scores in shared memory, keys by queries.
 template <class Problem>
 struct TradedGradients {
@@ -124,77 +87,81 @@ struct TradedGradients {
     publish_to_tma();
   }
 
+  // Starts the product for the 64 queries from `row` on.
   template <class Keys>
-  CK_DEVICE void start_product(Share<Problem>& share, Keys keys) const {
-    const u64 a = tile.from(0, share.row).down_columns(),
-              b = keys.from(0, share.column).down_columns();
-    if constexpr (Problem::owns_heads) share.sums.pin();
+  CK_DEVICE void start_product(GradientBlock<Problem>& sums, int row, Keys keys, bool add) const {
+    const u64 a = tile.from(0, row).down_columns(), b = keys.down_columns();
     begin_products();
     CK_UNROLL
     for (int k = 0; k < Keys::rows; k += wgmma_depth) {
-      multiply_async<T, T, false, false>(
-          share.sums.values, advance_descriptor(a, Tile::offset(k, 0)),
-          advance_descriptor(b, Keys::offset(k, 0)), Problem::owns_heads || k > 0);
+      multiply_async<T, T, false, false>(sums.values, advance_descriptor(a, Tile::offset(k, 0)),
+                                         advance_descriptor(b, Keys::offset(k, 0)), add || k > 0);
     }
     commit_products();
   }
 };
 
-// A consumer's part in the fifth product.
-template <class Problem>
-class FifthProduct {
- public:
-  CK_DEVICE FifthProduct(Pipeline<Problem>& pipeline, int consumer)
-      : pipeline_(pipeline), consumer_(consumer) {}
-
-  // Calls `start_next` to queue one more group of products.
-  template <class Gradients, class StartNext>
-  CK_DEVICE void add(const Gradients& gradients, const Work& work, const Step& step,
-                     StartNext start_next) {
-    auto& ring = pipeline_.traded;
-    const TradedGradients<Problem> traded{{ring.stage()}};
-    if constexpr (Problem::has_dq_warpgroup) {
-      ring.await_emptied();
-      traded.write(consumer_, gradients);
-      sync_wave();
-      if (lane_index() == 0) ring.filled().arrive();
-      start_next();
-    } else {
-      // Wide heads leave no registers to a further warpgroup, so each consumer takes half of the
-      // columns. With two stages, one barrier a step also tells that the earlier one is free again.
-      traded.write(consumer_, gradients);
-      Share<Problem> share(pipeline_.problem, work, step, consumer_);
-      await_named<2 * warpgroup_threads>(1);
-      traded.start_product(share, pipeline_.resident_qk());
-      start_next();
-      await_products<1>();
-      share.sums.pin();
-      share.deliver();
-    }
-    ring.position.advance();
+// A consumer's part in a step's fifth product. Calls `start_next` to queue one more group of
+// products, which runs while this one's sums leave.
+template <class Problem, class Gradients, class StartNext>
+CK_DEVICE void contribute_to_dq(Pipeline<Problem>& pipeline, int consumer, TileOrigin step,
+                                const Gradients& gradients, StartNext start_next) {
+  auto& ring = pipeline.traded;
+  const TradedGradients<Problem> traded{{ring.stage()}};
+  if constexpr (Problem::owns_heads) {
+    ring.await_emptied();
+    traded.write(consumer, gradients);
+    sync_wave();
+    if (lane_index() == 0) ring.filled().arrive();
+    start_next();
+  } else {
+    // With two stages, one barrier a step also tells that the earlier one is free again.
+    traded.write(consumer, gradients);
+    await_named<2 * warpgroup_threads>(1);
+    constexpr int across = GradientBlock<Problem>::across;
+    static_assert(Problem::step_rows / wgmma_rows * across == Problem::consumers);
+    const int row = consumer / across * wgmma_rows, column_block = consumer % across;
+    const auto keys = pipeline.resident_qk().from(0, column_block * Problem::dq_block_columns);
+    GradientBlock<Problem> sums;
+    traded.start_product(sums, row, keys, false);
+    start_next();
+    await_products<1>();
+    sums.pin();
+    const u32 head = flat_head<Problem>(step.batch, step.head);
+    sums.add_to(sums.place(pipeline.problem, head, step.token + row, column_block));
   }
+  ring.position.advance();
+}
 
- private:
-  Pipeline<Problem>& pipeline_;
-  int consumer_;
-};
-
-// The work of the warpgroup that takes only this product.
+// The work of the warpgroup for dQ. Its block meets all keys of a head in turn, so it can round
+// each total when the last share has come.
 template <class Problem>
 CK_DEVICE void sum_shares(Pipeline<Problem>& pipeline, const Work& work) {
+  const Problem& problem = pipeline.problem;
   const auto keys = pipeline.resident_qk();
-  Walk<Problem> walk(pipeline.problem, work);
+  const int next_key = (work.tile + 1) * Problem::tile_tokens;
+  Walk<Problem> walk(problem, work);
   CK_NO_UNROLL
   for (int left = work.steps; left > 0; --left) {
     const Step step = walk.next();
-    Share<Problem> share(pipeline.problem, work, step, 0);
+    GradientBlock<Problem> sums;
+    const u32 head = block_index() * Problem::group + u32(step.head) % Problem::group;
+    f32* const totals = sums.place(problem, head, step.token);
+    sums.fill(0);
+    if (work.tile > 0) sums.read(totals);
     pipeline.traded.await_filled();
-    TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(share, keys);
+    sums.pin();
+    TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(sums, 0, keys, true);
     await_products<0>();
-    share.sums.pin();
+    sums.pin();
     pipeline.traded.release();
     if (left == 1) pipeline.resident.release();
-    share.deliver();
+
+    if (next_key >= Problem::n || (Problem::is_causal && next_key > step.token)) {
+      sums.store_gradient(problem, {work.batch, step.token, step.head});
+    } else {
+      sums.write(totals);
+    }
   }
   if (work.steps == 0) pipeline.resident.release();
 }

@@ -12,8 +12,8 @@
 
 namespace ck::hopper::attention {
 
-// Ping-pong: two consumers start their products in turn, so that each one's exponentials run while
-// the tensor cores serve the other.
+// Ping-pong: the consumers start their products in turn, so that each one's exponentials run while
+// the tensor cores serve the others.
 template <int Consumers>
 class Turns {
  public:

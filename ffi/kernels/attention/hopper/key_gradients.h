@@ -13,8 +13,7 @@
 namespace ck::hopper::attention {
 
 template <class Problem>
-CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer,
-                                 FifthProduct<Problem>& dq) {
+CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer) {
   constexpr int parts = Problem::consumers * wgmma_rows / Problem::tile_rows;
   constexpr int key_columns = Problem::qk_columns / parts;
   constexpr int value_columns = Problem::vo_columns / parts;
@@ -51,7 +50,7 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
     };
     start_weighted_sums(dv, probabilities, cotangents.from(0, part * value_columns));
     if constexpr (Problem::has_fifth_product) {
-      dq.add(weights, work, step, start_dk);
+      contribute_to_dq(pipeline, consumer, {work.batch, step.token, step.head}, weights, start_dk);
     } else {
       start_dk();
     }
@@ -78,8 +77,7 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
 template <class Problem>
 CK_DEVICE void key_gradients(const Problem& problem) {
   const auto consume = [](Pipeline<Problem>& pipeline, int consumer) {
-    FifthProduct<Problem> dq(pipeline, consumer);
-    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer, dq);
+    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer);
   };
   const auto sum_dq = [](auto& pipeline) {
     for (Work work; pipeline.await_work(work);) sum_shares(pipeline, work);

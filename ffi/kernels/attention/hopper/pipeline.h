@@ -1,5 +1,5 @@
 // What the three passes share: persistent blocks, in which one thread finds work and issues the TMA
-// loads, and one or two warpgroups consume them.
+// loads, and up to three warpgroups consume them.
 //
 // A piece of work keeps a tile of one side *resident*, and *streams* the other side past it:
 //
@@ -9,9 +9,6 @@
 //   key gradients    K, V       Q, dO, and the queries' statistics
 //
 // So each side has a "qk" tile, of the keys' width, and a "vo" tile, of the values' width.
-//
-// TMA is slow on rows that are no whole cache lines. For such heads the producer's whole warpgroup
-// copies the tiles instead, into the same layout.
 
 #pragma once
 
@@ -21,8 +18,6 @@
 #include "kernels/attention/hopper/statistics.h"
 
 namespace ck::hopper::attention {
-
-constexpr int producer_barrier = 15;  // the consumers name theirs from 1 on
 
 template <class Problem>
 struct Pipeline {
@@ -45,14 +40,12 @@ struct Pipeline {
   using QkRing =
       Ring<Problem::qk_stages, ceil_div(StreamedQk::bytes + statistics_bytes, 1024) * 1024>;
   using VoRing = Ring<Problem::vo_stages, StreamedVo::bytes>;
-  // For fifth_product.h.
-  using TradedRing =
+  using TradedRing =  // for fifth_product.h
       Ring<2, Problem::has_fifth_product * Problem::tile_rows * Problem::step_rows * 2>;
 
   struct Memory {
     alignas(1024) u8 tiles[ResidentRing::bytes + QkRing::bytes + VoRing::bytes + TradedRing::bytes];
     Work work[Problem::resident_stages];
-    u32 next_numbers[2];
     u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers +
                  TradedRing::barriers];
   };
@@ -88,14 +81,13 @@ struct Pipeline {
   // A consumer waits for its next resident tile. Returns false once there is no more work.
   CK_DEVICE bool await_work(Work& work) const {
     resident.await_filled();
-    if constexpr (Problem::copies_rows) publish_to_tma();  // `wgmma` reads as TMA does
     sync_wave();  // or the compiler takes all that follows for divergent
     work = uniform(load(&memory.work[resident.position.stage]));
     return work.steps >= 0;
   }
 
-  // Calls `consume(pipeline, consumer)` in each consumer, and `sum_dq(pipeline)` in a last
-  // warpgroup if there is one for dQ.
+  // Calls `consume(pipeline, consumer)` in each consumer. A block that `owns_heads` has one more
+  // warpgroup, which calls `sum_dq(pipeline)`.
   template <class Consume, class SumDq = int>
   CK_DEVICE void run(Consume consume, SumDq sum_dq = {}) {
     const int warp = uniform_warp_index();
@@ -107,16 +99,12 @@ struct Pipeline {
     constexpr bool moves_registers = Problem::consumers * Problem::blocks_per_core > 1;
     if (warp < warpgroup_warps) {
       if constexpr (moves_registers) shrink_registers<Problem::producer_registers>();
-      if constexpr (Problem::copies_rows) {
-        produce(thread_index() == 0);
-      } else if (warp == 0 && elect_lane()) {
-        produce(true);
-      }
-    } else if (!Problem::has_dq_warpgroup || warp < (1 + Problem::consumers) * warpgroup_warps) {
+      if (warp == 0 && elect_lane()) produce();
+    } else if (!Problem::owns_heads || warp < (1 + Problem::consumers) * warpgroup_warps) {
       if constexpr (moves_registers) grow_registers<Problem::consumer_registers>();
       consume(*this, warp / warpgroup_warps - 1);
-    } else if constexpr (Problem::has_dq_warpgroup) {
-      shrink_registers<Problem::dq_registers>();
+    } else if constexpr (Problem::owns_heads) {
+      shrink_registers<512 - 2 * Problem::consumer_registers - Problem::producer_registers>();
       sum_dq(*this);
     }
   }
@@ -126,109 +114,68 @@ struct Pipeline {
   static CK_DEVICE SharedAddress await_stage(const AnyRing& ring, bool is_due = true) {
     const SharedAddress stage = uniform(ring.stage());
     if (is_due) ring.await_filled();
-    if constexpr (Problem::copies_rows) publish_to_tma();
     return stage;
   }
 
   CK_DEVICE void initialize() const {
-    if constexpr (!Problem::copies_rows) {
-      prefetch_map(problem.resident_qk);
-      prefetch_map(problem.streamed_qk);
-      prefetch_map(problem.streamed_vo);
-    }
-    constexpr int writers = 1 + Problem::copies_rows * warpgroup_threads;
+    prefetch_map(problem.resident_qk);
+    prefetch_map(problem.streamed_qk);
+    prefetch_map(problem.streamed_vo);
     constexpr int readers = Problem::consumers * warpgroup_warps;
-    resident.initialize(writers, readers + Problem::has_dq_warpgroup * warpgroup_warps);
-    qk.initialize(writers, readers);
-    vo.initialize(writers, readers);
-    if constexpr (Problem::has_dq_warpgroup) traded.initialize(readers, warpgroup_warps);
+    resident.initialize(1, readers + Problem::owns_heads * warpgroup_warps);
+    qk.initialize(1, readers);
+    vo.initialize(1, readers);
+    if constexpr (Problem::owns_heads) traded.initialize(readers, warpgroup_warps);
     publish_barriers();
   }
 
-  // The producer's side: for the one thread that `leads`, or for its whole warpgroup.
-  CK_DEVICE void produce(bool leads) {
+  CK_DEVICE void produce() {
     const Schedule<Problem> schedule{problem};
-    u32 number = schedule.first();
-    for (int turn = 0; number < u32(problem.sequences) * Problem::tiles; turn ^= 1) {
+    for (u32 number = schedule.first(); number < u32(problem.sequences) * Problem::tiles;) {
       const Work work = schedule[number];
-      load_resident(work, leads);
+      load_resident(work);
       Walk<Problem> walk(problem, work);
       CK_NO_UNROLL
-      for (int n = 0; n < work.steps; ++n) load_step(work.batch, walk.next(), leads);
-      if constexpr (Problem::copies_rows && Problem::is_dynamic) {
-        if (leads) store(&memory.next_numbers[turn], schedule.after(number));
-        sync_warpgroup(producer_barrier);
-        number = load(&memory.next_numbers[turn]);
-      } else {
-        number = schedule.after(number);
-      }
+      for (int n = 0; n < work.steps; ++n) load_step(work.batch, walk.next());
+      number = schedule.after(number);
     }
-    fill(resident, 0, leads, [&] {
-      if (leads) store(&memory.work[resident.position.stage].steps, -1);
-    });
-    if constexpr (Problem::copies_rows) {  // a thread must outlive its copies
-      close_copy_group();
-      await_copy_groups<0>();
-    }
+    resident.await_emptied();
+    store(&memory.work[resident.position.stage].steps, -1);
+    resident.filled().arrive();
   }
 
-  // Calls `start_copies` once the next stage is free. TMA will bring `bytes` of it.
-  template <class AnyRing, class StartCopies>
-  static CK_DEVICE void fill(AnyRing& ring, int bytes, bool leads, StartCopies start_copies) {
-    ring.await_emptied();
-    start_copies();
-    if (leads) ring.filled().arrive_expecting(bytes);
-    if constexpr (Problem::copies_rows) ring.filled().arrive_after_copies();
-    ring.position.advance();
-  }
-
-  template <bool of_queries, int values, class Tile, class Source>
-  static CK_DEVICE void load_tile(Tile tile, const Source& source, TileOrigin at, Barrier arrived) {
-    const int first = first_column_of<Problem>(at.head);
-    if constexpr (Problem::copies_rows) {
-      constexpr int heads = of_queries ? Problem::heads : Problem::heads / Problem::group;
-      tile.template copy<(of_queries ? Problem::m : Problem::n), heads, values>(source, at, first);
-    } else {
-      tile.load(source, at, first, arrived);
-    }
-  }
-
-  CK_DEVICE void load_resident(const Work& work, bool leads) {
+  CK_DEVICE void load_resident(const Work& work) {
     // Packed heads may leave the tile's last rows unfilled. Their results are never stored.
-    constexpr int filled_rows =
-        Problem::tile_tokens * Problem::packed_heads * !Problem::copies_rows;
-    constexpr bool of_queries = !Problem::streams_queries;
+    constexpr int filled_rows = Problem::tile_tokens * Problem::packed_heads;
     const TileOrigin at{work.batch, work.tile * Problem::tile_tokens, work.head};
-    fill(resident, resident_bytes / Problem::tile_rows * filled_rows, leads, [&] {
-      if constexpr (Problem::prefetches_output) {
-        if (leads) ResidentVo::prefetch(problem.output_map, at, first_column_of<Problem>(at.head));
-      }
-      if (leads) store(&memory.work[resident.position.stage], work);
-      load_tile<of_queries, Problem::head_dim>(ResidentQk{resident.stage()}, problem.resident_qk,
-                                               at, resident.filled());
-      if constexpr (Problem::is_backward) {
-        load_tile<of_queries, Problem::value_dim>(ResidentVo{resident.stage() + ResidentQk::bytes},
-                                                  problem.resident_vo, at, resident.filled());
-      }
-    });
+    const int column = first_column_of<Problem>(at.head);
+    resident.await_emptied();
+    store(&memory.work[resident.position.stage], work);
+    resident.filled().arrive_expecting(resident_bytes / Problem::tile_rows * filled_rows);
+    ResidentQk{resident.stage()}.load(problem.resident_qk, at, column, resident.filled());
+    if constexpr (Problem::is_backward) {
+      ResidentVo{resident.stage() + ResidentQk::bytes}.load(problem.resident_vo, at, column,
+                                                            resident.filled());
+    }
+    resident.position.advance();
   }
 
-  CK_DEVICE void load_step(int batch, const Step& step, bool leads) {
-    constexpr bool of_queries = Problem::streams_queries, by_tma = !Problem::copies_rows;
+  CK_DEVICE void load_step(int batch, const Step& step) {
     const TileOrigin at{batch, step.token, step.head};
-    fill(qk, by_tma * StreamedQk::bytes + statistics_bytes, leads, [&] {
-      load_tile<of_queries, Problem::head_dim>(StreamedQk{qk.stage()}, problem.streamed_qk, at,
-                                               qk.filled());
-      if constexpr (Problem::streams_queries) {
-        if (!leads) return;
-        load_box(qk.stage() + StreamedQk::bytes, problem.statistics_map,
-                 {step.token, 0, step.head, batch}, qk.filled());
-      }
-    });
-    fill(vo, by_tma * StreamedVo::bytes, leads, [&] {
-      load_tile<of_queries, Problem::value_dim>(StreamedVo{vo.stage()}, problem.streamed_vo, at,
-                                                vo.filled());
-    });
+    const int column = first_column_of<Problem>(at.head);
+    qk.await_emptied();
+    qk.filled().arrive_expecting(StreamedQk::bytes + statistics_bytes);
+    StreamedQk{qk.stage()}.load(problem.streamed_qk, at, column, qk.filled());
+    if constexpr (Problem::streams_queries) {
+      load_box(qk.stage() + StreamedQk::bytes, problem.statistics_map,
+               {step.token, 0, step.head, batch}, qk.filled());
+    }
+    qk.position.advance();
+
+    vo.await_emptied();
+    vo.filled().arrive_expecting(StreamedVo::bytes);
+    StreamedVo{vo.stage()}.load(problem.streamed_vo, at, column, vo.filled());
+    vo.position.advance();
   }
 };
 

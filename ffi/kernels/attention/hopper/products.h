@@ -43,36 +43,6 @@ struct HeadTile {
     }
   }
 
-  static CK_DEVICE void prefetch(const TensorMap& map, TileOrigin at, int first_column) {
-    CK_UNROLL
-    for (int box = 0; box < boxes; ++box) {
-      prefetch_box(map, {first_column + box * BoxColumns, at.head, at.token, at.batch});
-    }
-  }
-
-  // The same by all threads of a warpgroup, 16 to a row, from an array of (batch, `Length`,
-  // `Heads`, `Values`).
-  template <int Length, int Heads, int Values>
-  CK_DEVICE void copy(const T* array, TileOrigin at, int first_column) const {
-    constexpr int run = 16 / sizeof(T), row_threads = 16, pass_rows = 8;
-    const int row = thread_index() / row_threads, rows_left = Length - at.token - row;
-    const T* from = array + ((i64{at.batch} * Length + at.token + row) * Heads + at.head) * Values;
-    CK_UNROLL
-    for (int first = 0; first < Width; first += row_threads * run) {
-      const int column = first + thread_index() % row_threads * run;
-      if (column >= Width) continue;
-      const SharedAddress to = start + column / BoxColumns * box_bytes +
-                               swizzled<row_bytes>(row, column % BoxColumns * sizeof(T));
-      CK_UNROLL
-      for (int down = 0; down < Rows; down += pass_rows) {
-        const bool exists =
-            u32(first_column + column) < Values && (Length % Rows == 0 || down < rows_left);
-        copy_to_stage(to + down * row_bytes,
-                      from + first_column + column + i64{down} * Heads * Values, exists);
-      }
-    }
-  }
-
   static constexpr CK_DEVICE u32 offset(int row, int column) {
     return column / BoxColumns * box_bytes + row * row_bytes + column % BoxColumns * sizeof(T);
   }

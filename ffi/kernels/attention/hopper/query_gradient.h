@@ -18,17 +18,16 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
   Sums<Problem::qk_columns> result;
   result.fill(0);
 
-  const auto query = [&](int half) {
-    return TileOrigin{work.batch, rows.token[half], rows.head[half]};
-  };
   Statistics<Problem> statistics[2];
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
-    statistics[half] = Statistics<Problem>::find(problem, query(half));
-  }
-  CK_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (rows.exists[half] && work.split == 0) statistics[half].save(problem, query(half));
+    const u32 head = flat_head<Problem>(work.batch, rows.head[half]);
+    const int query = min(rows.token[half], Problem::m - 1);
+    CK_UNROLL
+    for (int i = 0; i < Statistics<Problem>::count; ++i) {
+      statistics[half].values[i] =
+          load(problem.statistics + Statistics<Problem>::place(head, i, query));
+    }
   }
 
   const bool has_origins = any_lane(statistics[0].origin() != 0 || statistics[1].origin() != 0);

@@ -1,11 +1,9 @@
 // What the backward knows of each query, in the form that costs a score the fewest instructions.
-// The first launch of a backward stores it as (batch, head, statistic, query), in rows that TMA can
-// read.
+// `prepare_backward` stores it as (batch, head, statistic, query), in rows that TMA can read.
 
 #pragma once
 
 #include "arch/hopper/arithmetic.h"
-#include "kernels/attention/hopper/schedule.h"
 #include "kernels/attention/hopper/softmax.h"
 
 namespace ck::hopper::attention {
@@ -25,29 +23,8 @@ struct Statistics {
     return {{delta, (maximum + log_sum) * log2_e, 0}};
   }
 
-  // Those of one query, from what the forward has saved. Four neighbouring lanes ask together.
-  static CK_DEVICE Statistics find(const Problem& problem, TileOrigin query) {
-    query.token = min(query.token, Problem::m - 1);
-    const i64 at = i64(flat_head<Problem>(query.batch, query.head)) * Problem::m + query.token;
-    const f32 maximum = load(problem.saved_maximum + at),
-              log_sum = load(problem.saved_log_sum + at);
-    if constexpr (Problem::finds_deltas) {
-      const i64 row = (i64{query.batch} * Problem::m + query.token) * Problem::heads + query.head;
-      const i64 start = row * Problem::value_dim;
-      return from(maximum, log_sum, dot(problem.saved_d_out + start, problem.saved_out + start));
-    } else {
-      return from(maximum, log_sum, load(problem.saved_delta + at));
-    }
-  }
-
-  // For the pass over the keys, by the same four lanes.
-  CK_DEVICE void save(const Problem& problem, TileOrigin query) const {
-    const int kind = lane_index() % 4;
-    const i64 row = i64(flat_head<Problem>(query.batch, query.head)) * count + kind;
-    if (kind < count) {
-      const f32 value = kind == 0 ? values[0] : kind == 1 ? values[1] : values[2];
-      store(problem.statistics + row * Problem::padded_queries + query.token, value);
-    }
+  static CK_DEVICE i64 place(u32 flat_head, int kind, int query) {
+    return (i64(flat_head) * count + kind) * Problem::padded_queries + query;
   }
 
   CK_DEVICE f32 delta() const { return values[delta_kind]; }
@@ -60,24 +37,6 @@ struct Statistics {
   // `scale * distance` is the score's distance from the origin.
   CK_DEVICE f32 probability(f32 distance, f32 scale) const {
     return native::exp2(native::fma(distance, scale * log2_e, -values[offset_kind]));
-  }
-
- private:
-  template <class T>
-  static CK_DEVICE f32 dot(const T* left, const T* right) {
-    constexpr int run = 16 / sizeof(T);
-    f32 total = 0;
-    CK_UNROLL
-    for (int first = 0; first < Problem::value_dim; first += 4 * run) {
-      const int own = first + lane_index() % 4 * run, column = min(own, Problem::value_dim - run);
-      const Vec<T, run> a = load_vec<run>(left + column), b = load_vec<run>(right + column);
-      f32 sum = 0;
-      CK_UNROLL
-      for (int i = 0; i < run; ++i) sum = native::fma(convert<f32>(a[i]), convert<f32>(b[i]), sum);
-      total += own == column ? sum : 0;
-    }
-    total += shuffle_xor(total, 1);
-    return total + shuffle_xor(total, 2);
   }
 };
 
