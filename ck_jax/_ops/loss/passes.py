@@ -91,8 +91,9 @@ def forward_and_backward(
             return exponentials.step(chunk, shift, own.cotangents, sums, active)
 
         unknown = spread_like(jnp.float32(jnp.nan), args[2])
+        stored_bytes = _bytes(head) * (2 if head.backward.multiply == "float16" else 1)
         rows, gradients = _loop(
-            head, args, active, _bytes(head), step, unknown, coefficients, exponentials.in_range
+            head, args, active, stored_bytes, step, unknown, coefficients, exponentials.in_range
         )
         if coefficients.mean is not None:
             gradients = smoothing.added(head, args, active, coefficients.mean, gradients)
@@ -100,7 +101,7 @@ def forward_and_backward(
 
     # A `while_loop` has no reverse mode, and under `vmap` it copies all that it carries.
     fast = _mapped_as(with_exponentials, with_stored_logits)
-    fast = fast if _needs_no_pass(head, args, active, coefficients) else with_stored_logits
+    fast = fast if _takes_shifts(head, args, active, coefficients) else with_stored_logits
     return _derived_as(fast, with_stored_logits, list(args), coefficients)
 
 
@@ -121,17 +122,18 @@ def _with_exact_mean(head: Head, args: Arrays, rows: Statistics) -> Statistics:
     return rows._replace(mean=lax.cond(has_cancelled.any(), again, lambda: rows.mean))
 
 
-def _needs_no_pass(
+def _takes_shifts(
     head: Head, args: Arrays, active: Sequence[bool], coefficients: Coefficients
 ) -> bool:
     """Whether exponentials.py serves this step."""
     leaves = zip(args[3:], head.by_token[3:], active[3:], strict=True)
+    takes_any_slopes = head.backward.multiply == "bfloat16" and coefficients.mean is None
     return (
-        head.backward.multiply == "bfloat16"
+        head.backward.multiply in HALVES
         and not _is_quantized(args[1])
         and not any(spans_devices(jax.typeof(x)) for x in args)
         and not any(is_active and (by_token or x.size == 1) for x, by_token, is_active in leaves)
-        and (coefficients.mean is None or smoothing.has_rank_one(head, args, active))
+        and (takes_any_slopes or smoothing.has_rank_one(head, args, active))
     )
 
 
@@ -179,12 +181,12 @@ def _loop(
     step: Callable[[Chunk, Any, Any, Gradients], tuple[Any, Gradients]],
     rows: Statistics | jax.Array | None = None,
     factors: Cotangents | Coefficients | None = None,
-    run: Callable[[Callable[[Any], Any], Any], Any] = lambda scan, rows: scan(rows),
+    run: Callable[[Callable[..., Any], Any], Any] = lambda scan, rows: scan(rows),
 ) -> tuple[Any, Gradients]:
     """Runs `step(chunk, its rows, its factors, sums)`, which returns statistics and gradients.
 
     The gradients of what all tokens share are the next step's `sums`. `run` may repeat the scan
-    over the chunks, with other `rows`.
+    over the chunks, with other `rows`, and may give it a buffer for the weights' gradient.
     """
     count = len(args) + 2 - head.spec.factor_count
     args, scaling, active = args[:count], args[count:], active[:count]
@@ -202,23 +204,26 @@ def _loop(
     factors = jax.tree.map(partial(chunks.cut, filling=0), factors)
 
     def body(sums: Gradients, parts: Any) -> Any:
-        own, rows, factors = parts
+        own, rows, factors, is_first = parts
         x, w, labels, *leaves = _either(own, shared)
         # A leaf's gradient then has the axes of its sum.
         pairs = zip(leaves, sums[3:], strict=True)
         leaves = [leaf if total is None else spread_like(leaf, total) for leaf, total in pairs]
-        chunk = Chunk(head, classes, x, w, labels, leaves, scaling)
+        chunk = Chunk(head, classes, x, w, labels, leaves, scaling, is_first)
         rows, gradients = step(chunk, rows, factors, sums)
         of_tokens, sums = _by_kind(head, gradients)
         # XLA would run a kernel a second time, to store one of its results straight into the stack.
         return sums, (jax.tree.map(lax.optimization_barrier, rows), of_tokens)
 
-    def scan(rows: Any) -> Any:
+    def scan(rows: Any, buffer: jax.Array | None = None) -> Any:
         zeros = [
             _zeros(y, own[0], head.spec.accumulate) if y is not None and is_active else None
             for y, is_active in zip(shared, active, strict=True)
         ]
-        sums, (rows, of_tokens) = lax.scan(body, zeros, (own, rows, factors))
+        is_first = None
+        if buffer is not None:  # which spares a pass that clears it
+            zeros[1], is_first = buffer, jnp.arange(chunks.count) == 0
+        sums, (rows, of_tokens) = lax.scan(body, zeros, (own, rows, factors, is_first))
         return rows, (of_tokens, sums)
 
     rows, (of_tokens, sums) = run(scan, rows)

@@ -8,15 +8,18 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
     CONSUMER_ROWS,
     STATISTICS,
-    Tiling,
+    HopperTiling,
     Width,
     backward_tilings,
     forward_tiling,
+    single_pass_tiling,
 )
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.attention.soft_cap import (
+from ck_jax._plan.attention.score_forms import (
+    has_slope,
+    is_relative,
     with_cancelled_factors,
     with_inner_factor_in_scale,
     without_outer_factor,
@@ -34,9 +37,9 @@ _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they d
 # A tenth of the instructions, and errors far below the rounding of the probabilities to 16 bits.
 _TANH = "hopper::quick_tanh"
 _TILING_CONSTANTS = """
-    consumers streams_queries step_rows tile_rows tile_tokens packed_heads splits
-    resident_stages qk_stages vo_stages workspace_bytes shared_bytes consumer_registers
-    blocks_per_core
+    consumers streams_queries has_fifth_product owns_heads step_rows tile_rows tile_tokens
+    packed_heads splits resident_stages qk_stages vo_stages shared_bytes consumer_registers
+    producer_registers blocks_per_core
 """
 
 
@@ -44,17 +47,20 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
     """Yields ever smaller tiles, until the user's functions fit; none if TMA cannot serve."""
     if arch.family != "hopper" or not _is_covered(problem):
         return
-    choices: list[tuple[Tiling, ...]]
+    choices: list[tuple[HopperTiling, ...]]
     if problem.spec.kind == "forward":
         forwards = (forward_tiling(problem, arch, spare) for spare in _SPARE_REGISTERS)
         choices = [(tiling,) for tiling in forwards if tiling]
     else:
         backwards = (backward_tilings(problem, arch, spare) for spare in _SPARE_REGISTERS)
-        choices = [tilings for tilings in backwards if tilings]
+        choices = [(tiling,) for tiling in [single_pass_tiling(problem, arch)] if tiling]
+        choices += [tilings for tilings in backwards if tilings]
     distinct = list(dict.fromkeys(choices))
     for tilings in distinct:
         plan = configured_plan(problem, arch, tilings)
-        yield replace(plan, unless_it_spills=tilings != distinct[-1])
+        # Without such functions, the few words that may spill cost less than a shorter step.
+        may_spill = not problem.spec.programs or tilings == distinct[-1]
+        yield replace(plan, unless_it_spills=not may_spill)
 
 
 def _is_covered(problem: AttentionProblem) -> bool:
@@ -70,7 +76,7 @@ def _is_covered(problem: AttentionProblem) -> bool:
 
 
 def configured_plan(
-    problem: AttentionProblem, arch: Architecture, tilings: Sequence[Tiling]
+    problem: AttentionProblem, arch: Architecture, tilings: Sequence[HopperTiling]
 ) -> Plan:
     """Returns the plan of a forward's one pass, or of a backward's passes."""
     builder = _Builder(problem, arch)
@@ -78,7 +84,7 @@ def configured_plan(
         builder.add_forward(*tilings)
     else:
         builder.add_backward(tilings)
-    return Plan(tuple(builder.launches), tuple(builder.scratch))
+    return Plan(tuple(builder.launches), tuple(builder.scratch), stand_ins=builder.stand_ins)
 
 
 @dataclass
@@ -89,8 +95,9 @@ class _Builder:
     arch: Architecture
     launches: list[Launch] = field(default_factory=list)
     scratch: list[Buffer] = field(default_factory=list)
+    stand_ins: tuple[tuple[int, int], ...] = ()
 
-    def add_forward(self, tiling: Tiling) -> None:
+    def add_forward(self, tiling: HopperTiling) -> None:
         problem, members = self.problem, Members()
         if self._is_dynamic(tiling):
             members = _writable(counters=self._allocate((2,), "int32"))
@@ -105,47 +112,61 @@ class _Builder:
         if tiling.splits > 1:
             self.launches.append(merge_launch(problem, stored))
 
-    def add_backward(self, tilings: Sequence[Tiling]) -> None:
+    def add_backward(self, tilings: Sequence[HopperTiling]) -> None:
         problem, last = self.problem, tilings[-1]
-        assert problem.saved
-        adds = last.kind == "gradients"
+        adds = last.has_fifth_product and not last.owns_heads
         padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
         shape = (*problem.q.buffer.shape[:-3], self._heads)
         statistics = self._allocate((*shape, STATISTICS, padded), "float32")
         dq, dk, dv = (result.buffer for result in problem.results)
         members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
-        members |= Members(constants={"padded_queries": padded, "adds_query_gradient": adds})
-        if adds:
-            totals = self._allocate((*shape, padded, last.qk.columns), "float32")
+        members |= Members(constants={"padded_queries": padded, "adds_atomically": adds})
+        if last.has_fifth_product:
+            heads = (self.arch.cores, problem.group) if last.owns_heads else shape
+            totals = self._allocate((*heads, padded, last.qk.columns), "float32")
             members |= _writable(dq_totals=totals)
+        members |= Members(constants={"dq_block_columns": last.dq_block_columns})
 
-        saved = {name: Pointer(x.buffer) for name, x in problem.saved._asdict().items()}
-        small = members | Members(
-            arguments={**saved, "gradient_scale": problem.spec.scale},
-            constants={
-                "m": problem.m,
-                "heads": self._heads,
-                "head_dim": problem.head_dim,
-                "qk_columns": last.qk.columns,
-                "has_score": problem.spec.score is not None,
-            },
-        )
-        queries = problem.batch_count * padded
-        self._add_small(small, "prepare.h", "prepare_backward", queries // _WARPGROUP_THREADS)
+        small = members | self._saved_members(last)
+        blocks = problem.batch_count * (padded // CONSUMER_ROWS)
+        self._add_small(small, "prepare.h", "prepare_backward", blocks)
         for tiling in tilings:
             box = (tiling.step_rows, STATISTICS, 1, 1)
             maps = (
                 {"statistics_map": _tensor_map(statistics, box)} if tiling.streams_queries else {}
             )
             results = {"dk": dk, "dv": dv} if tiling.streams_queries else {"dq": dq}
+            results |= {"dq": dq} if tiling.owns_heads else {}
             self._add_gradient_pass(tiling, members | Members(maps), results)
         if adds:
-            blocks = queries // CONSUMER_ROWS * (last.qk.columns // CONSUMER_ROWS)
+            blocks *= last.qk.columns // last.dq_block_columns
             small |= _writable(dq=dq)
-            self._add_small(small, "atomic_query_gradient.h", "round_query_gradient", blocks)
+            self._add_small(small, "fifth_product.h", "round_query_gradient", blocks)
+
+    def _saved_members(self, tiling: HopperTiling) -> Members:
+        """What a backward's small launches read. The first sums `d_out * out`, if that is delta."""
+        problem, saved = self.problem, self.problem.saved
+        assert saved
+        finds_deltas = saved.out.dtype == problem.q.dtype and not problem.spec.moves_logsumexp
+        if finds_deltas:
+            self.stand_ins = ((saved.delta.buffer.index, saved.log_sum.buffer.index),)
+        pointers = {name: Pointer(x.buffer) for name, x in saved._asdict().items()}
+        return Members(
+            arguments={**pointers, "gradient_scale": problem.spec.scale},
+            constants={
+                "m": problem.m,
+                "heads": self._heads,
+                "head_dim": problem.head_dim,
+                "value_dim": problem.value_dim,
+                "qk_columns": tiling.qk.columns,
+                "has_score": problem.spec.score is not None,
+                "finds_deltas": finds_deltas,
+                "shifts_odd_heads": _shifts_odd_heads(problem),
+            },
+        )
 
     def _add_gradient_pass(
-        self, tiling: Tiling, members: Members, results: Mapping[str, Buffer]
+        self, tiling: HopperTiling, members: Members, results: Mapping[str, Buffer]
     ) -> None:
         if tiling.splits == 1:
             self._add_pass(tiling, members | _writable(**results))
@@ -161,7 +182,7 @@ class _Builder:
             self.launches += summing.launches
             self.scratch += summing.scratch
 
-    def _add_pass(self, tiling: Tiling, members: Members) -> None:
+    def _add_pass(self, tiling: HopperTiling, members: Members) -> None:
         problem = self.problem
         if tiling.streams_queries:
             listed = tile_lists(
@@ -187,6 +208,7 @@ class _Builder:
                 "heads": self._heads,
                 "resident_heads": typical(self._resident(tiling).shape[-2]),
                 "resident_length": typical(self._resident(tiling).shape[-3]),
+                "shifts_odd_heads": _shifts_odd_heads(problem),
                 "tiles": tiles,
                 "section": self._section(tiling),
                 "is_dynamic": self._is_dynamic(tiling),
@@ -199,13 +221,14 @@ class _Builder:
             },
         )
         template = "key_gradients" if tiling.streams_queries else tiling.kind
+        pieces = sequences if tiling.owns_heads else sequences * tiles
         self.launches.append(
             members.launch(
                 f"attention_hopper_{tiling.kind}_{tiling.tile_rows}x{tiling.step_rows}",
                 f"{_FOLDER}/{template}.h",
                 f"hopper::attention::{template}",
-                grid=(minimum(sequences * tiles, self.arch.cores * tiling.blocks_per_core),),
-                block=(tiling.consumers + 1) * _WARPGROUP_THREADS,
+                grid=(minimum(pieces, self.arch.cores * tiling.blocks_per_core),),
+                block=(1 + tiling.consumers + tiling.owns_heads) * _WARPGROUP_THREADS,
                 blocks_per_core=tiling.blocks_per_core,
                 shared_bytes=tiling.shared_bytes,
                 overlaps=True,
@@ -225,7 +248,7 @@ class _Builder:
             )
         )
 
-    def _tensor_maps(self, tiling: Tiling) -> Members:
+    def _tensor_maps(self, tiling: HopperTiling) -> Members:
         problem = self.problem
         queries = (problem.q, problem.saved.d_out) if problem.saved else (problem.q,)
         keys = (problem.k, problem.v)
@@ -241,20 +264,20 @@ class _Builder:
                 maps[f"{side}_{name}"] = _tensor_map(matrix.buffer, box, 2 * width.box)
         return Members(maps)
 
-    def _work(self, tiling: Tiling) -> tuple[Size, int]:
+    def _work(self, tiling: HopperTiling) -> tuple[Size, int]:
         """The number of sequences, as `Schedule` counts them, and the tiles of each."""
         *outer, length, heads, _ = self._resident(tiling).shape
         sequences = product(outer) * (heads // tiling.packed_heads * tiling.splits)
         return sequences, ceil_div(length, tiling.tile_tokens)
 
-    def _is_dynamic(self, tiling: Tiling) -> bool:
+    def _is_dynamic(self, tiling: HopperTiling) -> bool:
         sequences, tiles = self._work(tiling)
         is_uneven = self.problem.spec.mask is not None or (
-            self.problem.spec.is_causal and tiles > 1
+            self.problem.spec.is_causal and tiles > 1 and not tiling.owns_heads
         )
         return is_uneven and typical(sequences) * tiles > self.arch.cores * tiling.blocks_per_core
 
-    def _section(self, tiling: Tiling) -> int:
+    def _section(self, tiling: HopperTiling) -> int:
         """How many sequences take turns. Even work needs no order, and shares most with 1."""
         problem = self.problem
         if not (problem.spec.is_causal and self._is_dynamic(tiling)):
@@ -264,7 +287,7 @@ class _Builder:
             return max(1, _SECTION_BYTES // (problem.m * problem.group * row_bytes))
         return max(1, _SECTION_BYTES // (problem.n * row_bytes)) * problem.group
 
-    def _resident(self, tiling: Tiling) -> Buffer:
+    def _resident(self, tiling: HopperTiling) -> Buffer:
         return (self.problem.k if tiling.streams_queries else self.problem.q).buffer
 
     @property
@@ -280,6 +303,13 @@ class _Builder:
         return self.scratch[-1]
 
 
+def _shifts_odd_heads(problem: AttentionProblem) -> bool:
+    """Whether every second head starts in the middle of a sector, in all arrays alike."""
+    heads = typical(problem.q.buffer.shape[-2])
+    is_alike = heads % 2 == 0 and problem.group == 1
+    return is_alike and problem.head_dim % 16 == problem.value_dim % 16 == 8
+
+
 def _score_members(problem: AttentionProblem) -> Members:
     """What `Scores` needs, and the factors that the softmax and the gradients still lack."""
     spec = with_cancelled_factors(with_inner_factor_in_scale(problem.spec))
@@ -288,7 +318,8 @@ def _score_members(problem: AttentionProblem) -> Members:
         "softmax_scale": outer if spec.score else spec.scale,
         "gradient_scale": problem.spec.scale,
     }
-    return attention_members(replace(problem, spec=spec), _TANH) | Members(scales)
+    forms = {"has_slope": has_slope(spec), "is_relative": is_relative(problem)}
+    return attention_members(replace(problem, spec=spec), _TANH) | Members(scales, constants=forms)
 
 
 def _writable(**buffers: Buffer) -> Members:

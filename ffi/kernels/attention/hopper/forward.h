@@ -12,21 +12,23 @@
 
 namespace ck::hopper::attention {
 
-// Ping-pong: two consumers start their products in turn, so that each one's exponentials run while
-// the tensor cores serve the other.
+// Ping-pong: the consumers start their products in turn, so that each one's exponentials run while
+// the tensor cores serve the others.
 template <int Consumers>
 class Turns {
  public:
   CK_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
-    if (consumer == 1) pass();
+    if (consumer == Consumers - 1) pass();
   }
 
   CK_DEVICE void await() const {
-    if constexpr (Consumers == 2) await_named<2 * warpgroup_threads>(1 + consumer_);
+    if constexpr (Consumers > 1) await_named<2 * warpgroup_threads>(1 + consumer_);
   }
 
   CK_DEVICE void pass() const {
-    if constexpr (Consumers == 2) arrive_at_named<2 * warpgroup_threads>(2 - consumer_);
+    if constexpr (Consumers > 1) {
+      arrive_at_named<2 * warpgroup_threads>(consumer_ == Consumers - 1 ? 1 : 2 + consumer_);
+    }
   }
 
  private:
@@ -42,8 +44,8 @@ CK_DEVICE void store_results(const Problem& problem, const Work& work, int consu
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
     store_row(sums, half, totals.reciprocal[half] * f32(problem.dropout_scale),
-              problem.result + rows.number(part, half) * Problem::value_dim, Problem::value_dim,
-              rows.exists[half]);
+              problem.result + rows.number(part, half) * Problem::value_dim,
+              first_column_of<Problem>(work.head), Problem::value_dim, rows.exists[half]);
     if (rows.exists[half] && first_column_of_lane() == 0) {
       const i64 at = i64(flat_head<Problem>(part, rows.head[half])) * Problem::m + rows.token[half];
       store(problem.result_maximum + at, totals.maximum[half]);

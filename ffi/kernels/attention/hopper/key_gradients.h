@@ -6,15 +6,14 @@
 
 #pragma once
 
-#include "kernels/attention/hopper/atomic_query_gradient.h"
+#include "kernels/attention/hopper/fifth_product.h"
 #include "kernels/attention/hopper/pipeline.h"
 #include "kernels/attention/hopper/score_tile.h"
 
 namespace ck::hopper::attention {
 
 template <class Problem>
-CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer,
-                                 AtomicQueryGradient<Problem>& dq) {
+CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, int consumer) {
   constexpr int parts = Problem::consumers * wgmma_rows / Problem::tile_rows;
   constexpr int key_columns = Problem::qk_columns / parts;
   constexpr int value_columns = Problem::vo_columns / parts;
@@ -50,8 +49,8 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
       start_weighted_sums(dk, weights, queries.from(0, part * key_columns));
     };
     start_weighted_sums(dv, probabilities, cotangents.from(0, part * value_columns));
-    if constexpr (Problem::adds_query_gradient) {
-      dq.add(weights, work.batch, step, start_dk);
+    if constexpr (Problem::has_fifth_product) {
+      contribute_to_dq(pipeline, consumer, {work.batch, step.token, step.head}, weights, start_dk);
     } else {
       start_dk();
     }
@@ -66,10 +65,9 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
   CK_UNROLL
   for (int half = 0; half < 2; ++half) {
     const auto store_part = [&](const auto& sums, f32 factor, auto* array, int width) {
-      const int first = part * 2 * sums.count;
-      store_row(sums, half, factor,
-                array + rows.number(result_part(problem, work), half) * width + first,
-                width - first, rows.exists[half]);
+      const int first = first_column_of<Problem>(work.head) + part * 2 * sums.count;
+      store_row(sums, half, factor, array + rows.number(result_part(problem, work), half) * width,
+                first, width, rows.exists[half]);
     };
     store_part(dk, problem.gradient_scale, problem.dk, Problem::head_dim);
     store_part(dv, problem.dropout_scale, problem.dv, Problem::value_dim);
@@ -78,10 +76,13 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
 
 template <class Problem>
 CK_DEVICE void key_gradients(const Problem& problem) {
-  Pipeline<Problem>(problem).run([](Pipeline<Problem>& pipeline, int consumer) {
-    AtomicQueryGradient<Problem> dq(pipeline, consumer);
-    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer, dq);
-  });
+  const auto consume = [](Pipeline<Problem>& pipeline, int consumer) {
+    for (Work work; pipeline.await_work(work);) sum_key_gradients(pipeline, work, consumer);
+  };
+  const auto sum_dq = [](auto& pipeline) {
+    for (Work work; pipeline.await_work(work);) sum_shares(pipeline, work);
+  };
+  Pipeline<Problem>(problem).run(consume, sum_dq);
 }
 
 }  // namespace ck::hopper::attention

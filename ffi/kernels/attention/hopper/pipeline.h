@@ -1,5 +1,5 @@
 // What the three passes share: persistent blocks, in which one thread finds work and issues the TMA
-// loads, and one or two warpgroups consume them.
+// loads, and up to three warpgroups consume them.
 //
 // A piece of work keeps a tile of one side *resident*, and *streams* the other side past it:
 //
@@ -40,12 +40,14 @@ struct Pipeline {
   using QkRing =
       Ring<Problem::qk_stages, ceil_div(StreamedQk::bytes + statistics_bytes, 1024) * 1024>;
   using VoRing = Ring<Problem::vo_stages, StreamedVo::bytes>;
-  static constexpr int ring_bytes = ResidentRing::bytes + QkRing::bytes + VoRing::bytes;
+  using TradedRing =  // for fifth_product.h
+      Ring<2, Problem::has_fifth_product * Problem::tile_rows * Problem::step_rows * 2>;
 
   struct Memory {
-    alignas(1024) u8 tiles[ring_bytes + Problem::workspace_bytes];
+    alignas(1024) u8 tiles[ResidentRing::bytes + QkRing::bytes + VoRing::bytes + TradedRing::bytes];
     Work work[Problem::resident_stages];
-    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers];
+    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers +
+                 TradedRing::barriers];
   };
   static_assert(sizeof(Memory) == Problem::shared_bytes,
                 "the planner counts shared memory wrongly");
@@ -55,20 +57,21 @@ struct Pipeline {
   ResidentRing resident;
   QkRing qk;
   VoRing vo;
+  TradedRing traded;
 
   CK_DEVICE explicit Pipeline(const Problem& problem)
       : problem(problem),
         memory(dynamic_shared<Memory>()),
         resident{shared_address(memory.tiles), {shared_address(memory.barriers)}},
         qk{resident.start + resident.bytes, resident.first_barrier[resident.barriers]},
-        vo{qk.start + qk.bytes, qk.first_barrier[qk.barriers]} {}
+        vo{qk.start + qk.bytes, qk.first_barrier[qk.barriers]},
+        traded{vo.start + vo.bytes, vo.first_barrier[vo.barriers]} {}
 
   // The consumers' side.
   CK_DEVICE ResidentQk resident_qk() const { return {uniform(resident.stage())}; }
   CK_DEVICE ResidentVo resident_vo() const { return {resident_qk().start + ResidentQk::bytes}; }
   CK_DEVICE StreamedQk await_qk() const { return {await_stage(qk)}; }
   CK_DEVICE StreamedVo await_vo(bool is_due = true) const { return {await_stage(vo, is_due)}; }
-  CK_DEVICE SharedAddress workspace() const { return resident.start + ring_bytes; }
 
   CK_DEVICE const f32* statistics() const {
     const u8* stage = memory.tiles + resident.bytes + (qk.stage() - qk.start);
@@ -83,9 +86,10 @@ struct Pipeline {
     return work.steps >= 0;
   }
 
-  // Calls `consume(pipeline, consumer)` in each warpgroup but the producer's.
-  template <class Consume>
-  CK_DEVICE void run(Consume consume) {
+  // Calls `consume(pipeline, consumer)` in each consumer. A block that `owns_heads` has one more
+  // warpgroup, which calls `sum_dq(pipeline)`.
+  template <class Consume, class SumDq = int>
+  CK_DEVICE void run(Consume consume, SumDq sum_dq = {}) {
     const int warp = uniform_warp_index();
     if (warp == 0 && elect_lane()) initialize();
     sync_block();
@@ -94,11 +98,14 @@ struct Pipeline {
     // The producer needs few registers. A core with a lone consumer has enough for both.
     constexpr bool moves_registers = Problem::consumers * Problem::blocks_per_core > 1;
     if (warp < warpgroup_warps) {
-      if constexpr (moves_registers) shrink_registers<24>();
+      if constexpr (moves_registers) shrink_registers<Problem::producer_registers>();
       if (warp == 0 && elect_lane()) produce();
-    } else {
+    } else if (!Problem::owns_heads || warp < (1 + Problem::consumers) * warpgroup_warps) {
       if constexpr (moves_registers) grow_registers<Problem::consumer_registers>();
       consume(*this, warp / warpgroup_warps - 1);
+    } else if constexpr (Problem::owns_heads) {
+      shrink_registers<512 - 2 * Problem::consumer_registers - Problem::producer_registers>();
+      sum_dq(*this);
     }
   }
 
@@ -115,15 +122,16 @@ struct Pipeline {
     prefetch_map(problem.streamed_qk);
     prefetch_map(problem.streamed_vo);
     constexpr int readers = Problem::consumers * warpgroup_warps;
-    resident.initialize(readers);
-    qk.initialize(readers);
-    vo.initialize(readers);
+    resident.initialize(1, readers + Problem::owns_heads * warpgroup_warps);
+    qk.initialize(1, readers);
+    vo.initialize(1, readers);
+    if constexpr (Problem::owns_heads) traded.initialize(readers, warpgroup_warps);
     publish_barriers();
   }
 
   CK_DEVICE void produce() {
     const Schedule<Problem> schedule{problem};
-    for (u32 number = block_index(); number < u32(problem.sequences) * Problem::tiles;) {
+    for (u32 number = schedule.first(); number < u32(problem.sequences) * Problem::tiles;) {
       const Work work = schedule[number];
       load_resident(work);
       Walk<Problem> walk(problem, work);
@@ -140,12 +148,13 @@ struct Pipeline {
     // Packed heads may leave the tile's last rows unfilled. Their results are never stored.
     constexpr int filled_rows = Problem::tile_tokens * Problem::packed_heads;
     const TileOrigin at{work.batch, work.tile * Problem::tile_tokens, work.head};
+    const int column = first_column_of<Problem>(at.head);
     resident.await_emptied();
     store(&memory.work[resident.position.stage], work);
     resident.filled().arrive_expecting(resident_bytes / Problem::tile_rows * filled_rows);
-    ResidentQk{resident.stage()}.load(problem.resident_qk, at, resident.filled());
+    ResidentQk{resident.stage()}.load(problem.resident_qk, at, column, resident.filled());
     if constexpr (Problem::is_backward) {
-      ResidentVo{resident.stage() + ResidentQk::bytes}.load(problem.resident_vo, at,
+      ResidentVo{resident.stage() + ResidentQk::bytes}.load(problem.resident_vo, at, column,
                                                             resident.filled());
     }
     resident.position.advance();
@@ -153,9 +162,10 @@ struct Pipeline {
 
   CK_DEVICE void load_step(int batch, const Step& step) {
     const TileOrigin at{batch, step.token, step.head};
+    const int column = first_column_of<Problem>(at.head);
     qk.await_emptied();
     qk.filled().arrive_expecting(StreamedQk::bytes + statistics_bytes);
-    StreamedQk{qk.stage()}.load(problem.streamed_qk, at, qk.filled());
+    StreamedQk{qk.stage()}.load(problem.streamed_qk, at, column, qk.filled());
     if constexpr (Problem::streams_queries) {
       load_box(qk.stage() + StreamedQk::bytes, problem.statistics_map,
                {step.token, 0, step.head, batch}, qk.filled());
@@ -164,7 +174,7 @@ struct Pipeline {
 
     vo.await_emptied();
     vo.filled().arrive_expecting(StreamedVo::bytes);
-    StreamedVo{vo.stage()}.load(problem.streamed_vo, at, vo.filled());
+    StreamedVo{vo.stage()}.load(problem.streamed_vo, at, column, vo.filled());
     vo.position.advance();
   }
 };
