@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 
+import ck_jax as ck
 from benchmarks.case import Case, Function, Prepared, Rival
 from benchmarks.plain import wide
 from ck_jax.bench import (
@@ -95,6 +96,13 @@ def compile_case(case: Case, backend: str, requested: Collection[str]) -> Progra
     errors = _typical_errors if _has_outliers(case) else largest_errors
     compare = _shared_comparison(errors, _structs(ours))
     return Programs(case, _shared_generator(case.all_inputs), ours, plain, others, compare)
+
+
+def compile_kernels(case: Case, backend: str) -> None:
+    """Fills the caches with all that `compile_case` needs and that XLA does not tune."""
+    _shared_generator(case.all_inputs)
+    with ck.backend(backend):
+        jax.jit(timed_function(case, case.ours)).lower(*(spec.struct for spec in case.all_inputs))
 
 
 def compile_plain(case: Case, rival: Rival) -> Program:

@@ -13,7 +13,7 @@ from jax.stages import Compiled
 
 from benchmarks import pytorch
 from benchmarks.case import Case, Suite
-from benchmarks.programs import Program, Programs, compile_case
+from benchmarks.programs import Program, Programs, compile_case, compile_kernels
 from benchmarks.result import COPY, OURS, PLAIN, TORCH, Result
 from ck_jax.bench import (
     Input,
@@ -52,6 +52,9 @@ def compile_suites(
             for name, case in work
             if not case.compiles_alone
         }
+        for name, case in work:
+            if case.compiles_alone:  # if this fails, so does the attempt below, which reports it
+                pool.submit(compile_kernels, case, suites[name].backend)
 
     def finish(name: str, case: Case) -> Progress:
         alone = case.compiles_alone

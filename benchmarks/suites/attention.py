@@ -92,6 +92,25 @@ def with_function(shape: Shape, name: str) -> list[Case]:
     return [case, case.step()]
 
 
+def general(
+    q: Shape, k: Shape, dtype: str, *, is_causal: bool, window: int | None, step: bool
+) -> Case:
+    """Returns attention with any grouping of heads, beside cuDNN's wherever that runs."""
+    name = label(q, dtype) + f" against {label(k)}" * (q != k) + ", causal" * is_causal
+    options: dict[str, Any] = {"is_causal": is_causal}
+    ours = partial(ck.attention, is_causal=is_causal, deterministic=False)  # as cuDNN is
+    if window:
+        name += f", window of {window}"
+        options["local_window_size"] = (window - 1, 0)
+        ours = partial(ours, mask=lambda i, j: i - j < window)
+    plain, cudnn = (partial(attend, **options) for attend in (jax.nn.dot_product_attention, _cudnn))
+    has_cudnn = dtype != "float32" and not (step and (q[1] % 2 or k[1] % 2))
+    inputs = Input(q, dtype), Input(k, dtype), Input(k, dtype)
+    ways = (plain, cudnn) if has_cudnn else (plain,)
+    case = Case(name, inputs, ours, ways, inputs[0])
+    return replace(case.step() if step else case, tolerance=LOOSE_AGREEMENT)
+
+
 def decoding(cache: Shape, heads: int) -> Case:
     """Returns one query for each of `heads`, against a cache with fewer."""
     q = cache[0], 1, heads, cache[3]

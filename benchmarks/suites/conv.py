@@ -1,5 +1,6 @@
-"""Convolutions with a bias and SiLU, with channels last and "SAME" padding."""
+"""Convolutions with "SAME" padding: by default with a bias and SiLU, and with channels last."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,50 +9,74 @@ import jax
 from jax import lax
 
 import ck_jax as ck
-from benchmarks.case import Case, Suite, label
+from benchmarks.case import Case, Function, Suite, label
 from benchmarks.result import BARE
+from benchmarks.suites.gemm import EPILOGUES
 from ck_jax.bench import Input
+
+_USUAL_EPILOGUE = "bias + SiLU"
 
 
 @dataclass(frozen=True)
 class Layer:
-    image: tuple[int, ...]
+    image: tuple[int, ...]  # with channels last, however it is stored
     window: tuple[int, ...]
     features: int
     stride: int = 1
     dilation: int = 1
     groups: int = 1
     is_transposed: bool = False
+    channels_first: bool = False
+    epilogue: str = _USUAL_EPILOGUE
+    dtype: str = "bfloat16"
 
     @property
     def name(self) -> str:
+        grouping = "depthwise" if self.groups == self.features else f"{self.groups} groups"
         traits = {
             "transposed": self.is_transposed,
             f"stride {self.stride}": self.stride > 1,
             f"dilation {self.dilation}": self.dilation > 1,
-            "depthwise" if self.groups == self.features else f"{self.groups} groups": self.groups
-            > 1,
+            grouping: self.groups > 1,
+            "channels first": self.channels_first,
+            self.epilogue: self.epilogue != _USUAL_EPILOGUE,
         }
         own = [trait for trait, holds in traits.items() if holds]
-        return ", ".join([label(self.image), label(self.window), *own, f"{self.features} out"])
+        shapes = label(self.image, self.dtype), label(self.window)
+        return ", ".join([*shapes, *own, f"{self.features} out"])
 
-    def ours(self, x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
+    @property
+    def output(self) -> tuple[int, ...]:
+        batch, *spatial, _ = self.image
+        out = (n * self.stride if self.is_transposed else -(-n // self.stride) for n in spatial)
+        return batch, *out, self.features
+
+    @property
+    def flops(self) -> int:
+        pixels = math.prod((self.image if self.is_transposed else self.output)[:-1])
+        return 2 * pixels * math.prod(self.window) * self.image[-1] // self.groups * self.features
+
+    def ours(self, x: jax.Array, w: jax.Array, *operands: jax.Array) -> jax.Array:
         options: dict[str, Any] = {
             "strides": self.stride,
             "dilation": self.dilation,
             "padding": "SAME",
-            "epilogue": lambda y: jax.nn.silu(y + bias),
+            "channels_first": self.channels_first,
+            "epilogue": lambda y: EPILOGUES[self.epilogue].ways[0](y, *operands),
         }
         if self.is_transposed:
             return ck.conv_transpose(x, w, **options)
         return ck.conv(x, w, groups=self.groups, **options)
 
-    def bare(self, x: jax.Array, w: jax.Array, _: jax.Array) -> jax.Array:
+    def bare(self, x: jax.Array, w: jax.Array, *_: jax.Array) -> jax.Array:
         axes = "DHW"[-len(self.window) :]
+        image, kernel = (
+            (f"NC{axes}", f"OI{axes}") if self.channels_first else (f"N{axes}C", f"{axes}IO")
+        )
         strides = [self.stride] * len(axes)
         options: dict[str, Any] = {
             "rhs_dilation": [self.dilation] * len(axes),
-            "dimension_numbers": (f"N{axes}C", f"{axes}IO", f"N{axes}C"),
+            "dimension_numbers": (image, kernel, image),
         }
         if self.is_transposed:
             return lax.conv_transpose(x, w, strides, "SAME", **options)
@@ -59,20 +84,30 @@ class Layer:
             x, w, strides, "SAME", feature_group_count=self.groups, **options
         )
 
-    def plain(self, x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
-        return jax.nn.silu(self.bare(x, w, bias) + bias)
+    def plain(self, way: Function, x: jax.Array, w: jax.Array, *operands: jax.Array) -> Any:
+        return way(self.bare(x, w), *operands)
+
+    def _activations(self, shape: tuple[int, ...]) -> Input:
+        batch, *spatial, channels = shape
+        return Input((batch, channels, *spatial) if self.channels_first else shape, self.dtype)
 
     def case(self) -> Case:
-        batch, *spatial, channels = self.image
-        out = (n * self.stride if self.is_transposed else -(-n // self.stride) for n in spatial)
-        kernel = (*self.window, channels // self.groups, self.features)
-        weights = Input(kernel, scale=math.prod(kernel[:-1]) ** -0.5)
+        depth, epilogue = self.image[-1] // self.groups, EPILOGUES[self.epilogue]
+        if self.channels_first:
+            kernel = (self.features, depth, *self.window)
+            bias = (self.features, *[1] * len(self.window))
+        else:
+            kernel, bias = (*self.window, depth, self.features), (self.features,)
+        weights = Input(kernel, self.dtype, scale=(depth * math.prod(self.window)) ** -0.5)
+        result = self._activations(self.output)
+        operands = {"bias": Input(bias, self.dtype), "residual": result}
         return Case(
             self.name,
-            (Input(self.image), weights, Input((self.features,))),
+            (self._activations(self.image), weights, *(operands[x] for x in epilogue.operands)),
             self.ours,
-            (self.plain,),
-            result=Input((batch, *out, self.features)),
+            tuple(functools.partial(self.plain, way) for way in epilogue.ways),
+            result,
+            has_kink=epilogue.has_kink,
             beside={BARE: self.bare},
             compiles_alone=True,
         )

@@ -27,9 +27,10 @@ class Experts:
     count: int
     top: int
     crowded: bool = False  # whether one expert gets 95% of the rows
+    dtype: str = "bfloat16"
 
     def __str__(self) -> str:
-        shape = label((self.tokens, self.width, self.hidden))
+        shape = label((self.tokens, self.width, self.hidden), self.dtype)
         return f"{shape}, {self.top} of {self.count}{', crowded' * self.crowded}"
 
     @functools.cached_property
@@ -45,7 +46,7 @@ class Experts:
         return np.bincount(self.choices.ravel(), minlength=self.count).astype(np.int32)
 
     def weights(self, inputs: int, outputs: int) -> Input:
-        return Input((self.count, inputs, outputs), scale=inputs**-0.5)
+        return Input((self.count, inputs, outputs), self.dtype, scale=inputs**-0.5)
 
 
 def _given(routing: np.ndarray) -> Input:
@@ -54,7 +55,7 @@ def _given(routing: np.ndarray) -> Input:
 
 def product(shape: Experts) -> Case:
     """Returns the first product alone, on rows that are sorted already."""
-    rows = Input((shape.tokens * shape.top, shape.width))
+    rows = Input((shape.tokens * shape.top, shape.width), shape.dtype)
     return Case(
         f"{shape}: product",
         (rows, shape.weights(shape.width, shape.hidden), _given(shape.sizes)),
@@ -68,7 +69,8 @@ def product(shape: Experts) -> Case:
 
 def layer(shape: Experts) -> Case:
     """Returns the layer, with its sort, its gather and its sum."""
-    x, w_in = Input((shape.tokens, shape.width)), shape.weights(shape.width, shape.hidden)
+    x = Input((shape.tokens, shape.width), shape.dtype)
+    w_in = shape.weights(shape.width, shape.hidden)
     gates = Input(shape.choices.shape, "float32", scale=0.1 / shape.top, mean=1 / shape.top)
     return Case(
         f"{shape}: layer",
