@@ -187,6 +187,7 @@ def _convolution(layer: Callable[[Random, int], conv.Layer]) -> Kind:
 
 
 def _attention(rng: Random, dtype: str, step: bool) -> Draw:
+    dtype = "bfloat16" if dtype == "float16" else dtype  # JAX's own refuses float16 on a CPU
     batch, keys = _size(rng, 1, 256), _size(rng, 32, 16384)
     width = rng.choice((32, 64, 64, 64, 72, 80, 96, 128, 128, 128, 256))
     key_heads, group = rng.choice((1, 2, 4, 8, 8, 12, 16)), rng.choice((1, 1, 1, 4, 8))

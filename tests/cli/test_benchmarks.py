@@ -76,6 +76,7 @@ TINY = (
     *Geometry((2, 8, 3), (4,), 4, 0).cases(channels_first=True),
     conv.Layer((2, 7, 6, 4), (3, 3), 8, dilation=2, groups=2).case().step(),
     conv.Layer((2, 5, 4), (4,), 8, stride=2, is_transposed=True).case(),
+    conv.Layer((2, 5, 4), (3,), 8, channels_first=True, epilogue="bias + residual").case(),
     blocks.vit(9, 32)[0],
     blocks.dit(2, 5, 32)[0],
     blocks.unet(1, 4, 64)[0],
@@ -88,6 +89,7 @@ TINY = (
     fuse.classifier("ViT", ViT(width=16, heads=2, layers=1, classes=4), 2, side=16),
     heads.projection((2, 5, 32), 8, interleaved=True),
     attention.standard((1, 9, 2, 8), is_causal=True)[0],
+    attention.general((1, 9, 4, 8), (1, 9, 2, 8), "float32", is_causal=True, window=3, step=True),
     attention.with_function((1, 9, 2, 8), "packed documents")[0],
     heads.heads_first((2, 5, 32), 8),
     heads.norm_and_projection((2, 5, 32), 8)[1],
@@ -256,8 +258,8 @@ def test_a_seed_draws_the_same_varied_cases():
     def names(seed, count):
         return [case.name for case in SUITES["random"].draw(seed, count)]
 
-    drawn = names(0, 100)
-    assert len(drawn) == 100
+    drawn = names(0, 200)
+    assert len(drawn) == 200
     assert names(0, 10) == drawn[:10] != names(1, 10)
     for word in (
         "float16",
@@ -269,6 +271,11 @@ def test_a_seed_draws_the_same_varied_cases():
         "int4",
         "group",
         "col2im",
+        "conv",
+        "attention",
+        "loss",
+        "experts",
+        "fp8",
     ):
         assert any(word in name for name in drawn), word
 

@@ -100,14 +100,17 @@ class Case:
         )
 
 
-def assert_passes(case, dtype="float32", calls=3):
-    """Each element of the three passes is the loops'. `calls` of them must be kernels."""
-
+def step_of(case, **options):
     def step(image, kernel, cotangent):
-        output, pull = jax.vjp(lambda *xs: case.conv(*xs, precision="highest"), image, kernel)
+        output, pull = jax.vjp(lambda *xs: case.conv(*xs, **options), image, kernel)
         return output, *pull(cotangent)
 
-    arrays = case.arrays(dtype)
+    return step
+
+
+def assert_passes(case, dtype="float32", calls=3):
+    """Each element of the three passes is the loops'. `calls` of them must be kernels."""
+    step, arrays = step_of(case, precision="highest"), case.arrays(dtype)
     expected, magnitudes = case.passes(*arrays), case.passes(*map(np.abs, f64(arrays)))
     names = "output", "image gradient", "weight gradient"
     for y, z, size, name in zip(

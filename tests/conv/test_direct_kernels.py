@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from conv_oracle import Case, assert_passes
+from conv_oracle import Case, assert_passes, step_of
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import assert_close, assert_same_bits, emulate, f64, launches, random_array, run
@@ -14,14 +14,6 @@ from support import assert_close, assert_same_bits, emulate, f64, launches, rand
 import ck_jax as ck
 
 PASSES = ("forward", "image_gradient", "weight_gradient")
-
-
-def step_of(case, **options):
-    def step(image, kernel, cotangent):
-        output, pull = jax.vjp(lambda *xs: case.conv(*xs, **options), image, kernel)
-        return output, *pull(cotangent)
-
-    return step
 
 
 def assert_runs_as(family, case, dtype):

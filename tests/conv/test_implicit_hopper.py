@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from conv_oracle import Case, assert_passes
+from conv_oracle import Case, assert_passes, step_of
 from implicit_cases import assert_epilogues, random_cases
 from support import assert_close, f64, launches, run
 
@@ -103,6 +103,16 @@ def test_an_infinity_reaches_only_the_windows_over_it(loads):
     expected = SAME.passes(image, kernel, cotangent)[0]
     magnitude = SAME.passes(*map(np.abs, f64([image, kernel, cotangent])))[0]
     assert_close(run(SAME.conv, image, kernel), expected, magnitude=magnitude)
+
+
+def test_a_nan_stays_in_its_group(loads):
+    """A box of 64 channels reaches into the next group."""
+    case = Case.of((3, 9, 11, 144), (3, 3), 144, padding=1, groups=3)
+    image, kernel, cotangent = arrays = [np.array(x) for x in case.arrays("bfloat16")]
+    image[1, 4, 4, 48] = cotangent[2, 3, 3, 48] = kernel[1, 1, 0, 96] = np.nan
+    expected, magnitudes = case.passes(*arrays), case.passes(*map(np.abs, f64(arrays)))
+    for y, z, size in zip(run(step_of(case), *arrays), expected, magnitudes, strict=True):
+        assert_close(y, z, magnitude=size)
 
 
 def test_vmap_gives_each_image_its_own_kernel(loads):

@@ -32,11 +32,11 @@ def tma_takes_windows(problem: GemmProblem) -> bool:
         for axis in phases
     )
     # A box runs on into the next group's channels, or the next product's images. Zeros in the
-    # other factor would not cancel an infinity there.
+    # other factor would not cancel an infinity there, so no instruction may reach that far.
     groups = problem.batch[-1]
     is_alone = problem.batch_count == windowing.phases * groups
     if windowing.sums_taps:
-        is_clean = groups == 1 or windowing.channels % BLOCK_CHANNELS == 0
+        is_clean = groups == 1 or windowing.channels == windowing.multiplied_columns
     else:
         is_clean = _matrices(problem.a) == 1
     is_in_place = problem.a.is_aligned and problem.b[0].is_aligned
