@@ -36,6 +36,7 @@ class Draw:
     moved: int  # the forward's bytes
     flops: int  # of the forward
     is_step: bool = False
+    groups: int = 1  # of a convolution
 
 
 Kind: TypeAlias = Callable[[Random, str, bool], Draw]  # takes a type, and whether to draw a step
@@ -181,7 +182,8 @@ def _convolution(layer: Callable[[Random, int], conv.Layer]) -> Kind:
             epilogue=rng.choice(_CONV_EPILOGUES),
             dtype=dtype,
         )
-        return _drawn(_maybe_step(_named("conv", drawn.case()), step), drawn.flops)
+        case = _maybe_step(_named("conv", drawn.case()), step)
+        return replace(_drawn(case, drawn.flops), groups=drawn.groups)
 
     return draw
 

@@ -24,15 +24,15 @@ class _Machine:
     flops_per_microsecond: float
     shortest: float  # microseconds
     longest: float
+    expands_groups: bool = False  # XLA may run a grouped convolution as a dense one
 
     def microseconds(self, draw: Draw) -> float:
-        forward = max(
-            draw.moved / self.bytes_per_microsecond, draw.flops / self.flops_per_microsecond
-        )
+        flops = draw.flops * (draw.groups if self.expands_groups else 1)
+        forward = max(draw.moved / self.bytes_per_microsecond, flops / self.flops_per_microsecond)
         return 3 * forward if draw.is_step else forward
 
 
-_MACHINES = {"gpu": _Machine(3e6, 5e8, 0.5, 400), "cpu": _Machine(5e3, 5e4, 20, 20000)}
+_MACHINES = {"gpu": _Machine(3e6, 5e8, 0.5, 400), "cpu": _Machine(5e3, 5e4, 20, 20000, True)}
 
 
 def _draw_case(rng: Random, machine: _Machine) -> Case:
