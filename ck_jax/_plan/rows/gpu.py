@@ -188,9 +188,11 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> RowTiling:
         tiling = _looking_ahead(tiling, arch, 1) if persistent else tiling
     elif ends_a_sum:
         threads = min(likely, 8)  # narrow, since only the columns can fill the chip
-        tiling = RowTiling(
-            sweep.vector, 1, threads, min(512 // threads, ceil_div(rows, 4)), depth=4
-        )
+        block_rows = min(512 // threads, ceil_div(rows, 4))
+        # Once they do, more blocks only take longer to start: 16 us for 4 rows of 786432.
+        while threads * block_rows <= 128 and likely >= 8 * threads * arch.cores:
+            threads *= 2
+        tiling = RowTiling(sweep.vector, 1, threads, block_rows, depth=4)
     elif rows < slots:
         tiling = RowTiling(sweep.vector, min(slots, ceil_div(likely, 256)), min(likely, 256))
     else:
