@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 
 from ck_jax._engine import plain_conv, ragged
 from ck_jax._engine.scaling import dequantized, spread
-from ck_jax._fusion.dtypes import HALVES, bits, is_float
+from ck_jax._fusion.dtypes import HALVES, accumulate_type, bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._fusion.shards import gathered
 from ck_jax._plan.gemm.spec import GemmSpec, unmerged
@@ -101,11 +101,13 @@ def left(spec: GemmSpec, factors: Factors) -> jax.Array:
 def right(spec: GemmSpec, factors: Factors, index: int) -> jax.Array:
     """One `b`, likewise."""
     roles = spec.by_role(factors)
-    b = _cast_for_product(spec, roles.b[index])
+    b = roles.b[index]
     if not roles.b_scales:
-        return b
+        return _cast_for_product(spec, b)
+    # Any multiplied type holds narrow values exactly, and a CPU's cast to 16 bits is slow.
+    b = b if b.dtype.itemsize == 1 else _cast_for_product(spec, b)
     b = dequantized(
-        b.astype(spec.accumulate),
+        b.astype(accumulate_type(spec.accumulate)),
         roles.b_scales[index],
         roles.b_zero_points[index] if spec.has_zero_points else None,
         (*[1] * (b.ndim - 2), *spec.b_blocks),
@@ -157,18 +159,18 @@ _wide_products = jax.custom_jvp(_products, nondiff_argnums=(0, 1))
 
 
 @partial(_wide_products.defjvp, symbolic_zeros=True)
-def _(spec: GemmSpec, out_sharding: Any, factors: Factors, moving: Factors) -> tuple[Any, Any]:
-    tangents = [None if isinstance(t, SymbolicZero) else t for t in moving]
+def _(spec: GemmSpec, out_sharding: Any, factors: Factors, tangents: Factors) -> tuple[Any, Any]:
+    tangents = [None if isinstance(t, SymbolicZero) else t for t in tangents]
     results = _products(spec, out_sharding, *factors)
     if spec.ragged and spec.multiply in HALVES:  # a gradient is the sum over a group's tiles
         tangents = jax.tree.map(lambda t: t.astype(spec.accumulate), tangents)
         spec = replace(spec, tf32=True)
-    moved = spec.by_role(tangents)
-    a = moved.a
+    tangent_of = spec.by_role(tangents)
+    a = tangent_of.a
     if a is not None and a.dtype == jnp.float16 and spec.gating == "pair":
         a = a.astype(spec.accumulate)
     pushed = []
-    for index, b in enumerate(moved.b):
+    for index, b in enumerate(tangent_of.b):
         pairs = [] if a is None else [(a, right(spec, factors, index))]
         pairs += [] if b is None else [(left(spec, factors), b)]
         terms = [_product(spec, factors, *pair, out_sharding) for pair in pairs]
@@ -217,7 +219,7 @@ def _matmul(
     first, second = ([*only_a, row], [*only_b, column])[::turn]
     order = [*shared, *first, *second]
     if out_sharding is not None:
-        along = getattr(out_sharding.spec, "partitions", out_sharding.spec)
+        along = out_sharding.spec.partitions
         permuted = out_sharding.spec.update(partitions=[along[d] for d in order])
         out_sharding = out_sharding.update(spec=permuted)
     a = lax.squeeze(a, [d for d in batch if d not in in_a])
@@ -253,5 +255,4 @@ def _dot(
 def _cast_for_product(spec: GemmSpec, values: jax.Array) -> jax.Array:
     # Every fp8 value is also a bfloat16 value.
     values = values.astype("bfloat16" if spec.multiply == "float8" else spec.multiply)
-    scales_sums = spec.a_scale_block or (spec.b_scale_block and not spec.scales_first)
-    return values.astype(spec.accumulate) if scales_sums else values
+    return values.astype(spec.accumulate) if spec.scales_sums else values

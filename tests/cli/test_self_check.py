@@ -14,8 +14,7 @@ from support import assert_close, custom_calls, f64, has_gpu, random_array, roun
 import ck_jax as ck
 from ck_jax._cli import examples
 from ck_jax._cli.main import main
-from ck_jax.bench._inputs import compile_generator
-from ck_jax.bench._programs import AGREEMENT, compile_rival, compile_under, largest_errors
+from ck_jax.bench import AGREEMENT, compile_generator, compile_rival, compile_under, largest_errors
 
 
 def test_a_jitted_vmapped_block_is_three_custom_calls():
@@ -113,6 +112,27 @@ def test_a_nan_is_the_largest_of_errors():
     actual = np.where(np.arange(100) == 7, np.nan, expected)
     errors = largest_errors([rounded(actual, "float32"), expected], [expected, expected])
     assert [float(error) for error in errors] == [np.inf, 0]
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "error"),
+    [
+        ([-np.inf, 5, 2, 2], [-np.inf, 0, 2, 2], 5 / np.sqrt(2)),
+        ([1e30, 5e30], [1e30, 1e30], 2),
+        ([1e-30, 5e-30], [1e-30, 1e-30], 2),
+        ([1, 1], [np.inf, 1], np.inf),
+        ([0, 0], [0, 0], 0),
+        ([], [], 0),
+    ],
+)
+def test_no_element_hides_the_error_of_another(actual, expected, error):
+    (found,) = largest_errors([jnp.array(actual, "float32")], [jnp.array(expected, "float32")])
+    assert float(found) == pytest.approx(error, rel=1e-5)
+
+
+def test_arrays_of_unlike_shapes_are_not_compared():
+    with pytest.raises(ValueError, match=r"\(3, 1\).*\(3, 4\)"):
+        largest_errors([np.ones((3, 1))], [np.ones((3, 4))])
 
 
 @pytest.mark.parametrize(

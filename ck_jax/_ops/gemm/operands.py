@@ -1,7 +1,7 @@
 """From the arguments of `ck.gemm` to a bare product: its shapes, its types and its scales."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -13,7 +13,7 @@ from jax import lax
 from ck_jax._backend import Backend
 from ck_jax._engine.scaling import exceeds_float16, spread
 from ck_jax._fusion import dtypes
-from ck_jax._fusion.dtypes import is_float
+from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantized import Quantized
@@ -149,6 +149,20 @@ def product(
     return Product(spec, factors, scales, shape, vector_axes, out_dtype)
 
 
+def summed_in(sum_dtype: Any, bare: Product) -> Product:
+    """`bare`, with `sum_dtype` as the type of its sums across devices if that saves bytes."""
+    if sum_dtype is None:
+        return bare
+    name, accumulate = arguments.dtype(sum_dtype, "sum_dtype").name, bare.spec.accumulate
+    if not is_float(name) or bits(name) < 16:
+        raise TypeError(f"sum_dtype is {name}; give a float type of 16 bits or more, or None.")
+    # Before its scales are applied, a quantized product may lie far outside float16's range.
+    overflows = name == "float16" and any(bare.scales)
+    if overflows or not is_float(accumulate) or bits(name) >= bits(accumulate):
+        return bare
+    return replace(bare, spec=replace(bare.spec, sum_dtype=name))
+
+
 def advise_on_promotion(backend: Backend, a: Any, b: Any, multiply: str, remedy: str) -> None:
     """Tells `explain` if the other operand makes a 16-bit one be multiplied in a wider type.
 
@@ -175,6 +189,11 @@ def _checked(x: Any, name: str, dtype: np.dtype | None = None) -> Any:
         x = arguments.array(x, name)
         if dtype is not None and dtype.itemsize == 1 and is_float(x.dtype):
             x = x.astype(dtype)
+    elif x.values.dtype.name not in (*_QUANTIZED_TYPES, *_WIDE_TYPES):
+        raise TypeError(
+            f"{name} is a Quantized with values of {x.values.dtype}; give them one of the types "
+            f"{', '.join(_QUANTIZED_TYPES)}. Quantized.from_checkpoint unpacks packed words."
+        )
     if not x.ndim:
         raise ValueError(f"{name} is a scalar; it must have at least one axis.")
     return jax.tree.map(jnp.asarray, x)

@@ -113,7 +113,7 @@ class GemmSpec:
 
     # Each value of `b` is dequantized in float32 and rounded to `multiply`, a float of 16 bits or
     # more, so its scale may change at any k. Otherwise a kernel may do that, or scale each
-    # block's sum, which is exact.
+    # block's sum, which is exact. So may one that sorts K by a group index.
     scales_first: bool = False
 
     in_place: tuple[int, int] | None = None  # an epilogue operand, and the result to overwrite it
@@ -146,6 +146,11 @@ class GemmSpec:
     @property
     def accumulators(self) -> int:
         return 2 if self.gating else 1
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether a factor has scales along K, and is not rounded after them."""
+        return bool(self.a_scale_block or (self.b_scale_block and not self.scales_first))
 
     @property
     def accumulate(self) -> str:

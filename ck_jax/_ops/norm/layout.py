@@ -14,7 +14,7 @@ from ck_jax._ops import arguments
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class NormLayout:
     """Which elements are normalized together; and gamma and beta, ready to broadcast."""
 
     space: Space
@@ -33,7 +33,7 @@ class Arrangement:
         return y if self.beta is None else lax.add(y, _broadcastable(self.beta, y))
 
 
-def over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> Arrangement:
+def over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> NormLayout:
     axes = arguments.axes(axis, len(shape))
     trailing = axes == tuple(range(-len(axes), 0))
 
@@ -58,7 +58,7 @@ def over_axes(axis: Any, gamma: Any, beta: Any, shape: tuple[Any, ...]) -> Arran
             )
         return p
 
-    return Arrangement(Space(shape, axes), parameter(gamma, "gamma"), parameter(beta, "beta"))
+    return NormLayout(Space(shape, axes), parameter(gamma, "gamma"), parameter(beta, "beta"))
 
 
 def over_groups(
@@ -68,9 +68,10 @@ def over_groups(
     gamma: Any,
     beta: Any,
     shape: tuple[Any, ...],
-) -> Arrangement:
+) -> NormLayout:
     groups = arguments.integer(num_groups, "num_groups")
     batch = arguments.integer(batch_ndim, "batch_ndim")
+    channels_first = arguments.flag(channels_first, "channels_first")
     if not 0 <= batch < len(shape):
         raise ValueError(
             f"batch_ndim is {batch} for an input of shape {shape}; it must be at least 0 and leave "
@@ -78,7 +79,7 @@ def over_groups(
         )
     at = batch if channels_first else len(shape) - 1
     channels = shape[at]
-    where = f"on axis {at} of {shape}, as channels_first is {bool(channels_first)}"
+    where = f"on axis {at} of {shape}, as channels_first is {channels_first}"
     if groups < 1 or channels % groups:
         raise ValueError(
             f"num_groups is {groups}; it must be a positive divisor of the {channels} channels "
@@ -102,7 +103,7 @@ def over_groups(
     rank = len(split_shape)
     row = tuple(axis - rank for axis in range(batch, rank) if axis != at)
     space = Space(split_shape, row, views=(shape,))
-    return Arrangement(space, parameter(gamma, "gamma"), parameter(beta, "beta"))
+    return NormLayout(space, parameter(gamma, "gamma"), parameter(beta, "beta"))
 
 
 def _parameter_array(value: Any, name: str, instead: str) -> jax.Array:
