@@ -46,8 +46,9 @@ from ck_jax._fusion.trace import (
 _OPTION = "gives_moments"
 
 # How many times the variance the mean square about a pivot may be. Their difference then loses
-# three bits at most. Of normally distributed channels, about one in 10,000 exceeds this.
-_MOST_CANCELLATION = 8
+# four bits at most. Of normally distributed channels, one in 50 million exceeds this. At half the
+# limit it is one in 10,000, which costs a tenth of all layers of 1024 channels the second pass.
+_MOST_CANCELLATION = 16
 
 
 def giving_moments(product: JaxprEqn) -> JaxprEqn:

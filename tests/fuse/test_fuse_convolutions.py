@@ -198,7 +198,7 @@ def assert_exact_variance(x, w, groups):
         y, (_, variance) = jax.jit(ck.fuse(layer))(x, w)
     rows = f64(y).reshape(*y.shape[:-1], groups, -1) if groups else f64(y)
     expected = rows.var((1, 2, 4) if groups else (0, 1, 2), keepdims=True)
-    np.testing.assert_allclose(variance, expected, rtol=3e-6)
+    np.testing.assert_allclose(variance, expected, rtol=5e-6)
 
 
 def test_squares_that_overflow_only_about_an_outlier():
