@@ -33,6 +33,9 @@ GEOMETRIES = {
     "3-D, strided": Case.of((2, 6, 9, 11, 64), (2, 3, 3), 64, strides=(2, 1, 2), padding=(0, 1, 1)),
     "groups": Case.of((3, 14, 15, 192), (3, 3), 384, strides=(2, 1), padding=1, groups=3),
     "rows that TMA cannot read": Case.of((3, 14, 15, 36), (3, 3), 44, padding=1),
+    "three features": Case.of((4, 14, 15, 128), (3, 3), 3, padding=1),
+    "groups of 32": Case.of((3, 7, 50, 96), (3, 3), 96, padding=1, groups=3),
+    "wide": Case.of((2, 3, 150, 64), (3, 3), 72, padding=1),
     "patches": Case.of((128, 32, 48, 3), (16, 16), 64, strides=16),
 }
 
@@ -67,7 +70,7 @@ def test_random_geometries(loads, monkeypatch):
 
 
 @pytest.mark.parametrize("per_image", [False, True])
-@pytest.mark.parametrize("name", ["same", "strided", "phases without taps"])
+@pytest.mark.parametrize("name", ["same", "wide", "strided", "phases without taps"])
 def test_epilogues(name, per_image, loads):
     assert_epilogues(GEOMETRIES[name], per_image=per_image)
 

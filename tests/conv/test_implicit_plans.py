@@ -25,8 +25,10 @@ CHOICES = {
     "padded boxes, SiLU": (layer(96, 96), "bfloat16", jax.nn.silu, "hopper", True),
     "few channels": (layer(16, 64), "bfloat16", jax.nn.silu, "hopper", False),
     "three features": (layer(128, 3), "bfloat16", None, "hopper", False),
+    "a padded kernel": (layer(128, 40), "bfloat16", None, "repack.*hopper", True),
     "float32": (layer(64, 64), "float32", jax.nn.silu, "mma_sync", False),
-    "groups across boxes": (layer(96, 96, groups=2), "bfloat16", None, "mma_sync", False),
+    "groups of 48": (layer(96, 96, groups=2), "bfloat16", None, "hopper", True),
+    "groups across instructions": (layer(80, 80, groups=2), "bfloat16", None, "mma_sync", False),
     "beyond TMA's strides": (layer(64, 64, strides=9), "bfloat16", None, "mma_sync", False),
     "beyond TMA's corners": (layer(64, 64, padding=129), "bfloat16", None, "mma_sync", False),
 }
@@ -48,3 +50,17 @@ def test_the_first_plan(name, monkeypatch):
         ck.explain(lambda x, w: case.conv(x, w, epilogue=epilogue), *shapes, arch="sm_90")
     assert re.search(pattern, " ".join(launch.name for launch in found[0].launches))
     assert (found[0].slower_than_xla is None) == is_preferred
+
+
+@pytest.mark.parametrize(("channels_first", "is_kernel"), [(False, True), (True, False)])
+def test_a_float32_pointwise_kernel_must_save_a_pass(channels_first, is_kernel, requested):
+    def conv(x, w):
+        return ck.conv(x, w, channels_first=channels_first, epilogue=jax.nn.gelu)
+
+    image, kernel = (40, 24, 24, 192), (1, 1, 192, 384)
+    shapes = ((40, 192, 24, 24), kernel[::-1]) if channels_first else (image, kernel)
+    with ck.backend("auto"):
+        report = ck.explain(
+            conv, *(jax.ShapeDtypeStruct(s, "float32") for s in shapes), arch="sm_90"
+        )
+    assert bool(report.kernels) == is_kernel

@@ -1,6 +1,7 @@
 """`conv` and `conv_transpose`: the public functions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -125,7 +126,7 @@ def _run(
         return convolve(
             jnp.moveaxis(image, channels, -1),
             jnp.moveaxis(kernel, (0, 1), (-1, -2)) if channels_first else jnp.asarray(kernel),
-            windows,
+            replace(windows, channels_first=channels_first),
             backend,
             epilogue=lambda y: fn(jnp.moveaxis(y, -1, channels)),
             out_sharding=sharding,

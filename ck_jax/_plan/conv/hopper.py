@@ -47,6 +47,8 @@ def _why_xla_is_faster(gemm: GemmProblem) -> str | None:
     is_behind = is_aligned if gemm.windowing.sums_taps else not is_aligned
     ops = {node.op for node in program.nodes if node.args}
     is_light = len(program.results) == 1 and ops <= {"convert", "add", "maximum"}
+    # cuDNN copies larger groups apart: 16 of 48 channels took it 315 us, and this kernel 47.
+    is_behind &= gemm.batch[-1] == 1 or channels <= _FEWEST_CHANNELS
     if channels % BLOCK_CHANNELS and is_behind and is_light:
         return "cuDNN is faster on this number of channels, and fuses so short an epilogue too"
     return None

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.conv.hopper import hopper_gemms
 from ck_jax._plan.conv.patch_tiling import PatchTiling, WindowTiling, group_shape, tilings
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import (
@@ -37,6 +38,10 @@ def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     is_float = problem.gemm.spec.multiply in ("bfloat16", "float16", "float32")
     if not (is_small and is_float and (axes := stencils(problem))):
         return
+    # On an H200, 128x7x7x1024 in 32 groups takes 38 us here, and 21 as an implicit GEMM.
+    is_wide = min(group_shape(problem)) >= _SMALL_GROUP and problem.kind != "weight_gradient"
+    if is_wide and arch.family == "hopper" and hopper_gemms(problem):
+        return
     unit = matrix_unit(problem.gemm, arch, any_shape=True)
     if best := min(tilings(problem, arch, unit, axes), key=lambda t: t.time, default=None):
         for resident in sorted({best.resident, max(best.resident - 1, 1), 1}, reverse=True):
@@ -48,8 +53,10 @@ def _why_slower(tiling: PatchTiling) -> str | None:
     problem, columns = tiling.problem, group_shape(tiling.problem)[1]
     channels, element = problem.geometry.channels, bits(tiling.unit.a) // 8
     # On an H200, in 32 groups of bfloat16: 128x14x14x512 takes 36 us to cuDNN's 37, and
-    # 128x7x7x1024 takes 38 to its 25.
-    if channels * element > _SECTOR_BYTES:
+    # 128x7x7x1024 takes 38 to its 25. But cuDNN copies groups apart unless their size is a power
+    # of two: 128x14x14x768 takes 59 us to its 664.
+    is_copied = element == 2 and channels.bit_count() > 1 and problem.kind == "forward"
+    if channels * element > _SECTOR_BYTES and not is_copied:
         return "the vendor's library is faster on groups of this size"
     is_narrow = problem.features < 4 or tiling.columns < min(columns, 8)
     if problem.geometry.groups > 1:

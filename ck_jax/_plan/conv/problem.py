@@ -38,6 +38,7 @@ class ConvProblem:
     features: int  # of one group
     images: Size
     gemm: GemmProblem  # it has no gating and no scales
+    is_transposed_after: bool = False  # by XLA, which can apply the epilogue on the way
 
     @property
     def taps(self) -> int:
@@ -89,4 +90,5 @@ def conv_problem(
         features // groups,
         images,
         replace(gemm, a=stored_a, b=(stored_b,)),
+        windows.channels_first,
     )

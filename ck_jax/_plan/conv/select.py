@@ -18,6 +18,7 @@ _UNTIMED = (
     "our convolution has not been timed on {}. `python -m ck_jax tune --script FILE` measures it "
     "and the vendor's library for each pass of a program, and `auto` then takes the faster"
 )
+_SAVES_NO_PASS = "cuDNN multiplies float32 faster, and XLA applies the epilogue as it transposes"
 
 # For GPUs, in order of preference. Each yields nothing if a later one serves the problem better.
 _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
@@ -38,6 +39,9 @@ def conv_plans(problem: ConvProblem, arch: Architecture, *, rival_widens: bool) 
     """
     if problem.is_pointwise:
         plans = gemm_plans(problem.gemm, arch)
+        # On an H200, 40x192x24x24 to 384 features with SiLU took 64 us, and 50 in XLA.
+        if problem.is_transposed_after and is_timed(arch) and problem.gemm.spec.tf32:
+            plans = (replace(plan, slower_than_xla=_SAVES_NO_PASS) for plan in plans)
     elif arch.vendor == "cpu":
         plans = cpu_conv_plans(problem, arch)
     else:

@@ -40,6 +40,7 @@ class Windows:
     axes: tuple[Axis, ...]  # 1 to 3
     group_size: int | None = None  # the features of a group, if there are several groups
     kind: Pass = "forward"
+    channels_first: bool = False  # for the caller, so that XLA transposes the result
 
     @property
     def pixels(self) -> int:

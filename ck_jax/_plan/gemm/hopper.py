@@ -36,7 +36,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     epilogue_length,
 )
 from ck_jax._plan.gemm.hopper_waves import cut_into_waves
-from ck_jax._plan.gemm.hopper_windows import window_tma_members
+from ck_jax._plan.gemm.hopper_windows import kernel_padding, window_tma_members
 from ck_jax._plan.gemm.members import Members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
@@ -171,7 +171,8 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
         scales |= panel_members(problem, tiling.panel, config.splits * config.cluster_k > 1)
         header, template = "kernels/gemm/hopper/dequantizing/kernel.h", "hopper::dequantizing_gemm"
     else:
-        b = repacker.readable(b)
+        padding = kernel_padding(problem, arch, config)
+        b = repacker.padded(b, padding) if padding else repacker.readable(b)
         header, template = "kernels/gemm/hopper/kernel.h", "hopper::gemm"
     shared_bytes = config.shared_bytes_for(staging, config.stages)
     length = epilogue_length(problem) if config.runs_epilogue else 0
@@ -281,7 +282,7 @@ def _staged_members(
     """The maps of those of the epilogue's operands, or results, that TMA moves."""
     matrices = [view.matrix for view in views]
     staged = [i for i, size in enumerate(sizes) if size]
-    copied = [i for i in staged if config.staging.has_boxes and matrices[i].is_aligned]
+    copied = [i for i in staged if role in config.staging.boxed_roles and matrices[i].is_aligned]
     # Without boxes, the lanes fetch the operands ahead of need, as TMA would.
     ahead = staged if role == "operand" else copied
     columns, splits = config.staging.columns, config.splits

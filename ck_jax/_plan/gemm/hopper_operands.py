@@ -8,7 +8,7 @@ from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES
 from ck_jax._plan.gemm.members import Members, layer_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer, Launch, Pointer, TensorMap
-from ck_jax._plan.sizes import ceil_div, product, typical
+from ck_jax._plan.sizes import Size, ceil_div, product, typical
 
 # As in kernels/gemm/hopper/repack.h.
 _THREADS = 256
@@ -58,12 +58,24 @@ class Repacker:
         copies = tuple(self._copy(matrix, dtype, transposes) for matrix in factor.matrices)
         return Factor(copies, factor.k_major or transposes)
 
+    def padded(self, factor: Factor, count: int) -> Factor:
+        """Returns a copy with `count` more columns, which hold any values."""
+        (matrix,) = factor.matrices
+        width = matrix.columns + count
+        copy = self._copy(matrix, self.problem.spec.multiply, False, pitch=width)
+        return replace(factor, matrices=(replace(copy, columns=width),))
+
     def gathered(self, matrix: Matrix, numbers: Matrix) -> Matrix:
         """Returns a copy of the rows with these `numbers`, in the type that is multiplied."""
         return self._copy(matrix, self.problem.spec.multiply, False, numbers)
 
     def _copy(
-        self, matrix: Matrix, dtype: str, transposes: bool, numbers: Matrix | None = None
+        self,
+        matrix: Matrix,
+        dtype: str,
+        transposes: bool,
+        numbers: Matrix | None = None,
+        pitch: Size = 0,
     ) -> Matrix:
         *batch, stored_rows, _ = matrix.buffer.shape
         rows, columns = (numbers or matrix).rows, matrix.columns
@@ -71,7 +83,7 @@ class Repacker:
         # Rows of whole cache lines cost the main loop the fewest requests.
         line, vector = 1024 // bits(dtype), 128 // bits(dtype)
         unit = vector if isinstance(new_columns, int) and new_columns < line else line
-        pitch = ceil_div(new_columns, unit) * unit
+        pitch = pitch or ceil_div(new_columns, unit) * unit
         index = self.problem.first_scratch + len(self.scratch)
         self.scratch.append(Buffer(index, (*batch, new_rows, pitch), dtype))
 

@@ -18,6 +18,9 @@ from ck_jax._plan.gemm.views import View, loaded_operands, operand_views, result
 CHUNK_ROWS = 16
 _CHUNK_COLUMNS = (64, 32)
 _BOX_ROW_BYTES = 128  # at most
+# With rows of this many pixels, most chunks lie within one. On an H200, storing those by TMA took
+# two results of 4x512x512x128 from 474 us to 434, and of 256x56x56x64 from 155 to 150.
+_WIDE_IMAGE = 48
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Staging:
     borrowers: tuple[int, ...] = ()  # results that use the slots of the one before
     table_repeats: int = 1  # chunks of a tile that read the same values of the tables
     lanes_read_tables: bool = False
-    has_boxes: bool = True  # if not, the lanes fill and empty the slots
+    boxed_roles: tuple[str, ...] = ("operand", "result")  # the lanes fill or empty other slots
 
     def bytes_per_warp(self, tile_n: int) -> int:
         owned = (size for i, size in enumerate(self.result_sizes) if i not in self.borrowers)
@@ -74,7 +77,7 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
         read = (size(v) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
         return (*read,), tuple(0 if v.position in reduced else size(v) for v in results)
 
-    read, stored = sizes_for(_CHUNK_COLUMNS[-1])
+    (read, stored), boxed = sizes_for(_CHUNK_COLUMNS[-1]), _boxed_roles(problem)
     for columns in widths:
         if columns != _CHUNK_COLUMNS[-1] and sizes_for(columns) != (read, stored):
             continue  # narrower chunks are boxes of more matrices
@@ -96,8 +99,17 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
                     borrowers,
                     repeats,
                     by_lanes,
-                    not problem.moves_rows,
+                    boxed,
                 )
+
+
+def _boxed_roles(problem: GemmProblem) -> tuple[str, ...]:
+    """With a halo, TMA can store the chunks that lie within one row of the image."""
+    windowing = problem.windowing
+    if not (windowing and windowing.moves_rows):
+        return "operand", "result"
+    _, kept = windowing.padded_rows or (0, 0)
+    return ("result",) if windowing.shares_pixels and kept >= _WIDE_IMAGE else ()
 
 
 def _size(view: View, columns: int) -> int:

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from ck_jax._fusion.dtypes import CPP_TYPES, HALVES
+from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_operands import Factor, matrix_number, tma_members
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration
 from ck_jax._plan.gemm.members import Members
@@ -11,7 +12,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.window_members import window_members
 from ck_jax._plan.gemm.windowing import INSTRUCTION_DEPTH, Windowing
 from ck_jax._plan.launch import Im2colMap, TensorMap
-from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._plan.sizes import Size, ceil_div, product, typical
 
 _ELEMENT_BYTES = 2
 BLOCK_CHANNELS = STAGE_DEPTH_BYTES // _ELEMENT_BYTES
@@ -19,6 +20,10 @@ BLOCK_CHANNELS = STAGE_DEPTH_BYTES // _ELEMENT_BYTES
 # The limits of im2col mode. The bits of a corner, and of a tap's distance, depend on the rank.
 _LONGEST_STRIDE = 8
 _COORDINATE_BITS = {1: 16, 2: 8, 3: 5}
+
+# On an H200, TMA fills a box's missing columns at 0.017 us for each column and step: 3 features
+# took 111 us, and 32 took 47. So many repay a launch that pads the kernel.
+_MANY_ZEROS = 200
 
 
 def tma_takes_windows(problem: GemmProblem) -> bool:
@@ -49,6 +54,18 @@ def tma_takes_windows(problem: GemmProblem) -> bool:
         and max(distances) < limit
         and typical(problem.m * windowing.phases) < 2**31
     )
+
+
+def kernel_padding(problem: GemmProblem, arch: Architecture, config: Configuration) -> int:
+    """Returns the columns to add to a copy of the kernel so that it fills its boxes, or else 0."""
+    windowing, kernel = problem.windowing, problem.b[0]
+    if not windowing or windowing.kind != "forward" or problem.batch[-1] != 1:
+        return 0
+    missing = -typical(problem.n) % math.gcd(config.tile_n, 64)
+    tiles = config.tiling.grid(problem)[0] * typical(problem.batch_count)
+    steps = ceil_div(tiles, arch.cores) * typical(problem.k) // BLOCK_CHANNELS
+    is_costly = missing * steps >= _MANY_ZEROS * config.splits * config.cluster_k
+    return missing if is_costly or not kernel.is_aligned else 0
 
 
 def window_tma_members(

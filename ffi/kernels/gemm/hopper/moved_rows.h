@@ -1,5 +1,5 @@
-// Where a convolution's rows are not those of its results, a chunk is no box that TMA could move.
-// The lanes then copy it between memory and its slot: 16 bytes each, of several rows at once.
+// Where a convolution's rows are not those of its results, a chunk may be no box that TMA could
+// move. The lanes then copy it between memory and its slot: 16 bytes each, of several rows at once.
 
 #pragma once
 
@@ -27,6 +27,13 @@ class MovedRows {
   CK_DEVICE int stored_row(int slab, int row) const {
     static_assert(Slabs <= 4);
     return shuffle(slab < 2 ? stored_[0] : stored_[(Slabs - 1) / 2], slab % 2 * chunk_rows + row);
+  }
+
+  // Where a slab's rows begin if they are stored as one box, or else -1. This holds only for maps
+  // that drop rows and keep the others together.
+  CK_DEVICE int box_row(int slab) const {
+    const int first = stored_row(slab, 0);
+    return stored_row(slab, chunk_rows - 1) == first + chunk_rows - 1 ? first : -1;
   }
 
   // Starts to copy the chunk at `column` of an aligned matrix that has `width` columns.

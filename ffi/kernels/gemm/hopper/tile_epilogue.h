@@ -352,6 +352,7 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
         if (tile.template is_inside<typename Store::Matrix>(chunk))
           values.write(slots.template result_slot<i.value>(finished));
         if constexpr (moves_rows<Problem>) {
+          if (Slots::copies_result(i.value) && box_row(chunk) >= 0) return;
           sync_wave();
           moved_rows.write(slots.template result_slot<i.value>(finished),
                            get<i.value>(common.results), Part::slab_of(chunk),
@@ -411,24 +412,35 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
   // Sends this chunk's results on their way, and refills its operands' slots.
   CK_DEVICE void start_copies(int chunk) const {
     if constexpr (Problem::copied_operands != 0 || Problem::copied_results != 0) {
-      if constexpr (!moves_rows<Problem>) publish_to_tma();
+      constexpr bool uses_tma = !moves_rows<Problem> || Problem::copied_results != 0;
+      if constexpr (uses_tma) publish_to_tma();
       sync_wave();
+      const int row = box_row(chunk);
       if (!moves_rows<Problem> && !elect_lane()) return;
-      const int later = chunk + Problem::operand_slots * repeats;
-      if (Problem::copied_operands != 0 && chunk % repeats == 0 && later < chunks) {
-        load_chunk(later, fetched());
+      if constexpr (Problem::copied_operands != 0) {
+        const int later = chunk + Problem::operand_slots * repeats;
+        if (chunk % repeats == 0 && later < chunks) load_chunk(later, fetched());
       }
+      if (!uses_tma || (moves_rows<Problem> && !elect_lane())) return;
       static_for<result_count>([&](auto i) {
         using Matrix = typename Common::template StoreAt<i.value>::Matrix;
         if constexpr (Slots::copies_result(i.value)) {
-          if (!tile.template is_inside<Matrix>(chunk)) return;
+          if (!tile.template is_inside<Matrix>(chunk) || row < 0) return;
           const int matrix = problem.result_matrix(i, tile.batch, tile.split);
-          store_box(problem.result_map(i), tile.template result_origin<Matrix>(chunk, matrix),
+          BoxOrigin at = tile.template result_origin<Matrix>(chunk, matrix);
+          if constexpr (moves_rows<Problem>) at.row = row;
+          store_box(problem.result_map(i), at,
                     shared_address(slots.template result_slot<i.value>(finished)));
         }
       });
-      if constexpr (!moves_rows<Problem>) commit_stores();
+      commit_stores();
     }
+  }
+
+  // As `MovedRows::box_row`, and 0 where every chunk is a box. The whole warp calls it.
+  CK_DEVICE int box_row(int chunk) const {
+    if constexpr (moves_rows<Problem>) return moved_rows.box_row(Part::slab_of(chunk));
+    return 0;
   }
 
   // Merges the four warps' totals, in a fixed order, into the warpgroup's row of partial results.
