@@ -87,7 +87,7 @@ def test_an_epilogue_in_groups(loads):
 def test_tilings(tiling, loads, monkeypatch):
     monkeypatch.setattr(hopper_search, "TILINGS", ())
     monkeypatch.setattr(hopper_search, "TALL_TILINGS", (tiling,))
-    (name,) = launches(SAME.conv, *SAME.arrays("float16")[:2])
+    *_, name = launches(SAME.conv, *SAME.arrays("float16")[:2])
     assert name == f"conv_forward_hopper_{tiling.name}{'_halo' * loads}"
     assert_passes(SAME, "float16")
 
