@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax
 import numpy as np
 import pytest
-from conv_oracle import Case, assert_passes
+from conv_oracle import Case, assert_passes, step_of
 from implicit_cases import assert_epilogues, random_cases
 from support import assert_close, f64, launches, run
 
@@ -33,6 +33,9 @@ GEOMETRIES = {
     "3-D, strided": Case.of((2, 6, 9, 11, 64), (2, 3, 3), 64, strides=(2, 1, 2), padding=(0, 1, 1)),
     "groups": Case.of((3, 14, 15, 192), (3, 3), 384, strides=(2, 1), padding=1, groups=3),
     "rows that TMA cannot read": Case.of((3, 14, 15, 36), (3, 3), 44, padding=1),
+    "three features": Case.of((4, 14, 15, 128), (3, 3), 3, padding=1),
+    "groups of 32": Case.of((3, 7, 50, 96), (3, 3), 96, padding=1, groups=3),
+    "wide": Case.of((2, 3, 150, 64), (3, 3), 72, padding=1),
     "patches": Case.of((128, 32, 48, 3), (16, 16), 64, strides=16),
 }
 
@@ -67,7 +70,7 @@ def test_random_geometries(loads, monkeypatch):
 
 
 @pytest.mark.parametrize("per_image", [False, True])
-@pytest.mark.parametrize("name", ["same", "strided", "phases without taps"])
+@pytest.mark.parametrize("name", ["same", "wide", "strided", "phases without taps"])
 def test_epilogues(name, per_image, loads):
     assert_epilogues(GEOMETRIES[name], per_image=per_image)
 
@@ -84,7 +87,7 @@ def test_an_epilogue_in_groups(loads):
 def test_tilings(tiling, loads, monkeypatch):
     monkeypatch.setattr(hopper_search, "TILINGS", ())
     monkeypatch.setattr(hopper_search, "TALL_TILINGS", (tiling,))
-    (name,) = launches(SAME.conv, *SAME.arrays("float16")[:2])
+    *_, name = launches(SAME.conv, *SAME.arrays("float16")[:2])
     assert name == f"conv_forward_hopper_{tiling.name}{'_halo' * loads}"
     assert_passes(SAME, "float16")
 
@@ -103,6 +106,16 @@ def test_an_infinity_reaches_only_the_windows_over_it(loads):
     expected = SAME.passes(image, kernel, cotangent)[0]
     magnitude = SAME.passes(*map(np.abs, f64([image, kernel, cotangent])))[0]
     assert_close(run(SAME.conv, image, kernel), expected, magnitude=magnitude)
+
+
+def test_a_nan_stays_in_its_group(loads):
+    """A box of 64 channels reaches into the next group."""
+    case = Case.of((3, 9, 11, 144), (3, 3), 144, padding=1, groups=3)
+    image, kernel, cotangent = arrays = [np.array(x) for x in case.arrays("bfloat16")]
+    image[1, 4, 4, 48] = cotangent[2, 3, 3, 48] = kernel[1, 1, 0, 96] = np.nan
+    expected, magnitudes = case.passes(*arrays), case.passes(*map(np.abs, f64(arrays)))
+    for y, z, size in zip(run(step_of(case), *arrays), expected, magnitudes, strict=True):
+        assert_close(y, z, magnitude=size)
 
 
 def test_vmap_gives_each_image_its_own_kernel(loads):
