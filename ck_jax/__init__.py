@@ -9,7 +9,6 @@ from ck_jax._fuse.compare import compare
 from ck_jax._fusion import jit_shardings as _jit_shardings
 from ck_jax._ops.attention.api import attention
 from ck_jax._ops.conv.api import conv, conv_transpose
-from ck_jax._ops.dequantize import dequantize
 from ck_jax._ops.einsum.api import dot_general, einsum
 from ck_jax._ops.elementwise import elementwise, saturate_cast, unary_divide
 from ck_jax._ops.experts.grouped import grouped_gemm
@@ -18,8 +17,9 @@ from ck_jax._ops.gemm.api import gemm, gemms_saveable, mlp
 from ck_jax._ops.loss.api import linear_cross_entropy
 from ck_jax._ops.norm.api import group_norm, layer_norm, rms_norm
 from ck_jax._ops.norm.normalize import NormStats
-from ck_jax._ops.quantize import quantize
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.dequantize import dequantize
+from ck_jax._ops.quantization.quantize import quantize
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.rearrange.api import column_to_image, image_to_column
 from ck_jax._rules import checkify as _checkify
 from ck_jax._rules import eager as _eager

@@ -30,7 +30,7 @@ from ck_jax._fusion.trace import (
     scopes,
     type_of,
 )
-from ck_jax._ops.dequantize import dequantize_p
+from ck_jax._ops.quantization.dequantize import dequantize_p
 from ck_jax._recognize import convolutions, embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 

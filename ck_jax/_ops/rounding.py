@@ -10,7 +10,7 @@ import numpy as np
 from ck_jax._fusion import markers
 from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 
 
 def accumulate_type(*dtypes: Any) -> np.dtype:

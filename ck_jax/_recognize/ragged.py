@@ -15,7 +15,7 @@ from ck_jax._ops.einsum.folding import fold
 from ck_jax._ops.experts.grouped import as_sizes, in_groups
 from ck_jax._ops.gemm.layer import layer
 from ck_jax._ops.gemm.operands import product, summed_in
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._rules.sharding import spans_devices
 
 NAME = "ragged_dot_general"

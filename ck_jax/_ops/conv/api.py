@@ -12,7 +12,7 @@ from ck_jax._ops import arguments
 from ck_jax._ops.conv import geometry
 from ck_jax._ops.conv.convolve import convolve
 from ck_jax._ops.gemm.layer import run
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.rearrange.windows import Padding, positive
 from ck_jax._ops.staging import staged
 from ck_jax._plan.conv.windows import Windows

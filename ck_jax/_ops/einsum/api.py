@@ -15,7 +15,7 @@ from ck_jax._ops import arguments, rounding
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
 from ck_jax._ops.gemm.operands import can_multiply, default_dtype
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
 
 # The algorithms that a kernel computes, each with the type to which it casts float operands.

@@ -21,7 +21,7 @@ from ck_jax._ops.einsum.labels import Contraction, Label, Labels
 from ck_jax._ops.einsum.mapping import Matrices
 from ck_jax._ops.gemm.layer import layer, run
 from ck_jax._ops.gemm.operands import default_dtype, product, summed_in
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._plan.gemm.spec import Merged
 
 

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from ck_jax._engine.scaling import spread
 from ck_jax._fusion.shards import entries, mesh_axes, reshape
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 
 # For each axis of the folded array, the given axes that it merges. All others have size 1.
 Groups = Sequence[Sequence[int]]

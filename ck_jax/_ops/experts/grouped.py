@@ -14,7 +14,7 @@ from ck_jax._fusion.shards import gathered, resharded
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm.layer import checked_function, layer, run
 from ck_jax._ops.gemm.operands import Product, product
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
 
 

@@ -23,7 +23,7 @@ from ck_jax._ops.experts.routing import Routes, route
 from ck_jax._ops.experts.shards import by_shards
 from ck_jax._ops.gemm.layer import added, after_activation, check_activation, layer, run
 from ck_jax._ops.gemm.operands import Product, default_dtype, product
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 
 
 def moe(

@@ -18,7 +18,7 @@ from ck_jax._fusion.shards import following
 from ck_jax._fusion.trace import trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.gemm.operands import Product
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._rules.sharding import defers_sums
 
 

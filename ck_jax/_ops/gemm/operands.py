@@ -16,7 +16,7 @@ from ck_jax._fusion import dtypes
 from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP, GemmSpec, exceeds_float16
 from ck_jax._rules.autodiff import forward_only

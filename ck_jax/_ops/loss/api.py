@@ -24,7 +24,7 @@ from ck_jax._ops.loss import statistics
 from ck_jax._ops.loss.passes import Coefficients
 from ck_jax._ops.loss.pointwise import separated, spread_like
 from ck_jax._ops.loss.products import Head, Statistics, below_peak, statistics_of
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
 from ck_jax._rules.sharding import mesh_of
 

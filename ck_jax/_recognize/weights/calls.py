@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 
 from ck_jax._fusion.shards import mesh_axes
 from ck_jax._fusion.trace import Step, Value, is_placed, splice, type_of
-from ck_jax._ops.dequantize import marked
+from ck_jax._ops.quantization.dequantize import marked
 from ck_jax._recognize.weights import moves
 from ck_jax._recognize.weights.weight import (
     Form,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ck_jax._fusion.trace import Function, Step, Value, copies, needed, splice
-from ck_jax._ops.dequantize import dequantize_p
+from ck_jax._ops.quantization.dequantize import dequantize_p
 from ck_jax._recognize.editor import FLOATS, is_float_cast
 from ck_jax._recognize.weights import calls, dots, moves
 from ck_jax._recognize.weights.weight import Form, NotFoldedError, Weight

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from ck_jax._fusion.trace import Step, Value, splice
-from ck_jax._ops.dequantize import in_its_dtype
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.dequantize import in_its_dtype
+from ck_jax._ops.quantization.quantized import Quantized
 
 
 class NotFoldedError(Exception):

@@ -18,8 +18,8 @@ from ck_jax._fusion.shards import entries, gathered, mesh_axes, reshape, reshard
 from ck_jax._fusion.space import Space
 from ck_jax._fusion.trace import is_tracing, trace
 from ck_jax._ops import arguments, rounding
-from ck_jax._ops.codes import TYPES, Codes, encode
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.codes import TYPES, Codes, encode
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
 from ck_jax._rules.refusal import without_derivative
 

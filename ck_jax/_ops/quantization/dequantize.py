@@ -19,7 +19,7 @@ from ck_jax._internals import (
     primitive_jvps,
     register_lowering,
 )
-from ck_jax._ops.quantized import Quantized
+from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._rules.autodiff import of_active
 
 

@@ -1,0 +1,1 @@
+"""`Quantized`, and the functions that make one from an array and an array from one."""
