@@ -15,9 +15,10 @@ from ck_jax._fusion.index_map import Maps, mapped_shape
 from ck_jax._fusion.interpret import interpret, partner, positions, space_of
 from ck_jax._fusion.program import Node, Program, Result
 from ck_jax._fusion.reducers import REDUCERS, sum_exp
-from ck_jax._plan import rows
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._plan.rows import select
+from ck_jax._plan.rows.task import Task
 from ck_jax._rules.operation import Combine, Labels, Operation, ResultType, Run, Shape, Signature
 
 
@@ -110,8 +111,8 @@ class Elementwise(Operation):
             raise UnsupportedError("XLA takes a part of this epilogue, away from its GEMM's tiles")
         shape = tuple(self._space([buffer.shape for buffer in operands]))
         stored = tuple(results[k] for k in self.program.buffers)
-        task = rows.Task(self.program.on_shard(shape), tuple(operands), stored, shape)
-        return rows.plans(self.name, task, arch)
+        task = Task(self.program.on_shard(shape), tuple(operands), stored, shape)
+        return select.plans(self.name, task, arch)
 
     def counts_positions(self) -> bool:
         return any(node.op == "index" for node in self.program.nodes)

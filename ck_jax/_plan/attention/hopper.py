@@ -27,7 +27,7 @@ from ck_jax._plan.attention.score_forms import (
 from ck_jax._plan.attention.tiles import tile_lists
 from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
-from ck_jax._plan.rows import reduce_partials
+from ck_jax._plan.rows.select import reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 _FOLDER = "kernels/attention/hopper"

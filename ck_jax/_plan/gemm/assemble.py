@@ -15,7 +15,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
 from ck_jax._plan.gemm.window_members import row_map_members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
-from ck_jax._plan.rows import add_exponentials, reduce_partials
+from ck_jax._plan.rows.select import add_exponentials, reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 MOST_SPLITS = 65535  # the longest second axis of a grid

@@ -206,9 +206,7 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> RowTiling:
     if single_chunk:
         return tiling
     if ends_a_sum:  # partial results must shrink from launch to launch
-        turns = (
-            rows // tiling.block_rows
-        )  # of a single block, which take a fifth of a microsecond each
+        turns = rows // tiling.block_rows  # of a single block, a fifth of a microsecond each
         return replace(tiling, chunks=turns // 8 if turns >= 32 else 1)
     return _spread(sweep, tiling, arch, persistent)
 
