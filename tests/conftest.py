@@ -63,7 +63,7 @@ def requested(monkeypatch):
     """The sources whose code lowering asks for. Nothing is compiled, and so nothing can run."""
     sources = []
     take_code_from(lambda launch, arch: sources.append(launch.source) or b"code", monkeypatch)
-    monkeypatch.setattr("ck_jax._rules.lowering.spills", lambda code, arch: False)
+    monkeypatch.setattr("ck_jax._rules.plan_choice.spills", lambda code, arch: False)
     return sources
 
 

@@ -19,8 +19,8 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._rules import sharding
-from ck_jax._rules.lowering import Call
 from ck_jax._rules.operation import Operation, Signature
+from ck_jax._rules.plan_choice import Call
 from ck_jax._rules.primitives import bind
 from ck_jax.bench import (
     Input,

@@ -21,8 +21,8 @@ from rich.table import Column, Table
 import ck_jax as ck
 from ck_jax._cli import race
 from ck_jax._cli.backends import kernel_architecture, kernel_backend
-from ck_jax._rules import lowering
-from ck_jax._rules.lowering import Call
+from ck_jax._rules import plan_choice
+from ck_jax._rules.plan_choice import Call
 from ck_jax._runtime import tuning
 from ck_jax._runtime.extension import targets
 from ck_jax.bench import Input
@@ -79,7 +79,7 @@ class Tuner:
 
     def watching(self) -> Any:
         """Returns the context in which calls are tuned."""
-        return lowering.watching(self._meet)
+        return plan_choice.watching(self._meet)
 
     def _meet(self, call: Call, is_forecast: bool) -> None:
         if not race.can_race(call):

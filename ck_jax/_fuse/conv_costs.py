@@ -17,7 +17,7 @@ from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.parts import Call, Kernel
 from ck_jax._fusion.program import Builder, Node, Result
 from ck_jax._fusion.trace import Function, Value, makers_of, size_in_bits
-from ck_jax._rules.lowering import expected_obstacle
+from ck_jax._rules.plan_choice import expected_obstacle
 from ck_jax._rules.sharding import spans_devices
 
 # With fewer, a norm holds its rows on chip, or finds them in the cache the second time.

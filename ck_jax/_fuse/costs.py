@@ -11,7 +11,7 @@ from ck_jax._engine.parts import Kernel
 from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.space import rough_size
 from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 
 def why_not(kernel: Kernel, backend: Backend) -> str | None:
@@ -19,7 +19,7 @@ def why_not(kernel: Kernel, backend: Backend) -> str | None:
     why_slower = _why_wider if kernel.products else partial(_why_narrower, backend=backend)
     if not backend.demands_kernel and (reason := why_slower(kernel)):
         return reason
-    reasons = (lowering.expected_obstacle(*call, backend) for call in calls_of(kernel, backend))
+    reasons = (plan_choice.expected_obstacle(*call, backend) for call in calls_of(kernel, backend))
     return next(filter(None, reasons), None)
 
 

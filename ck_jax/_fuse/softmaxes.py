@@ -25,7 +25,7 @@ from ck_jax._recognize.editor import FLOATS
 from ck_jax._recognize.loss.head import Logits
 from ck_jax._recognize.loss.meshes import is_data_parallel
 from ck_jax._recognize.loss.tail import Sum
-from ck_jax._rules import chips, lowering
+from ck_jax._rules import chips, plan_choice
 from ck_jax._rules.sharding import spans_devices
 
 # A loss's step on an H200, over XLA's, by tokens x D x classes: 1.52x at 16384x768x50257, 1.20x at
@@ -80,7 +80,7 @@ def _why_not_attention(found: attention.Attention, backend: Backend) -> str | No
     if any(x.dtype in FLOATS and 2 * x.aval.size > scores for x in found.arrays):
         return "its bias is as large as its scores"
     avals = tuple(jax.core.ShapedArray(x.shape, jnp.dtype(found.dtype)) for x in found.inputs)
-    return lowering.expected_obstacle(Attention(found.spec), avals, backend)
+    return plan_choice.expected_obstacle(Attention(found.spec), avals, backend)
 
 
 def _why_not_on_this_mesh(logits: Logits) -> str | None:

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
 from ck_jax._internals import apply_primitive
-from ck_jax._rules import chips, hosts, lowering, primitives, sharding
+from ck_jax._rules import chips, hosts, plan_choice, primitives, sharding
 from ck_jax._rules.operation import Operation
 
 
@@ -42,13 +42,13 @@ def _reference(operation: Operation, avals: Sequence[Any]) -> Any:
 @functools.lru_cache(maxsize=256)
 def _has_kernel(operation: Operation, avals: Sequence[Any], device: Any, is_shared: bool) -> bool:
     """Whether `auto` would choose a kernel for the whole arrays on `device`."""
-    operands, results = lowering.whole_buffers(operation, avals)
+    operands, results = plan_choice.whole_buffers(operation, avals)
     if any(0 in buffer.shape for buffer in (*operands, *results)):
         return False
     try:
-        choose = lowering.choose_shared_plan if is_shared else lowering.choose_plan
+        choose = plan_choice.choose_shared_plan if is_shared else plan_choice.choose_plan
         arch = chips.device_architecture(device)
-        choose(lowering.Call(operation, operands, results, arch), Backend("auto"))
+        choose(plan_choice.Call(operation, operands, results, arch), Backend("auto"))
     except UnsupportedError:
         return False
     return True

@@ -1,13 +1,10 @@
 """From a bound operation to a custom call that carries its code, or else to its reference."""
 
-import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -18,50 +15,12 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fusion.jit_shardings import jit_devices
 from ck_jax._internals import SPMDAxisContext, is_export, lower_fun, on_one_device
 from ck_jax._plan import sizes
-from ck_jax._plan.architectures import CPU, Architecture, architecture
-from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._rules import chips, custom_call, hosts, precompile, sharding
+from ck_jax._plan.launch import Buffer
+from ck_jax._rules import chips, custom_call, hosts, plan_choice, sharding
 from ck_jax._rules.auto_axes import batches, deferred
 from ck_jax._rules.loops import layers
 from ck_jax._rules.operation import Operation
-from ck_jax._runtime import ranking
-from ck_jax._runtime.compile import code_object
-from ck_jax._runtime.parallel import compile_all
-from ck_jax._runtime.spills import spills
-
-_TYPICAL_SYMBOLIC_SIZE = 256
-
-Buffers: TypeAlias = tuple[Buffer, ...]
-
-
-class Call(NamedTuple):
-    """An operation, and all that its plans depend on."""
-
-    operation: Operation
-    operands: Buffers
-    results: Buffers
-    arch: Architecture
-
-
-# Takes a call, and whether `fuse` only asks about it, to choose between it and the code as written.
-Watcher: TypeAlias = Callable[[Call, bool], None]
-
-_watchers: list[tuple[list[Call], Watcher | None]] = []
-
-
-@contextmanager
-def watching(watcher: Watcher | None = None) -> Iterator[list[Call]]:
-    """Collects the calls that any thread plans, for tuning.
-
-    `watcher` gets each before the tuning file is read, so what it adds there decides that call.
-    """
-    calls: list[Call] = []
-    _watchers.append((calls, watcher))
-    expected_obstacle.cache_clear()
-    try:
-        yield calls
-    finally:
-        _watchers.pop()
+from ck_jax._rules.plan_choice import TYPICAL_SYMBOLIC_SIZE, Call
 
 
 def lower(
@@ -126,7 +85,8 @@ def lower(
             operands, results = layers.stacked_buffers(operands, results, sliced)
         if not (backend.demands_kernel or partitioned):
             simplified = operation.simplified([aval.dtype.name for aval in avals], arch)
-        choose = choose_shared_plan if hosts.share_program(ctx, backend) else choose_plan
+        is_shared = hosts.share_program(ctx, backend)
+        choose = plan_choice.choose_shared_plan if is_shared else plan_choice.choose_plan
         plan, code = choose(Call(operation, tuple(operands), tuple(results), arch), backend)
     except UnsupportedError as error:
         reason = f"{operation.name}: {error}"
@@ -188,42 +148,13 @@ def automatic_devices(ctx: Any) -> int:
     return getattr(context, "num_devices", 1)
 
 
-@functools.lru_cache(maxsize=256)
-def expected_obstacle(operation: Operation, avals: Sequence[Any], backend: Backend) -> str | None:
-    """Why this call would run in XLA on the default device, if its plans tell. Nothing compiles."""
-    buffers = whole_buffers(operation, avals)
-    try:
-        if backend.arch in (None, "cpu"):
-            arch = CPU if backend.arch else chips.device_architecture(chips.default_device())
-        else:
-            arch = architecture(backend.arch, emulated=backend.name == "emulate")
-        plan = next(_tuned_plans(Call(operation, *buffers, arch), is_forecast=True), None)
-        reason = plan.slower_than_xla if plan else f"there is no kernel for {arch.name}"
-        is_simplified = operation.simplified([aval.dtype.name for aval in avals], arch)
-        reason = None if plan and (backend.demands_kernel or is_simplified) else reason
-    except UnsupportedError as error:
-        reason = str(error)
-    if hosts.are_several():
-        forecast = "forecast", buffers, chips.default_device().device_kind
-        hosts.agree(operation, backend, forecast, "XLA" if reason else "a kernel", reason)
-    return reason and f"{operation.name}: {reason}"
-
-
-def whole_buffers(operation: Operation, avals: Sequence[Any]) -> tuple[Buffers, Buffers]:
-    """The operands and results of a call on one device, with a guess for each symbolic size."""
-    types = [*avals, *sharding.result_avals(operation, avals)]
-    shapes = [[n if isinstance(n, int) else _TYPICAL_SYMBOLIC_SIZE for n in x.shape] for x in types]
-    buffers = tuple(Buffer(k, tuple(shapes[k]), x.dtype.name) for k, x in enumerate(types))
-    return buffers[: len(avals)], buffers[len(avals) :]
-
-
 def _buffers(
     operation: Operation, ctx: Any, partitioned: int, devices: int
 ) -> tuple[list[Buffer], list[Buffer]]:
     """The call's buffers, with a formula for each size that only the launch will know."""
     batch: list[sizes.Size] = []
     for axis, size in enumerate(ctx.avals_in[0].shape[:partitioned]):
-        known = size if isinstance(size, int) else _TYPICAL_SYMBOLIC_SIZE
+        known = size if isinstance(size, int) else TYPICAL_SYMBOLIC_SIZE
         share = math.gcd(known, devices)
         devices //= share
         batch.append(1 if size == 1 else sizes.dimension(0, axis, known // share))
@@ -238,62 +169,7 @@ def _buffers(
             if not isinstance(size, int):
                 if all_labels[index][axis] is None:
                     raise UnsupportedError(f"the size {size} is symbolic; only batch sizes may be")
-                size = symbols.setdefault(
-                    size, sizes.dimension(index, axis, _TYPICAL_SYMBOLIC_SIZE)
-                )
+                size = symbols.setdefault(size, sizes.dimension(index, axis, TYPICAL_SYMBOLIC_SIZE))
             shape.append(size)
         buffers.append(Buffer(index, tuple(shape), aval.dtype.name))
     return buffers[: len(ctx.avals_in)], buffers[len(ctx.avals_in) :]
-
-
-def _tuned_plans(call: Call, is_forecast: bool = False) -> Iterator[Plan]:
-    """Returns the call's plans, led by the tuner's winner. Stacks are tuned as their layers are."""
-    operation, operands, results, arch = call
-    inputs, outputs = layers.sliced_buffers(operands, results)
-    for calls, watcher in _watchers:
-        calls.append(Call(operation, inputs, outputs, arch))
-        if watcher:
-            watcher(calls[-1], is_forecast)
-    plans, untuned = itertools.tee(operation.plans(inputs, outputs, arch))
-    tuned = ranking.winner_first(plans, (*inputs, *outputs), arch, operation.plans)
-    if not any(x.stack for x in operands):
-        return tuned
-    # No planner's choices depend on stacks, so both kinds of plans come in the same order.
-    twins = zip(untuned, operation.plans(operands, results, arch), strict=True)
-    return layers.stacked_plans(tuned, twins, operands)
-
-
-def choose_plan(call: Call, backend: Backend) -> tuple[Plan, list[bytes]]:
-    """The best plan whose code objects can be had, and those."""
-    failure, arch = None, call.arch
-    for plan in _tuned_plans(call):
-        if plan.slower_than_xla and not backend.demands_kernel:
-            raise failure or UnsupportedError(plan.slower_than_xla)
-        precompile.compile_program_of(plan, arch)
-        try:
-            code = _code_objects(plan, arch)
-        except UnsupportedError as error:
-            failure = failure or error
-            continue
-        if not (plan.unless_it_spills and any(spills(binary, arch) for binary in code)):
-            return plan, code
-    raise failure or UnsupportedError(f"there is no kernel for {arch.name}")
-
-
-def choose_shared_plan(call: Call, backend: Backend) -> tuple[Plan, list[bytes]]:
-    """As `choose_plan`, for a program that several hosts must lower alike."""
-    agree = partial(hosts.agree, call.operation, backend, call[1:])
-    try:
-        plan, code = choose_plan(call, backend)
-    except UnsupportedError as error:
-        agree("XLA", error)
-        raise
-    agree(hosts.identify(plan, code, call.arch))
-    return plan, code
-
-
-def _code_objects(plan: Plan, arch: Architecture) -> list[bytes]:
-    """Side by side if there are several: a group norm's three would take over a second in turn."""
-    if len(plan.launches) > 1:
-        compile_all(plan.launches, arch)
-    return [code_object(launch, arch) for launch in plan.launches]

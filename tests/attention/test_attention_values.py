@@ -15,7 +15,7 @@ from support.compiling import take_code_from
 
 import ck_jax as ck
 from ck_jax._ops.attention import cudnn, tables
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 
 def test_kernels_of_a_step():
@@ -97,7 +97,7 @@ def test_what_auto_lowers_to(arch, options, expected, monkeypatch):
     monkeypatch.setattr(module, "check_cudnn_version", lambda: 91000)
     monkeypatch.setattr(module, "check_compute_capability", lambda _: True)
     take_code_from(lambda *_: b"code", monkeypatch)
-    monkeypatch.setattr(lowering, "spills", lambda *_: False)
+    monkeypatch.setattr(plan_choice, "spills", lambda *_: False)
     step = jax.grad(lambda q: ck.attention(q, q, q, **options).astype(float).sum())
     with ck.backend("auto", arch=arch):
         traced = jax.jit(step).trace(jax.ShapeDtypeStruct((1, 128, 2, 64), jnp.bfloat16))

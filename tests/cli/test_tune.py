@@ -17,7 +17,7 @@ from ck_jax._cli import race
 from ck_jax._cli.main import main
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.launch import Buffer
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 from ck_jax._runtime import ranking, tuning
 from ck_jax.bench import _timing as timing
 
@@ -202,7 +202,7 @@ def test_a_script_s_own_error_keeps_its_traceback(script):
 @pytest.mark.compilers("nvrtc")
 def test_auto_leaves_to_xla_what_it_won_and_kernel_does_not():
     a = jax.ShapeDtypeStruct((4096, 4096), "bfloat16")
-    with lowering.watching() as calls:
+    with plan_choice.watching() as calls:
         sources = _sources(ck.gemm, a, a, arch="sm_90")
     (call,) = calls
     plan = next(call.operation.plans(call.operands, call.results, call.arch))
@@ -220,7 +220,7 @@ def test_auto_leaves_to_xla_what_it_won_and_kernel_does_not():
 
 def test_a_kernel_that_won_overrides_the_planner_s_verdict_whatever_its_words():
     with ck.backend("auto"):
-        with lowering.watching() as calls:
+        with plan_choice.watching() as calls:
             assert not _sources(ck.gemm, A, B, arch="cpu")
         (call,) = calls
         plan = next(call.operation.plans(call.operands, call.results, call.arch))
@@ -233,7 +233,7 @@ def test_a_kernel_that_won_overrides_the_planner_s_verdict_whatever_its_words():
 def test_another_process_knows_a_call_by_the_same_key():
     program = (
         "from ck_jax._cli import tune\n"
-        "from ck_jax._rules.lowering import watching\n"
+        "from ck_jax._rules.plan_choice import watching\n"
         "from ck_jax._runtime.tuning import key\n"
         "with watching() as calls: tune.lower_products([(72, 32, 40)], 'bfloat16', False, False)\n"
         "(c,) = calls\n"

@@ -12,7 +12,7 @@ from support import SUITE_BACKEND, custom_calls, random_array, run
 from support.float64 import assert_like_float64
 
 import ck_jax as ck
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 X, W = random_array((4, 16, 32)), random_array((32, 32), seed=1, scale=0.2)
 BIAS = random_array((32,), seed=2)
@@ -121,7 +121,7 @@ def test_a_division_by_a_constant_is_a_multiplication():
         return x @ w / jnp.sqrt(9).astype(x.dtype)
 
     args = X.astype(jnp.bfloat16), W.astype(jnp.bfloat16)
-    with lowering.watching() as calls:
+    with plan_choice.watching() as calls:
         result = run(ck.fuse(scaled), *args, calls=1)
     nodes = calls[-1].operation.spec.epilogue.nodes
     assert [node.op for node in nodes].count("mul") == 1
@@ -165,7 +165,7 @@ def test_queries_and_keys_share_the_tables_that_each_computes():
         y = dot(x, w)
         return rotated(y, 10.0), rotated(jnp.tanh(y), 10.0), rotated(-y, 100.0)
 
-    with lowering.watching() as calls:
+    with plan_choice.watching() as calls:
         results = run(ck.fuse(fn), X, W, calls=1)
     assert [node.op for node in calls[-1].operation.spec.epilogue.nodes].count("cos") == 2
     assert_like_float64(results, fn, X, W, error=2**-16)
@@ -179,7 +179,7 @@ def test_layers_that_each_cast_their_input_store_it_once_and_add_its_gradient_wi
     x = jax.ShapeDtypeStruct((rows, 8), jnp.float32)
     weights = [jnp.eye(8, dtype=jnp.bfloat16) * scale for scale in (1, 2**-9, -1)]
     fused = ck.fuse(lambda x, *weights: layers(norm(x), *weights))
-    with lowering.watching() as lowered:
+    with plan_choice.watching() as lowered:
         assert len(custom_calls(fused, x, *weights)) == calls
     assert {len(call.results) for call in lowered if call.operation.name == "norm"} == {1}
 

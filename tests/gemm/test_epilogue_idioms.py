@@ -10,7 +10,7 @@ from support import assert_close, run
 
 import ck_jax as ck
 from ck_jax._fusion.idioms import shortened
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 # A product with ones, for K = 1, hands the epilogue exactly these values.
 X = np.concatenate([np.linspace(-12, 12, 1019), [0, -1e30, 1e30, 1e-30, np.nan]]).astype("float32")
@@ -61,7 +61,7 @@ def test_idiom(epilogue, oracle, absent):
     def fn(x):
         return ck.gemm(jnp.ones((1, 1)), x[None], epilogue=epilogue, precision="highest")
 
-    with lowering.watching() as calls:
+    with plan_choice.watching() as calls:
         results = run(fn, X, calls=1)
     assert absent not in live_ops(shortened(calls[0].operation.spec.epilogue))
     with np.errstate(over="ignore"):

@@ -21,7 +21,7 @@ from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.tiled import tiled_plan
 from ck_jax._plan.gemm.tiling import tiling
 from ck_jax._plan.gemm.units import matrix_unit
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 from ck_jax._rules.primitives import bind
 
 OCP = ("float8_e4m3fn", "float8_e5m2")
@@ -67,7 +67,7 @@ UNITS = [
 
 
 def check_on(arch, case, unit):
-    with emulate(arch), lowering.watching() as calls:
+    with emulate(arch), plan_choice.watching() as calls:
         case.check()
     ((operation, operands, results, chip),) = calls
     assert matrix_unit(gemm_problem(operation.spec, operands, results), chip).cpp_type == unit

@@ -16,7 +16,7 @@ from support import assert_close, emulate, f64, has_gpu, launches, random_array
 from support.gemm_epilogues import lookups, qkv, rows_by_number
 
 import ck_jax as ck
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 from ck_jax._runtime import ranking
 
 LAYERS, K, N = 5, 128, 96
@@ -291,7 +291,7 @@ def test_the_tuner_and_explain_see_a_call_on_one_layer():
     def model(x, w):
         return [scanned(product)(x, stack) for stack in (w, w[:2])], product(x, w[0])
 
-    with lowering.watching() as calls:
+    with plan_choice.watching() as calls:
         report = ck.explain(model, X, W)
     assert len(calls) == 3
     assert len(set(calls)) == 1

@@ -13,7 +13,7 @@ from support import assert_close, custom_calls, emulate, f64, launches, random_a
 
 import ck_jax as ck
 from ck_jax._plan.launch import Pointer
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 SHAPE = ROWS, N = 9, 96
 
@@ -169,7 +169,7 @@ def test_a_batch_norm_s_last_launch_reads_the_masked_cotangent_back():
         return ops.layer_norm(x, axis=(0, 1), epilogue=lambda y: jax.nn.relu(y + residual))
 
     arrays = arrays_of((4, 4096, 8), (4, 4096, 8), dtype="bfloat16")
-    with emulate("gfx90a"), lowering.watching() as calls:
+    with emulate("gfx90a"), plan_choice.watching() as calls:
         check_step(block, *arrays)
     operation, *problem = calls[-1]
     pointers = (

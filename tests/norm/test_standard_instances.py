@@ -9,7 +9,7 @@ from support.compiling import take_code_from
 
 from ck_jax import _standard
 from ck_jax._errors import UnsupportedError
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 
 @functools.cache
@@ -19,7 +19,7 @@ def standard_sources(arch):
 
 @pytest.fixture
 def only_standard_instances(monkeypatch):
-    compile_any = lowering.code_object
+    compile_any = plan_choice.code_object
 
     def compile_standard(launch, arch):
         if launch.source not in standard_sources(arch):

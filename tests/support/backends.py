@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import ck_jax as ck
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 
 SUITE_BACKEND = os.environ["CK_JAX_BACKEND"]
 
@@ -41,7 +41,7 @@ def emulate(arch):
 def references_for_kernels():
     """All rules run, but each kernel then lowers to its plain JAX reference, if it may."""
     refusal = ck.UnsupportedError("this test compiles no kernel")
-    with mock.patch.object(lowering, "choose_plan", side_effect=refusal):
+    with mock.patch.object(plan_choice, "choose_plan", side_effect=refusal):
         yield
 
 

@@ -4,7 +4,7 @@ import os
 
 import jax
 
-from ck_jax._rules import lowering, precompile
+from ck_jax._rules import plan_choice, precompile
 
 _HAS_OLDER_EMITTERS = jax.__version_info__ < (0, 11)
 
@@ -27,6 +27,6 @@ def default_jit(fn):
 
 def take_code_from(code_object, monkeypatch):
     """Lowering calls `code_object(launch, arch)`, and compiles nothing ahead of that."""
-    monkeypatch.setattr(lowering, "code_object", code_object)
-    for module in (lowering, precompile):
+    monkeypatch.setattr(plan_choice, "code_object", code_object)
+    for module in (plan_choice, precompile):
         monkeypatch.setattr(module, "compile_all", lambda launches, arch: None)

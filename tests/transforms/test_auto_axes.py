@@ -32,7 +32,7 @@ from support.float64 import assert_like_float64
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._engine.operations.gemm import Gemm
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 from ck_jax._rules.auto_axes import device_program
 
 BOTH = ("x", "y")
@@ -432,7 +432,7 @@ def test_a_region_that_enables_x64_keeps_its_precision(mesh, monkeypatch, name):
 
     if name == "auto":
         monkeypatch.setattr(
-            lowering, "choose_plan", mock.Mock(side_effect=ck.UnsupportedError("none"))
+            plan_choice, "choose_plan", mock.Mock(side_effect=ck.UnsupportedError("none"))
         )
     x = random_array((4, 8))
     inside, normalized = jax.jit(region)(jax.device_put(x, P(BOTH)))

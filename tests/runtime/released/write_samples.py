@@ -20,7 +20,7 @@ from released_programs import (
 import ck_jax as ck
 from ck_jax._cli import tune
 from ck_jax._cli.main import main
-from ck_jax._rules import lowering
+from ck_jax._rules import plan_choice
 from ck_jax._runtime import cache, extension, tuning
 
 
@@ -48,7 +48,7 @@ def tune_with_given_times(case):
         return times, 5.0 if case.xla_won else 30.0
 
     with ck.backend("kernel"), mock.patch.object(tune, "_race", race):
-        with lowering.watching() as calls:
+        with plan_choice.watching() as calls:
             ck.explain(ck.gemm, *case.operands(), arch=case.arch)
         tune.run(calls)
         report = ck.explain(ck.gemm, *case.operands(), arch=case.arch)
