@@ -14,7 +14,7 @@ from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import entries, mesh_axes, without
+from ck_jax._fusion.shards import entries, in_auto_axes, mesh_axes, without
 from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.rearrange.geometry import Axis
@@ -61,10 +61,7 @@ def multiply(spec: GemmSpec, a: jax.Array, b: jax.Array, out_sharding: Any) -> j
         return batched(a, b)
     # JAX's own rule takes a sharded batch, and nothing else.
     sharding = out_sharding or NamedSharding(mesh, _partitions(spec, *avals))
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(batched, axes=mesh.explicit_axes, out_sharding=sharding.spec)(
-            a, b
-        )
+    return in_auto_axes(batched, sharding)(a, b)
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ def _checked_divider(divider: Any, dtype: np.dtype) -> jax.Array:
 
 def _divide(x: jax.Array, divider: jax.Array) -> jax.Array:
     if is_float(x.dtype):
-        wide = rounding.accumulate_type(x.dtype)
+        wide = rounding.wide_float(x.dtype)
         return markers.true_divide(x.astype(wide), divider.astype(wide)).astype(x.dtype)
     # At least 32 bits, since the divider need not fit a narrower type.
     wide = x.dtype if x.dtype.itemsize >= 4 else jnp.dtype(jnp.int32)

@@ -13,13 +13,13 @@ from ck_jax._ops import arguments
 from ck_jax._ops.quantization.quantized import Quantized
 
 
-def accumulate_type(*dtypes: Any) -> np.dtype:
+def wide_float(*dtypes: Any) -> np.dtype:
     return jnp.dtype(jnp.float64 if any(dtype == jnp.float64 for dtype in dtypes) else jnp.float32)
 
 
 def widen(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Floats in the accumulate type; bools and integers as they are."""
-    wide = accumulate_type(*(x.dtype for x in arrays))
+    wide = wide_float(*(x.dtype for x in arrays))
     return [jax.lax.convert_element_type(x, wide) if is_float(x.dtype) else x for x in arrays]
 
 

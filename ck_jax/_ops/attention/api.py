@@ -81,7 +81,7 @@ def attention(
     spec = AttentionSpec(
         "forward",
         scale,
-        (element if wanted == element else rounding.accumulate_type(element)).name,
+        (element if wanted == element else rounding.wide_float(element)).name,
         is_causal=arguments.flag(is_causal, "is_causal"),
         tf32=allows_tf32(precision) and element == jnp.float32,
         deterministic=arguments.flag(deterministic, "deterministic"),

@@ -163,7 +163,7 @@ def _promoted(x: Any, other: Any, dtype: Any) -> Any:
         return x
     if dtype is None:
         return x.astype(other.dtype)
-    return x.astype(rounding.accumulate_type(arguments.dtype(dtype, "dtype")))
+    return x.astype(rounding.wide_float(arguments.dtype(dtype, "dtype")))
 
 
 def _sums_alone(contraction: labels.Contraction, a: Any, b: Any) -> bool:

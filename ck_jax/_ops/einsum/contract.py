@@ -138,7 +138,7 @@ def _reduced(x: _Operand, shared: set[Label], note: Callable[[str], None]) -> _O
         note(f"{x}, is {'dequantized and ' * is_quantized}{work} before the GEMM")
     value = x.value.dequantize() if is_quantized else x.value
     if is_summed:
-        value = value.astype(rounding.accumulate_type(value.dtype))
+        value = value.astype(rounding.wide_float(value.dtype))
     own, wanted = ([x.labels.index(label) for label in some] for some in (x.labels, kept))
     return _Operand(x.name, jnp.einsum(value, own, wanted), kept)
 

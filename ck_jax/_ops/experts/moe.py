@@ -113,7 +113,7 @@ class _Experts:
         if has_range and not (self.b_out or isinstance(self.w_out, Quantized)):
             return run(partial(self._gated_early, x, routes, add_to), self.backend)
         rows = run(partial(self._gated_late, x, routes), self.backend)
-        total = scattered(rows, routes.slots, rounding.accumulate_type(rows.dtype).name)
+        total = scattered(rows, routes.slots, rounding.wide_float(rows.dtype).name)
         if add_to is not None:
             return added(total, add_to, self.out_dtype)
         return rounding.round_results(total, self.out_dtype, self.hidden_dtype)
@@ -125,7 +125,7 @@ class _Experts:
             (wide,) = rounding.widen(
                 [hidden.dequantize() if isinstance(hidden, Quantized) else hidden]
             )
-            return wide * routes.gates[:, None].astype(rounding.accumulate_type(wide.dtype))
+            return wide * routes.gates[:, None].astype(rounding.wide_float(wide.dtype))
 
         rows = self._second(x, routes, gated)
         spec = replace(rows.spec, scatters=True, has_slots=True)
@@ -143,7 +143,7 @@ class _Experts:
             return jnp.where(has_expert, y * routes.gates[:, None].astype(y.dtype), 0)
 
         is_narrow = self.hidden_dtype == jnp.bfloat16 and self.out_dtype in (None, jnp.bfloat16)
-        stored = jnp.bfloat16 if is_narrow else rounding.accumulate_type(self.hidden_dtype)
+        stored = jnp.bfloat16 if is_narrow else rounding.wide_float(self.hidden_dtype)
         return layer(rows, self.backend, gated, stored, None, _whole_rows(x))
 
     def _second(self, x: jax.Array, routes: Routes, finish: Callable[[Any], Any]) -> Product:
@@ -180,7 +180,7 @@ class _Experts:
         in_xla = replace(self, backend=Backend("xla"))
         routes = routes._replace(experts=routes.experts[:1], tokens=routes.tokens[:1])
         row = in_groups(dense, routes.group_sizes, routes.tokens)
-        wide = rounding.accumulate_type(row.spec.accumulate)
+        wide = rounding.wide_float(row.spec.accumulate)
         return layer(
             row, in_xla.backend, lambda *ys: in_xla._with_biases(ys, self.b_in, routes, row), wide
         )

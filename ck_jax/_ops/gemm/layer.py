@@ -112,7 +112,7 @@ def _sharding(product: Product, out_sharding: Any) -> NamedSharding | None:
 
 
 def _scaled(accumulator: jax.Array, scales: Sequence[jax.Array]) -> jax.Array:
-    wide = rounding.accumulate_type(accumulator.dtype)
+    wide = rounding.wide_float(accumulator.dtype)
     for scale in scales:
         accumulator = accumulator.astype(wide) * following(scale, accumulator).astype(wide)
     return accumulator
@@ -145,7 +145,7 @@ def added(y: Any, c: jax.Array, out_dtype: Any) -> jax.Array:
             f"{c.dtype}. Leave out_dtype out, or cast add_to."
         )
     if is_float(c.dtype) or is_float(y.dtype):
-        wide = rounding.accumulate_type(c.dtype, y.dtype)
+        wide = rounding.wide_float(c.dtype, y.dtype)
     else:
         wide = c.dtype if c.dtype.itemsize >= 4 else jnp.dtype(jnp.int32)
     total = c.astype(wide) + y.astype(wide)

@@ -97,7 +97,7 @@ def _promoted_float(inputs: list[jax.Array]) -> np.dtype:
 
 
 def _combine(prologue: Prologue, *inputs: jax.Array) -> jax.Array:
-    wide = rounding.accumulate_type(*(x.dtype for x in inputs))
+    wide = rounding.wide_float(*(x.dtype for x in inputs))
     if prologue is not None:
         h = arguments.array(prologue(*rounding.widen(inputs)), "The prologue's result")
         return lax.convert_element_type(h, wide)
