@@ -56,7 +56,7 @@ class Editor:
         aval = step.outputs[0].aval
 
         def conformed(*args: jax.Array) -> jax.Array:
-            y = reshaped(fn(*args).astype(aval.dtype), aval.shape)
+            y = shards.reshape(fn(*args).astype(aval.dtype), aval.shape)
             if aval.weak_type:
                 cast = lax.convert_element_type_p
                 y = cast.bind(y, new_dtype=aval.dtype, weak_type=True, sharding=None)
@@ -86,10 +86,6 @@ def only_elementwise(function: Function) -> Function:
     return replace(
         function, steps=[s for s in function.steps if steps.can_sink(s) or steps.is_reshape(s)]
     )
-
-
-def reshaped(x: jax.Array, shape: tuple[Any, ...]) -> jax.Array:
-    return x if x.shape == shape else shards.reshape(x, shape)
 
 
 def is_arithmetic(step: Step) -> bool:

@@ -10,6 +10,7 @@ from functools import partial
 import jax
 from jax import lax
 
+from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.trace import Function, Step, makers_of, needed, splice
 from ck_jax._recognize.products import before_rounding, without_transposes
 from ck_jax._rules.sharding import spans_devices
@@ -40,7 +41,7 @@ def _is_wide_and_odd(product: Step) -> bool:
     (_, contracted), (batch, _) = product.eqn.params["dimension_numbers"]
     is_dense = len(weights.shape) == 2 and len(contracted) == 1 and not batch
     is_static = all(isinstance(size, int) for size in (*x.shape, *weights.shape))
-    if not (is_dense and is_static and weights.dtype in ("bfloat16", "float16")):
+    if not (is_dense and is_static and weights.dtype in HALVES):
         return False
     depth, width = weights.shape[contracted[0]], y.shape[-1]
     is_large = y.aval.size >= _FEWEST_ROWS * width and width >= _LEAST_WIDENING * depth > 0

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion import dtypes, markers, steps
+from ck_jax._fusion import dtypes, markers, shards, steps
 from ck_jax._fusion.space import Parts, Space, joined, parts_of, regroup
 from ck_jax._fusion.trace import Function, Step, Value, size_in_bits
-from ck_jax._recognize.editor import FLOATS, Editor, is_float_cast, operand_parts, reshaped
+from ck_jax._recognize.editor import FLOATS, Editor, is_float_cast, operand_parts
 
 _FOLDED: dict[str, Callable[..., Any]] = {
     "convert_element_type": operator.pos,
@@ -84,7 +84,7 @@ def with_moments(
     if would_narrow or all(way is _as_mean for way in ways.values()):
         return function, []
     first, wide = next(iter(ways)), dtypes.accumulate_type(total.dtype)
-    rows = editor.add(first, lambda x: reshaped(x.astype(wide), space.shape), x)
+    rows = editor.add(first, lambda x: shards.reshape(x.astype(wide), space.shape), x)
     mean = editor.add(first, lambda x: markers.keep(markers.rounded_mean(x, space.row)), rows)
     variance = editor.add(first, lambda *xs: markers.keep(_variance(space.row, *xs)), rows, mean)
     for step, way in ways.items():

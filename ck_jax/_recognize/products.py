@@ -12,15 +12,15 @@ from ck_jax._backend import Backend, Inquiry
 from ck_jax._engine.contract import with_wide_derivative
 from ck_jax._engine.partition import is_product
 from ck_jax._fusion import steps
+from ck_jax._fusion.dtypes import HALVES
 from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
 from ck_jax._recognize import convolutions, ragged
+from ck_jax._recognize.editor import FLOATS
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats
 from ck_jax._recognize.weights.weight import Form, QuantizedProduct, forms_of, leaves_of, regrouped
-
-_FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 
 class _Kind(NamedTuple):
@@ -88,7 +88,7 @@ def why_no_gemm(step: Step) -> str | None:
         return f"{step.name}: its result is weakly typed"
     if (
         lhs != rhs
-        or lhs not in _FLOATS
+        or lhs not in FLOATS
         or result not in (lhs, "float32")
         or (lhs, result) == ("float64", "float32")
     ):
@@ -111,7 +111,7 @@ def before_rounding(value: Value, makers: dict[Value, Step]) -> Value:
         return value
     source = step.inputs[0]
     is_wide = source.dtype == "float32" and not source.aval.weak_type
-    return source if is_wide and value.dtype in _FLOATS[:2] and _is_given(source, makers) else value
+    return source if is_wide and value.dtype in HALVES and _is_given(source, makers) else value
 
 
 def _is_given(value: Value, makers: dict[Value, Step]) -> bool:

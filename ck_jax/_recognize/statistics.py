@@ -12,17 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import dtypes, markers, steps
+from ck_jax._fusion import dtypes, markers, shards, steps
 from ck_jax._fusion.space import Parts, Space, joined, regroup
 from ck_jax._fusion.trace import Function, Step, Value, dependents
-from ck_jax._recognize.editor import (
-    FLOATS,
-    Editor,
-    is_float_cast,
-    only_elementwise,
-    operand_parts,
-    reshaped,
-)
+from ck_jax._recognize.editor import FLOATS, Editor, is_float_cast, only_elementwise, operand_parts
 from ck_jax._recognize.moments import scalar
 
 # These mean the same in any float type, and broadcast their operands.
@@ -112,7 +105,7 @@ class _Builder:
         shape, wide = self._space.shape_of(parts), dtypes.accumulate_type(value.dtype)
         is_statistic = value in self._statistics and self._is_per_row(shape)
         shape = shape if value.shape or is_statistic else ()
-        result = self._editor.add(at, lambda x: reshaped(x, shape).astype(wide), value)
+        result = self._editor.add(at, lambda x: shards.reshape(x, shape).astype(wide), value)
         self._per_row.update([result] * is_statistic)
         self._kept.update([result] * (value in self._kept))
         return result

@@ -31,11 +31,13 @@ def postponed(function: Function) -> tuple[Function, dict[Value, Step]]:
         *only_elementwise(function).steps,
         *(s for s in function.steps if s.name == "transpose"),
     }
-    moving = replace(function, steps=[step for step in function.steps if step in movable])
+    elementwise = replace(function, steps=[step for step in function.steps if step in movable])
     sources = {unwidened(value, editor) for value in terms}
-    undone = [step for value in sources if (step := _cancelled_transpose(value, editor, moving))]
-    elements = dependents(moving, [*sources, *(step.inputs[0] for step in undone)])
-    statistics = dependents(moving, (step.outputs[0] for step in sums)) - elements
+    undone = [
+        step for value in sources if (step := _cancelled_transpose(value, editor, elementwise))
+    ]
+    elements = dependents(elementwise, [*sources, *(step.inputs[0] for step in undone)])
+    statistics = dependents(elementwise, (step.outputs[0] for step in sums)) - elements
     mover = _Mover(editor, statistics, moved={step.outputs[0] for step in undone})
     for step in function.steps:
         if not elements.isdisjoint(step.inputs) and _is_unsharded(step):
@@ -43,13 +45,13 @@ def postponed(function: Function) -> tuple[Function, dict[Value, Step]]:
     return editor.edited(), mover.origins
 
 
-def _cancelled_transpose(value: Value, editor: Editor, moving: Function) -> Step | None:
+def _cancelled_transpose(value: Value, editor: Editor, elementwise: Function) -> Step | None:
     """Returns the transpose that makes `value`, if a later one restores the order of its axes."""
     step = editor.maker(value)
     if not step or step.name != "transpose" or value.aval.weak_type or not _is_unsharded(step):
         return None
-    back, derived = _inverse(step.eqn.params["permutation"]), dependents(moving, [value])
-    later = (s for s in moving.steps if s.name == "transpose" and s.inputs[0] in derived)
+    back, derived = _inverse(step.eqn.params["permutation"]), dependents(elementwise, [value])
+    later = (s for s in elementwise.steps if s.name == "transpose" and s.inputs[0] in derived)
     return step if any(tuple(s.eqn.params["permutation"]) == back for s in later) else None
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from ck_jax._backend import Backend
 from ck_jax._engine.scaling import spread
 from ck_jax._fusion import dtypes
-from ck_jax._fusion.dtypes import bits, is_float
+from ck_jax._fusion.dtypes import HALVES, bits, is_float
 from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantization.quantized import Quantized
@@ -169,7 +169,7 @@ def advise_on_promotion(backend: Backend, a: Any, b: Any, multiply: str, remedy:
     `remedy` is formatted with the name of the 16-bit type.
     """
     types = [x.dtype.name for x in (a, b) if not isinstance(x, Quantized)]
-    halves = [name for name in types if name in ("bfloat16", "float16")]
+    halves = [name for name in types if name in HALVES]
     if halves and len(set(types)) == 2 and multiply in ("float32", "float64"):
         backend.advise(
             f"gemm: the operands are {types[0]} and {types[1]}, so the product is {multiply}, "

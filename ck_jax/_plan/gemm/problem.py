@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.program import Program
 from ck_jax._plan.gemm.spec import SCALE_STEP, GemmSpec, Operands
 from ck_jax._plan.gemm.windowing import Windowing
@@ -180,7 +180,7 @@ class GemmProblem:
         return (
             len(program.nodes) == len(program.results) == 1
             and not (self.has_sums or self.is_scaled or program.whole_axes or self.spec.ragged)
-            and multiply in ("bfloat16", "float16")
+            and multiply in HALVES
             and all(matrix.dtype == multiply for matrix in (self.a, *self.b))
             and all(matrix.is_aligned for matrix in (self.a, *self.b, *self.results))
         )

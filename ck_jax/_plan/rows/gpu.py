@@ -185,9 +185,8 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> RowTiling:
     persistent = bool(sweep.accumulated) or (loops and rows >= slots)
     ends_a_sum = sweep.task.finishing and bool(sweep.accumulated)
     if sweep.merges_across:
-        tiling = _row_layouts(sweep, ceil_div(likely, ceil_div(likely, 256 * slots)), slots, arch)[
-            0
-        ]
+        per_segment = ceil_div(likely, ceil_div(likely, 256 * slots))
+        tiling = _row_layouts(sweep, per_segment, slots, arch)[0]
         tiling = _looking_ahead(tiling, arch, 1) if persistent else tiling
     elif ends_a_sum:
         threads = min(likely, 8)  # narrow, since only the columns can fill the chip

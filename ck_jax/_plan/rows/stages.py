@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ck_jax._fusion import emit
-from ck_jax._fusion.dtypes import bits
+from ck_jax._fusion.dtypes import HALVES, bits
 from ck_jax._fusion.index_map import IndexMap
 from ck_jax._fusion.program import MOMENTS, Builder, Node, Program, Result
 from ck_jax._plan.rows import moments, reuse
@@ -133,7 +133,7 @@ class Stages:
         if not self.on_cpu or (node.op, node.dtype) != ("convert", "float32"):
             return None
         source = self.program.nodes[node.args[0]]
-        is_half = source.op == "input" and source.dtype in ("float16", "bfloat16")
+        is_half = source.op == "input" and source.dtype in HALVES
         return source.param if is_half and self.scope[node.args[0]] == Scope.ELEMENT else None
 
     def _is_round_trip(self, node: Node) -> bool:
@@ -141,7 +141,7 @@ class Stages:
         if not self.on_cpu or (node.op, node.dtype) != ("convert", "float32"):
             return False
         cast = self.program.nodes[node.args[0]]
-        narrows = cast.op in ("convert", "round_for_good") and cast.dtype in ("float16", "bfloat16")
+        narrows = cast.op in ("convert", "round_for_good") and cast.dtype in HALVES
         return narrows and self.program.nodes[cast.args[0]].dtype == "float32"
 
     def _definitions(self, indices: Iterable[int], scope: Scope) -> Iterator[str]:

@@ -196,7 +196,7 @@ class Sweep:
         return vector
 
     def cost(self) -> float:
-        """A rough time, beyond that of per_row each operand once."""
+        """A rough time, beyond that of reading each operand once."""
         partials = sum(self._partial_share(g, self.way(g)) for g in self.outputs if g.axes)
         divided = sum(
             0 < len(set(spanned(buffer.shape)).intersection(self.columns)) < len(self.columns)
