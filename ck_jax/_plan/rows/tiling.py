@@ -82,6 +82,8 @@ def _registers(sweep: Sweep, tiling: RowTiling) -> int:
     sums = tiling.slots * tiling.vector * sum(g.accumulator_words for g in sweep.accumulated)
     steps = len(program.ancestors(output.node for output in sweep.outputs))
     working = 8 + min(steps // 3, 24) + 12 * tiling.looks_ahead
+    # If a sum's small last launch spilled, the main one would lose occupancy with it.
+    working += 8 * (sweep.task.finishing and bool(sweep.accumulated))
     words = 2 if any(node.dtype == "float64" for node in program.nodes) else 1
     return loaded + held + addresses + words * (sums + working)
 
