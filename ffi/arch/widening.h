@@ -15,8 +15,11 @@ struct StoredPair {
   int i;
   u32 second;
   int j;
+  bool lie_in_halves = false;  // of one word, each at the same place
 
-  CK_DEVICE u32 halves() const { return pair_up<bits_of<T>>(first, i, second, j); }
+  CK_DEVICE u32 halves() const {
+    return lie_in_halves ? first >> i * bits_of<T> : pair_up<bits_of<T>>(first, i, second, j);
+  }
 };
 
 // Whether `widen_pair` serves.
@@ -81,6 +84,12 @@ CK_DEVICE u32 place_float4(StoredPair<e2m1> pair) {
   const u32 bytes = pair_up<8>(pair.first, pair.i / 2, pair.second, pair.j / 2);
   const int up = pair.i % 2 ? 0 : 4;
   if constexpr (is_same<To, bf16>) {
+    if (pair.lie_in_halves) {  // then shifts put the byte in both places
+      const u32 word = pair.first, is_high = pair.i / 2;
+      const u32 both =
+          merge_halves<0x01DC>(is_high ? word >> 6 : word << 2, is_high ? word : word << 8);
+      return mask_halves<0x81C0, 0>(both << up);
+    }
     return mask_halves<0x81C0, 0>(merge_halves<0x01DC>(bytes << 2, bytes) << up);
   } else {
     return mask_halves<0x8E00, 0>(merge_halves<0x0E00>(bytes << (up + 5), bytes << up));
@@ -174,7 +183,8 @@ class ShrunkIntegers {
       const int i = pair.i / 2, j = pair.j / 2;
       powers -= (is_high[0] + is_high[1] * 0x10000) * (4 << mantissa);
       if (is_high[0] == is_high[1]) {
-        const u32 bytes = pair_up<8>(pair.first, i, pair.second, j);
+        const u32 bytes =
+            pair.lie_in_halves ? pair.first >> 8 * i : pair_up<8>(pair.first, i, pair.second, j);
         halves = is_high[0] ? mask_halves<0xF0, flip << 4>(bytes) : mask_halves<0x0F, flip>(bytes);
       } else {
         const u32 low = mask_halves<0x0F0F, flip * 0x101>(pair.first);
@@ -208,6 +218,9 @@ struct SmallScales {
   static CK_DEVICE u32 prepare(StoredPair<e8m0> scales) {
     return (mask_halves<0xFF, 0>(scales.halves()) + 126 * 0x10001) << 7;
   }
+
+  // From a pair of bf16.
+  static CK_DEVICE u32 prepare(u32 scales) { return multiply_halves<bf16>(scales, 0x7E807E80); }
 
   static CK_DEVICE u32 multiply(StoredPair<e2m1> values, u32 prepared) {
     return multiply_halves<bf16>(detail::place_float4<bf16>(values), prepared);

@@ -6,14 +6,7 @@ import pytest
 from code_objects import code_objects
 from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
 
-from ck_jax._plan.gemm import hopper_quantized
-
 pytestmark = pytest.mark.compilers("nvrtc", "cuobjdump")
-
-
-@pytest.fixture(autouse=True)
-def trusted(monkeypatch):
-    monkeypatch.setattr(hopper_quantized, "UNTRIED", None)
 
 
 def layer(rows, **options):
@@ -24,6 +17,7 @@ def layer(rows, **options):
 
 LAYERS = {
     "int4, 64 rows": layer(64, b="int4", scale="float32"),
+    "float16": layer(2048, a="float16", b="int4", scale="float32"),
     "zero points, gated": layer(2048, zero="uint4", scale="float16", gating="halves"),
     "float4 experts": layer(1024, b=FLOAT4, scale=E8M0, scales=(0, 32), sizes=(128,) * 8),
     "uint8, N x K": layer(256, b="uint8", zero="uint8", scale="float32", layout="NT"),
@@ -32,15 +26,15 @@ LAYERS = {
 
 
 def main_loop(case):
-    """The instructions of the innermost loop around all products, in a call that copies nothing."""
+    """The instructions of the loop around the last product, in a call that copies nothing."""
     codes = code_objects(case, *case.shapes(), arch="sm_90")
     (main,) = (code for code in codes if code.launch.name != "gemm_groups")
     assert main.scratch_bytes == 0 and main.shared_bytes <= main.arch.shared_bytes
     lines = re.findall(r"^(\.L\w+):|\*/\s+(?:@\S+ )?(.*?) ;", main.disassemble(), re.MULTILINE)
     labels = {label: i for i, (label, _) in enumerate(lines)}
-    first, *_, last = (i for i, (_, text) in enumerate(lines) if "GMMA." in text)
+    *_, last = (i for i, (_, text) in enumerate(lines) if "GMMA." in text)
     for end, (_, text) in enumerate(lines[last:], last):
-        if (branch := re.match(r"BRA.*\((.*)\)", text)) and labels[branch[1]] < first:
+        if (branch := re.match(r"BRA.*\((.*)\)", text)) and labels[branch[1]] < last:
             return [text for _, text in lines[labels[branch[1]] : end] if text]
     raise AssertionError("the products are in no loop")
 
@@ -48,7 +42,9 @@ def main_loop(case):
 @pytest.mark.parametrize("case", LAYERS.values(), ids=LAYERS)
 def test_weights_are_dequantized_while_earlier_products_run(case):
     loop = main_loop(case)
-    assert [text[-3:] for text in loop if "WARPGROUP.DEPBAR" in text] == ["0x1", "0x1"]
+    # Each piece of two steps waits for the last but one. A block's sums may need one more wait.
+    waits = [text[-3:] for text in loop if "WARPGROUP.DEPBAR" in text]
+    assert waits.count("0x1") == 4 and len(waits) == 4 + any("FFMA" in text for text in loop)
     assert not any(text.startswith(("LDG", "STS", "I2F")) for text in loop)
 
     # No instruction writes the weights of a group of products that may still be running.
@@ -58,7 +54,7 @@ def test_weights_are_dequantized_while_earlier_products_run(case):
             groups[-1] |= set(range(int(weights[1]), int(weights[1]) + 4))
             groups += [set()] * text.endswith("gsb0")
         elif "WARPGROUP.DEPBAR" in text:
-            groups = groups[-2:]
+            groups = groups[-2:] if text.endswith("0x1") else [set()]
         elif written := re.match(r"(\S+) R(\d+),", text):
             count = 4 if written[1].endswith((".4", ".128")) else 2 if ".64" in written[1] else 1
             registers = range(int(written[2]), int(written[2]) + count)

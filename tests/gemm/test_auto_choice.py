@@ -54,7 +54,7 @@ ON_HOPPER = {
     "wide, even unaligned rows": (True, dense(65536, 218, 1024, jax.nn.gelu)),
     "a pass that stays in the L2": (False, dense(1152, 3328, 264, jax.nn.gelu)),
     "a float32 product beyond the L2": (True, dense(6064, 1224, 2616, jax.nn.gelu)),
-    "int8 weights, 192 rows": (False, quantized(192, jnp.int8)),
+    "int8 weights, 192 rows": (True, quantized(192, jnp.int8)),
     "int8 weights, 2048 rows": (True, quantized(2048, jnp.int8)),
     "int4 weights, many float32 rows": (False, quantized(1024, jnp.int4, (128, 1), "float32")),
     "int4 weights, few float32 rows": (True, quantized(16, jnp.int4, (128, 1), "float32")),

@@ -18,9 +18,9 @@ from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
 import ck_jax as ck
 from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._plan.architectures import architecture
-from ck_jax._plan.gemm import hopper_quantized
-from ck_jax._plan.gemm.hopper import configured_plan
-from ck_jax._plan.gemm.hopper_dequantizing import TILES, dequantizing_configurations
+from ck_jax._plan.gemm.hopper import configured_plan, hopper_plans
+from ck_jax._plan.gemm.hopper_dequantizing import TILES
+from ck_jax._plan.gemm.hopper_dequantizing_costs import dequantizing_configurations
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
 from ck_jax._plan.gemm.spec import ONE_BLOCK
@@ -39,7 +39,7 @@ class HopperGemm(Gemm):
     def plans(self, operands, results, arch):
         problem, arch = gemm_problem(self.spec, operands, results), replace(arch, cores=4)
         if self.tile == "best":
-            yield from hopper_quantized.quantized_plans(problem, arch)
+            yield from hopper_plans(problem, arch)
             return
         for config in dequantizing_configurations(problem, arch):
             if (config.tiling.tile_m, config.tiling.width) == self.tile:
@@ -126,7 +126,7 @@ def gradient(**options):
         Rounded(b="uint4", zero="int4", scales=(0, ONE_BLOCK), columns=ONE_BLOCK),
         Rounded(b=E4M3, scales=(0, 128), columns=128),
         Rounded(b=E5M2, scales=(0, 64), columns=20, layout="NT"),
-        *(Rounded(tile=tile, gating="pair", zero="uint4") for tile in TILES),
+        *(Rounded(tile=tile, gating="pair", zero="uint4") for tile in TILES[:-1]),
         Rounded(tile=(256, 128), gating="halves", zero="uint4", out="bfloat16"),
         Rounded(tile=(128, 256), gating="halves", zero="uint4", layout="NT", n=283),
         Rounded(tile=(128, 256), gating="halves", b="int8", columns=32),
@@ -134,6 +134,8 @@ def gradient(**options):
         Rounded(sizes=GROUPS, b=FLOAT4, scale=E8M0, layout="NT", gating="halves"),
         *(Rounded(tile=tile, cluster=(1, 3), k=1184, scales=(0, 128)) for tile in TILES),
         Rounded(tile=(64, 128), cluster=(1, 4), m=40, layout="NT", zero="uint4"),
+        *(Rounded(tile=tile, m=tile[0] - 39, cluster=(2, 1), summed=(-2,)) for tile in TILES),
+        Rounded(m=9, b=FLOAT4, scale=E8M0, scales=(0, 32), k=2048, layout="NT", split_k=2),
         Rounded(split_k=3, k=1184, scales=(0, 128), layout="NT"),
         Rounded(split_k=5, k=1184, scales=(0, 96), deterministic=False),
         *(Rounded(tile=tile, terms=((1, 300, 288), (1, 1, 288)), summed=(-2,)) for tile in TILES),
@@ -164,13 +166,30 @@ def test_a_wide_scale_rounds_each_weight_only_once(case):
     assert (np.abs(actual - exact) <= 0.51 * ulp(exact, jnp.bfloat16)).all()
 
 
+@sweep(
+    [Rounded(tile=(64, 128), b=FLOAT4, scale=E8M0, scales=(0, 32), m=40, k=4096, n=128)],
+    [
+        Rounded(tile=(256, 128), b=FLOAT4, scale=E8M0, scales=(0, 32), k=4096, gating="pair"),
+        Rounded(tile=(64, 64), b=FLOAT4, scales=(0, 64), k=8192, m=50, layout="NT"),
+        gradient(b=FLOAT4, scale=E8M0, k=8192, columns=32, m=140),
+    ],
+)
+def test_float4_with_one_scale_too_large_to_fold(case):
+    a, *rest = case.operands()
+    weights, scales = rest[: len(rest) // 2], rest[len(rest) // 2 :]
+    scales = [(np.clip(f64(x), -8, 8) / 8).astype(x.dtype) for x in scales]
+    scales[-1][0, scales[-1].shape[1] // 2, scales[-1].shape[2] // 2] = 4
+    with on_hopper():
+        case.check([a, *weights, *scales])
+
+
 def fp8(**options):
     defaults = {"scales": (128, 128), "columns": 128, "scale": "float32", "layout": "NT"}
     return Hopper(**{"a": E4M3, "b": E4M3, "k": 656, **defaults, **options})
 
 
 @sweep(
-    [fp8(m=140, k=272, n=200)],
+    [fp8(m=140, k=784, n=200), Hopper(tile=(64, 128), zero="uint4", scales=(0, 128), m=40, n=160)],
     [
         fp8(out="bfloat16", n=283),
         fp8(layout="NN", b=E5M2),
@@ -179,8 +198,23 @@ def fp8(**options):
         fp8(scales=(0, 128), scale=E8M0, gating="pair"),
         fp8(gating="halves", n=256),
         fp8(sizes=GROUPS),
-        # Weights that the dequantizing loop declines are widened first.
+        # float16 may not hold these weights, so the dequantizing loop scales sums too.
         Hopper(a="float16", b=FLOAT4, scale=E8M0, scales=(0, 32)),
+        Hopper(a="float16", scale="float32", zero="uint4", scales=(0, 128), k=2300, m=40),
+        Hopper(a="float16", b="int8", scales=(0, 64), layout="NT", sizes=GROUPS, gating="pair"),
+        Hopper(a="float16", scale="float32", tile=(64, 256), cluster=(1, 2), k=1184, m=60),
+        # So it does for 64 rows, where that is faster.
+        *(
+            Hopper(tile=tile, b=b, zero=zero, layout=layout, scales=(0, 128), k=2400, m=rows)
+            for tile in TILES[3:]
+            for b, zero, layout, rows in [
+                ("int4", None, "NN", 64),
+                ("uint4", "uint4", "NT", 23),
+                ("int8", "int8", "NN", 150),
+                (E4M3, None, "NT", 40),
+            ]
+        ),
+        # Weights that the dequantizing loop declines are widened first.
         Hopper(n=283, scales=(64, 128)),
     ],
 )
@@ -209,11 +243,6 @@ def test_maps_partners_gathers_and_reducers_of_narrow_weights(name, tile, monkey
     EPILOGUES[name].check(lambda spec: HopperGemm(spec, tile), split_k=1)
 
 
-@pytest.fixture
-def trusted(monkeypatch):
-    monkeypatch.setattr(hopper_quantized, "UNTRIED", None)
-
-
 def quantized(shape, seed):
     w = random_array(shape, "float32", seed, scale=shape[-2] ** -0.5)
     q = ck.quantize(w, jnp.uint4, axis=-2, block=64)
@@ -227,7 +256,7 @@ def assert_near(actual, a, b):
 
 
 @pytest.mark.hopper
-def test_a_stack_of_layers_and_the_gradient_of_their_input(trusted):
+def test_a_stack_of_layers_and_the_gradient_of_their_input():
     w, dense = quantized((3, 320, 352), 0)
     x, cotangents = (
         random_array((2, 70, 320), "bfloat16", 1),
@@ -248,7 +277,7 @@ def test_a_stack_of_layers_and_the_gradient_of_their_input(trusted):
 
 
 @pytest.mark.hopper
-def test_experts_gather_their_tokens_first(trusted):
+def test_experts_gather_their_tokens_first():
     (w_in, first), (w_out, second) = quantized((3, 128, 192), 0), quantized((3, 192, 128), 1)
     x, gates = random_array((150, 128), "bfloat16", 2), np.ones((150, 1), np.float32)
     experts = np.random.default_rng(0).integers(0, 3, (150, 1), np.int32)
@@ -265,20 +294,9 @@ def test_experts_gather_their_tokens_first(trusted):
 LAYER = Scaled(m=2048, k=4096, n=14336, b="int4", scale="float32", scales=(0, 128))
 
 
-def plans_of(case):
-    plans = list(gemm_plans(problem_of(case), architecture("sm_90")))
-    return plans, ["dequantizing" in str([x.name for x in plan.launches]) for plan in plans]
-
-
-@pytest.mark.parametrize("rows", [16, 64, 2048])
-def test_auto_stays_with_a_loop_that_has_run_and_the_tuner_races_the_new_one(rows):
-    plans, are_new = plans_of(replace(LAYER, m=rows))
-    assert not are_new[0] and plans[0].slower_than_xla is None
-    assert sum(are_new[:24]) >= len(TILES)
-    assert all(plan.slower_than_xla for plan, is_new in zip(plans, are_new, strict=True) if is_new)
-
-
-@pytest.mark.parametrize(("rows", "leads"), [(16, False), (64, True), (2048, True)])
-def test_one_switch_puts_the_new_loop_first(rows, leads, trusted):
-    plans, are_new = plans_of(replace(LAYER, m=rows))
-    assert are_new[0] == leads and plans[0].slower_than_xla is None
+@pytest.mark.parametrize(
+    ("rows", "loop"), [(1, "streaming"), (64, "promoting"), (2048, "dequantizing")]
+)
+def test_auto_takes_the_dequantizing_loop_for_many_rows(rows, loop):
+    plan = next(gemm_plans(problem_of(replace(LAYER, m=rows)), architecture("sm_90")))
+    assert loop in plan.launches[0].name and plan.slower_than_xla is None

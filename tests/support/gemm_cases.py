@@ -26,7 +26,7 @@ from ck_jax._plan.gemm.tiling import tiling
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._plan.launch import Buffer
 from ck_jax._rules.primitives import bind
-from support import assert_close, f64, random_array, run
+from support import assert_close, f64, has_hopper, launches, random_array, run
 
 
 def skip_on_the_cpu(arch):
@@ -201,11 +201,21 @@ class Case:
         self.assert_right(results, operands)
         return results
 
+    def slack(self):
+        """The error of each product, beyond the roundings that the oracle has too."""
+        spec = self.operation().spec
+        if spec.b_scale_block and not spec.scales_first and has_hopper():
+            with self.precision():
+                names = launches(self, *self.shapes())
+            if any(name.endswith("dequantizing") for name in names):  # it rounds each weight
+                return float(jnp.finfo(self.multiplied).eps) / 2
+        # tf32 rounds each factor to 10 bits. Hardware sums fp8 products in fewer bits, too.
+        return 2**-10 if self.tf32 else 2**-12 if self.multiplied == "float8" else 0
+
     def assert_right(self, results, operands):
         expected, magnitudes = self.oracle(operands), self.oracle(operands, absolute=True)
+        slack = self.slack()
         for actual, right, magnitude in zip(results, expected, magnitudes, strict=True):
-            # tf32 rounds each factor to 10 bits. Hardware sums fp8 products in fewer bits, too.
-            slack = 2**-10 if self.tf32 else 2**-12 if self.multiplied == "float8" else 0
             assert_close(actual, right, magnitude=magnitude, atol=slack * magnitude)
 
 

@@ -8,13 +8,19 @@ from dataclasses import replace
 from ck_jax._fusion.dtypes import FOUR_BIT_TYPES, HALVES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
-from ck_jax._plan.gemm.groups import group_table, row_tiles
+from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.hopper_costs import CostModel, least_time
-from ck_jax._plan.gemm.hopper_dequantizing import DequantizingTiling, panel_members
+from ck_jax._plan.gemm.hopper_dequantizing import (
+    DequantizingTiling,
+    can_dequantize,
+    loop_members,
+)
+from ck_jax._plan.gemm.hopper_dequantizing_costs import dequantizing_configurations
 from ck_jax._plan.gemm.hopper_groups import (
     after_gathering,
     covers_groups,
     factor_members,
+    gathering_first,
     preceded_by,
     sliding_from_above,
 )
@@ -57,15 +63,38 @@ _UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
 
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """The most promising configurations, best first; none if another kernel must serve."""
-    if arch.family == "hopper" and has_tried_form(problem) and is_covered(problem):
-        yield from ranked_plans(problem, arch)
+    if arch.family != "hopper" or not is_covered(problem):
+        return
+    if can_dequantize(problem) and not _repays_widening(problem):
+        yield from _dequantizing_plans(problem, arch)
+    elif not problem.is_scaled or _can_promote(problem):
+        yield from _ranked_plans(problem, arch)
 
 
-def ranked_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+def _repays_widening(problem: GemmProblem) -> bool:
+    """Whether a copy of weights that need no scales costs less than transposing each tile's sums.
+
+    On an H200 the two are level at 16384x4096x4096. 32768x768x3072 takes 201 us, against 257.
+    """
+    rows = rows_per_matrix(problem)
+    return not problem.b_scales and rows > max(4 * typical(problem.k), _FEW_ROWS_FOR_A_COPY)
+
+
+def _dequantizing_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
+    # The warps that would gather rows bring the scales.
+    if gathered := gathering_first(problem):
+        copy, remainder = gathered
+        yield from (preceded_by(copy, plan) for plan in _dequantizing_plans(remainder, arch))
+        return
+    for config in dequantizing_configurations(problem, arch)[:RANKED_PLANS]:
+        yield configured_plan(problem, arch, config)
+
+
+def _ranked_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """Those of the main loop that reads its factors as they are, or from widened copies."""
     if gathered := after_gathering(problem):
         copy, remainder = gathered
-        yield from (preceded_by(copy, plan) for plan in ranked_plans(remainder, arch))
+        yield from (preceded_by(copy, plan) for plan in _ranked_plans(remainder, arch))
         return
     costs = CostModel(problem, arch)
     ranked = itertools.islice(ranked_configurations(costs), RANKED_PLANS)
@@ -122,13 +151,7 @@ def _copy_dominates(problem: GemmProblem) -> bool:
     return is_thin and a.dtype == spec.multiply and a.alignment > 1 and not a.is_aligned
 
 
-def has_tried_form(problem: GemmProblem) -> bool:
-    """Whether a GPU has run this kernel on such factors. `hopper_quantized.py` plans the others."""
-    scales_bytes = problem.b_scales and problem.spec.multiply not in HALVES
-    return not (problem.quantized_forms or problem.a_scale or scales_bytes)
-
-
-def can_promote(problem: GemmProblem) -> bool:
+def _can_promote(problem: GemmProblem) -> bool:
     """Whether the sums of each block of K can be scaled as in `block_scales.h`."""
     spec = problem.spec
     return (
@@ -166,9 +189,14 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     a, b = factors(problem)
     a, scales = repacker.readable(a), _scale_members(problem)
     blocks = [block for block in (problem.spec.a_scale_block, problem.spec.b_scale_block) if block]
+    depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
+    span = 2 if blocks and math.gcd(*blocks) % (2 * depth) == 0 else 1
+    parts = config.splits * config.cluster_k
+    multiple = max(span, tiling.round_steps)
+    steps = multiple * ceil_div(problem.k, multiple * depth * parts)
     if isinstance(tiling, DequantizingTiling):
         b = replace(b, is_dequantized=True)
-        scales |= panel_members(problem, tiling.panel, config.splits * config.cluster_k > 1)
+        scales |= loop_members(problem, tiling, steps if parts > 1 else None)
         header, template = "kernels/gemm/hopper/dequantizing/kernel.h", "hopper::dequantizing_gemm"
     else:
         b = repacker.readable(b)
@@ -181,8 +209,6 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     rows = row_tiles(problem, height)
     columns = ceil_div(problem.n, config.tile_n * config.cluster_n)
     units = rows * columns * problem.batch_count * config.splits
-    depth = 8 * STAGE_DEPTH_BYTES // bits(a.dtype)
-    span = 2 if blocks and math.gcd(*blocks) % (2 * depth) == 0 else 1
     has_whole_chunks = isinstance(problem.n, int) and problem.n % staging.columns == 0
     resident = max(resident_clusters(arch, config.cluster), 1)
     persistent = config.cluster_k == 1 and not (isinstance(units, int) and units <= resident)
@@ -194,7 +220,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
             "unit_columns": columns,
             "band_rows": minimum(rows, config.band_rows),
             "splits": config.splits,
-            "steps": span * ceil_div(problem.k, span * depth * config.splits * config.cluster_k),
+            "steps": steps,
         },
         constants={
             "tile_m": tiling.tile_m,
@@ -256,9 +282,9 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
 
 
 def _scale_members(problem: GemmProblem) -> Members:
-    """The scales, and `ScaleLayout`'s constants where its defaults may not hold."""
+    """The scales, and if there are any, the constants of `ScaleLayout`."""
     spec, members = problem.spec, scale_members(problem)
-    if has_tried_form(problem):
+    if not problem.is_scaled:
         return members
     layout = {"transpose_a": spec.transpose_a, "transpose_b": spec.transpose_b}
     return members | Members(constants={**layout, "scale_columns": spec.b_scale_columns})
@@ -267,7 +293,7 @@ def _scale_members(problem: GemmProblem) -> Members:
 def _factor_members(problem: GemmProblem, a: Factor, b: Factor, config: Configuration) -> Members:
     if problem.windowing:
         return window_tma_members(problem, a, b, config)
-    left = factor_members(problem, "a", a, config.tiling.tile_m, sharers=config.cluster_n)
+    left = factor_members(problem, "a", a, config.tiling.loaded_rows, sharers=config.cluster_n)
     return left | factor_members(problem, "b", b, config.tile_n, sharers=config.cluster_m)
 
 

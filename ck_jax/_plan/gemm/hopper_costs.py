@@ -43,11 +43,6 @@ _LATENCY = 0.34
 _SUSTAINED = 100.0
 _SUSTAINED_CACHE_RATE = 9.5e6
 
-# For the loop that dequantizes: the instructions for one column of a stage, and the trip of one sum
-# through shared memory.
-_DEQUANTIZATION = 0.08 / 64
-_TRANSPOSITION = 1.5 / (128 * 256)
-
 _CLUSTER_START = 0.28
 _CLUSTER_RATE = 38e3  # of the partial sums that a cluster's blocks exchange
 _FINISH, _EACH_SPLIT = 0.9, 0.076  # of the launch that adds splits
@@ -94,7 +89,7 @@ class CostModel:
             if self._is_sustained:
                 loads = 0.85 * _sustained_loads(tiling.stage_bytes, busy)
                 return max(1.1 * products * _sustained_idle_factor(busy, cores), loads)
-            return _soft_max(products * _idle_factor(busy, cores), tiling.stage_bytes / _BLOCK_RATE)
+            return soft_max(products * _idle_factor(busy, cores), tiling.stage_bytes / _BLOCK_RATE)
 
         return 0.999 * self._time(division, step_time, 0, division.cluster_k)  # for rounding
 
@@ -102,7 +97,7 @@ class CostModel:
         """The time of cuBLAS at its best, storing float32, and of a pass for the epilogue."""
         problem = self.problem
         accumulators = 4 * typical(problem.batch_count * problem.m * problem.n)
-        product = _soft_max(least_time(problem, self.arch), self._factor_bytes / _MEMORY_RATE)
+        product = soft_max(least_time(problem, self.arch), self._factor_bytes / _MEMORY_RATE)
         # The pass reads them. Writing them costs time too, once they outgrow their share of the L2.
         rest = accumulators + max(accumulators - _CACHE_BYTES / 2, 0) + self._epilogue_bytes
         return 2.5 * LAUNCH + product + rest / _MEMORY_RATE
@@ -131,7 +126,7 @@ class CostModel:
         full, last = divmod(blocks - 1, self.arch.cores)
         waves = (full and full * wave(self.arch.cores)) + wave(last + 1)
         waves += tiling.ping_pong * (_TILE + stores + arithmetic)
-        total = LAUNCH + _soft_max(waves, self.moved_bytes / _MEMORY_RATE)
+        total = LAUNCH + soft_max(waves, self.moved_bytes / _MEMORY_RATE)
         tile_bytes = 4 * tiling.tile_m * tiling.width
         total += _CLUSTER_START * (cluster > 1)
         total += tile_bytes / _CLUSTER_RATE * (cluster_k > 1)
@@ -171,7 +166,7 @@ class CostModel:
         # Blocks that split K crowd into a part of the chip; and large factors miss the L2.
         delay = 1 + 0.11 * math.log2(config.cluster_k)
         delay *= 1 + 0.1 * min(self._factor_bytes / 150e6, 1)
-        return _soft_max(
+        return soft_max(
             products,
             delay * requests * _REQUEST,
             delay * lines * STAGE_DEPTH_BYTES * busy / _CACHE_RATE,
@@ -197,32 +192,6 @@ class CostModel:
         shares_smaller = config.cluster_m > 1 and tiling.loaded_rows > tiling.width
         is_hindered = has_half_lines or shares_smaller or config.stages < 4
         return max(products, loads) * (1.035 if is_hindered else 1)
-
-
-class DequantizingCosts(CostModel):
-    """The same for the loop that dequantizes. Its own terms are counted, and not fitted."""
-
-    def __init__(self, problem: GemmProblem, arch: Architecture) -> None:
-        super().__init__(problem, arch)
-        columns = typical(problem.batch_count * problem.n) * problem.spec.accumulators
-        widened = columns * used_groups(problem) * self._depth_bytes
-        saved = widened * (16 - bits(problem.b[0].dtype)) // 16
-        self._factor_bytes -= saved
-        self.moved_bytes -= saved
-
-    def time(self, config: Configuration) -> float:
-        tiling, parts = config.tiling, config.splits * config.cluster_k
-        elements = tiling.tile_m * tiling.width
-        transposition = elements * _TRANSPOSITION * parts * STAGE_DEPTH_BYTES / self._depth_bytes
-        shared = tiling.tile_m * STAGE_DEPTH_BYTES * (config.cluster_n > 1) / 3
-
-        def step_time(busy: int) -> float:
-            products = elements * _PRODUCTS * _idle_factor(busy, self.arch.cores)
-            loads = _sustained_loads(int(tiling.stage_bytes - shared), busy)
-            return _soft_max(products, loads, tiling.width * _DEQUANTIZATION) + transposition
-
-        staged = sum(config.staging.operand_sizes) / config.staging.table_repeats
-        return self._time(config, step_time, staged, config.cluster)
 
 
 def least_time(problem: GemmProblem, arch: Architecture) -> float:
@@ -258,6 +227,6 @@ def _misalignment(matrix: Matrix) -> float:
     return 0 if pitch % 128 == 0 or not matrix.is_aligned else 0.37 if pitch % 32 == 0 else 1
 
 
-def _soft_max(*limits: float) -> float:
+def soft_max(*limits: float) -> float:
     """The time under several limits that overlap only in part."""
     return float(sum([limit**3 for limit in limits]) ** (1 / 3))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ck_jax._fusion.dtypes import HALVES, SMALL_INTEGERS, bits
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.hopper_costs import DequantizingCosts
+from ck_jax._plan.gemm.hopper_groups import can_gather_first
 from ck_jax._plan.gemm.hopper_search import splits_of_k
 from ck_jax._plan.gemm.hopper_tiling import (
     STAGE_DEPTH_BYTES,
@@ -23,15 +23,18 @@ from ck_jax._plan.gemm.hopper_tiling import (
 from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.sizes import Size, ceil_div
 
-TILES = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128))
+TILES = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128), (64, 64))
 
 _WEIGHT_TYPES = (*SMALL_INTEGERS, "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2")
 _STEP_DEPTH = STAGE_DEPTH_BYTES // 2
+_MOST_SUMS = 256 * 128  # that a block's registers hold
+_SPAN = 2  # steps that a warpgroup multiplies in a row
 _PANELS = 2
 _PANEL_PADDING = 8
-_PANEL_ENTRIES = 1024  # about as many as the filling warps request at once
+_RUN_BITS = 128
+_PANEL_RUNS = 256  # about as many loads as the filling warps have in flight
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Panel:
     entry_depth: int
     steps: int
     planes: int
+    longest_run: int  # of entries that a thread loads at once
 
     def bytes(self, width: int) -> int:
         """Returns the shared memory of all panels."""
@@ -55,8 +59,11 @@ class DequantizingTiling(WarpgroupTiling):
     """Both consumers multiply a tile. Its `rows` are those that each of a `team` then finishes."""
 
     team: int
+    multiplied_rows: int  # fewer than the tile's, if the problem has no more
     weight_bits: int
+    k_parts: int  # its warpgroups split K if this is over 1, and otherwise the columns
     panel: Panel | None
+    promotes: bool  # it scales each block's sums, and so rounds no weight
 
     @functools.cached_property
     def tile_m(self) -> int:
@@ -64,7 +71,7 @@ class DequantizingTiling(WarpgroupTiling):
 
     @property
     def name(self) -> str:
-        return f"{super().name}_dequantizing"
+        return f"{super().name}_{'promoting' if self.promotes else 'dequantizing'}"
 
     @property
     def warps(self) -> int:
@@ -74,12 +81,21 @@ class DequantizingTiling(WarpgroupTiling):
     def has_busy_producer(self) -> bool:
         return True
 
+    @property
+    def round_steps(self) -> int:
+        return _SPAN * self.k_parts
+
+    @property
+    def loaded_rows(self) -> int:
+        return self.multiplied_rows
+
     @functools.cached_property
     def stage_bytes(self) -> int:
-        return self.tile_m * STAGE_DEPTH_BYTES + self.width * _STEP_DEPTH * self.weight_bits // 8
+        weights = self.width * _STEP_DEPTH * self.weight_bits // 8
+        return self.multiplied_rows * STAGE_DEPTH_BYTES + weights
 
     def loop_bytes(self, stages: int) -> int:
-        transposer = self.warps * 8 * self.width // 2 * 4
+        transposer = self.k_parts * self.warps * 8 * self.width // 2 * 4
         panels = self.panel.bytes(self.width) if self.panel else 0
         return stages * self.stage_bytes + panels + transposer
 
@@ -94,49 +110,65 @@ def can_dequantize(problem: GemmProblem) -> bool:
         return False
     if weights[0].dtype not in _WEIGHT_TYPES or not all(matrix.is_aligned for matrix in weights):
         return False
-    if spec.gathers or spec.ragged == "k":
+    if spec.ragged == "k" or (spec.gathers and not can_gather_first(problem)):
         return False
     if not problem.b_scales:
         return True
     depth, columns = _block(problem)
-    # Weights that float16 cannot hold must keep their scales apart.
-    fits = spec.multiply == "bfloat16" or problem.b_scales[0].dtype == "float16"
     return (
-        fits
+        not (spec.scales_first and _must_promote(problem))
         and (depth % SCALE_STEP == 0 or (depth == 1 and columns % SCALE_STEP == 0))
         and all(_subtracts_exactly(weights[0].dtype, z.dtype) for z in problem.b_zero_points)
     )
 
 
-def dequantizing_configurations(problem: GemmProblem, arch: Architecture) -> list[Configuration]:
-    """Returns the best configuration of each tile, fastest first, and then the runners-up."""
-    costs = DequantizingCosts(problem, arch)
-    ranked = sorted(_configurations(problem, arch), key=costs.time)
-    best: dict[WarpgroupTiling, Configuration] = {}
-    for config in ranked:
-        best.setdefault(config.tiling, config)
-    return list(dict.fromkeys([*best.values(), *ranked]))
+def configurations(problem: GemmProblem, arch: Architecture) -> Iterator[Configuration]:
+    """Yields each tiling with each split of K that is worth costing."""
+    for tiling in _tilings(problem):
+        for splits, cluster_k in splits_of_k(problem, arch, tiling):
+            if config := configure(problem, arch, divide(problem, tiling, splits, cluster_k)):
+                # Only A is worth sharing. That gains 1 to 2% in a long run, and costs 0.4 us.
+                is_long = tiling.tiles(problem) > 2 * arch.cores
+                shares = is_long and tiling.grid(problem)[1] % 2 == 0
+                rows = config.band_rows * config.cluster_m if config.band_rows > 1 else 1
+                yield replace(config, cluster_m=1, cluster_n=1 + shares, band_rows=rows)
 
 
-def panel_members(problem: GemmProblem, panel: Panel | None, is_split: bool) -> Members:
-    """Returns the constants of `ScalePanels`."""
-    if not panel:
-        return Members()
-    spec = problem.spec
-    # A run's entries are neighbours in memory, and the first is aligned.
-    if spec.transpose_b:
-        is_aligned = panel.entry_depth == 1 or not is_split
-        has_runs = is_aligned and panel.entry_depth == spec.b_scale_block
-    else:
-        has_runs = _block(problem)[1] == 1
-    return Members(
+def loop_members(
+    problem: GemmProblem, tiling: DequantizingTiling, part_steps: Size | None
+) -> Members:
+    """Returns the constants of `DequantizingLoop`. A split K has `part_steps` in each part."""
+    members = Members(
         constants={
-            "entry_columns": panel.entry_columns,
-            "entry_depth": panel.entry_depth,
-            "entry_run": 4 if has_runs and problem.b_scales[0].columns != 1 else 1,
-            "panel_steps": panel.steps,
+            "multiplied_rows": tiling.multiplied_rows,
+            "k_parts": tiling.k_parts,
+            "promotes": tiling.promotes,
         }
     )
+    if not (panel := tiling.panel):
+        return members
+    constants = {
+        "entry_columns": panel.entry_columns,
+        "entry_depth": panel.entry_depth,
+        "entry_run": _run(problem, panel, part_steps),
+        "panel_steps": panel.steps,
+    }
+    return members | Members(constants=constants)
+
+
+def _run(problem: GemmProblem, panel: Panel, part_steps: Size | None) -> int:
+    """Returns how many entries a thread loads at once: neighbours, from an aligned one on."""
+    spec, scales = problem.spec, problem.b_scales[0]
+    longest = math.gcd(panel.longest_run, max(scales.alignment, 4))
+    if scales.columns == 1:
+        return 1
+    if not spec.transpose_b:
+        return longest if _block(problem)[1] == 1 else 1
+    if panel.entry_depth != spec.b_scale_block:
+        return 1
+    starts = 0 if part_steps is None else part_steps if isinstance(part_steps, int) else 1
+    steps = math.gcd(panel.steps, starts)
+    return math.gcd(longest, max(steps * _STEP_DEPTH // panel.entry_depth, 1))
 
 
 def _block(problem: GemmProblem) -> tuple[int, int]:
@@ -146,39 +178,62 @@ def _block(problem: GemmProblem) -> tuple[int, int]:
     return spec.b_scale_block, ONE_BLOCK if is_shared else spec.b_scale_columns
 
 
+def _must_promote(problem: GemmProblem) -> bool:
+    """Returns whether the weights may lie beyond the range of the type that is multiplied."""
+    scales = {scale.dtype for scale in problem.b_scales}
+    return problem.spec.multiply == "float16" and bool(scales - {"float16"})
+
+
 def _subtracts_exactly(values: str, zero_points: str) -> bool:
     """Returns whether all differences are integers that bfloat16 holds."""
     types = {values, zero_points}
     return types <= set(SMALL_INTEGERS) and types not in ({"int8", "uint8"}, {"int4", "uint8"})
 
 
-def _configurations(problem: GemmProblem, arch: Architecture) -> Iterator[Configuration]:
+def _tilings(problem: GemmProblem) -> Iterator[DequantizingTiling]:
+    spec = problem.spec
+    # With 64 rows, scaling a block's sums takes less time than scaling its weights.
+    may_promote = problem.b_scales and not spec.scales_first and spec.b_scale_block % 128 == 0
     for tile_m, width in TILES:
-        team = min(tile_m // 64, 2)
-        tiling = DequantizingTiling(
+        rows, team = _multiplied_rows(problem, tile_m), min(tile_m // 64, 2)
+        promotes = _must_promote(problem) or bool(may_promote and tile_m == 64)
+        sums = rows * width * (1 + promotes)
+        if sums > _MOST_SUMS or width // spec.accumulators < 64:
+            continue
+        k_parts = 2 if width <= 128 and tile_m <= 128 and 2 * sums <= _MOST_SUMS else 1
+        yield DequantizingTiling(
             tile_m // team,
             width,
             team=team,
+            multiplied_rows=rows,
             weight_bits=bits(problem.b[0].dtype),
-            panel=_panel(problem, width) if problem.b_scales else None,
+            k_parts=k_parts,
+            panel=_panel(problem, width, k_parts, promotes) if problem.b_scales else None,
+            promotes=promotes,
         )
-        for splits, cluster_k in splits_of_k(problem, arch, tiling):
-            if config := configure(problem, arch, divide(problem, tiling, splits, cluster_k)):
-                # Only A is worth sharing.
-                rows = config.band_rows * config.cluster_m if config.band_rows > 1 else 1
-                alone = replace(config, cluster_m=1, cluster_n=1, band_rows=rows)
-                yield alone
-                if cluster_k == 1 and tiling.grid(problem)[1] % 2 == 0:
-                    yield replace(alone, cluster_n=2)
 
 
-def _panel(problem: GemmProblem, width: int) -> Panel:
+def _multiplied_rows(problem: GemmProblem, tile_m: int) -> int:
+    """Returns the rows of a tile that can exist, in multiples of the narrowest `wgmma`."""
+    if problem.spec.transpose_a or not isinstance(problem.m, int):
+        return tile_m
+    return min(ceil_div(problem.m, 16) * 16, tile_m)
+
+
+def _panel(problem: GemmProblem, width: int, k_parts: int, promotes: bool) -> Panel:
     spec, scale = problem.spec, problem.b_scales[0].dtype
     depth, columns = _block(problem)
     if depth == 1:
         entry_columns, entry_depth = math.gcd(columns, width // spec.accumulators), 1
     else:
         entry_columns, entry_depth = 1, math.gcd(depth, 2 * _STEP_DEPTH)
-    words = 1 if scale == spec.multiply or bits(scale) == 8 else 2
-    steps = _PANEL_ENTRIES * entry_columns * entry_depth // (width * _STEP_DEPTH)
-    return Panel(entry_columns, entry_depth, max(steps, 4), words + spec.has_zero_points)
+    words = 1 if (scale == spec.multiply or bits(scale) == 8) and not promotes else 2
+    run = _RUN_BITS // (bits(scale) if words == 1 else 32)
+    steps = _PANEL_RUNS * run * entry_columns * entry_depth // (width * _STEP_DEPTH)
+    return Panel(
+        entry_columns,
+        entry_depth,
+        max(steps, 2 * _SPAN * k_parts),
+        words + spec.has_zero_points,
+        run,
+    )

@@ -45,12 +45,16 @@ def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None
     return gathering_first(problem) if pays else None
 
 
+def can_gather_first(problem: GemmProblem) -> bool:
+    numbers = problem.gathered_rows
+    is_one_list = numbers and not numbers.buffer.stack and product(problem.batch[:-1]) == 1
+    return bool(is_one_list) and problem.spec.multiply in HALVES
+
+
 def gathering_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
-    """Returns the same wherever a copy is possible."""
+    """Returns what `after_gathering` does, wherever a copy is possible."""
     spec, numbers = problem.spec, problem.gathered_rows
-    if not numbers or numbers.buffer.stack or spec.multiply not in HALVES:
-        return None
-    if product(problem.batch[:-1]) != 1:
+    if not numbers or not can_gather_first(problem):
         return None
     repacker = Repacker(problem)
     copy = repacker.gathered(problem.a if spec.gathers == "a" else problem.b[0], numbers)

@@ -89,6 +89,11 @@ class WarpgroupTiling:
         return self.gathers
 
     @property
+    def round_steps(self) -> int:
+        """The steps of a tile, and the stages of the ring, are multiples of this."""
+        return 1
+
+    @property
     def spare_registers(self) -> int:
         return (160 if self.consumers == 3 else 224 if self.has_busy_producer else 240) - self.sums
 
@@ -188,22 +193,22 @@ def divide(
 def configure(problem: GemmProblem, arch: Architecture, division: Division) -> Configuration | None:
     """Divides shared memory between the ring and the epilogue. None if they do not fit."""
     tiling, fitting = division.tiling, []
+    enough = max(_ENOUGH_STAGES, 2 * tiling.round_steps)
     for staging in stagings(problem, division.tile_n, division.runs_epilogue):
         excess = max(division.shared_bytes_for(staging, _MOST_STAGES) - arch.shared_bytes, 0)
         stages = _MOST_STAGES - ceil_div(excess, tiling.stage_bytes)
         while stages > 2 and division.shared_bytes_for(staging, stages) > arch.shared_bytes:
             stages -= 1
+        stages -= stages % tiling.round_steps
         spills = staging.lanes_read_tables and tiling.spare_registers < _REGISTERS_FOR_TABLES
         if stages > 2 and _holds_partial_sums(division, stages) and not spills:
             fitting.append((staging, stages))
-            if stages >= _ENOUGH_STAGES and not staging.lanes_read_tables:
+            if stages >= enough and not staging.lanes_read_tables:
                 break
     if not fitting:
         return None
     # Rotary tables at 128 x 256: 151 us by TMA with three stages, and 158 by the lanes with four.
-    staging, stages = max(
-        fitting, key=lambda x: (not x[0].lanes_read_tables, min(x[1], _ENOUGH_STAGES))
-    )
+    staging, stages = max(fitting, key=lambda x: (not x[0].lanes_read_tables, min(x[1], enough)))
     cluster_m, cluster_n, band_rows = _tile_order(problem, division)
     return Configuration(
         **vars(division),

@@ -8,7 +8,6 @@ from ck_jax._plan.gemm.cpu import cpu_plans
 from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper import hopper_plans
 from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
-from ck_jax._plan.gemm.hopper_quantized import with_quantized_plans
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
@@ -31,8 +30,6 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         yield from cpu_plans(problem, arch)
         return
     plans: Iterator[Plan] = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    if arch.family == "hopper":
-        plans = with_quantized_plans(plans, problem, arch)
     if not is_timed(arch):
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)

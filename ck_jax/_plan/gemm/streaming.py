@@ -8,6 +8,7 @@ from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
+from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
 from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
@@ -17,8 +18,8 @@ from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import Size, ceil_div, typical
 
 _MOST_ROWS = 64
-# Rows of a group. Hopper's own kernel first widens all experts: with 192 rows of int4 for each of
-# 128, it takes 782 us on an H200, and this one 660.
+# Rows of a group, where Hopper's own kernel must first widen all experts: with 192 rows of int4 for
+# each of 128, that takes 782 us on an H200, and this one 660.
 _MOST_ON_NARROW_EXPERTS = 192
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
 _RIVALS = 4  # plans for the tuner to race
@@ -115,6 +116,11 @@ def _most_rows(stream: Stream) -> int:
     is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and spec.transpose_b)
     if stream.arch.family != "hopper":
         return _MOST_ROWS
+    # On an H200 at 4096x14336, 24 rows of int4 take 19.6 us to its 16, and 64 of block-scaled fp8
+    # 64 us, where it takes 19 for 128.
+    has_tiled_scales = spec.multiply == "float8" and spec.b_scale_columns % 8 == 0
+    if can_dequantize(stream.problem) or (has_tiled_scales and is_readable and b.is_aligned):
+        return 16
     if not (is_as_stored and is_readable):
         return _MOST_ON_NARROW_EXPERTS if spec.ragged and bits(b.dtype) <= 8 else _MOST_ROWS
     # On an H200, 128 experts of 16 rows take 311 us to its 303, and of 32 rows 395 to 305.

@@ -11,8 +11,9 @@ template <int Stages>
 struct RingPosition {
   int stage = 0, lap = 0;
 
-  CK_DEVICE void advance() {
-    if (++stage == Stages) {
+  // By a `count` that divides both `Stages` and `stage`.
+  CK_DEVICE void advance(int count = 1) {
+    if ((stage += count) == Stages) {
       stage = 0;
       lap ^= 1;
     }

@@ -8,11 +8,11 @@
 
 namespace ck::hopper {
 
-// How scales are stored: as their factor is, unless the planner says otherwise. It does so where
-// it has transposed a factor, or where columns of B share a scale.
+// How scales are stored, which the planner says if there are any. A factor's own map cannot tell,
+// since it may be that of a transposed copy.
 template <class Problem, class = void>
 struct ScaleLayout {
-  static constexpr bool a_k_major = Problem::AMap::k_major, b_k_major = Problem::BMap::k_major;
+  static constexpr bool a_k_major = true, b_k_major = true;
   static constexpr int columns = 1;
 };
 template <class Problem>
@@ -47,71 +47,121 @@ template <class Problem>
 class BlockScales {
   using Layout = ScaleLayout<Problem>;
   static constexpr int slabs = TileSums<Problem>::slabs, groups = Problem::tile_n / 8;
+  static constexpr bool has_a = Problem::a_scale_block != 0, has_b = Problem::b_scale_block != 0;
+
+  // Unless each column has its own scale, each span of a tile's columns lies in one block.
+  static constexpr bool by_column = has_b && Layout::columns == 1;
+  static constexpr int both = has_b && !by_column ? Layout::columns | Problem::tile_n : 0;
+  static constexpr int span = both ? both & -both : Problem::tile_n;
+  static constexpr int spans = Problem::tile_n / span, all_spans = Problem::accumulators * spans;
+  static_assert(span % 8 == 0);
 
  public:
-  // Then there are registers to read them a block ahead, and no product waits for them.
-  static constexpr bool are_few =
-      Problem::b_scale_block != 0 ? Layout::columns > 1 : Problem::a_scale_block != 0;
+  // Then there are registers to read them ahead.
+  static constexpr bool are_few = (has_a || has_b) && !by_column;
 
-  // Where the scales of the lane's rows lie, from those of the tile's first.
-  using Rows = Vec<u32, 2 * slabs>;
+  // Where the lane's scales for a tile's first block of K lie.
+  struct Starts {
+    u64 rows[2 * slabs], spans[all_spans];
+  };
 
   // For the warpgroup whose rows begin at `row` of the tile.
-  static CK_DEVICE Rows find_rows(const Problem& problem, const Tile& tile, int row) {
-    Rows rows = {};
-    if constexpr (Problem::a_scale_block != 0) {
-      row += thread_index() / wave_size % warpgroup_warps * 16 + lane_index() / 4;
+  static CK_DEVICE Starts find(const Problem& problem, const Tile& tile, int row) {
+    Starts found = {};
+    if constexpr (has_a) {
+      row += tile.row + thread_index() / wave_size % warpgroup_warps * 16 + lane_index() / 4;
       CK_UNROLL
       for (int i = 0; i < 2 * slabs; ++i) {
-        const int own = min(row + i / 2 * wgmma_rows + i % 2 * 8, int(problem.m) - 1 - tile.row);
-        rows[i] = a_scale_map(problem, tile).template position<u32>(own, 0);
+        const int own = min(row + i / 2 * wgmma_rows + i % 2 * 8, int(problem.m) - 1);
+        found.rows[i] = start_of(a_scale_map(problem, tile), own);
       }
     }
-    return rows;
+    if constexpr (has_b && !by_column) {
+      CK_UNROLL
+      for (int i = 0; i < all_spans; ++i) {
+        const u32 column = min(tile.column + i % spans * span, int(problem.n) - 1);
+        found.spans[i] = start_of(b_scale_map(problem, tile, i / spans), column / Layout::columns);
+      }
+    }
+    return found;
   }
 
   BlockScales() = default;
 
   // At position `k`. Steps past the end of K multiply zeros, and nothing is stored from beyond the
   // edges.
-  CK_DEVICE BlockScales(const Problem& problem, const Tile& tile, const Rows& rows, u32 k) {
+  CK_DEVICE BlockScales(const Problem& problem, const Tile& tile, const Starts& from, u32 k) {
     k = min(k, u32(tile.k.end) - 1);
-    if constexpr (Problem::a_scale_block != 0) {
-      read_rows(problem, tile, rows, k / Problem::a_scale_block);
+    if constexpr (has_a) {
+      CK_UNROLL
+      for (int i = 0; i < 2 * slabs; ++i) {
+        rows_[i] = read(a_scale_map(problem, tile), from.rows[i], k / Problem::a_scale_block);
+      }
     }
-    if constexpr (Problem::b_scale_block != 0) {
-      const int block = k / Problem::b_scale_block;
+    if constexpr (by_column) {
       CK_UNROLL
       for (int which = 0; which < Problem::accumulators; ++which) {
-        if constexpr (Layout::columns == 1) {
-          read_columns(problem, tile, which, block);
-        } else {
-          read_column_blocks(problem, tile, which, block);
-        }
+        read_columns(problem, tile, which, k / Problem::b_scale_block);
+      }
+    } else if constexpr (has_b) {
+      CK_UNROLL
+      for (int i = 0; i < all_spans; ++i) {
+        spans_[i] =
+            read(b_scale_map(problem, tile, i / spans), from.spans[i], k / Problem::b_scale_block);
       }
     }
   }
 
+  // What multiplies each sum, where the scales `are_few`.
+  struct Products {
+    f32 values[2 * slabs * all_spans];
+
+    CK_DEVICE Products of_lane(int lane) const {
+      Products theirs;
+      CK_UNROLL
+      for (int i = 0; i < 2 * slabs * all_spans; ++i) theirs.values[i] = shuffle(values[i], lane);
+      return theirs;
+    }
+
+    CK_DEVICE f32 of_sum(int slab, int i) const {
+      return values[(2 * slab + i / 2 % 2) * all_spans + i / (span / 2)];
+    }
+  };
+
+  CK_DEVICE Products products() const {
+    Products found;
+    CK_UNROLL
+    for (int i = 0; i < 2 * slabs * all_spans; ++i) {
+      found.values[i] = (has_a ? rows_[i / all_spans] : 1) * (has_b ? spans_[i % all_spans] : 1);
+    }
+    // Or the next loads would need other registers, and a copy from those would wait for them.
+    pin_sums(found.values);
+    return found;
+  }
+
   CK_DEVICE f32 of_sum(int slab, int i) const {
-    f32 scale = 1;
-    if constexpr (Problem::a_scale_block != 0) scale *= rows_[slab][i / 2 % 2];
-    if constexpr (Problem::b_scale_block != 0) scale *= columns_[i / 4][i % 2];
-    return scale;
+    return (has_a ? rows_[2 * slab + i / 2 % 2] : 1) * (has_b ? columns_[i / 4][i % 2] : 1);
   }
 
  private:
-  Vec<f32, 2> rows_[slabs], columns_[Problem::accumulators * groups];
-
-  CK_DEVICE void read_rows(const Problem& problem, const Tile& tile, const Rows& rows, int block) {
-    const auto map = a_scale_map(problem, tile).moved(tile.row, block);
-    CK_UNROLL
-    for (int i = 0; i < 2 * slabs; ++i) {
-      rows_[i / 2][i % 2] = map.template read_at<1, u32>(rows[i], 1, false)[0];
-    }
-  }
+  f32 rows_[2 * slabs], spans_[all_spans];
+  Vec<f32, 2> columns_[Problem::accumulators * groups];
 
   static CK_DEVICE auto a_scale_map(const Problem& problem, const Tile& tile) {
     return strided_map<Layout::a_k_major>(problem.a_scale(tile.batch));
+  }
+
+  template <class Map>
+  static CK_DEVICE u64 start_of(const Map& map, int line) {
+    u64 index = map.index(line, 0);
+    opaque(index);  // or the compiler would derive it again in every step
+    return index;
+  }
+
+  template <class Map>
+  static CK_DEVICE f32 read(const Map& map, u64 start, u32 block) {
+    const u32 offset = map.index(0, block) - map.index(0, 0);
+    return convert<f32>(load(map.matrix().address(start) + offset));
   }
 
   CK_DEVICE void read_columns(const Problem& problem, const Tile& tile, int which, int block) {
@@ -128,22 +178,47 @@ class BlockScales {
       }
     }
   }
+};
 
-  // Each span of a tile's columns lies in one block, so a row's two scales are multiplied once.
-  CK_DEVICE void read_column_blocks(const Problem& problem, const Tile& tile, int which,
-                                    int block) {
-    constexpr int both = Layout::columns | Problem::tile_n, span = both & -both;
-    static_assert(span % 8 == 0);
-    const auto map = b_scale_map(problem, tile, which);
-    CK_UNROLL
-    for (int first = 0; first < Problem::tile_n; first += span) {
-      const u32 column = min(tile.column + first, int(problem.n) - 1);
-      const f32 scale = convert<f32>(map.template read<1>(column / Layout::columns, block)[0]);
-      CK_UNROLL
-      for (int j = first / 8; j < (first + span) / 8; ++j) {
-        columns_[which * groups + j] = {scale, scale};
+// Gives a lane the scales of each `depth` values of a tile's K in turn.
+//
+// Four lanes share their rows. Where scales are few, each of those loads them for one of four
+// turns, four turns ahead. No product then waits, and a quarter as many loads contend with `wgmma`
+// for the L1.
+template <class Problem, int depth>
+class ScaleReader {
+  using Scales = BlockScales<Problem>;
+
+ public:
+  // For the warpgroup whose rows begin at `row` of the tile.
+  CK_DEVICE ScaleReader(const Problem& problem, const Tile& tile, int row)
+      : problem_(problem), tile_(tile), starts_(Scales::find(problem, tile, row)) {
+    if (Scales::are_few && tile.k.steps > 0) ahead_ = read(lane_index() % 4);
+  }
+
+  CK_DEVICE auto next() {
+    const u32 turn = turn_++;
+    if constexpr (Scales::are_few) {
+      if (turn % 4 == 0) {
+        own_ = ahead_.products();
+        ahead_ = read(turn + 4 + lane_index() % 4);
       }
+      return own_.of_lane(lane_index() / 4 * 4 + turn % 4);
+    } else {
+      return read(turn);
     }
+  }
+
+ private:
+  const Problem& problem_;
+  const Tile& tile_;
+  const typename Scales::Starts starts_;
+  Scales ahead_;
+  typename Scales::Products own_;
+  u32 turn_ = 0;
+
+  CK_DEVICE Scales read(u32 turn) const {
+    return Scales(problem_, tile_, starts_, tile_.k.begin + turn * depth);
   }
 };
 

@@ -21,7 +21,6 @@ struct MainLoop : Base {
   using LoaderA = typename Base::LoaderA;
   using LoaderB = PlainLoaderB<Problem>;
   using Position = typename Base::Position;
-  using Scales = BlockScales<Problem>;
   using Sum = typename TileSums<Problem>::Sum;
   using Sums = typename TileSums<Problem>::Sums;
   using Base::await_stage, Base::position, Base::problem, Base::release, Base::ring;
@@ -77,21 +76,14 @@ struct MainLoop : Base {
     constexpr int parts = LoaderB::depth / (blocks & -blocks);
     constexpr int count = stage_instructions / parts;
     const u32 end = tile.k.begin + u32(tile.k.steps) * tile.k.stride;
-    const auto rows = Scales::find_rows(problem, tile, row);
-    const auto read_scales = [&](u32 k, int part) {
-      return Scales(problem, tile, rows, k + part * (span * LoaderB::depth / parts));
-    };
-    Scales next;
-    if (Scales::are_few && (!Base::may_have_no_steps || tile.k.steps > 0)) {
-      next = read_scales(tile.k.begin, 0);
-    }
+    ScaleReader<Problem, span * LoaderB::depth / parts> reader(problem, tile, row);
     TileSums<Problem>::clear(sums);
     CK_NO_UNROLL
     for (u32 k = tile.k.begin; k < end; k += span * tile.k.stride) {
       const Position start = position;
       CK_UNROLL
       for (int part = 0; part < parts; ++part) {
-        const Scales scales = Scales::are_few ? next : read_scales(k, part);
+        const auto scales = reader.next();
         CK_UNROLL
         for (int slab = 0; slab < slabs; ++slab) {
           Sum partial[slab_sums];
@@ -103,7 +95,6 @@ struct MainLoop : Base {
             issue<count>(partial, row, slab, part * count, i > 0);
             commit_products();
           }
-          if (Scales::are_few && slab == 0) next = read_scales(k, part + 1);
           await_products<0>();
           pin_sums(partial);
           if (part == parts - 1 && slab == slabs - 1) release_from(start, span);

@@ -11,10 +11,10 @@
 namespace ck::hopper {
 
 // `Readers` warpgroups multiply each stage. The matrices of a pair lie side by side in it.
-template <class Problem, class LoaderB, int Readers>
+template <class Problem, class LoaderB, int Readers, int Rows = RingOf<Problem>::a_rows>
 struct Stages {
-  using LoaderA = TmaLoader<typename Problem::A, typename Problem::AMap, RingOf<Problem>::a_rows,
-                            Problem::a_box, Problem::cluster_n, Problem::cluster_m>;
+  using LoaderA = TmaLoader<typename Problem::A, typename Problem::AMap, Rows, Problem::a_box,
+                            Problem::cluster_n, Problem::cluster_m>;
   static constexpr int b_bytes = Problem::accumulators * LoaderB::bytes;
   using Position = typename RingOf<Problem>::template Position<LoaderA::bytes, b_bytes>;
 

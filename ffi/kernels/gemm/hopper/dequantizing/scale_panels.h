@@ -9,51 +9,28 @@
 
 #include "arch/hopper/ring.h"
 #include "kernels/gemm/hopper/block_scales.h"
+#include "kernels/gemm/hopper/dequantizing/arithmetic.h"
 #include "kernels/gemm/hopper/dequantizing/weight_tile.h"
 
 namespace ck::hopper {
 
-// How a scale becomes 16-bit words, and how those multiply a pair of T.
-template <class T, class Scale>
-struct ScaleWords {
-  static constexpr bool is_exact = is_same<Scale, T> || (is_same<T, bf16> && sizeof(Scale) == 1);
-  static constexpr int count = is_exact ? 1 : 2;
-
-  static_assert(is_exact || is_same<T, bf16>, "the scales may lie beyond float16's range");
-
-  // A rounded scale would put the same error into a whole block, so a second word holds the rest.
-  static CK_DEVICE Vec<u32, count> of(const Vec<f32, 2>& scales) {
-    if constexpr (is_exact) {
-      return {pack_exactly<T>(scales)};
-    } else {
-      const u32 upper = pair_up<16>(bit_cast<u32>(scales[0]), 1, bit_cast<u32>(scales[1]), 1);
-      const Vec<f32, 2> kept = unpack_halves<T>(upper);
-      const Vec<f32, 2> rest = {scales[0] - kept[0], scales[1] - kept[1]};
-      return {upper, bit_cast<u32>(convert<T>(rest))};
-    }
-  }
-
-  static CK_DEVICE u32 multiply(u32 pair, const u32* words) {
-    if constexpr (is_exact) return multiply_halves<T>(pair, words[0]);
-    return multiply_halves<T>(pair, words[0], multiply_halves<T>(pair, words[count - 1]));
-  }
-};
-
 // For weights whose scales, if any, the epilogue applies.
 template <class Problem>
 struct NoScales {
-  static constexpr int bytes = 0, barriers = 0, steps = 1 << 30;
+  static constexpr int bytes = 0, barriers = 0, steps = 1 << 30, block_depth = 1 << 30;
+  static constexpr bool may_fold = false;
 
   struct Piece {
+    template <bool>
     CK_DEVICE u32 dequantize(StoredPair<typename Problem::B> pair, int, int, int) const {
-      return widen_pair<typename Problem::A>(pair);
+      return Widening<Problem>::widen(pair);
     }
   };
 
   CK_DEVICE NoScales(u8*, Barrier) {}
   CK_DEVICE void initialize() const {}
   CK_DEVICE void fill(const Problem&, const Tile&) {}
-  static CK_DEVICE u32 first_entry(int) { return 0; }
+  static CK_DEVICE u32 first_entry(int, int) { return 0; }
   CK_DEVICE void await_panel() const {}
   CK_DEVICE void release_panel() {}
   CK_DEVICE void read(Piece&, u32, u32, int) const {}
@@ -64,9 +41,10 @@ class ScalePanels {
   using T = typename Problem::A;
   using Stored = typename Problem::B;
   using Weights = WeightTile<Problem>;
-  using Words = ScaleWords<T, typename Problem::BScale::Element>;
-  using Zero = Conditional<Problem::has_zero_points, typename Problem::BZeroPoint::Element, i8>;
-  using Zeros = ZeroPoints<T, Stored, Zero>;
+  using Scale = typename Problem::BScale::Element;
+  using Words = Conditional<Problem::promotes, ScaleHalves<Scale>, ScaleWords<T, Scale>>;
+  static constexpr bool has_zero_points = Form<Problem>::has_zero_points;
+  using Zero = typename ZeroPointType<Problem>::Type;
 
   // An entry serves `entry_columns` x `entry_depth` weights, and one of those is 1. A panel's rows
   // run along that axis: along K in the gradient of a layer's input, and otherwise along N.
@@ -76,33 +54,48 @@ class ScalePanels {
   static constexpr int depth = Problem::panel_steps * step_depth;
   static constexpr int rows = varies_by_k ? Weights::width / entry_columns : depth / entry_depth;
   // The padding spreads a column of entries over the banks.
-  static constexpr int pitch = (varies_by_k ? depth : Weights::width) + 8;
+  static constexpr int padding = 8, pitch = (varies_by_k ? depth : Weights::width) + padding;
 
   // Each of a scale's words has a plane, and so have the zero points.
-  static constexpr int planes = Words::count + Problem::has_zero_points;
+  static constexpr int planes = Words::count + has_zero_points;
   static constexpr int plane_size = rows * pitch, panels = 2;
   static constexpr int filling_warps = warpgroup_warps - 1;
 
  public:
   static constexpr int bytes = ceil_div(panels * planes * plane_size * 2, 1024) * 1024;
   static constexpr int barriers = 2 * panels, steps = Problem::panel_steps;
+  static constexpr int block_depth = entry_depth;
+
+  // Widening float4 multiplies by 2^126. A scale under 2 can take that in, which saves a fifth of
+  // the instructions. So each filling warp notes in the first row's padding if it met a larger one.
+  static constexpr bool may_fold = is_same<Stored, e2m1> && is_same<T, bf16> && Words::count == 1;
 
   // A lane's entries for one piece of K.
   struct Piece {
     u32 words[varies_by_k ? piece_pairs : Weights::slabs][planes];
 
     // The arguments after `pair` are those that gave it.
+    template <bool folds>
     CK_DEVICE u32 dequantize(StoredPair<Stored> pair, int slab, int side, int eighth) const {
       u32 own[planes];
       CK_UNROLL
       for (int i = 0; i < planes; ++i) {
-        own[i] = varies_by_k ? words[eighth][i] : repeat_half(words[slab][i], side);
+        u32 word = words[varies_by_k ? eighth : slab][i];
+        if constexpr (folds) word = SmallScales::prepare(word);
+        own[i] = varies_by_k ? word : repeat_half(word, side);
       }
-      if constexpr (Problem::has_zero_points) {
-        return Words::multiply(Zeros::subtract(pair, own[planes - 1]), own);
+      if constexpr (folds) {
+        return SmallScales::multiply(pair, own[0]);
+      } else if constexpr (has_zero_points) {
+        return Words::multiply(Widening<Problem>::Zeros::subtract(pair, own[planes - 1]), own);
       } else {
-        return Words::multiply(widen_pair<T>(pair), own);
+        return Words::multiply(Widening<Problem>::widen(pair), own);
       }
+    }
+
+    // For a loop that promotes.
+    CK_DEVICE f32 scale(int slab, int side) const {
+      return bit_cast<f32>(pair_up<16>(words[slab][0], side, words[slab][1], side));
     }
   };
 
@@ -121,17 +114,22 @@ class ScalePanels {
     CK_NO_UNROLL
     for (int step = 0; step < tile.k.steps; step += steps) {
       emptied_[position_.stage].wait(position_.lap ^ 1);
-      fill_panel(problem, tile, tile.k.begin + step * step_depth);
+      const u32 bits = fill_panel(problem, tile, tile.k.begin + step * step_depth);
+      if constexpr (may_fold) {
+        const bool is_any_large = any_lane(bits & 0x40004000);
+        if (lane_index() == 0) store(notes() + thread_index() / wave_size, u16(is_any_large));
+      }
       leave_panel(filled_);
     }
   }
 
-  // The consumers' side: where the lane's entries begin in any panel.
-  static CK_DEVICE u32 first_entry(int warp) {
+  // The consumers' side: where the lane's entries begin in any panel, if it starts at `step`.
+  static CK_DEVICE u32 first_entry(int warp, u32 step) {
     const u32 column = Weights::column(warp, 0);
     // Where scales vary by k, a warp's columns share them, and `ldmatrix` reads one row eight
     // times.
     u32 first = varies_by_k ? column / entry_columns * pitch + lane_index() / 8 * 8 : column;
+    first += step * step_depth / entry_depth * (varies_by_k ? 1 : pitch);
     opaque(first);
     return first;
   }
@@ -139,9 +137,12 @@ class ScalePanels {
   CK_DEVICE void await_panel() const { filled_[position_.stage].wait(position_.lap); }
   CK_DEVICE void release_panel() { leave_panel(emptied_); }
 
-  // The entries for a piece of one of the panel's steps, unless they are those of the piece before.
+  CK_DEVICE bool can_fold() const {
+    return uniform(load(notes() + 1) | load(notes() + 2) | load(notes() + 3)) == 0;
+  }
+
+  // The entries for a piece of K, which is counted from one of the panel's steps.
   CK_DEVICE void read(Piece& entries, u32 first_entry, u32 step, int piece) const {
-    if (piece > 0 && entry_depth >= step_depth) return;
     const u32 k = entry_depth > step_depth
                       ? step / (entry_depth / step_depth)
                       : (step * step_depth + piece * piece_depth) / entry_depth;
@@ -173,6 +174,8 @@ class ScalePanels {
     return first + (varies_by_k ? column * pitch + k : k * pitch + column);
   }
 
+  CK_DEVICE u16* notes() const { return entry(0, 0, 0) + pitch - padding; }
+
   CK_DEVICE void leave_panel(Barrier barriers) {
     sync_wave();
     if (lane_index() == 0) barriers[position_.stage].arrive();
@@ -199,11 +202,13 @@ class ScalePanels {
   };
 
   struct Loaded {
-    Run<typename Problem::BScale::Element, run> scales;
+    Run<Scale, run> scales;
     Run<Zero, run> zero_points;
   };
 
-  CK_DEVICE void fill_panel(const Problem& problem, const Tile& tile, int first_k) const {
+  // Returns the bits that are set in any pair of this thread's scales.
+  CK_DEVICE u32 fill_panel(const Problem& problem, const Tile& tile, int first_k) const {
+    u32 bits = 0;
     CK_NO_UNROLL
     for (int first = thread_index() - wave_size; first < runs; first += batch * threads) {
       const auto for_each_run = [&](auto body) {
@@ -219,9 +224,10 @@ class ScalePanels {
                           first_k + place.k * entry_depth);
       });
       for_each_run([&](int i, int which, Place place, bool exists) {
-        if (exists) put(loaded[i], entry(0, which * across + place.column, place.k));
+        if (exists) bits |= put(loaded[i], entry(0, which * across + place.column, place.k));
       });
     }
+    return bits;
   }
 
   // Beyond the edges a scale has no bits set, so that it is finite.
@@ -235,36 +241,41 @@ class ScalePanels {
                                     count);
     };
     Loaded loaded = {read(b_scale_map(problem, tile, which))};
-    if constexpr (Problem::has_zero_points) {
+    if constexpr (has_zero_points) {
       loaded.zero_points = read(b_zero_point_map(problem, tile, which));
     }
     return loaded;
   }
 
-  static CK_DEVICE void put(const Loaded& loaded, u16* to) {
+  static CK_DEVICE u32 put(const Loaded& loaded, u16* to) {
     constexpr int pairs = ceil_div(run, 2);
-    const auto scales = convert<f32>(loaded.scales);
-    const u32 zero_points = bit_cast<Unsigned<sizeof(loaded.zero_points)>>(loaded.zero_points);
     Vec<u32, pairs> words[planes];
+    u32 bits = 0;
     CK_UNROLL
     for (int i = 0; i < pairs; ++i) {
-      const int first = 2 * i, second = min(first + 1, run - 1);
-      const auto own = Words::of({scales[first], scales[second]});
+      const auto own = Words::of(loaded.scales, i);
+      bits |= own[0];
       CK_UNROLL
       for (int plane = 0; plane < Words::count; ++plane) words[plane][i] = own[plane];
-      if constexpr (Problem::has_zero_points) {
-        words[planes - 1][i] = Zeros::prepare({zero_points, first, zero_points, second});
+      if constexpr (has_zero_points) {
+        words[planes - 1][i] =
+            Widening<Problem>::Zeros::prepare(pair_of<run>(loaded.zero_points, i));
       }
     }
     CK_UNROLL
     for (int plane = 0; plane < planes; ++plane, to += plane_size) {
       if constexpr (run > 1 && k_major == varies_by_k) {
-        store_vec(reinterpret_cast<u32*>(to), words[plane]);
+        constexpr int parts = ceil_div(pairs, 4);
+        CK_UNROLL
+        for (int i = 0; i < parts; ++i) {
+          store_vec(reinterpret_cast<u32*>(to) + 4 * i, split<parts>(words[plane])[i]);
+        }
       } else {
         CK_UNROLL
         for (int i = 0; i < run; ++i) store(to + i * pitch, u16(words[plane][i / 2] >> i % 2 * 16));
       }
     }
+    return bits;
   }
 };
 

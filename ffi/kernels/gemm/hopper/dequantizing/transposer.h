@@ -1,7 +1,8 @@
 // Turns the sums of a product whose factors were swapped into the layout that the epilogue takes.
 //
 // They pass through shared memory a part at a time: eight rows for each warp that finishes them, in
-// every other column. So a lane gives up as many registers in a round as it fills.
+// every other column. So a lane gives up as many registers in a round as it fills. Where the
+// warpgroups have split K, a lane adds their parts as it reads.
 
 #pragma once
 
@@ -16,13 +17,13 @@ class Transposer {
   using Weights = WeightTile<Problem>;
 
   static constexpr int warps = Layout::team * warpgroup_warps;  // that receive
-  static constexpr int pitch = Weights::width / 2;
+  static constexpr int pitch = Weights::width / 2, part_size = warps * 8 * pitch;
 
  public:
-  static constexpr int bytes = warps * 8 * pitch * sizeof(f32);
+  static constexpr int bytes = Problem::k_parts * part_size * sizeof(f32);
 
-  // For each slab of weights, their products with all rows of the tile.
-  using Swapped = f32[Weights::slabs][Problem::tile_m / 2];
+  // For each slab of weights, their products with the rows of the tile.
+  using Swapped = f32[Weights::slabs][Problem::multiplied_rows / 2];
 
   // All consumers call this. `warp` counts their warps.
   static CK_DEVICE void transpose(typename Layout::Sums& sums, const Swapped& swapped, u8* memory,
@@ -30,13 +31,20 @@ class Transposer {
     f32* buffer = reinterpret_cast<f32*>(memory);
     static_for<4 * Layout::slabs>([&](auto round) {
       constexpr int slab = round.value / 4, half = round.value / 2 % 2, side = round.value % 2;
-      send<slab, half, side>(buffer, swapped, warp);
+      send<slab, half, side>(buffer + u32(warp) / Weights::warps * part_size, swapped,
+                             u32(warp) % Weights::warps);
       sync_consumers();
-      const f32* own = buffer + u32(warp) % warps * 8 * pitch;
-      CK_UNROLL
-      for (int j = 0; j < pitch / 4; ++j) {
-        sums[slab][4 * j + 2 * half + side] =
-            load(own + place(lane_index() / 4, 4 * j % 32 + lane_index() % 4) + 4 * j / 32 * 32);
+      if (warps == Problem::consumers * warpgroup_warps || warp < warps) {
+        const f32* own = buffer + warp * 8 * pitch;
+        CK_UNROLL
+        for (int j = 0; j < pitch / 4; ++j) {
+          const u32 at = place(lane_index() / 4, 4 * j % 32 + lane_index() % 4) + 4 * j / 32 * 32;
+          f32& sum = sums[slab][4 * j + 2 * half + side];
+          sum = load(own + at);
+          CK_UNROLL
+          for (int part = 1; part < Problem::k_parts; ++part)
+            sum += load(own + part * part_size + at);
+        }
       }
       sync_consumers();
     });
@@ -62,7 +70,9 @@ class Transposer {
       CK_UNROLL
       for (int i = 0; i < 2 * Weights::slabs; ++i) {
         const u32 at = place(lane_index() % 4 * 2 + i % 2, Weights::column(warp, i / 2) / 2);
-        store(buffer + to * 8 * pitch + at, swapped[i / 2][first_row / 2 + 2 * side + i % 2]);
+        const bool exists = first_row < Problem::multiplied_rows;
+        store(buffer + to * 8 * pitch + at,
+              exists ? swapped[i / 2][first_row / 2 + 2 * side + i % 2] : 0);
       }
     }
   }

@@ -62,7 +62,8 @@ class WeightTile {
 
  public:
   static constexpr int width = Problem::tile_n * Problem::accumulators;
-  static constexpr int slabs = width / (Problem::consumers * wgmma_rows);
+  static constexpr int warps = Problem::consumers / Problem::k_parts * warpgroup_warps;
+  static constexpr int slabs = width / (16 * warps);
   static_assert(slabs == 1 || slabs == 2);
 
   // The lane's weights in one piece of K, still packed.
@@ -80,12 +81,12 @@ class WeightTile {
         const int at = 2 * (comes_in_fours ? eighth * slabs + slab : slab * piece_pairs + eighth);
         const int i = (at + side) % (per_word / 2);
         const u32 word = words[at / (per_word / 2)];
-        return {word, i, word, i + per_word / 2};
+        return {word, i, word, i + per_word / 2, true};
       }
     }
   };
 
-  // `warp` counts the consumers' warps.
+  // `warp` counts the `warps` that share the columns.
   CK_DEVICE explicit WeightTile(u32 warp) {
     if constexpr (Loader::k_major) {
       CK_UNROLL
