@@ -185,6 +185,8 @@ def test_the_tiny_cases_cover_a_suite_s_kinds_of_case(name):
 def test_no_rival_of_a_suite_holds_a_custom_call(name):
     """Even under a backend that demands kernels. Cases that differ only in size count as one."""
     cases = {re.sub(r"\b\d[\dx]*", "", case.name): case for case in _cases(SUITES[name])}
+    if SUITES[name].draw:  # and so do random ones that share their code
+        cases = {tuple(map(_kind, case.plain)): case for case in cases.values()}
     for case in cases.values():
         for rival in (*case.plain, *case.beside.values(), *case.on_request.values()):
             fn, prepare = programs.rival_functions(replace(case, backward=None), rival)
