@@ -55,7 +55,7 @@ def step(
         of_sum, of_label = given
         own = of_label + jnp.where(of_sum == 0, 0, of_sum * (_exp(chosen - shift) / sum_exp))
         return (rows, shift), float16.gradients(
-            chunk, *matrices, sum_exp, of_sum, own, sums, active
+            chunk, matrices[0], sum_exp, of_sum, own, sums, active
         )
 
     # In units of the largest, tiny weights take none of the room that the sums need.

@@ -311,7 +311,7 @@ def _as_pair(spec: GemmSpec, roles: Operands[Matrix]) -> Operands[Matrix]:
         return role * 2 if is_shared or not role else _halves(role[0], spec.transpose_b)
 
     b = split(roles.b)
-    if (b[0].rows if spec.transpose_b else b[0].columns) % spec.b_scale_columns:
+    if typical(b[0].rows if spec.transpose_b else b[0].columns) % spec.b_scale_columns:
         raise UnsupportedError("A GEMM cannot fuse scales whose block lies in both halves of N.")
     return replace(
         roles,
