@@ -46,6 +46,7 @@ class Format:
 INT4 = Format("int4 per 128", "int4", (128, 1))
 ZERO_POINTS = Format("uint4 per 128 with zero points", "uint4", (128, 1), has_zero_points=True)
 FLOAT4 = Format("float4 per 32", "float4_e2m1fn", (32, 1), "float8_e8m0fnu")
+WIDE_SCALES = Format("int4 per 128 with float32 scales", "int4", (128, 1), "float32")
 INT8 = Format("int8 per 128", "int8", (128, 1))
 _FP8_ROWS = Format("1x128", "float8_e4m3fn", (1, 128), "float32")
 _FP8_TILES = Format("128x128", "float8_e4m3fn", (128, 128), "float32")
@@ -166,7 +167,7 @@ def _cases() -> tuple[Case, ...]:
     return (
         *(product(INT4, up(rows)) for rows in every_count),
         *(product(stored, up(rows)) for stored in (ZERO_POINTS, FLOAT4) for rows in every_count),
-        *(product(INT8, up(rows)) for rows in some),
+        *(product(stored, up(rows)) for stored in (WIDE_SCALES, INT8) for rows in some),
         block_scaled_fp8(up(8192)),
         *(input_gradient(stored, up(2048)) for stored in (INT4, ZERO_POINTS)),
         *(llama(Llama(), INT4, tokens) for tokens in (2048, 1)),

@@ -223,6 +223,20 @@ def test_scaled_sums(case):
         case.check()
 
 
+@sweep(
+    [],
+    [
+        Rounded(
+            m=280, n=512, k=2048, zero="uint4", terms=((1, 280, 512), (1, 280, 1)), split_k=None
+        ),
+        Rounded(m=552, n=256, k=2048, layout="TT", gating="pair", split_k=None),
+    ],
+)
+def test_the_last_rows_get_a_launch_of_their_own(case):
+    assert sum(name.startswith("gemm_hopper") for name in launches(case, *case.shapes())) == 2
+    case.check()
+
+
 EPILOGUES = {
     "rotary halves": qkv((2, 200), (4, 2, 2), 128),
     "rotary pairs": qkv((328,), (4, 2, 1), 64, interleaved=True, half_tables=True),

@@ -15,7 +15,10 @@ from ck_jax._plan.gemm.hopper_dequantizing import (
     can_dequantize,
     loop_members,
 )
-from ck_jax._plan.gemm.hopper_dequantizing_costs import dequantizing_configurations
+from ck_jax._plan.gemm.hopper_dequantizing_costs import (
+    DequantizingCosts,
+    dequantizing_configurations,
+)
 from ck_jax._plan.gemm.hopper_groups import (
     after_gathering,
     covers_groups,
@@ -41,7 +44,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
     Configuration,
     epilogue_length,
 )
-from ck_jax._plan.gemm.hopper_waves import cut_into_waves
+from ck_jax._plan.gemm.hopper_waves import Cut, cut_into_waves, cut_off_last_rows
 from ck_jax._plan.gemm.hopper_windows import window_tma_members
 from ck_jax._plan.gemm.members import Members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
@@ -86,7 +89,11 @@ def _dequantizing_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Pl
         copy, remainder = gathered
         yield from (preceded_by(copy, plan) for plan in _dequantizing_plans(remainder, arch))
         return
-    for config in dequantizing_configurations(problem, arch)[:RANKED_PLANS]:
+    if not (ranked := dequantizing_configurations(problem, arch)):
+        return
+    if cut := cut_off_last_rows(problem, arch, DequantizingCosts(problem, arch).time(ranked[0])):
+        yield _cut_plan(cut, arch)
+    for config in ranked[:RANKED_PLANS]:
         yield configured_plan(problem, arch, config)
 
 
@@ -102,12 +109,16 @@ def _ranked_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         return
     estimate, _ = best
     if cut := cut_into_waves(problem, arch, estimate):
-        bulk, rest = (configured_plan(p.problem, arch, p.config) for p in (cut.bulk, cut.rest))
         reason = _why_xla_is_faster(costs, cut.time, is_cut=True)
-        yield replace(rest, launches=bulk.launches + rest.launches, slower_than_xla=reason)
+        yield replace(_cut_plan(cut, arch), slower_than_xla=reason)
     reason = _why_xla_is_faster(costs, estimate)
     for _, config in itertools.chain([best], ranked):
         yield replace(configured_plan(problem, arch, config), slower_than_xla=reason)
+
+
+def _cut_plan(cut: Cut, arch: Architecture) -> Plan:
+    bulk, rest = (configured_plan(p.problem, arch, p.config) for p in (cut.bulk, cut.rest))
+    return replace(rest, launches=bulk.launches + rest.launches)
 
 
 def _why_xla_is_faster(costs: CostModel, estimate: float, is_cut: bool = False) -> str | None:

@@ -26,6 +26,7 @@ from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP
 from ck_jax._plan.sizes import Size, ceil_div
 
 TILES = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128), (64, 64))
+TALLEST_TILE = max(rows for rows, _ in TILES)
 
 _WEIGHT_TYPES = (*SMALL_INTEGERS, "float4_e2m1fn", "float8_e4m3fn", "float8_e5m2")
 _STEP_DEPTH = STAGE_DEPTH_BYTES // 2
@@ -130,7 +131,9 @@ def configurations(problem: GemmProblem, arch: Architecture) -> Iterator[Configu
                 # Only A is worth sharing. That gains 1 to 2% in a long run, and costs 0.4 us.
                 is_long = tiling.tiles(problem) > 2 * arch.cores
                 shares = is_long and tiling.grid(problem)[1] % 2 == 0
-                rows = config.band_rows * config.cluster_m if config.band_rows > 1 else 1
+                # Row by row, the tiles that no group needs come last, and leave no block short.
+                has_bands = config.band_rows > 1 and not problem.spec.ragged
+                rows = config.band_rows * config.cluster_m if has_bands else 1
                 yield replace(config, cluster_m=1, cluster_n=1 + shares, band_rows=rows)
 
 

@@ -15,11 +15,12 @@ from ck_jax._plan.sizes import ceil_div, typical
 # In one step: the products of one element of a tile, and the instructions for one column. Those are
 # more where a warpgroup has only 64 columns.
 _PRODUCTS = 0.572 / (256 * 128)
-_COLUMN = 0.175 / 128
-_NARROW = 1.55
+_COLUMN = 0.15 / 128
+_NARROW = 1.6
+_EXPOSED = 0.2  # the share of those instructions that products never hide
 
 # For each tile, and for each sum that passes through shared memory.
-_TILE = 0.5
+_TILE = 0.3
 _TRANSPOSITION = 1.2 / (256 * 128)
 
 
@@ -36,7 +37,7 @@ class DequantizingCosts(CostModel):
         tiling, parts = config.tiling, config.splits * config.cluster_k
         assert isinstance(tiling, DequantizingTiling)
         is_narrow = tiling.width * tiling.k_parts < 256
-        step = soft_max(
+        step = _EXPOSED * tiling.width * _COLUMN + soft_max(
             tiling.multiplied_rows * tiling.width * _PRODUCTS,
             tiling.width * _COLUMN * (_NARROW if is_narrow else 1),
         )

@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_costs import LAUNCH, CostModel, least_time
+from ck_jax._plan.gemm.hopper_dequantizing import TALLEST_TILE, configurations
+from ck_jax._plan.gemm.hopper_dequantizing_costs import DequantizingCosts
 from ck_jax._plan.gemm.hopper_operands import needs_copies
 from ck_jax._plan.gemm.hopper_search import TILINGS, fastest_first, ranked_configurations, tilings
 from ck_jax._plan.gemm.hopper_tiling import Configuration, WarpgroupTiling, configure, divide
@@ -54,6 +56,8 @@ def cut_into_waves(problem: GemmProblem, arch: Architecture, uncut_time: float) 
     is_last_wave_short = _LARGEST_TILE * arch.cores < _LEAST_SHARE * elements
     if least > limit or is_last_wave_short or not _can_cut(problem):
         return None
+    if problem.is_scaled or needs_copies(problem):
+        return None
 
     @functools.cache  # many tilings leave the same bulk
     def costs(bulk: _Window) -> CostModel:
@@ -82,12 +86,31 @@ def cut_into_waves(problem: GemmProblem, arch: Architecture, uncut_time: float) 
     return Cut(bulk, Part(rest, config), spent + time)
 
 
+def cut_off_last_rows(problem: GemmProblem, arch: Architecture, uncut_time: float) -> Cut | None:
+    """The same for the dequantizing loop, which is best on tall tiles, or on a short M."""
+    m, columns = typical(problem.m), range(typical(problem.n))
+    height = m // TALLEST_TILE * TALLEST_TILE
+    is_readable = problem.a.is_aligned and problem.a.dtype == problem.spec.multiply
+    if height in (0, m) or not (is_readable and _can_cut(problem)):
+        return None
+    parts, time = [], 0.0
+    for rows in (range(height), range(height, m)):
+        part = _narrowed_problem(problem, _Window(rows, columns))
+        costs = DequantizingCosts(part, arch)
+        usable = (config for config in configurations(part, arch) if parts or config.runs_epilogue)
+        if not part.a.is_aligned or not (best := min(usable, key=costs.time, default=None)):
+            return None
+        parts.append(Part(part, best))
+        time += costs.time(best)
+    return Cut(parts[0], parts[1], time) if time < (1 - _LEAST_SHARE) * uncut_time else None
+
+
 def _can_cut(problem: GemmProblem) -> bool:
     is_static = all(isinstance(size, int) for size in (*problem.batch, problem.m, problem.n))
-    is_whole = problem.spec.split_k or problem.has_sums or problem.is_scaled or problem.spec.ragged
+    is_whole = problem.spec.split_k or problem.has_sums or problem.spec.ragged
     # A window's rows and columns count from its own corner.
     is_positional = problem.spec.epilogue.whole_axes or problem.spec.epilogue.gathered
-    return is_static and not (is_whole or is_positional or needs_copies(problem))
+    return is_static and not (is_whole or is_positional)
 
 
 def _options(problem: GemmProblem, arch: Architecture) -> Iterator[_Option]:
