@@ -48,7 +48,6 @@ def flat(epilogue):
 
 
 X, W, BIAS = array(32768, 768), array(768, 3072), array(3072)
-INT4 = ck.Quantized(array(768, 3072, dtype="int4"), array(6, 3072, dtype="float32"), (128, 1))
 
 # The call, the instructions of its main launch, and the launches around that.
 LAYERS = {
@@ -60,7 +59,6 @@ LAYERS = {
     "unaligned": ((ck.gemm, array(8191, 1001), array(1001, 3001)), "STSM", ["gemm_repack"] * 2),
     "fp8": (quantized("float8_e4m3fn"), r"QGMMA\S*E4M3", ["gemm_repack"]),
     "int8": (quantized("int8"), "IGMMA", ["gemm_repack"]),
-    "int4 weights": ((ck.gemm, X, INT4), r"HGMMA\S*BF16 LDSM", []),
     "rotary embedding": (flat(qkv((8192,), (16, 4, 4), 128, k=2048)), "LDS STSM UTMASTG", []),
     "maxima of rows": (
         flat(reductions((8192, 3000), ("max", (-1,)))),

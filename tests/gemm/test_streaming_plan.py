@@ -27,7 +27,7 @@ def best_plan(case, arch):
         Case(1, 3072, 768),
         Case(32, 4096, 14336, gating="pair"),
         Case(4, 768, 50257, terms=((1, 50257),)),
-        Case(64, 4096, 14336, **INT4),
+        Case(4, 4096, 14336, **INT4),
     ],
     ids=str,
 )
@@ -63,7 +63,7 @@ def test_other_kernels_take_the_rest(arch, case):
 @pytest.mark.parametrize(
     "case",
     [
-        Case(64, 4096, 4096, b="int8"),
+        Case(64, 4096, 4100, b="int8"),
         Case(3, 4096, 4098, b="int8"),
         Case(4, 768, 50257),
         Case(16, 4096, 128256),

@@ -93,7 +93,8 @@ def cut_off_last_rows(problem: GemmProblem, arch: Architecture, uncut_time: floa
     is_readable = problem.a.is_aligned and problem.a.dtype == problem.spec.multiply
     if height in (0, m) or not (is_readable and _can_cut(problem)):
         return None
-    parts, time = [], 0.0
+    parts: list[Part] = []
+    time = 0.0
     for rows in (range(height), range(height, m)):
         part = _narrowed_problem(problem, _Window(rows, columns))
         costs = DequantizingCosts(part, arch)
