@@ -67,6 +67,12 @@ def requested(monkeypatch):
     return sources
 
 
+@pytest.fixture(autouse=True)
+def chunks_of_any_size(monkeypatch):
+    """A loss cuts even the tests' few logits into chunks."""
+    monkeypatch.setattr("ck_jax._ops.loss.chunks._LEAST_BYTES", 0)
+
+
 @pytest.fixture
 def x64():
     with jax.enable_x64():

@@ -57,6 +57,15 @@ LAYERS = {
 }
 
 
+def test_the_backward_does_not_wait_for_xla_s_deltas(requested):
+    with ck.backend("kernel", arch="sm_90"):
+        traced = jax.jit(step(CAUSAL)).trace(*arrays(2, 256, 4, 64))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    operands = re.findall(r"@ck_jax_attention\w*\((.*?)\)", text)[-1].split(", ")
+    *_, log_sum, delta = operands
+    assert delta == log_sum
+
+
 @pytest.mark.parametrize(("call", "args", "launches"), LAYERS.values(), ids=LAYERS)
 def test_layer(call, args, launches):
     codes = code_objects(call, *args, arch="sm_90")

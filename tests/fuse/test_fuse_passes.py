@@ -64,6 +64,18 @@ def test_a_norm_s_backward_adds_the_residual_and_sums_the_bias():
     assert_like_float64(run(fused, X, W, BIAS), step(residual), X, W, BIAS, error=2**-18)
 
 
+def test_a_norm_s_backward_takes_in_a_gate_s():
+    def gated(x, condition, w, bias):
+        gate, scale = jnp.split((dot(condition, w) + bias)[:, None], 2, -1)
+        x += gate * dot(x, w[:, :32])
+        return x, norm(x) * scale
+
+    fused, args = step(ck.fuse(gated)), (X, X[:, 0], jnp.tile(W, 2), jnp.tile(BIAS, 2))
+    assert "ck_jax_elementwise" not in custom_calls(fused, *args)
+    with references_for_kernels():
+        assert_like_float64(jax.jit(fused)(*args), step(gated), *args, error=2**-18)
+
+
 def test_a_stream_passes_through_a_norm_to_later_segments():
     fused = step(ck.fuse(across_a_barrier))
     assert set(in_xla(fused, X, W, BIAS, size=X.size)) == {"optimization_barrier"}

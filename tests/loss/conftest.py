@@ -2,12 +2,6 @@ import pytest
 from support import has_gpu, references_for_kernels
 
 import ck_jax as ck
-from ck_jax._ops.loss import chunks
-
-
-@pytest.fixture(autouse=True)
-def chunks_of_any_size(monkeypatch):
-    monkeypatch.setattr(chunks, "_LEAST_BYTES", 0)
 
 
 @pytest.fixture

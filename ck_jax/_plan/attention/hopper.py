@@ -122,7 +122,8 @@ class _Builder:
         members = _writable(counters=self._allocate((2,), "int32"), statistics=statistics)
         members |= Members(constants={"padded_queries": padded, "adds_atomically": adds})
         if last.has_fifth_product:
-            heads = (self.arch.cores, problem.group) if last.owns_heads else shape
+            owners = minimum(self._work(last)[0], self.arch.cores)
+            heads = (owners, problem.group) if last.owns_heads else shape
             totals = self._allocate((*heads, padded, last.qk.columns), "float32")
             members |= _writable(dq_totals=totals)
         members |= Members(constants={"dq_block_columns": last.dq_block_columns})
