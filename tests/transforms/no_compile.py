@@ -4,6 +4,8 @@ It is lowered for a platform that has no kernels, where under `auto` each kernel
 its plain JAX reference; and StableHLO's own interpreter evaluates that.
 """
 
+from unittest import mock
+
 import jax
 import numpy as np
 from jax.extend.mlir import ir, passmanager
@@ -14,7 +16,9 @@ stablehlo.register_stablehlo_passes()
 
 def interpreted(traced, *args):
     """The results of `traced`, which must come from a `jit` with `keep_unused=True`."""
-    lowered = traced.lower(lowering_platforms=("tpu",))
+    # A scan's stacks would come from `AllocateBuffer`, on which the interpreter aborts.
+    with mock.patch.object(jax.lax, "empty", jax.numpy.zeros):
+        lowered = traced.lower(lowering_platforms=("tpu",))
     module = lowered.compiler_ir("stablehlo")
     with module.context, ir.Location.unknown():
         passes = "builtin.module(func.func(chlo-legalize-to-stablehlo))"
