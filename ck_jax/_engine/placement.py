@@ -77,6 +77,8 @@ def _choose(
         for along, own in zip(placed, given, strict=True):
             along[label] = names if own.get(label) == names else shared
     free = {label: without(e, taken) for label, e in zip(result.labels, wanted, strict=True)}
+    # No shard may cut through a block of scales.
+    free = {k: e for k, e in free.items() if fits(signature, factors, k, mesh_axes(e))}
     targets = [
         [label and (along.get(label) or free.get(label)) for label in labels]
         for labels, along in zip(signature.operands, placed, strict=True)
