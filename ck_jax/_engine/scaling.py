@@ -52,10 +52,17 @@ def picked(scale: jax.Array, index: jax.Array, axis: int, values: jax.Array) -> 
     """The scale that `index` names for each place along `axis`, sharded as `values` are."""
     if scale.shape[axis] in (0, 1):
         return scale
-    pick: Any = partial(jnp.take_along_axis, axis=axis, mode="clip", wrap_negative_indices=False)
+    pick: Any = partial(_taken, axis=axis)
     aval = jax.typeof(values)
     if aval.sharding.mesh.explicit_axes:
         spans = zip(entries(aval), scale.shape, index.shape, strict=True)
         along = [None if s == i == 1 else entry for entry, s, i in spans]
         pick = in_auto_axes(pick, aval.sharding.update(spec=jax.P(*along)))
     return pick(following(gathered(scale, axis), values), following(index, values))
+
+
+def _taken(table: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    """Gathers whole slices if one index serves them all, which spares XLA a transpose."""
+    if index.size == index.shape[axis]:
+        return jnp.take(table, index.ravel(), axis, mode="clip")
+    return jnp.take_along_axis(table, index, axis, mode="clip", wrap_negative_indices=False)

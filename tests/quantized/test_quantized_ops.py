@@ -45,6 +45,7 @@ def assert_never_dequantizes(fn, *args, size):
             ("awq", "float16", 5, False),
             ("activation order", "bfloat16", 5, False),
             ("mxfp4", "float16", 70, True),
+            ("float4 in blocks of 16", "bfloat16", 5, False),
             ("ragged tiles", "float32", 70, False),
         ],
         FORMS,

@@ -48,6 +48,7 @@ FORMS = {
     "activation order": Form("uint4", "float16", (32, 1), "uint4", is_indexed=True),
     "symmetric activation order": Form("int4", "bfloat16", is_indexed=True),
     "mxfp4": Form("float4_e2m1fn", "float8_e8m0fnu"),
+    "float4 in blocks of 16": Form("float4_e2m1fn", "float32", (16, 1)),
     "fp8 tiles": Form("float8_e4m3fn", "float32", (32, 32)),
     "ragged tiles": Form("uint8", "bfloat16", (64, 20), "uint8"),
     "channels": Form("int8", "bfloat16", (None, 1)),

@@ -319,8 +319,10 @@ def _operand(
     if is_left and (index or zero_point is not None):
         backend.note("the left operand's zero points and group_index are applied first")
         return _Operand(at_rank(x.dequantize()), is_quantized=True)
-    # Under `fuse` the program itself rounds the weights, as a kernel must for such blocks.
-    if block % SCALE_STEP and not index and (is_left or not backend.is_lenient):
+    # A kernel must round each weight for such blocks. Under `fuse` the program itself does, and
+    # float4, whose usual blocks have 16 values, is far coarser than that rounding.
+    may_round = backend.is_lenient or x.values.dtype == jnp.float4_e2m1fn
+    if block % SCALE_STEP and not index and (is_left or not may_round):
         backend.note(f"scales for each {block} values of K are applied first")
         return _Operand(at_rank(x.dequantize()), is_quantized=True)
     has_columns = block and not is_left and n >= 0 and scale.shape[n] != 1
