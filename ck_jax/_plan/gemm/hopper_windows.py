@@ -65,7 +65,8 @@ def kernel_padding(problem: GemmProblem, arch: Architecture, config: Configurati
     tiles = config.tiling.grid(problem)[0] * typical(problem.batch_count)
     steps = ceil_div(tiles, arch.cores) * typical(problem.k) // BLOCK_CHANNELS
     is_costly = missing * steps >= _MANY_ZEROS * config.splits * config.cluster_k
-    return missing if is_costly or not kernel.is_aligned else 0
+    # A wider tile's products hide the zeros: 80 features took 24 us either way.
+    return missing if (is_costly and config.tile_n <= 64) or not kernel.is_aligned else 0
 
 
 def window_tma_members(
