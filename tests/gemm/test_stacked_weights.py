@@ -144,7 +144,8 @@ def test_the_matrices_of_a_pair_may_be_any_layers(rows):
 @pytest.mark.parametrize(("dtype", "block"), [("int8", K), ("int4", 32)])
 def test_quantized_weights_and_their_scales(rows, dtype, block):
     x, values = random_array((rows, K), "bfloat16"), random_array(W.shape, dtype, 1)
-    scale = random_array((LAYERS, K // block, N), "float32", 2)
+    # With scales of four bits, a kernel that rounds int4 weights to bfloat16 changes none.
+    scale = random_array((LAYERS, K // block, N), "float8_e4m3fn", 2).astype(np.float32)
     weights, shapes = ck.Quantized(values, scale, (1, block, 1)), [(K, N), scale.shape[1:]]
     actual = run_in_place(scanned(product), x, weights, shapes=shapes)
     assert_product(actual, x, f64(values) * f64(scale).repeat(block, 1))
