@@ -32,6 +32,18 @@ CK_DEVICE void depthwise(const Problem& problem) {
   }
 
   Store store(problem, place.batch, place.channel, W::run);
+  // A line's operands are requested a turn ahead, as soon as their registers are free.
+  typename Store::Inputs operands[W::step][W::out_line];
+  const auto request_operands = [&](int top, int line) {
+    CK_UNROLL
+    for (int pixel = 0; pixel < W::out_line; ++pixel) {
+      const bool exists = W::has_line(tile.out, top + line) && W::has_output(tile.out, pixel);
+      operands[line][pixel] = store.read(W::output_row(tile.out, top + line, pixel), exists);
+    }
+  };
+  CK_UNROLL
+  for (int line = 0; line < W::step; ++line) request_operands(-W::lag, line);
+
   Values sums[max(W::lag, 1)][W::out_line] = {};
   CK_NO_UNROLL
   for (int turn = 0; turn < ceil_div(height.tile + W::lag, W::step); ++turn) {
@@ -39,19 +51,12 @@ CK_DEVICE void depthwise(const Problem& problem) {
     Values inputs[W::in_step][W::in_line];
     image.take(turn, inputs);
 
-    typename Store::Inputs operands[W::step][W::out_line];
-    CK_UNROLL
-    for (int i = 0; i < W::step * W::out_line; ++i) {
-      const int line = i / W::out_line, pixel = i % W::out_line;
-      const bool exists = W::has_line(tile.out, top + line) && W::has_output(tile.out, pixel);
-      operands[line][pixel] = store.read(W::output_row(tile.out, top + line, pixel), exists);
-    }
-
     // A line moves up as it takes its products, which costs no instruction. One that does not exist
     // is skipped, so the first and last turns multiply nothing in vain.
     Values done[W::step][W::out_line];
     CK_UNROLL
     for (int line = 0; line < W::held; ++line) {
+      if (line > 0 && line <= W::step) request_operands(top + W::step, line - 1);
       if (!W::has_line(tile.out, top + line)) continue;
       CK_UNROLL
       for (int pixel = 0; pixel < W::out_line; ++pixel) {
@@ -69,6 +74,7 @@ CK_DEVICE void depthwise(const Problem& problem) {
         store.finish(row, done[line][pixel], operands[line][pixel]);
       }
     }
+    if constexpr (W::lag == 0) request_operands(top + W::step, W::step - 1);
   }
   store.finish_reductions(index);
 }
