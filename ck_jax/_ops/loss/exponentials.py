@@ -54,9 +54,8 @@ def step(
     if _is_float16(chunk):
         of_sum, of_label = given
         own = of_label + jnp.where(of_sum == 0, 0, of_sum * (_exp(chosen - shift) / sum_exp))
-        return (rows, shift), float16.gradients(
-            chunk, matrices[0], sum_exp, of_sum, own, sums, active
-        )
+        gradients = float16.gradients(chunk, matrices[0], sum_exp, of_sum, own, sums, active)
+        return (rows, shift), gradients
 
     # In units of the largest, tiny weights take none of the room that the sums need.
     unit = jnp.where(jnp.isfinite(given), abs(given), 0).max(initial=jnp.finfo(given.dtype).tiny)
@@ -102,7 +101,10 @@ def in_range(scan: Callable[..., Any], unknown: jax.Array) -> tuple[Statistics, 
 
 
 def _first_product(chunk: Chunk, shift: jax.Array, active: Sequence[bool]) -> Any:
-    """Returns each row's reductions, and the exponentials times each `active` input's slope."""
+    """Returns each row's reductions, and the exponentials times each `active` input's slope.
+
+    In float16, the encoded logits take the place of those.
+    """
 
     def reduced() -> Any:
         product = chunk.product()
