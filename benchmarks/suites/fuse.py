@@ -176,6 +176,7 @@ def small_cases() -> tuple[Case, ...]:
         language_model("Llama", Llama(**size, vocabulary=1000), 2, 128),
         classifier("ConvNeXt", ConvNeXt(32, (1, 1)), 2, side=64),
         classifier("ResNet", ResNet(32, (2, 1)), 4, side=64),
-        denoiser("UNet", UNet((32, 64), blocks=1), (2, 16, 16, 4)),
+        # With one channel in a group, the time's gradient would be 0, and both sides' only noise.
+        denoiser("UNet", UNet((64, 128), blocks=1), (2, 16, 16, 4)),
         language_model("Qwen3", Qwen(**size, experts=8, hidden=64, vocabulary=1000), 2, 64),
     )
