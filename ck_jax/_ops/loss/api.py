@@ -28,7 +28,7 @@ from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
 from ck_jax._rules.sharding import mesh_of
 
-_FEW_LOGITS = 2**20
+_FEW_LOGITS = 2**22
 _NOT_POINTWISE = (
     "linear_cross_entropy: the epilogue does not work element by element, or has a custom_vjp, "
     "so the logits are computed all at once. Use arithmetic, jnp.where and jnp.arange instead."
@@ -117,7 +117,7 @@ def linear_cross_entropy(
 
 
 def _for_size(backend: Backend, logits: Any) -> Backend:
-    """Leaves a GPU's smallest losses to XLA. A step of 256x512x1000 takes it 31 us, and us 36."""
+    """Leaves a GPU's smallest losses to XLA. 4096x512x1000 takes it 22 us, and our kernels 39."""
     is_tiny = isinstance(logits, int) and logits <= _FEW_LOGITS
     if not (is_tiny and backend.name == "auto" and backend.is_for_gpu):
         return backend
