@@ -122,8 +122,12 @@ def _most_rows(stream: Stream) -> int:
     # On an H200 at 4096x14336, 24 rows of int4 take 19.6 us to its 16, and 64 of block-scaled fp8
     # 64 us, where it takes 19 for 128.
     has_tiled_scales = spec.multiply == "float8" and spec.b_scale_columns % 8 == 0
-    if can_dequantize(stream.problem) or (has_tiled_scales and is_readable and b.is_aligned):
+    if has_tiled_scales and is_readable and b.is_aligned:
         return 16
+    if can_dequantize(stream.problem):
+        # 8 rows take 12 us to its 13, and 16 rows 13.8. In shorter blocks it would round weights.
+        loses_nothing = spec.scales_first or spec.b_scale_block % 128 == 0
+        return 8 if loses_nothing and not spec.ragged else 16
     if not (is_as_stored and is_readable):
         return _MOST_ON_NARROW_EXPERTS if spec.ragged and bits(b.dtype) <= 8 else _MOST_ROWS
     # On an H200, 128 experts of 16 rows take 311 us to its 303, and of 32 rows 395 to 305.

@@ -28,6 +28,12 @@ _OVERLAP = 0.82  # how far the blocks of a core hide each other's reductions
 _FIRST_STEP = 13.0  # of a step's instructions, which arrive cold and which nothing hides
 _SHARPNESS = 3.6  # of the maximum over limits that overlap only in part
 
+# For waves that read ahead, fitted on an H200.
+_AHEAD_START = 890.0
+_AHEAD_FIRST_STEP = 5.7
+_AHEAD_STEP = 2.4  # of one wave, which moves registers and computes more addresses
+_RING_GAIN = 0.075  # of the main loop's time
+
 _CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than two blocks reach
 
 
@@ -48,9 +54,7 @@ def time(stream: Stream, layout: Layout) -> float:
     matrices = typical(problem.batch_count) * used_groups(problem) * problem.spec.accumulators
     stored_bytes = matrices * k * typical(problem.n) * stream.weight_bits / 8
     issue = _ISSUE * _instructions(stream, layout)
-    step_time = _LATENCY + 4 * issue
-    if step.reads_ahead:
-        step_time = max(_LATENCY / max(step.ring_stages, 1), 4 * issue)
+    step_time = max(_LATENCY, 4 * issue) if step.reads_ahead else _LATENCY + 4 * issue
     limits = (
         stored_bytes * (1 + _SHORT_PIECE / min(piece, 128)) / _MEMORY_RATE / cores,
         core_steps * (weight_bytes + activation_bytes / layout.strips) / _CORE_RATE,
@@ -58,6 +62,7 @@ def time(stream: Stream, layout: Layout) -> float:
         rounds * (wave_steps * step_time + _ROUND),
     )
     main_loop = sum(limit**_SHARPNESS for limit in limits) ** (1 / _SHARPNESS)
+    main_loop *= 1 - _RING_GAIN * bool(step.ring_stages)
     # With groups, nobody knows how full the last round is. A few blocks cannot keep memory busy.
     has_tail = problem.spec.ragged and blocks * _MORE_GROUPS > cores * layout.blocks_per_core
     tail = _TAIL * wave_steps * _LATENCY if has_tail else 0
@@ -67,7 +72,8 @@ def time(stream: Stream, layout: Layout) -> float:
         + main_loop * (1 + _CROWDING * max(resident - 2, 0) * (layout.cluster > 1))
         + tail
         + _DRAIN * resident * layout.waves * weight_bytes
-        + _FIRST_STEP * issue
+        + step.reads_ahead * (_AHEAD_START + _AHEAD_STEP * core_steps)
+        + (_AHEAD_FIRST_STEP if step.reads_ahead else _FIRST_STEP) * issue
         + sums * (_REDUCTION * layout.waves_k + _STORE) / resident**_OVERLAP
         + _CLUSTER * (layout.cluster - 1)
     )
