@@ -31,6 +31,7 @@ _TALLEST_GROUP_TILE = 64
 _LONGEST_SCALED_RUN = 16
 
 _MOST_ROWS_AHEAD = 16
+_MOST_RING_COLUMNS = 16  # of a lane. Twice as many took 3 to 6% longer
 _RING_PIECE_BYTES = (64, 128)  # of a row. Half as many take 13 us for 11, on an H200
 
 _SLAB_BYTES = 64 * 1024  # of a core; the rest of its memory is the cache that loads land in
@@ -204,6 +205,7 @@ class Stream:
         if (
             not (problem.spec.transpose_b or self.sorting)
             and b.is_aligned
+            and step.lane_columns <= _MOST_RING_COLUMNS
             and self.step_bytes(step) // step.depth in _RING_PIECE_BYTES
             and divides(step.depth, problem.k)
         ):
