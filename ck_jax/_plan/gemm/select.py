@@ -14,10 +14,9 @@ from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.gemm.untimed import is_timed, why_xla_is_safer
 from ck_jax._plan.launch import Plan
 
-# On an H200 at 4096x14336, XLA dequantizes in 78 us, or in 336 if an index picks rows of scales.
-# The portable loop takes 0.7 to 1 us for each row, and the dense GEMM 40.
+# On an H200 at 4096x14336, XLA dequantizes in 78 us and the dense GEMM takes 40. The portable loop
+# takes 0.7 to 1 us for each row.
 _MOST_ROWS_ON_RARE_FORMS = 128
-_MOST_ROWS_ON_INDEXED_ROWS = 384
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
@@ -48,7 +47,6 @@ def _why_dense_weights_are_faster(problem: GemmProblem) -> str | None:
         return None
     if spec.group_index and spec.b_indexed_axis == -1:  # 141 us to 113, even for one row
         return "16-bit weights are faster where a group index runs along the last axis"
-    most_rows = _MOST_ROWS_ON_INDEXED_ROWS if spec.group_index else _MOST_ROWS_ON_RARE_FORMS
-    if can_dequantize(problem) or rows_per_matrix(problem) <= most_rows:
+    if can_dequantize(problem) or rows_per_matrix(problem) <= _MOST_ROWS_ON_RARE_FORMS:
         return None
     return "with so many rows, 16-bit weights are faster than this form of quantized ones"

@@ -21,6 +21,7 @@ _MOST_ROWS = 64
 # Rows of a group, where Hopper's own kernel must first widen all experts: with 192 rows of int4 for
 # each of 128, that takes 782 us on an H200, and this one 660.
 _MOST_ON_NARROW_EXPERTS = 192
+_LARGE_MATRIX = 2**22  # 16x1024x1024 in int4 takes 2.9 us on an H200, and 3.6 in Hopper's own
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
 _RIVALS = 4  # plans for the tuner to race
 
@@ -127,7 +128,8 @@ def _most_rows(stream: Stream) -> int:
     if can_dequantize(stream.problem):
         # 8 rows take 12 us to its 13, and 16 rows 13.8. In shorter blocks it would round weights.
         loses_nothing = spec.scales_first or spec.b_scale_block % 128 == 0
-        return 8 if loses_nothing and not spec.ragged else 16
+        is_large = typical(stream.problem.k * stream.problem.n) >= _LARGE_MATRIX
+        return 8 if loses_nothing and is_large else 16
     if not (is_as_stored and is_readable):
         return _MOST_ON_NARROW_EXPERTS if spec.ragged and bits(b.dtype) <= 8 else _MOST_ROWS
     # On an H200, 128 experts of 16 rows take 311 us to its 303, and of 32 rows 395 to 305.
