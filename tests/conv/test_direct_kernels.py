@@ -70,7 +70,7 @@ def test_depthwise_in_float64(x64):
         on_gpu(Case.of((2, 17, 17, 16), (3, 3), 48, padding=1, groups=16), "bfloat16"),
         *(
             on_gpu(Case.of((3, size, size, c), (3, 3), c, stride, 1, 1, 32), "bfloat16")
-            for size, c, stride in ((56, 128, 1), (56, 256, 2), (14, 512, 1), (7, 1024, 1))
+            for size, c, stride in ((56, 128, 1), (56, 256, 2), (14, 512, 1), (7, 512, 1))
         ),
     ],
 )

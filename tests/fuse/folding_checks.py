@@ -57,7 +57,8 @@ def survey(fn, *args):
 
 def assert_has_values(fn, oracle, *args, error=2e-5):
     """`error` is relative to each element, plus the root mean square of its array."""
-    actual = jax.jit(lambda *xs: fn(*xs))(*args)
+    with jax.default_matmul_precision("highest"):  # or a GPU would use TensorFloat-32
+        actual = jax.jit(lambda *xs: fn(*xs))(*args)
     with jax.enable_x64():
         expected = jax.jit(oracle)(*exact(args))
     for y, z in zip(*map(jax.tree.leaves, f64((actual, expected))), strict=True):

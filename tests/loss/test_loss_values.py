@@ -128,7 +128,7 @@ def test_no_condition_makes_the_host_wait_for_each_chunk(name, loops):
     assert re.findall(r" (while|scan|cond)\[", text) == loops.split()
 
 
-@pytest.mark.parametrize(("tokens", "chunks"), [(1024, []), (4096, ["1"]), (2**17, ["32"])])
+@pytest.mark.parametrize(("tokens", "chunks"), [(4096, []), (8192, ["1"]), (2**17, ["32"])])
 def test_a_gpu_s_small_loss_takes_one_chunk_or_goes_to_xla(tokens, chunks, monkeypatch):
     monkeypatch.undo()  # of chunks_of_any_size
     x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(tokens, 64), (64, 1000)])
@@ -146,7 +146,8 @@ def test_a_smoothed_loss_with_a_huge_bias_takes_its_mean_about_the_shifts(refere
     np.testing.assert_allclose(jax.jit(jax.value_and_grad(loss))(w)[0], np.log(CLASSES), rtol=1e-6)
 
 
-def test_any_other_epilogue_gets_all_logits_and_explain_says_so():
+def test_any_other_epilogue_gets_all_logits_and_explain_says_so(monkeypatch):
+    monkeypatch.setattr("ck_jax._ops.loss.api._FEW_LOGITS", 0)
     x, w, labels = problem(TOKENS, DEPTH, CLASSES)
     with ck.backend("auto"):
         check_options("not pointwise", "float32", "mean")

@@ -1,5 +1,6 @@
 """Picks among the GEMM planners."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from ck_jax._plan.launch import Plan
 # On an H200 at 4096x14336, XLA dequantizes in 78 us and the dense GEMM takes 40. The portable loop
 # takes 0.7 to 1 us for each row.
 _MOST_ROWS_ON_RARE_FORMS = 128
+# Widening fp8 holds up the matrix units: 4496x5120x1152 takes 150 us, and XLA's two steps 76.
+_MOST_ROWS_ON_FP8 = 384
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[GemmProblem, Architecture], Iterator[Plan]], ...] = (
@@ -41,12 +44,15 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
 
 
 def _why_dense_weights_are_faster(problem: GemmProblem) -> str | None:
-    """Where Hopper's dequantizing loop cannot read `b`, no other keeps up with the dense GEMM."""
+    """Only Hopper's dequantizing loop keeps up with the dense GEMM, and not on fp8."""
     spec = problem.spec
     if not problem.b_scales or not spec.may_round_b(problem.b_scales[0].dtype):
         return None
     if spec.group_index and spec.b_indexed_axis == -1:  # 141 us to 113, even for one row
         return "16-bit weights are faster where a group index runs along the last axis"
-    if can_dequantize(problem) or rows_per_matrix(problem) <= _MOST_ROWS_ON_RARE_FORMS:
+    most_rows: float = _MOST_ROWS_ON_RARE_FORMS
+    if can_dequantize(problem):
+        most_rows = _MOST_ROWS_ON_FP8 if problem.b[0].dtype.startswith("float8") else math.inf
+    if rows_per_matrix(problem) <= most_rows:
         return None
     return "with so many rows, 16-bit weights are faster than this form of quantized ones"
