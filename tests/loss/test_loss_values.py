@@ -128,10 +128,10 @@ def test_no_condition_makes_the_host_wait_for_each_chunk(name, loops):
     assert re.findall(r" (while|scan|cond)\[", text) == loops.split()
 
 
-@pytest.mark.parametrize(("tokens", "chunks"), [(4096, []), (8192, ["1"]), (2**17, ["32"])])
+@pytest.mark.parametrize(("tokens", "chunks"), [(2048, []), (4096, ["1"]), (2**17, ["32"])])
 def test_a_gpu_s_small_loss_takes_one_chunk_or_goes_to_xla(tokens, chunks, monkeypatch):
     monkeypatch.undo()  # of chunks_of_any_size
-    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(tokens, 64), (64, 1000)])
+    x, w = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(tokens, 64), (64, 2000)])
     with ck.backend("auto", arch="sm_90"):
         text = str(jax.make_jaxpr(ck.linear_cross_entropy)(x, w, np.zeros(tokens, "int32")))
     assert re.findall(r"length=(\d+)", text) == chunks

@@ -164,7 +164,7 @@ def test_there_is_no_derivative_by_a_scale_or_a_zero_point(leaf):
         jax.eval_shape(jax.grad(loss), given[leaf])
 
 
-@pytest.mark.parametrize("name", ["activation order", "float zero points"])
+@pytest.mark.parametrize("name", ["activation order", "float zero points", "fp8 tiles"])
 def test_auto_dequantizes_a_rare_form_first_for_many_rows(name, requested):
     q, dense = FORMS[name].weights((K, N))
     x = random_array((1024, K), "bfloat16")
