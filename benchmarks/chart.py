@@ -1,8 +1,8 @@
-"""Draws a table's speedups, each over its best rival, as an SVG bar chart."""
+"""Draws a table's speedups over XLA as an SVG bar chart."""
 
 from html import escape
 
-from benchmarks.result import PLAIN, Result, Table
+from benchmarks.result import OURS, PLAIN, Result, Table
 
 _WIDTH, _LABELS, _BARS, _TOP, _ROW = 860, 300, 400, 52, 26
 _LONGEST = 3.0  # a larger speedup gets a broken bar, or the others could not be told apart
@@ -12,19 +12,24 @@ _STYLE = (
 )
 
 
+def _speedup(row: Result) -> float:
+    return row.microseconds[PLAIN] / row.microseconds[OURS]
+
+
 def _figure(row: Result) -> str:
-    return f"{row.speedup:.2f}x" + ("" if row.best_rival == PLAIN else f" over {row.best_rival}")
+    best = "" if row.best_rival == PLAIN else f" ({row.speedup:.2f}x over {row.best_rival})"
+    return f"{_speedup(row):.2f}x{best}"
 
 
 def draw(table: Table) -> str:
-    bars = [(row, row.speedup) for row in table.results if row.speedup]
+    bars = [(row, _speedup(row)) for row in table.results if row.speedup]
     unit = _BARS / _LONGEST
     bottom = _TOP + _ROW * len(bars)
     parts = [
         f"<style>{_STYLE}</style>",
         '<rect width="100%" height="100%" rx="6" fill="#fff"/>',
         f'<text x="12" y="22" class="title">{escape(table.title)}</text>',
-        f'<text x="12" y="40">Speedup by device time. {escape(table.machine)}</text>',
+        f'<text x="12" y="40">Speedup over XLA, by device time. {escape(table.machine)}</text>',
     ]
     for i, (row, speedup) in enumerate(bars):
         y, length = _TOP + _ROW * i, min(speedup, _LONGEST) * unit

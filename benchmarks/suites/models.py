@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import ck_jax as ck
 from benchmarks import plain
 from benchmarks.case import Case, Function, Prepared, Suite
-from benchmarks.plain import INT4_BLOCK, dequantize, exact_gelu, gelu_by_erf, wide
-from benchmarks.result import UNQUANTIZED
+from benchmarks.plain import exact_gelu, gelu_by_erf, wide
 from benchmarks.suites.gemm import packed_swiglu, swiglu, weights
 from ck_jax.bench import Input
 
@@ -193,11 +192,6 @@ class Llama:
     layers: int = 4
 
 
-def _int4(k: int, n: int) -> tuple[Input, Input]:
-    scale = k**-0.5 / 2  # the values' own deviation is 2
-    return Input((k, n), "int4"), Input((k // INT4_BLOCK, n), "float32", scale / 10, mean=scale)
-
-
 def _rotate(x: Array, position: int) -> Array:
     angles = position * 5e5 ** -jnp.linspace(0, 1, _HEAD // 2, endpoint=False)
     a, b = jnp.split(wide(x), 2, -1)
@@ -216,20 +210,14 @@ def _cached_attention(qkv: Array, keys: Array, values: Array) -> Array:
 
 
 def _llama_layer(x: Array, p: Parameters) -> Array:
-    qkv, out, gate, up, down = (
-        ck.Quantized(*w, block=(INT4_BLOCK, 1)) if isinstance(w, tuple) else w for w in p["weights"]
-    )
+    qkv, out, gate, up, down = p["weights"]
     attended = _cached_attention(ck.gemm(ck.rms_norm(x, p["norm1"]), qkv), *p["cache"])
     x = ck.gemm(attended, out, add_to=x)
     return ck.mlp(ck.rms_norm(x, p["norm2"]), (gate, up), down, activation=swiglu, add_to=x)
 
 
-def _in_bfloat16(p: Parameters) -> list[Array]:
-    return [dequantize(*w) if isinstance(w, tuple) else w for w in p["weights"]]
-
-
 def _plain_llama_layer(x: Array, p: Parameters) -> Array:
-    qkv, out, *w_in, down = _in_bfloat16(p)
+    qkv, out, *w_in, down = p["weights"]
     h = plain.rms(wide(x)).astype(x.dtype) * p["norm1"]
     x += _cached_attention(h @ qkv, *p["cache"]) @ out
     h = plain.rms(wide(x)).astype(x.dtype) * p["norm2"]
@@ -238,23 +226,23 @@ def _plain_llama_layer(x: Array, p: Parameters) -> Array:
 
 
 def _packed(x: Array, layers: list[Parameters]) -> tuple[Array, list[Parameters]]:
-    """Returns the inputs with bfloat16 weights, and with gate and up in one matrix."""
+    """Returns the inputs with gate and up in one matrix."""
 
     def pack(p: Parameters) -> Parameters:
-        qkv, out, gate, up, down = _in_bfloat16(p)
+        qkv, out, gate, up, down = p["weights"]
         return p | {"weights": [qkv, out, jnp.concatenate([gate, up], -1), down]}
 
     return x, [pack(p) for p in layers]
 
 
-def llama_decoding(model: Llama, int4: bool) -> Case:
-    width, hidden, matrix = model.width, model.hidden, _int4 if int4 else weights
+def llama_decoding(model: Llama) -> Case:
+    width, hidden = model.width, model.hidden
     gamma = Input((width,), scale=0.1, mean=1.0)
     shapes = [(width, n) for n in (width + 2 * model.key_heads * _HEAD, width, hidden, hidden)]
     layer = {
         "norm1": gamma,
         "norm2": gamma,
-        "weights": [matrix(*shape) for shape in (*shapes, (hidden, width))],
+        "weights": [weights(*shape) for shape in (*shapes, (hidden, width))],
         "cache": [Input((1, model.context, model.key_heads, _HEAD))] * 2,
     }
     inputs = (Input((1, width)), [layer] * model.layers)
@@ -266,11 +254,10 @@ def llama_decoding(model: Llama, int4: bool) -> Case:
     in_jax = decode(_plain_llama_layer, inputs)
     packed = Prepared(_flat(_packed, inputs), decode(_plain_llama_layer, packed_inputs))
     return Case(
-        f"Llama-8B token, {model.layers} layers, {'int4' if int4 else 'bfloat16'} weights",
+        f"Llama-8B token, {model.layers} layers, bfloat16 weights",
         tuple(jax.tree.leaves(inputs)),
         decode(_llama_layer, inputs),
-        (in_jax,) if int4 else (in_jax, packed),
-        beside={UNQUANTIZED: packed} if int4 else {},
+        (in_jax, packed),
         tolerance=_TOLERANCE,
     )
 
@@ -304,8 +291,7 @@ SUITE = Suite(
     (
         vit_training(ViT(), 128, scanned=False),
         vit_training(ViT(), 128, scanned=True),
-        llama_decoding(Llama(), int4=False),
-        llama_decoding(Llama(), int4=True),
+        llama_decoding(Llama()),
     ),
     backend="auto",
     memory_bound=False,

@@ -83,8 +83,7 @@ TINY = (
     blocks.llama(9, 32, 64)[0],
     models.vit_training(_VIT, 2, scanned=False),
     models.vit_training(_VIT, 2, scanned=True),
-    models.llama_decoding(_LLAMA, int4=False),
-    models.llama_decoding(_LLAMA, int4=True),
+    models.llama_decoding(_LLAMA),
     quantized.llama(_LLAMA, quantized.INT4, tokens=1),
     fuse.classifier("ViT", ViT(width=16, heads=2, layers=1, classes=4), 2, side=16),
     heads.projection((2, 5, 32), 8, interleaved=True),
@@ -332,7 +331,7 @@ def test_results_become_a_page_s_table():
     assert "stale" not in page
 
 
-def test_a_speedup_is_over_the_best_rival_in_the_table_and_the_chart():
+def test_a_speedup_is_over_the_best_rival_which_the_chart_gives_beside_xla():
     rows = [
         Result("int4 weights", {OURS: 100, PLAIN: 700, UNQUANTIZED: 250}),
         Result("bias + exact GELU", {OURS: 200, PLAIN: 500, BARE: 150, TORCH: 300}),
@@ -342,7 +341,7 @@ def test_a_speedup_is_over_the_best_rival_in_the_table_and_the_chart():
     found = re.findall(r"\| ([\d.]+x) \| (.*) \|", _page("gemm", table))
     assert found == [("2.50x", UNQUANTIZED), ("1.50x", TORCH), ("1.10x", PLAIN)]
     texts = set(ElementTree.fromstring(chart.draw(table)).itertext())
-    assert {f"2.50x over {UNQUANTIZED}", f"1.50x over {TORCH}", "1.10x"} <= texts
+    assert {f"7.00x (2.50x over {UNQUANTIZED})", f"2.50x (1.50x over {TORCH})", "1.10x"} <= texts
 
 
 def test_random_cases_are_summed_up_with_the_ten_worst():
