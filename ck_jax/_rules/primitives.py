@@ -11,6 +11,7 @@ from jax.export import DisabledSafetyCheck
 from jax.extend.core import JaxprEqn, Primitive
 
 from ck_jax._backend import Backend
+from ck_jax._errors import UnsupportedError
 from ck_jax._internals import (
     Zero,
     apply_primitive,
@@ -109,8 +110,13 @@ def _linear_jvp(
     backend: Backend,
     **_: Any,
 ) -> tuple[list[jax.Array], list[Any]]:
-    # Every other operation is bound inside `autodiff.differentiable`, and never gets here.
-    assert hasattr(operation, "transposed"), f"{operation} has no derivative of its own"
+    # Every other operation is bound inside `autodiff.differentiable`, whose rule a linearized scan
+    # loses. Its reference cannot stand in: that has lost `stop_gradient` and the user's own rules.
+    if not hasattr(operation, "transposed"):
+        raise UnsupportedError(
+            f"{operation.name}: a kernel in a scan has no derivative of its gradient. Use a Python "
+            "loop, or trace the scan under ck.backend('xla')."
+        )
     results = bind(operation, *primals, backend=backend)
     if isinstance(tangents[0], Zero) or not jnp.issubdtype(primals[0].dtype, jnp.inexact):
         return results, [Zero(jax.typeof(y).to_tangent_aval()) for y in results]

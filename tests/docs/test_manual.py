@@ -46,6 +46,20 @@ def test_links_lead_to_files():
     assert not broken
 
 
+def test_links_lead_to_headings():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings}
+
+    broken = [
+        f"{page.name}: {target}#{anchor}"
+        for page in PAGES
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text())
+        if anchor not in anchors(page.parent / (target or page.name))
+    ]
+    assert not broken
+
+
 def test_the_reference_gives_each_public_name_its_signature():
     blocks = re.findall(r"```text\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     listed = dict(re.findall(r"^ck\.(\w+)(\([^)]*\))?", "".join(blocks), re.MULTILINE))

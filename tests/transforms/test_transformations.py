@@ -261,3 +261,18 @@ def test_a_plain_call_is_traced_once_for_each_backend_and_option(monkeypatch):
         ck.rms_norm(x, axis=True)
     monkeypatch.setenv("CK_JAX_BACKEND", "xla")
     assert not custom_calls(partial(ck.rms_norm, eps=1), x)
+
+
+def test_a_second_derivative_through_a_scan_names_a_remedy_that_works():
+    x, weights = random_array((4, 8)), random_array((3, 8, 8), seed=1, scale=0.3)
+
+    def second(multiply):
+        def total(weights):
+            return lax.scan(lambda h, w: (jnp.tanh(multiply(h, w)), None), x, weights)[0].sum()
+
+        return jax.grad(lambda weights: jnp.square(jax.grad(total)(weights)).sum())
+
+    with pytest.raises(ck.UnsupportedError, match=r"gemm: a kernel in a scan.*backend\('xla'\)"):
+        jax.eval_shape(second(ck.gemm), weights)
+    with ck.backend("xla"), jax.default_matmul_precision("highest"):
+        assert_trees_agree(jax.jit(second(ck.gemm))(weights), jax.jit(second(jnp.matmul))(weights))
