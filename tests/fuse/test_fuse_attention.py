@@ -13,7 +13,7 @@ from fuse_checks import gradients, references_for_kernels
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import gpu_sweep, has_gpu, random_array
+from support import emulate, gpu_sweep, has_gpu, random_array
 
 import ck_jax as ck
 
@@ -226,6 +226,25 @@ EMPTY_ROWS = {
 def test_a_row_of_minus_infinity_has_the_original_s_nans_in_values_and_gradients(name):
     assert calls_in(EMPTY_ROWS[name], *ARGS)
     assert_same_step(EMPTY_ROWS[name], *ARGS)
+
+
+def test_on_hopper_an_empty_row_s_nan_reaches_no_key_that_it_cannot_see():
+    bias = np.where(np.arange(64) == 5, -np.inf, 0).astype(np.float32)[:, None]
+
+    def fn(q, k, v):
+        scores = jnp.einsum("thd,shd->hts", q, k, preferred_element_type="float32") + bias
+        scores = jnp.where(jnp.tri(64, dtype=bool), scores, -jnp.inf)
+        return jnp.einsum("hts,shd->thd", jax.nn.softmax(scores).astype(v.dtype), v)
+
+    def of_keys(fn, *args):
+        y, pull = jax.vjp(fn, *args)
+        return pull(jnp.ones_like(y))[1]
+
+    args = [random_array((64, 2, 16), "bfloat16", seed) for seed in range(3)]
+    with contextlib.nullcontext() if has_gpu() else emulate("sm_90"):
+        assert calls_in(fn, *args)
+        dk = jax.jit(lambda *xs: of_keys(ck.fuse(fn), *xs))(*args)
+    np.testing.assert_array_equal(jnp.isnan(dk).any((1, 2)), np.arange(64) <= 5)
 
 
 @pytest.mark.parametrize(

@@ -115,6 +115,9 @@ class ScoreTiles {
       for (int i = 0; i < Tile::count; ++i) {
         gradients[i] = tile[i] * (gradients[i] - statistics(i).delta());
       }
+      // A row that the score function has emptied has a NaN delta, which must not reach hidden
+      // keys.
+      if constexpr (Problem::has_score) hide(step, 0, gradients);
     }
   }
 
