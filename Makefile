@@ -7,7 +7,7 @@ WORKERS ?= $(shell n=$$(nproc); echo $$((n < 4 ? n : 4)))
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 NATIVE := $(shell find ffi -name '*.h' -o -name '*.cc')
-PLANNERS := $(shell find ck_jax/_plan ck_jax/_fusion ck_jax/_standard.py ffi -name '*.py')
+PLANNERS := $(shell find ck_jax/_plan ck_jax/_programs ck_jax/_standard.py ffi -name '*.py')
 OLDEST_JAX := $(shell sed -n 's/^dependencies = ."jax>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
 has = $(shell $(PYTHON) -c 'import importlib.util as u, sys; \

@@ -6,7 +6,6 @@ from ck_jax._errors import CompileError, UnsupportedError
 from ck_jax._explain import explain
 from ck_jax._fuse.api import fuse
 from ck_jax._fuse.compare import compare
-from ck_jax._fusion import jit_shardings as _jit_shardings
 from ck_jax._ops.attention.api import attention
 from ck_jax._ops.conv.api import conv, conv_transpose
 from ck_jax._ops.einsum.api import dot_general, einsum
@@ -21,6 +20,7 @@ from ck_jax._ops.quantization.dequantize import dequantize
 from ck_jax._ops.quantization.quantize import quantize
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.rearrange.api import column_to_image, image_to_column
+from ck_jax._programs import jit_shardings as _jit_shardings
 from ck_jax._rules import checkify as _checkify
 from ck_jax._rules import eager as _eager
 from ck_jax._rules.loops import stacks as _stacks

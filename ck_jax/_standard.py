@@ -14,9 +14,9 @@ import jax
 
 import ck_jax as ck
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.trace import nested_equations
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Launch
+from ck_jax._programs.function import nested_equations
 from ck_jax._rules.plan_choice import whole_buffers
 from ck_jax._rules.primitives import is_call
 

@@ -14,10 +14,10 @@ from jax.stages import Compiled
 
 import ck_jax as ck
 from ck_jax import _backend
-from ck_jax._fusion.dtypes import is_float
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.dtypes import is_float
 from ck_jax._rules import sharding
 from ck_jax._rules.operation import Operation, Signature
 from ck_jax._rules.plan_choice import Call

@@ -13,7 +13,7 @@ from jax.stages import Compiled
 
 import ck_jax as ck
 from ck_jax._cli.examples import Example
-from ck_jax._fusion.dtypes import is_float
+from ck_jax._programs.dtypes import is_float
 from ck_jax.bench import (
     Input,
     compile_generator,

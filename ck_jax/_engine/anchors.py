@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 
-from ck_jax._fusion.space import Space
 from ck_jax._internals import (
     Zero,
     fancy_primitive_batchers,
@@ -21,6 +20,7 @@ from ck_jax._internals import (
     primitive_jvps,
     primitive_transposes,
 )
+from ck_jax._programs.space import Space
 
 
 def _identity(name: str) -> Primitive:

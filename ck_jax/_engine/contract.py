@@ -18,11 +18,6 @@ from jax.sharding import PartitionSpec
 from ck_jax._engine import placement, plain, ragged
 from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.plain import Sides
-from ck_jax._fusion import markers
-from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import entries, meshes_of, permuted, resharded
-from ck_jax._fusion.trace import type_of
 from ck_jax._internals import (
     Zero,
     fancy_primitive_batchers,
@@ -33,6 +28,11 @@ from ck_jax._internals import (
     zeros_like_aval,
 )
 from ck_jax._plan.gemm.spec import GemmSpec, Merged, exceeds_float16
+from ck_jax._programs import markers
+from ck_jax._programs.dtypes import accumulate_type
+from ck_jax._programs.program import identity
+from ck_jax._programs.shards import entries, meshes_of, permuted, resharded
+from ck_jax._programs.trace import type_of
 from ck_jax._rules.sharding import spans_devices
 
 contract_p = Primitive("ck_contract")

@@ -19,11 +19,12 @@ from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.contract import contract_p
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Call, Kernel
-from ck_jax._fusion import steps
-from ck_jax._fusion.shards import following, meshes_of
-from ck_jax._fusion.trace import Function, Step, Value, dependents, free_values, needed, splice
-from ck_jax._fusion.widening import without_round_trips
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, dependents, free_values, needed
+from ck_jax._programs.shards import following, meshes_of
+from ck_jax._programs.trace import splice
+from ck_jax._programs.widening import without_round_trips
 
 
 class _Matrix(NamedTuple):

@@ -25,23 +25,22 @@ from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Call, Kernel
 from ck_jax._engine.pivots import pivots
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.trace import (
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.function import (
     Function,
     Step,
     Value,
-    closed_trace,
     dependents,
     expanded,
     free_values,
     makers_of,
     needed,
     size_in_bits,
-    splice,
 )
+from ck_jax._programs.reducers import finite_or_zero
+from ck_jax._programs.space import Space
+from ck_jax._programs.trace import closed_trace, splice
 
 _OPTION = "gives_moments"
 

@@ -10,7 +10,8 @@ from jax.extend.core import jaxprs_in_params
 
 from ck_jax import _source
 from ck_jax._engine.linearize import with_tangents
-from ck_jax._fusion.trace import Function, Step, Value, flat_trace
+from ck_jax._programs.function import Function, Step, Value
+from ck_jax._programs.trace import flat_trace
 from ck_jax._rules.autodiff import is_differentiable, is_op
 
 _DEEPEST_RULE = 3  # of rules that call further functions with rules

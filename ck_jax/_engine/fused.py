@@ -30,12 +30,13 @@ from ck_jax._engine.merging import partition_merged
 from ck_jax._engine.partition import is_product, partition
 from ck_jax._engine.recompute import bits_to_recompute
 from ck_jax._engine.residuals import linearize
-from ck_jax._fusion.jit_shardings import jit_devices
-from ck_jax._fusion.shards import meshes_of
-from ck_jax._fusion.sorter import NestedKernel, Transposition
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.trace import Function, Traced, Value, needed, splice
 from ck_jax._internals import is_under_jit
+from ck_jax._programs.function import Function, Value, needed
+from ck_jax._programs.jit_shardings import jit_devices
+from ck_jax._programs.shards import meshes_of
+from ck_jax._programs.sorter import NestedKernel, Transposition
+from ck_jax._programs.space import Space
+from ck_jax._programs.trace import Traced, splice
 from ck_jax._rules.autodiff import Arrays, Derivative, differentiable
 
 # Set within a `jit` that like layers share, where a second one would only cost time.

@@ -8,8 +8,16 @@ import jax
 
 from ck_jax._engine.parts import Call, Kernel, Passage
 from ck_jax._engine.plain_conv import Equation
-from ck_jax._fusion import steps
-from ck_jax._fusion.trace import Function, Step, Value, free_values, makers_of, needed, size_in_bits
+from ck_jax._programs import steps
+from ck_jax._programs.function import (
+    Function,
+    Step,
+    Value,
+    free_values,
+    makers_of,
+    needed,
+    size_in_bits,
+)
 from ck_jax._rules.autodiff import Arrays
 from ck_jax._rules.checkpoint import DotOperand, as_product
 

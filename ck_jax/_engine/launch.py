@@ -13,9 +13,10 @@ from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._engine.operations.product_sum import ProductSum
 from ck_jax._engine.operations.rows import Elementwise, Norm
 from ck_jax._engine.parts import Kernel
-from ck_jax._fusion.flatten import flatten
-from ck_jax._fusion.program import Result
-from ck_jax._fusion.trace import Function, flat_trace
+from ck_jax._programs.flatten import flatten
+from ck_jax._programs.function import Function
+from ck_jax._programs.program import Result
+from ck_jax._programs.trace import flat_trace
 from ck_jax._rules.autodiff import Arrays
 from ck_jax._rules.primitives import bind, is_call
 from ck_jax._rules.sharding import conform

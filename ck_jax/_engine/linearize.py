@@ -18,10 +18,11 @@ from jax.extend.core import jaxprs_in_params, unmapped_aval
 from ck_jax._engine import anchors, contract
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import Kernel, unmarked
-from ck_jax._fusion.markers import keep, with_tangent_of
-from ck_jax._fusion.trace import Function, Step, closed_trace, dependents, trace
-from ck_jax._fusion.widening import with_wide_scatters
 from ck_jax._internals import zeros_like_aval
+from ck_jax._programs.function import Function, Step, dependents
+from ck_jax._programs.markers import keep, with_tangent_of
+from ck_jax._programs.trace import closed_trace, trace
+from ck_jax._programs.widening import with_wide_scatters
 from ck_jax._rules.autodiff import Arrays, is_differentiable, of_active, zero_tangent
 
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import Obstacle, partition
-from ck_jax._fusion import steps
-from ck_jax._fusion.space import Space, regroup
-from ck_jax._fusion.trace import Function, Step, Value, copies
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, copies
+from ck_jax._programs.space import Space, regroup
 
 
 def partition_merged(function: Function) -> tuple[Function, list[Obstacle]]:

@@ -12,13 +12,8 @@ from typing import NamedTuple
 from ck_jax._engine.anchors import MARKERS, overwritable_p, rows_p
 from ck_jax._engine.contract import contract_p
 from ck_jax._engine.parts import Call, Kernel, unmarked
-from ck_jax._fusion import steps
-from ck_jax._fusion.halves import in_halves
-from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import entries
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.split import Split, split
-from ck_jax._fusion.trace import (
+from ck_jax._programs import steps
+from ck_jax._programs.function import (
     Function,
     Step,
     Value,
@@ -28,6 +23,11 @@ from ck_jax._fusion.trace import (
     needed,
     size_in_bits,
 )
+from ck_jax._programs.halves import in_halves
+from ck_jax._programs.program import identity
+from ck_jax._programs.shards import entries
+from ck_jax._programs.space import Space
+from ck_jax._programs.split import Split, split
 from ck_jax._rules.sharding import defers_sums, spans_devices
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ck_jax._engine import anchors
-from ck_jax._fusion.split import Region
-from ck_jax._fusion.trace import Step
 from ck_jax._plan.conv.windows import Windows
+from ck_jax._programs.function import Step
+from ck_jax._programs.split import Region
 
 
 @dataclass(eq=False, kw_only=True)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ck_jax._fusion.reducers import finite_or_zero
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.rearrange.geometry import Axis
+from ck_jax._programs.reducers import finite_or_zero
 
 # Where each sample lies, as shares of the images and of each axis. Two unusual samples would spoil
 # the median, so no two lie in one image, row, column or diagonal, and none at a round fraction.

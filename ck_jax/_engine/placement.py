@@ -10,9 +10,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax._backend import Backend
-from ck_jax._fusion.dtypes import bits
-from ck_jax._fusion.shards import entries, mesh_axes, resharded, without
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.dtypes import bits
+from ck_jax._programs.shards import entries, mesh_axes, resharded, without
 from ck_jax._rules.operation import Operation
 from ck_jax._rules.primitives import bind
 from ck_jax._rules.sharding import fits, in_stages, mesh_of, signature_of

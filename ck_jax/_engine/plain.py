@@ -13,10 +13,10 @@ from jax.sharding import NamedSharding
 
 from ck_jax._engine import plain_conv, ragged
 from ck_jax._engine.scaling import dequantized, spread
-from ck_jax._fusion.dtypes import HALVES, accumulate_type, bits, is_float
-from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import gathered
 from ck_jax._plan.gemm.spec import GemmSpec, unmerged
+from ck_jax._programs.dtypes import HALVES, accumulate_type, bits, is_float
+from ck_jax._programs.program import identity
+from ck_jax._programs.shards import gathered
 from ck_jax._rules.operation import leading_units
 from ck_jax._rules.sharding import spans_devices
 

@@ -13,11 +13,11 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import entries, in_auto_axes, mesh_axes, without
 from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.rearrange.geometry import Axis
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.shards import entries, in_auto_axes, mesh_axes, without
 from ck_jax._rules.sharding import mesh_of, spans_devices
 
 # `lax.conv_general_dilated`, with its precision and result type chosen.

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ck_jax._fusion.shards import entries, in_auto_axes, mesh_axes, without
 from ck_jax._plan.gemm.spec import GemmSpec, Routing
 from ck_jax._plan.sizes import ceil_div
+from ck_jax._programs.shards import entries, in_auto_axes, mesh_axes, without
 from ck_jax._rules.sharding import mesh_of
 
 # Multiplies two batches of matrices as the dense spec says.

@@ -8,7 +8,7 @@ its epilogue computes the slope and multiplies. That moves one array less, and s
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import calls_of
 from ck_jax._engine.parts import Kernel
-from ck_jax._fusion.trace import Function, size_in_bits
+from ck_jax._programs.function import Function, size_in_bits
 from ck_jax._rules.plan_choice import expected_obstacle
 
 # With 4 taps an H200 moves 3.7 TB/s, and with 49 a third of that. None between has been timed.

@@ -25,9 +25,10 @@ from ck_jax._engine import anchors
 from ck_jax._engine.linearize import LinearMap, trace_jvp
 from ck_jax._engine.partition import is_product
 from ck_jax._engine.parts import unmarked
-from ck_jax._fusion import dtypes, markers, steps
-from ck_jax._fusion.shards import has_auto_axes
-from ck_jax._fusion.trace import (
+from ck_jax._internals import zeros_like_aval
+from ck_jax._plan.gemm.spec import unmerged
+from ck_jax._programs import dtypes, markers, steps
+from ck_jax._programs.function import (
     Function,
     Step,
     Value,
@@ -35,10 +36,9 @@ from ck_jax._fusion.trace import (
     free_values,
     needed,
     size_in_bits,
-    splice,
 )
-from ck_jax._internals import zeros_like_aval
-from ck_jax._plan.gemm.spec import unmerged
+from ck_jax._programs.shards import has_auto_axes
+from ck_jax._programs.trace import splice
 from ck_jax._rules.operation import leading_units
 
 _SUMS = ("add", "add_any", "sub")

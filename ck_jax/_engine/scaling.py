@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.shards import entries, following, gathered, in_auto_axes, reshape
+from ck_jax._programs.shards import entries, following, gathered, in_auto_axes, reshape
 
 
 def dequantized(

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn
 
-from ck_jax._fusion.program import MOMENTS, Program
 from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.program import MOMENTS, Program
 
 _STATISTICS = ("sum", "mean", *MOMENTS)
 # Casts show in the types, and comparisons in the selections that they feed.

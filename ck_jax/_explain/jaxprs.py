@@ -12,8 +12,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from ck_jax._backend import Inquiry
 from ck_jax._explain.describe import elements
-from ck_jax._fusion.trace import type_of
 from ck_jax._internals import dce_jaxpr
+from ck_jax._programs.trace import type_of
 from ck_jax._rules import autodiff
 from ck_jax._rules.primitives import is_call
 from ck_jax._source import PACKAGE, Line, is_library

@@ -11,9 +11,10 @@ from jax.sharding import NamedSharding
 from ck_jax._backend import EXEMPT_SCOPE
 from ck_jax._engine.linearize import with_tangents
 from ck_jax._engine.parts import Call
-from ck_jax._fusion import steps
-from ck_jax._fusion.shards import mesh_axes
-from ck_jax._fusion.trace import Function, Step, Value, dependents, flat_trace, is_placed, scopes
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, dependents, is_placed, scopes
+from ck_jax._programs.shards import mesh_axes
+from ck_jax._programs.trace import flat_trace
 from ck_jax._rules.autodiff import is_differentiable
 
 # What a kernel would hide from a checkpoint policy or from the partitioner.

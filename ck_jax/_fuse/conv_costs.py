@@ -15,8 +15,8 @@ from ck_jax._engine.epilogue_moments import Rows, rows_of
 from ck_jax._engine.launch import calls_of
 from ck_jax._engine.operations.conv import Convolution
 from ck_jax._engine.parts import Call, Kernel
-from ck_jax._fusion.program import Builder, Node, Result
-from ck_jax._fusion.trace import Function, Value, makers_of, size_in_bits
+from ck_jax._programs.function import Function, Value, makers_of, size_in_bits
+from ck_jax._programs.program import Builder, Node, Result
 from ck_jax._rules.plan_choice import expected_obstacle
 from ck_jax._rules.sharding import spans_devices
 

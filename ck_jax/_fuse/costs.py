@@ -8,9 +8,9 @@ from functools import partial
 from ck_jax._backend import Backend
 from ck_jax._engine.launch import calls_of
 from ck_jax._engine.parts import Kernel
-from ck_jax._fusion.dtypes import HALVES, bits
-from ck_jax._fusion.space import rough_size
-from ck_jax._fusion.trace import Function, Step, makers_of, size_in_bits
+from ck_jax._programs.dtypes import HALVES, bits
+from ck_jax._programs.function import Function, Step, makers_of, size_in_bits
+from ck_jax._programs.space import rough_size
 from ck_jax._rules import plan_choice
 
 

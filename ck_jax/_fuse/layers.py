@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ck_jax._fuse.segment import ANCHORED
-from ck_jax._fusion import steps
-from ck_jax._fusion.trace import Function, Step, Value, dependents
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, dependents
 
 # A convolution reads its image through these, as it is stored.
 _READ_THROUGH = ("pad", "transpose")

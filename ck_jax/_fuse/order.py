@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import is_product
-from ck_jax._fusion.space import rough_size
-from ck_jax._fusion.trace import Function, Step, dependents, needed
+from ck_jax._programs.function import Function, Step, dependents, needed
+from ck_jax._programs.space import rough_size
 
 _SMALL_RATIO = 8
 

@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 
 from ck_jax._engine.parts import Call
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.trace import Function, Step, Value, dependents
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Function, Step, Value, dependents
 
 # Steps whose results are elements of their operands, but for the sign and the type.
 _COPYING = frozenset(

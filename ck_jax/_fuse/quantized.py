@@ -15,7 +15,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from ck_jax import _source
 from ck_jax._backend import Backend
-from ck_jax._fusion.trace import Function, Step, Value, dependents
+from ck_jax._programs.function import Function, Step, Value, dependents
 from ck_jax._recognize.weights import folding
 from ck_jax._recognize.weights.weight import QuantizedProduct, Weight
 from ck_jax._rules.autodiff import Arrays, is_differentiable, of_active, zero_tangent

@@ -18,19 +18,18 @@ from ck_jax._backend import EXEMPT_SCOPE, Backend
 from ck_jax._engine.parts import Call
 from ck_jax._fuse import layers, quantized, segment, softmaxes, streams, unmapped
 from ck_jax._fuse.boundaries import boundaries_of, is_pinned, is_plain_array
-from ck_jax._fusion.trace import (
+from ck_jax._ops.quantization.dequantize import dequantize_p
+from ck_jax._programs.function import (
     Function,
     Step,
     Value,
     free_values,
-    inlined,
     is_placed,
     makers_of,
     needed,
     scopes,
-    type_of,
 )
-from ck_jax._ops.quantization.dequantize import dequantize_p
+from ck_jax._programs.trace import inlined, type_of
 from ck_jax._recognize import convolutions, embeddings, pools, products
 from ck_jax._rules.autodiff import Arrays
 

@@ -18,15 +18,8 @@ from ck_jax._engine.parts import Call, Kernel
 from ck_jax._fuse import conv_costs, costs, quantized, streams
 from ck_jax._fuse.order import small_products_first
 from ck_jax._fuse.precision import without_roundings
-from ck_jax._fusion.trace import (
-    Function,
-    Step,
-    Value,
-    closed_trace,
-    dependents,
-    renamed,
-    scopes,
-)
+from ck_jax._programs.function import Function, Step, Value, dependents, renamed, scopes
+from ck_jax._programs.trace import closed_trace
 from ck_jax._recognize import logits, norms, pairs, products, projections
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.repeats import without_repeats

@@ -14,12 +14,12 @@ from ck_jax import _source
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
 from ck_jax._fuse.boundaries import is_pinned
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.softmax_rules import rewriting_inside
-from ck_jax._fusion.trace import Function, Step, Value
 from ck_jax._ops.attention.operation import Attention
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.gemm.untimed import is_timed
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Function, Step, Value
+from ck_jax._programs.softmax_rules import rewriting_inside
 from ck_jax._recognize import attention, loss
 from ck_jax._recognize.editor import FLOATS
 from ck_jax._recognize.loss.head import Logits

@@ -13,8 +13,9 @@ from jax import lax
 
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.parts import Kernel, Passage
-from ck_jax._fusion import steps
-from ck_jax._fusion.trace import Function, Step, Value, free_values, makers_of, renamed, splice
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, free_values, makers_of, renamed
+from ck_jax._programs.trace import splice
 from ck_jax._recognize import convolutions
 
 

@@ -12,8 +12,6 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.sharding import PartitionSpec
 
-from ck_jax._fusion.shards import entries
-from ck_jax._fusion.trace import Function, free_values, needed
 from ck_jax._internals import (
     dce_rules,
     fancy_primitive_batchers,
@@ -21,6 +19,8 @@ from ck_jax._internals import (
     primitive_transposes,
     register_lowering,
 )
+from ck_jax._programs.function import Function, free_values, needed
+from ck_jax._programs.shards import entries
 from ck_jax._rules.autodiff import Arrays
 
 

@@ -12,11 +12,12 @@ from jax import lax
 
 from ck_jax import _backend
 from ck_jax._engine.fused import run_rows
-from ck_jax._fusion import markers
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.trace import free_values, is_tracing, trace
 from ck_jax._ops import arguments, rounding
+from ck_jax._programs import markers
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.function import free_values
+from ck_jax._programs.space import Space
+from ck_jax._programs.trace import is_tracing, trace
 
 
 def elementwise(fn: Callable[..., Any], *arrays: Any, out_dtype: Any = None) -> Any:

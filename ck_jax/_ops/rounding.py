@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion import markers
-from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs import markers
+from ck_jax._programs.dtypes import is_float
 
 
 def wide_float(*dtypes: Any) -> np.dtype:

@@ -1,1 +1,1 @@
-"""Pure functions from a problem and an architecture to kernel launches. May import `_fusion`."""
+"""Pure functions from a problem and an architecture to kernel launches. May import `_programs`."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from ck_jax._fusion.dtypes import STORED_TYPES
 from ck_jax._plan.sizes import Size
+from ck_jax._programs.dtypes import STORED_TYPES
 
 
 @dataclass(frozen=True)

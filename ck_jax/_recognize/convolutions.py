@@ -9,10 +9,10 @@ from jax import lax
 from jax.export import is_symbolic_dim
 
 from ck_jax._backend import Backend
-from ck_jax._fusion import shards
-from ck_jax._fusion.trace import Step, Value
 from ck_jax._ops.conv import geometry
 from ck_jax._ops.conv.convolve import convolve
+from ck_jax._programs import shards
+from ck_jax._programs.function import Step, Value
 
 NAME = "conv_general_dilated"
 

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 from jax import lax
 
-from ck_jax._fusion import shards, steps
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.space import Parts, is_ordered, parts_of, regroup
-from ck_jax._fusion.trace import Function, Step, Value, makers_of, needed, splice
+from ck_jax._programs import shards, steps
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Function, Step, Value, makers_of, needed
+from ck_jax._programs.space import Parts, is_ordered, parts_of, regroup
+from ck_jax._programs.trace import splice
 
 FLOATS = (*HALVES, "float32", "float64")
 

@@ -8,7 +8,8 @@ from functools import partial
 
 import jax
 
-from ck_jax._fusion.trace import Step, Value, size_in_bits, splice
+from ck_jax._programs.function import Step, Value, size_in_bits
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.products import before_rounding
 from ck_jax._rules.sharding import spans_devices
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from jax.extend.core import JaxprEqn
 
-from ck_jax._fusion.trace import Function, Step, Value
+from ck_jax._programs.function import Function, Step, Value
 
 
 @dataclass(frozen=True)

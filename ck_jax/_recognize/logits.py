@@ -10,8 +10,9 @@ from functools import partial
 import jax
 from jax import lax
 
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.trace import Function, Step, makers_of, needed, splice
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Function, Step, makers_of, needed
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.products import before_rounding, without_transposes
 from ck_jax._rules.sharding import spans_devices
 

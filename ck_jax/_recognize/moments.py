@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion import dtypes, markers, shards, steps
-from ck_jax._fusion.space import Parts, Space, joined, parts_of, regroup
-from ck_jax._fusion.trace import Function, Step, Value, size_in_bits
+from ck_jax._programs import dtypes, markers, shards, steps
+from ck_jax._programs.function import Function, Step, Value, size_in_bits
+from ck_jax._programs.space import Parts, Space, joined, parts_of, regroup
 from ck_jax._recognize.editor import FLOATS, Editor, is_float_cast, operand_parts
 
 _FOLDED: dict[str, Callable[..., Any]] = {

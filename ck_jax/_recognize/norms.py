@@ -9,20 +9,11 @@ from dataclasses import replace
 
 from ck_jax._engine import anchors
 from ck_jax._engine.parts import Call
-from ck_jax._fusion import markers, steps
-from ck_jax._fusion.shards import is_on_current_mesh
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.trace import (
-    Function,
-    Step,
-    Value,
-    closed_trace,
-    dependents,
-    makers_of,
-    needed,
-    renamed,
-    splice,
-)
+from ck_jax._programs import markers, steps
+from ck_jax._programs.function import Function, Step, Value, dependents, makers_of, needed, renamed
+from ck_jax._programs.shards import is_on_current_mesh
+from ck_jax._programs.space import Space
+from ck_jax._programs.trace import closed_trace, splice
 from ck_jax._recognize import sums, transposes
 from ck_jax._recognize.editor import FLOATS, Editor, only_elementwise
 from ck_jax._recognize.found import Found

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from ck_jax._engine.anchors import rows_p
 from ck_jax._engine.partition import is_product
-from ck_jax._fusion import steps
-from ck_jax._fusion.program import identity
-from ck_jax._fusion.trace import Function, Step, dependents
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, dependents
+from ck_jax._programs.program import identity
 from ck_jax._recognize.found import Found
 
 

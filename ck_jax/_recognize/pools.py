@@ -16,7 +16,8 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
-from ck_jax._fusion.trace import Step, splice
+from ck_jax._programs.function import Step
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.editor import FLOATS
 from ck_jax._rules.sharding import spans_devices
 

@@ -11,11 +11,12 @@ from jax.extend.core import JaxprEqn
 from ck_jax._backend import Backend, Inquiry
 from ck_jax._engine.contract import with_wide_derivative
 from ck_jax._engine.partition import is_product
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.trace import Step, Value, makers_of, needed, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Step, Value, makers_of, needed
+from ck_jax._programs.trace import splice
 from ck_jax._recognize import convolutions, ragged
 from ck_jax._recognize.editor import FLOATS
 from ck_jax._recognize.found import Found

@@ -16,8 +16,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.trace import Function, Step, Value, dependents, makers_of, needed, splice
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, dependents, makers_of, needed
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.editor import is_float_cast
 from ck_jax._recognize.products import before_rounding
 from ck_jax._rules.sharding import spans_devices

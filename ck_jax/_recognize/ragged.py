@@ -9,13 +9,13 @@ import numpy as np
 from jax import lax
 
 from ck_jax._backend import Backend
-from ck_jax._fusion import shards
-from ck_jax._fusion.trace import Step, Value
 from ck_jax._ops.einsum.folding import fold
 from ck_jax._ops.experts.grouped import as_sizes, in_groups
 from ck_jax._ops.gemm.layer import layer
 from ck_jax._ops.gemm.operands import product, summed_in
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs import shards
+from ck_jax._programs.function import Step, Value
 from ck_jax._rules.sharding import spans_devices
 
 NAME = "ragged_dot_general"

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion import dtypes, steps
-from ck_jax._fusion.trace import Function, Step, Value, dependents, renamed
+from ck_jax._programs import dtypes, steps
+from ck_jax._programs.function import Function, Step, Value, dependents, renamed
 
 _MERGED = ("convert_element_type", "reshape", "squeeze", "transpose", "pad")
 

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import dtypes, markers, shards, steps
-from ck_jax._fusion.space import Parts, Space, joined, regroup
-from ck_jax._fusion.trace import Function, Step, Value, dependents
+from ck_jax._programs import dtypes, markers, shards, steps
+from ck_jax._programs.function import Function, Step, Value, dependents
+from ck_jax._programs.space import Parts, Space, joined, regroup
 from ck_jax._recognize.editor import FLOATS, Editor, is_float_cast, only_elementwise, operand_parts
 from ck_jax._recognize.moments import scalar
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from ck_jax._fusion.trace import Function, Step, Value
+from ck_jax._programs.function import Function, Step, Value
 from ck_jax._recognize.editor import Editor
 
 _WIDE = ("float32", "float64")

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.shards import entries
-from ck_jax._fusion.trace import Function, Step, Value, dependents
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, dependents
+from ck_jax._programs.shards import entries
 from ck_jax._recognize.editor import Editor, only_elementwise
 from ck_jax._recognize.moments import factors, unwidened
 

@@ -14,9 +14,9 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.extend.core.primitives import custom_jvp_call_p
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ck_jax._fusion import markers
-from ck_jax._fusion.trace import trace
 from ck_jax._internals import checkify_jaxpr, error_checks
+from ck_jax._programs import markers
+from ck_jax._programs.trace import trace
 from ck_jax._rules import autodiff, primitives, sharding
 from ck_jax._rules.operation import Operation
 

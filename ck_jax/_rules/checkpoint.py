@@ -13,7 +13,6 @@ from jax.ad_checkpoint import Offloadable, Saveable
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive
 
-from ck_jax._fusion.trace import type_of
 from ck_jax._internals import (
     fancy_primitive_batchers,
     mem_kind_to_space,
@@ -22,6 +21,7 @@ from ck_jax._internals import (
     primitive_transposes,
     register_lowering,
 )
+from ck_jax._programs.trace import type_of
 
 
 class DotOperand(NamedTuple):

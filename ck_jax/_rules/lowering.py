@@ -12,10 +12,10 @@ from jax.extend.mlir import ir
 
 from ck_jax._backend import Backend
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.jit_shardings import jit_devices
 from ck_jax._internals import SPMDAxisContext, is_export, lower_fun, on_one_device
 from ck_jax._plan import sizes
 from ck_jax._plan.launch import Buffer
+from ck_jax._programs.jit_shardings import jit_devices
 from ck_jax._rules import chips, custom_call, hosts, plan_choice, sharding
 from ck_jax._rules.auto_axes import batches, deferred
 from ck_jax._rules.loops import layers

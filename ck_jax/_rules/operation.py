@@ -8,9 +8,9 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import jax
 
-from ck_jax._fusion.dtypes import needs_x64
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.dtypes import needs_x64
 
 Shape: TypeAlias = tuple[Any, ...]  # dimensions may be symbolic
 

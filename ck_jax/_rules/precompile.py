@@ -12,10 +12,10 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from ck_jax._fusion.trace import nested_equations
 from ck_jax._internals import jaxpr_being_lowered
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Launch, Plan
+from ck_jax._programs.function import nested_equations
 from ck_jax._rules.operation import Operation
 from ck_jax._runtime import ranking
 from ck_jax._runtime.compile import needs_compiling

@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.sharding import NamedSharding, PartitionSpec
 
-from ck_jax._fusion.casts import convert
-from ck_jax._fusion.dtypes import name_of
-from ck_jax._fusion.reducers import REDUCERS, completed
-from ck_jax._fusion.shards import entries, mesh_axes, meshes_of, resharded, without
 from ck_jax._internals import defvectorized, register_lowering
+from ck_jax._programs.casts import convert
+from ck_jax._programs.dtypes import name_of
+from ck_jax._programs.reducers import REDUCERS, completed
+from ck_jax._programs.shards import entries, mesh_axes, meshes_of, resharded, without
 from ck_jax._rules.operation import Labels, Operation, Run, Signature, keeps_blocks
 
 

@@ -6,9 +6,9 @@ This decides only speed. A call runs none but its own plans, whichever neighbour
 import math
 from collections.abc import Sequence
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.sizes import typical
+from ck_jax._programs.dtypes import bits
 
 _FARTHEST = 2.0
 _VECTOR_BITS = 128

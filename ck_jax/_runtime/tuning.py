@@ -18,9 +18,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ck_jax._fusion.dtypes import STORED_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.dtypes import STORED_TYPES
 from ck_jax._runtime import cache
 from ck_jax._runtime.hashed_verdicts import HASHED_VERDICTS
 

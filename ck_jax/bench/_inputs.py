@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.stages import Compiled
 
-from ck_jax._fusion.dtypes import bits
+from ck_jax._programs.dtypes import bits
 from ck_jax.bench._programs import compile_untimed
 
 # Timed calls take turns through this many bytes, or sets, so that none finds its inputs in a cache.

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ck_jax import _backend
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.trace import trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.gemm.operands import advise_on_promotion
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.trace import trace
 
 Function = Callable[..., Any]
 

@@ -7,12 +7,12 @@ import pytest
 from support import assert_close, random_array
 
 import ck_jax as ck
-from ck_jax._fusion.interpret import interpret
 from ck_jax._plan.attention.score_forms import (
     with_cancelled_factors,
     with_inner_factor_in_scale,
     without_outer_factor,
 )
+from ck_jax._programs.interpret import interpret
 
 
 def spec_of(score, kind="forward"):

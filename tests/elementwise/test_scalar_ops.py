@@ -13,8 +13,8 @@ from scipy import special
 from support import assert_close, f64, random_array
 
 import ck_jax as ck
-from ck_jax._fusion import elementwise, markers
-from ck_jax._fusion.program import Node
+from ck_jax._programs import elementwise, markers
+from ck_jax._programs.program import Node
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about NaN and inf
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import ck_jax
 
-LAYERS = ["_fusion", "_plan", "_runtime", "_rules", "_engine", "_ops", "_recognize", "_fuse"]
+LAYERS = ["_programs", "_plan", "_runtime", "_rules", "_engine", "_ops", "_recognize", "_fuse"]
 ROOT = Path(ck_jax.__file__).parent
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts).removesuffix(".__init__"): path

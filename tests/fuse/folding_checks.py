@@ -6,7 +6,7 @@ import numpy as np
 from support import f64, random_array, references_for_kernels
 
 import ck_jax as ck
-from ck_jax._fusion.trace import nested_equations
+from ck_jax._programs.function import nested_equations
 
 NARROW = ("int4", "uint4", "int8", "uint8", "float4_e2m1fn", "float8_e4m3fn")
 

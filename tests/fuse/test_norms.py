@@ -15,8 +15,8 @@ from support.float64 import in_float64
 
 import ck_jax as ck
 from ck_jax._engine.anchors import rows_p
-from ck_jax._fusion.program import REDUCTIONS
-from ck_jax._fusion.trace import closed_trace
+from ck_jax._programs.program import REDUCTIONS
+from ck_jax._programs.trace import closed_trace
 from ck_jax._recognize import norms
 from ck_jax._recognize.found import Found
 

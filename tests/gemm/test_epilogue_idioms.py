@@ -9,7 +9,7 @@ import pytest
 from support import assert_close, run
 
 import ck_jax as ck
-from ck_jax._fusion.idioms import shortened
+from ck_jax._programs.idioms import shortened
 from ck_jax._rules import plan_choice
 
 # A product with ones, for K = 1, hands the epilogue exactly these values.

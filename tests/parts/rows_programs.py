@@ -9,8 +9,8 @@ from support import assert_close, f64, random_array, run
 
 from ck_jax._backend import current
 from ck_jax._engine.operations.rows import Norm
-from ck_jax._fusion.index_map import IndexMap, Level, mapped_shape
-from ck_jax._fusion.program import Builder, Node, Result
+from ck_jax._programs.index_map import IndexMap, Level, mapped_shape
+from ck_jax._programs.program import Builder, Node, Result
 from ck_jax._rules.primitives import bind
 
 _NUMPY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative}

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from ck_jax._fusion import emit
-from ck_jax._fusion.index_map import IndexMap, Level
-from ck_jax._fusion.interpret import interpret
-from ck_jax._fusion.program import Builder, Node, Result
+from ck_jax._programs import emit
+from ck_jax._programs.index_map import IndexMap, Level
+from ck_jax._programs.interpret import interpret
+from ck_jax._programs.program import Builder, Node, Result
 
 
 def columns(extent, size, *levels, offset=0):

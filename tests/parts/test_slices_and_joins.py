@@ -19,10 +19,10 @@ from parts_oracle import (
 from support import assert_same_bits, random_array, run
 
 import ck_jax as ck
-from ck_jax._fusion.flatten import flatten
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.split import split
-from ck_jax._fusion.trace import trace
+from ck_jax._programs.flatten import flatten
+from ck_jax._programs.space import Space
+from ck_jax._programs.split import split
+from ck_jax._programs.trace import trace
 
 B, T, K, D = 2, 5, 8, 16
 

@@ -15,7 +15,6 @@ import pytest
 import ck_jax as ck
 from ck_jax import _backend
 from ck_jax._engine.operations.gemm import Gemm
-from ck_jax._fusion.program import Builder, Node, Result
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.gemm.streaming import streaming_plan
@@ -25,6 +24,7 @@ from ck_jax._plan.gemm.tiled import tiled_plan, tiled_plans
 from ck_jax._plan.gemm.tiling import tiling
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._plan.launch import Buffer
+from ck_jax._programs.program import Builder, Node, Result
 from ck_jax._rules.primitives import bind
 from support import assert_close, f64, has_hopper, launches, random_array, run
 

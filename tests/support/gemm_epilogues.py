@@ -12,9 +12,9 @@ import numpy as np
 
 from ck_jax import _backend
 from ck_jax._engine.operations.gemm import Gemm
-from ck_jax._fusion.index_map import IndexMap, Level
-from ck_jax._fusion.program import Builder, Node, Result
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.index_map import IndexMap, Level
+from ck_jax._programs.program import Builder, Node, Result
 from ck_jax._rules.primitives import bind
 from support import f64, run
 

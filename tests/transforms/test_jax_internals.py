@@ -12,8 +12,8 @@ from jax.extend.core import Primitive
 
 import ck_jax as ck
 from ck_jax import _internals as internals
-from ck_jax._fusion.jit_shardings import jit_devices
-from ck_jax._fusion.trace import closed_trace
+from ck_jax._programs.jit_shardings import jit_devices
+from ck_jax._programs.trace import closed_trace
 
 
 def test_one_module_imports_private_names():

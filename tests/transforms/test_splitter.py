@@ -15,7 +15,7 @@ from random_functions import BINARY, UNARY, N, RandomFunction, crossed, random_s
 from support import random_array
 
 import ck_jax as ck
-from ck_jax._fusion.split import MAX_BUFFERS, MAX_STEPS
+from ck_jax._programs.split import MAX_BUFFERS, MAX_STEPS
 
 FULL = (N, N, N)
 

@@ -9,14 +9,14 @@ import jax
 
 from ck_jax._engine import plain
 from ck_jax._engine.operations.gemm import Gemm
-from ck_jax._fusion.commuting import on_rounded_product
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.interpret import interpret
-from ck_jax._fusion.program import identity
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import conv_problem
 from ck_jax._plan.conv.select import conv_plans
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.commuting import on_rounded_product
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.interpret import interpret
+from ck_jax._programs.program import identity
 from ck_jax._rules.operation import Labels, Shape, Signature
 
 

@@ -11,17 +11,17 @@ from jax import lax
 
 from ck_jax._engine import plain, ragged
 from ck_jax._engine.operations.rows import Elementwise
-from ck_jax._fusion.commuting import on_rounded_product
-from ck_jax._fusion.dtypes import HALVES, accumulate_type
-from ck_jax._fusion.index_map import Maps, mapped_shape
-from ck_jax._fusion.interpret import interpret, positions
-from ck_jax._fusion.program import Node, Program, Result, identity
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.permuted import with_permutations
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
 from ck_jax._plan.gemm.spec import ONE_BLOCK, GemmSpec, Routing
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.commuting import on_rounded_product
+from ck_jax._programs.dtypes import HALVES, accumulate_type
+from ck_jax._programs.index_map import Maps, mapped_shape
+from ck_jax._programs.interpret import interpret, positions
+from ck_jax._programs.program import Node, Program, Result, identity
 from ck_jax._rules.operation import (
     Labels,
     Operation,

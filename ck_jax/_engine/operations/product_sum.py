@@ -11,10 +11,10 @@ from typing import Any, ClassVar
 import jax
 
 from ck_jax._engine.operations.gemm import Gemm
-from ck_jax._fusion.program import Builder, Node, Result
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.program import Builder, Node, Result
 from ck_jax._rules.operation import Operation, Run, Shape, Signature, Stages
 
 

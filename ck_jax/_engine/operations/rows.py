@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion import dtypes
-from ck_jax._fusion.index_map import Maps, mapped_shape
-from ck_jax._fusion.interpret import interpret, partner, positions, space_of
-from ck_jax._fusion.program import Node, Program, Result
-from ck_jax._fusion.reducers import REDUCERS, sum_exp
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rows import select
 from ck_jax._plan.rows.task import Task
+from ck_jax._programs import dtypes
+from ck_jax._programs.index_map import Maps, mapped_shape
+from ck_jax._programs.interpret import interpret, partner, positions, space_of
+from ck_jax._programs.program import Node, Program, Result
+from ck_jax._programs.reducers import REDUCERS, sum_exp
 from ck_jax._rules.operation import Combine, Labels, Operation, ResultType, Run, Shape, Signature
 
 

@@ -13,9 +13,6 @@ from jax import lax
 
 from ck_jax import _backend
 from ck_jax._engine.fused import shared
-from ck_jax._fusion.dtypes import bits, is_float
-from ck_jax._fusion.shards import entries, mesh_axes, reshape, resharded, sharded_like, varying_like
-from ck_jax._fusion.trace import Function, trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.attention import dropout, plain
 from ck_jax._ops.attention.call import Call
@@ -24,6 +21,17 @@ from ck_jax._ops.attention.programs import hoisted
 from ck_jax._ops.gemm.operands import allows_tf32
 from ck_jax._ops.staging import staged
 from ck_jax._plan.attention.spec import AttentionSpec
+from ck_jax._programs.dtypes import bits, is_float
+from ck_jax._programs.function import Function
+from ck_jax._programs.shards import (
+    entries,
+    mesh_axes,
+    reshape,
+    resharded,
+    sharded_like,
+    varying_like,
+)
+from ck_jax._programs.trace import trace
 from ck_jax._rules.autodiff import Arrays
 
 # From the scaled scores to the scores, or to a bool for each of them.

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._backend import Backend
-from ck_jax._fusion.trace import Function, needed
 from ck_jax._ops.attention import plain
 from ck_jax._ops.attention.operation import Attention
 from ck_jax._ops.attention.programs import Fused, fused
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec
+from ck_jax._programs.function import Function, needed
 from ck_jax._rules.autodiff import Arrays
 from ck_jax._rules.primitives import bind
 

@@ -15,14 +15,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion.program import Builder, Node, Program, Result
-from ck_jax._fusion.region import NoKernelError
-from ck_jax._fusion.shards import sharded_like, varying_like
-from ck_jax._fusion.trace import Function, closed_trace, dependents
 from ck_jax._ops.attention import tables
 from ck_jax._ops.attention.operation import Attention, TableGradient
 from ck_jax._ops.attention.programs import fused
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec
+from ck_jax._programs.function import Function, dependents
+from ck_jax._programs.program import Builder, Node, Program, Result
+from ck_jax._programs.region import NoKernelError
+from ck_jax._programs.shards import sharded_like, varying_like
+from ck_jax._programs.trace import closed_trace
 from ck_jax._rules.autodiff import Arrays, of_active
 
 

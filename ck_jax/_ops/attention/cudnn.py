@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.dtypes import HALVES
 from ck_jax._internals import CudnnMask, cudnn_attention
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.spec import AttentionSpec
+from ck_jax._programs.dtypes import HALVES
 
 FAMILIES = ("ampere", "blackwell")
 

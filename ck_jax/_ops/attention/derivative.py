@@ -12,15 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.region import NoKernelError
-from ck_jax._fusion.shards import sharded_like
-from ck_jax._fusion.trace import free_values
 from ck_jax._ops.attention import captured, float16, plain
 from ck_jax._ops.attention.call import Call
 from ck_jax._ops.attention.operation import Attention
 from ck_jax._ops.attention.programs import fused
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec, Saved
+from ck_jax._programs.dtypes import accumulate_type
+from ck_jax._programs.function import free_values
+from ck_jax._programs.region import NoKernelError
+from ck_jax._programs.shards import sharded_like
 from ck_jax._rules.autodiff import Arrays, Derivative, Mapped, differentiable, of_active
 from ck_jax._rules.checkpoint import DotOperand, as_product
 

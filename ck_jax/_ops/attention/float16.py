@@ -7,7 +7,7 @@ the number of keys. So in float16 the output's cotangent is divided by a power o
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.shards import reshape
+from ck_jax._programs.shards import reshape
 
 # The exponent of a bound on the scores' cotangents. Random ones lie a hundred times below it, which
 # leaves room for a score function's slope.

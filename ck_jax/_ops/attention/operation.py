@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._ops.attention import cudnn, plain, plain_gradients
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import attention_problem
 from ck_jax._plan.attention.select import attention_plans
 from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._plan.launch import Buffer, Plan
+from ck_jax._programs.dtypes import accumulate_type
 from ck_jax._rules.operation import Labels, Library, Operation, ResultType, Shape, Signature
 
 # The last four axes of the arrays. Each device needs all queries and all keys of its heads.

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.interpret import interpret
-from ck_jax._fusion.shards import reshape, varying_like
 from ck_jax._plan.attention.spec import GIVEN, AttentionSpec, Operands
 from ck_jax._plan.sizes import ceil_div
+from ck_jax._programs.dtypes import accumulate_type
+from ck_jax._programs.interpret import interpret
+from ck_jax._programs.shards import reshape, varying_like
 
 T = TypeVar("T")
 

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.program import Result
 from ck_jax._ops.attention import tables
 from ck_jax._ops.attention.plain import Tile, for_each_tile, zeros
 from ck_jax._plan.attention.spec import AttentionSpec
+from ck_jax._programs.program import Result
 
 
 def of_arrays(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -> list[jax.Array]:

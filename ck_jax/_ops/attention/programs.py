@@ -12,23 +12,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion import moves, steps
-from ck_jax._fusion.flatten import flatten
-from ck_jax._fusion.interpret import positions
-from ck_jax._fusion.program import Node, Program, Result
-from ck_jax._fusion.region import NoKernelError
-from ck_jax._fusion.sorter import Transposition
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.split import split
-from ck_jax._fusion.trace import (
-    Function,
-    Step,
-    Value,
-    closed_trace,
-    dependents,
-    free_values,
-    needed,
-)
+from ck_jax._programs import moves, steps
+from ck_jax._programs.flatten import flatten
+from ck_jax._programs.function import Function, Step, Value, dependents, free_values, needed
+from ck_jax._programs.interpret import positions
+from ck_jax._programs.program import Node, Program, Result
+from ck_jax._programs.region import NoKernelError
+from ck_jax._programs.sorter import Transposition
+from ck_jax._programs.space import Space
+from ck_jax._programs.split import split
+from ck_jax._programs.trace import closed_trace
 from ck_jax._rules.autodiff import Arrays
 
 

@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.interpret import interpret
-from ck_jax._fusion.program import Node, Program, Result
-from ck_jax._fusion.shards import resharded, varying_like
 from ck_jax._plan.attention.spec import GIVEN
+from ck_jax._programs.interpret import interpret
+from ck_jax._programs.program import Node, Program, Result
+from ck_jax._programs.shards import resharded, varying_like
 from ck_jax._rules.autodiff import Arrays
 
 _SCORES = range(-4, 0)

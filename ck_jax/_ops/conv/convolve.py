@@ -11,10 +11,10 @@ from jax.sharding import NamedSharding
 
 from ck_jax._backend import Backend
 from ck_jax._engine.plain_conv import by_groups
-from ck_jax._fusion.shards import gathered, reshape, resharded
 from ck_jax._ops.gemm.layer import layer
 from ck_jax._ops.gemm.operands import Product, product, summed_in
 from ck_jax._plan.conv.windows import Windows
+from ck_jax._programs.shards import gathered, reshape, resharded
 
 
 def convolve(

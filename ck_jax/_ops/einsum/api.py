@@ -10,13 +10,13 @@ import numpy as np
 from jax import lax
 
 from ck_jax import _backend
-from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.einsum.contract import contract
 from ck_jax._ops.gemm.operands import can_multiply, default_dtype
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
+from ck_jax._programs.dtypes import is_float
 
 # The algorithms that a kernel computes, each with the type to which it casts float operands.
 _ALGORITHMS = {

@@ -11,9 +11,6 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from ck_jax._backend import Backend
-from ck_jax._fusion import dtypes
-from ck_jax._fusion.shards import entries, has_auto_axes, meshes_of, reshape
-from ck_jax._fusion.space import rough_size
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.einsum import labels, mapping
 from ck_jax._ops.einsum.folding import fold
@@ -23,6 +20,9 @@ from ck_jax._ops.gemm.layer import layer, run
 from ck_jax._ops.gemm.operands import default_dtype, product, summed_in
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._plan.gemm.spec import Merged
+from ck_jax._programs import dtypes
+from ck_jax._programs.shards import entries, has_auto_axes, meshes_of, reshape
+from ck_jax._programs.space import rough_size
 
 
 @dataclass(frozen=True)

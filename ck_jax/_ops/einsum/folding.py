@@ -11,8 +11,8 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from ck_jax._engine.scaling import spread
-from ck_jax._fusion.shards import entries, mesh_axes, reshape
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs.shards import entries, mesh_axes, reshape
 
 # For each axis of the folded array, the given axes that it merges. All others have size 1.
 Groups = Sequence[Sequence[int]]

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.trace import Step, dependents, trace
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.function import Step, dependents
+from ck_jax._programs.trace import trace
 
 
 def activated(

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 
 from ck_jax._backend import Backend
 from ck_jax._engine.placement import explicit_sharding
-from ck_jax._fusion.dtypes import accumulate_type, is_float
-from ck_jax._fusion.shards import entries
 from ck_jax._ops.experts.grouped import grouped, per_row
 from ck_jax._ops.experts.routing import Routes
 from ck_jax._ops.gemm.layer import layer, run
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.dtypes import accumulate_type, is_float
+from ck_jax._programs.shards import entries
 
 
 def with_bias(

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from ck_jax import _backend
 from ck_jax._backend import Backend
 from ck_jax._engine.ragged import group_ends, group_of
-from ck_jax._fusion.shards import gathered, resharded
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm.layer import checked_function, layer, run
 from ck_jax._ops.gemm.operands import Product, product
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
+from ck_jax._programs.shards import gathered, resharded
 
 
 @staged("a", "b", "group_sizes")

@@ -14,7 +14,6 @@ from ck_jax import _backend
 from ck_jax._backend import Backend
 from ck_jax._engine.placement import explicit_sharding
 from ck_jax._engine.ragged import scattered
-from ck_jax._fusion.dtypes import is_float
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.experts.activation import activated
 from ck_jax._ops.experts.bias import with_bias
@@ -24,6 +23,7 @@ from ck_jax._ops.experts.shards import by_shards
 from ck_jax._ops.gemm.layer import added, after_activation, check_activation, layer, run
 from ck_jax._ops.gemm.operands import Product, default_dtype, product
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs.dtypes import is_float
 
 
 def moe(

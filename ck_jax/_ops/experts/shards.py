@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from ck_jax._engine.fingerprint import Fingerprinted, fingerprinted
-from ck_jax._fusion.shards import entries, mesh_axes, meshes_of, reshape, resharded, without
-from ck_jax._fusion.trace import trace
 from ck_jax._internals import is_under_jit
+from ck_jax._programs.shards import entries, mesh_axes, meshes_of, reshape, resharded, without
+from ck_jax._programs.trace import trace
 
 # XLA shards Auto axes only later. With fewer rows for each expert, a device that turned out to have
 # several parts would spend its time reading the weights for each.

@@ -13,12 +13,12 @@ from ck_jax._backend import Backend
 from ck_jax._engine import fused, plain
 from ck_jax._engine.anchors import overwritable
 from ck_jax._engine.contract import contract
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import following
-from ck_jax._fusion.trace import trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.gemm.operands import Product
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.shards import following
+from ck_jax._programs.trace import trace
 from ck_jax._rules.sharding import defers_sums
 
 

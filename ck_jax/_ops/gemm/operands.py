@@ -12,13 +12,13 @@ from jax import lax
 
 from ck_jax._backend import Backend
 from ck_jax._engine.scaling import spread
-from ck_jax._fusion import dtypes
-from ck_jax._fusion.dtypes import HALVES, bits, is_float
-from ck_jax._fusion.program import identity
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._plan.conv.windows import Windows
 from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP, GemmSpec, exceeds_float16
+from ck_jax._programs import dtypes
+from ck_jax._programs.dtypes import HALVES, bits, is_float
+from ck_jax._programs.program import identity
 from ck_jax._rules.autodiff import forward_only
 
 _WIDE_TYPES = ("float64", "float32", "float16", "bfloat16")

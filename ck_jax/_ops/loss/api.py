@@ -13,10 +13,6 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from ck_jax import _backend
 from ck_jax._backend import Backend
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.shards import entries, following, resharded
-from ck_jax._fusion.trace import Traced, trace
 from ck_jax._ops import arguments
 from ck_jax._ops.gemm import layer
 from ck_jax._ops.gemm.operands import Product, product
@@ -26,6 +22,10 @@ from ck_jax._ops.loss.pointwise import separated, spread_like
 from ck_jax._ops.loss.products import Head, Statistics, below_peak, statistics_of
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.reducers import finite_or_zero
+from ck_jax._programs.shards import entries, following, resharded
+from ck_jax._programs.trace import Traced, trace
 from ck_jax._rules.sharding import mesh_of
 
 _FEW_LOGITS = 2**22

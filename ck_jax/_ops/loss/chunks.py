@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.shards import entries, mesh_axes, meshes_of, reshape, resharded
 from ck_jax._plan.sizes import ceil_div
+from ck_jax._programs.shards import entries, mesh_axes, meshes_of, reshape, resharded
 
 # Each chunk reads and writes the weights' float32 gradient, which more rows than these do not feel.
 _MOST_ROWS = 4096

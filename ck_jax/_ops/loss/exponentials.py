@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.shards import varying_like
 from ck_jax._ops.loss import float16
 from ck_jax._ops.loss.products import Chunk, Cotangents, Statistics, at_labels, at_most
+from ck_jax._programs.reducers import finite_or_zero
+from ck_jax._programs.shards import varying_like
 
 # How far a row's maximum may lie below and above its shift. Below, terms of e^-57 times the largest
 # are still normal numbers. Above, `x` over the row's sum has 2^43 to spare.

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 
 from ck_jax._engine import anchors
-from ck_jax._fusion.space import Space
 from ck_jax._ops.loss.products import Chunk, is_label
+from ck_jax._programs.space import Space
 
 _STEPS = 512  # in one unit of a logit
 _ZERO = 2**15  # the shift's own code. What lies below code 0 has no probability in float16

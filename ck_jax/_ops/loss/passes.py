@@ -13,14 +13,14 @@ from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import PartitionSpec
 
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.shards import entries
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss import exponentials, smoothing
 from ck_jax._ops.loss.chunks import Chunks, filled
 from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._ops.loss.products import Chunk, Cotangents, Head, Statistics
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.reducers import finite_or_zero
+from ck_jax._programs.shards import entries
 from ck_jax._rules.autodiff import Arrays, of_active
 from ck_jax._rules.sharding import spans_devices
 

@@ -15,20 +15,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._engine.linearize import with_tangents
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.shards import entries, resharded, varying_like
-from ck_jax._fusion.trace import (
-    Function,
-    Step,
-    Value,
-    closed_trace,
-    copies,
-    dependents,
-    free_values,
-    needed,
-    splice,
-)
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Function, Step, Value, copies, dependents, free_values, needed
+from ck_jax._programs.shards import entries, resharded, varying_like
+from ck_jax._programs.trace import closed_trace, splice
 from ck_jax._rules.autodiff import Arrays, is_differentiable, of_active
 
 _PLACEMENTS = ("broadcast_in_dim", "pvary", "reshard")  # which `spread_like` stands for

@@ -11,13 +11,13 @@ from jax import lax
 from ck_jax._backend import Backend
 from ck_jax._engine import anchors, fused, placement, plain
 from ck_jax._engine.contract import contract, input_gradient_spec
-from ck_jax._fusion.markers import with_tangent_of
-from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.shards import entries
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.trace import trace
 from ck_jax._ops.loss.pointwise import Pointwise, spread_like
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.markers import with_tangent_of
+from ck_jax._programs.reducers import finite_or_zero
+from ck_jax._programs.shards import entries
+from ck_jax._programs.space import Space
+from ck_jax._programs.trace import trace
 
 
 class Statistics(NamedTuple):

@@ -16,12 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._backend import Backend
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import entries, reshape, resharded, varying_like, without
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss import passes
 from ck_jax._ops.loss.passes import Coefficients
 from ck_jax._ops.loss.products import Cotangents, Head, Statistics
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.shards import entries, reshape, resharded, varying_like, without
 from ck_jax._rules.autodiff import Arrays, Derivative, differentiable, of_active
 from ck_jax._rules.sharding import mesh_of
 

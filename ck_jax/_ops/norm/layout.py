@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from ck_jax._fusion.shards import entries, mesh_axes, reshape, resharded
-from ck_jax._fusion.space import Space
 from ck_jax._ops import arguments
+from ck_jax._programs.shards import entries, mesh_axes, reshape, resharded
+from ck_jax._programs.space import Space
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,13 @@ from jax import lax
 
 from ck_jax._backend import Backend
 from ck_jax._engine.fused import run_rows
-from ck_jax._fusion import markers
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.split import split
-from ck_jax._fusion.trace import Traced, trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.norm.layout import NormLayout
+from ck_jax._programs import markers
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.space import Space
+from ck_jax._programs.split import split
+from ck_jax._programs.trace import Traced, trace
 
 Prologue = Callable[..., jax.Array] | None
 Epilogue = Callable[[jax.Array], Any] | None

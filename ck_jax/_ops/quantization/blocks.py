@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion.shards import reshape
 from ck_jax._ops import arguments
+from ck_jax._programs.shards import reshape
 
 Shaped = jax.Array | np.ndarray | jax.ShapeDtypeStruct
 

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion import markers
-from ck_jax._fusion.dtypes import FP8_TYPES, is_float
+from ck_jax._programs import markers
+from ck_jax._programs.dtypes import FP8_TYPES, is_float
 
 TYPES = ("int8", "uint8", "int4", "uint4", "float4_e2m1fn", *FP8_TYPES)
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 
 from ck_jax import _backend
-from ck_jax._fusion.trace import is_tracing
 from ck_jax._internals import (
     Zero,
     bdim_at_front,
@@ -20,6 +19,7 @@ from ck_jax._internals import (
     register_lowering,
 )
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs.trace import is_tracing
 from ck_jax._rules.autodiff import of_active
 
 

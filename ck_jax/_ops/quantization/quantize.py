@@ -12,15 +12,15 @@ from jax import lax
 
 from ck_jax import _backend
 from ck_jax._engine.fused import run_rows
-from ck_jax._fusion import markers
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import entries, gathered, mesh_axes, reshape, resharded
-from ck_jax._fusion.space import Space
-from ck_jax._fusion.trace import is_tracing, trace
 from ck_jax._ops import arguments, rounding
 from ck_jax._ops.quantization.codes import TYPES, Codes, encode
 from ck_jax._ops.quantization.quantized import Quantized
 from ck_jax._ops.staging import staged
+from ck_jax._programs import markers
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.shards import entries, gathered, mesh_axes, reshape, resharded
+from ck_jax._programs.space import Space
+from ck_jax._programs.trace import is_tracing, trace
 from ck_jax._rules.refusal import without_derivative
 
 _NO_DERIVATIVE = (

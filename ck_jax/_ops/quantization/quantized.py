@@ -18,10 +18,10 @@ import numpy as np
 from ck_jax import _checkpoints
 from ck_jax._checkpoints import npy
 from ck_jax._engine.scaling import dequantized, picked
-from ck_jax._fusion.shards import following, gathered
 from ck_jax._ops import arguments
 from ck_jax._ops.quantization import blocks
 from ck_jax._ops.quantization.blocks import BlockedAxis, IndexedAxis, Shaped, with_shape
+from ck_jax._programs.shards import following, gathered
 
 _DEQUANTIZE_IT = (
     "Pass it to ck.gemm, or call ck.dequantize on it or on the model that holds it; under ck.fuse, "

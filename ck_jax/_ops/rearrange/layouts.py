@@ -6,9 +6,9 @@ from functools import partial
 import jax
 
 from ck_jax._backend import Backend
-from ck_jax._fusion.shards import reshape
 from ck_jax._ops.rearrange.operation import ColumnToImage, ImageToColumn
 from ck_jax._plan.rearrange.geometry import Axis
+from ck_jax._programs.shards import reshape
 from ck_jax._rules.operation import Operation
 from ck_jax._rules.primitives import bind
 from ck_jax._rules.sharding import align

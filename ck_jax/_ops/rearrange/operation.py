@@ -13,8 +13,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.casts import clamp_to_float
-from ck_jax._fusion.dtypes import accumulate_type, is_float
 from ck_jax._ops.rearrange import plain
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
@@ -22,6 +20,8 @@ from ck_jax._plan.rearrange.geometry import Axis, Geometry
 from ck_jax._plan.rearrange.problem import Direction, Problem
 from ck_jax._plan.rearrange.select import rearrange_plans
 from ck_jax._plan.sizes import product, typical
+from ck_jax._programs.casts import clamp_to_float
+from ck_jax._programs.dtypes import accumulate_type, is_float
 from ck_jax._rules.operation import Labels, Operation, ResultType, Shape, Signature
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer, Launch, Pointer, instantiate
 from ck_jax._plan.sizes import Size, ceil_div, product
+from ck_jax._programs.dtypes import CPP_TYPES
 
 _FOLD_ROWS = 128  # a multiple of both sides of every tile
 _THREADS = 128

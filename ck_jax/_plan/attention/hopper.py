@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ck_jax._fusion.dtypes import HALVES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
     CONSUMER_ROWS,
@@ -29,6 +28,7 @@ from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
 from ck_jax._plan.rows.select import reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+from ck_jax._programs.dtypes import HALVES
 
 _FOLDER = "kernels/attention/hopper"
 _WARPGROUP_THREADS = 128

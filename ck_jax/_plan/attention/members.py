@@ -6,14 +6,14 @@ struct, made once for a head, which holds its operands and evaluates runs of one
 
 from collections.abc import Mapping, Sequence
 
-from ck_jax._fusion.dtypes import CPP_TYPES
-from ck_jax._fusion.emit import expression, value_type
-from ck_jax._fusion.idioms import shortened
-from ck_jax._fusion.program import Node, Program
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.spec import GIVEN
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import Matrix
+from ck_jax._programs.dtypes import CPP_TYPES
+from ck_jax._programs.emit import expression, value_type
+from ck_jax._programs.idioms import shortened
+from ck_jax._programs.program import Node, Program
 
 _RESULTS = {
     "forward": ("out", "maximum", "log_sum"),

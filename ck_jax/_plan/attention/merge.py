@@ -2,10 +2,10 @@
 
 import math
 
-from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.launch import Buffer, Launch, Pointer, instantiate
 from ck_jax._plan.sizes import ceil_div, product
+from ck_jax._programs.dtypes import CPP_TYPES
 
 _THREADS = 128
 _NAMES = ("out", "maximum", "log_sum")

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.dtypes import accumulate_type
 from ck_jax._plan.attention.spec import AttentionSpec, Saved
 from ck_jax._plan.gemm.problem import Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.sizes import Size, product
+from ck_jax._programs.dtypes import accumulate_type
 
 MOST_HEAD_DIM = 256
 _MOST_LENGTH = 2**30  # kernels count positions in int32, somewhat past the end

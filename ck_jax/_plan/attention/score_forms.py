@@ -8,9 +8,9 @@ import math
 import struct
 from dataclasses import replace
 
-from ck_jax._fusion.program import Node, Program
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.spec import AttentionSpec
+from ck_jax._programs.program import Node, Program
 
 _LARGEST_FACTOR = 2.0**20
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from ck_jax._fusion.program import Program
+from ck_jax._programs.program import Program
 
 T = TypeVar("T")
 

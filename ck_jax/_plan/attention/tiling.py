@@ -3,11 +3,11 @@
 import itertools
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div
+from ck_jax._programs.dtypes import bits
 
 WAVES = 4
 

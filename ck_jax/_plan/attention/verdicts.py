@@ -1,9 +1,9 @@
 """When `auto` prefers XLA's tiled loop to an attention kernel."""
 
-from ck_jax._fusion.dtypes import HALVES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.untimed import is_timed
+from ck_jax._programs.dtypes import HALVES
 
 # On an H200, a step over 8 tokens took 673 us to XLA's 505, and one over 16 the same time.
 _FEWEST_TOKENS = 16

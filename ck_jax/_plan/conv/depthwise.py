@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.depthwise_window import SlidingWindow, sliding_windows
 from ck_jax._plan.conv.problem import ConvProblem
@@ -19,6 +18,7 @@ from ck_jax._plan.gemm.assemble import assemble
 from ck_jax._plan.gemm.members import Members, factor_members
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
+from ck_jax._programs.dtypes import bits
 
 _SHARED_BYTES = 16 * 1024  # in which a weight gradient's teams add up their sums
 _FEW_PARTS = 8

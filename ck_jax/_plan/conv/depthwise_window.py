@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import Stencil, tile_count
 from ck_jax._plan.gemm.problem import Matrix
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 _WAVES = 4  # of a block
 _SECTOR_BYTES = 32

@@ -7,7 +7,6 @@ short, as in an RGB stem or in ResNeXt, it is better to keep a patch of the imag
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.hopper import hopper_gemms
 from ck_jax._plan.conv.patch_tiling import PatchTiling, WindowTiling, group_shape, tilings
@@ -25,6 +24,7 @@ from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._plan.launch import Launch, Plan, definition
 from ck_jax._plan.sizes import minimum, typical
+from ck_jax._programs.dtypes import bits
 
 _FEW_CHANNELS = 8  # of a lone group
 _SMALL_GROUP = 32

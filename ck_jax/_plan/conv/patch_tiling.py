@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import Stencil, tile_count
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 _MOST_COLUMNS = 64  # of a block
 _MOST_ACCUMULATORS = 80  # of a lane

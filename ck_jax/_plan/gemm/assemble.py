@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from ck_jax._fusion.dtypes import CPP_TYPES
-from ck_jax._fusion.program import identity
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.epilogue import epilogue_members
 from ck_jax._plan.gemm.groups import row_tiles
@@ -17,6 +15,8 @@ from ck_jax._plan.gemm.window_members import row_map_members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
 from ck_jax._plan.rows.select import add_exponentials, reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+from ck_jax._programs.dtypes import CPP_TYPES
+from ck_jax._programs.program import identity
 
 MOST_SPLITS = 65535  # the longest second axis of a grid
 

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
@@ -15,6 +14,7 @@ from ck_jax._plan.gemm.members import Members, factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, partners
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, product, typical
+from ck_jax._programs.dtypes import CPP_TYPES, bits
 
 _TILE_ROWS = 16
 _GRANULE = 16  # a tile's width is a multiple of it

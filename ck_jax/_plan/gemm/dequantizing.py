@@ -6,10 +6,10 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.dtypes import bits
 
 
 class PatchCost(NamedTuple):

@@ -7,15 +7,15 @@ becomes `apply_at`, which also takes its position and the accumulators' `Partner
 
 from collections.abc import Mapping, Sequence
 
-from ck_jax._fusion.dtypes import CPP_TYPES
-from ck_jax._fusion.emit import expression, value_type
-from ck_jax._fusion.idioms import shortened
-from ck_jax._fusion.index_map import IndexMap
-from ck_jax._fusion.program import Node, Program
 from ck_jax._plan.gemm import views
 from ck_jax._plan.gemm.members import Members, batch_coordinate
 from ck_jax._plan.gemm.problem import Matrix, partners
 from ck_jax._plan.gemm.views import View
+from ck_jax._programs.dtypes import CPP_TYPES
+from ck_jax._programs.emit import expression, value_type
+from ck_jax._programs.idioms import shortened
+from ck_jax._programs.index_map import IndexMap
+from ck_jax._programs.program import Node, Program
 
 _POSITION = {-2: "row", -1: "column"}
 

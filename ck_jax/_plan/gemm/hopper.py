@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import FOUR_BIT_TYPES, HALVES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
@@ -51,6 +50,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, minimum, typical
+from ck_jax._programs.dtypes import FOUR_BIT_TYPES, HALVES, bits
 
 _LONGEST_SIDE = 2**31 - 1024  # the kernel counts rows and columns in 32 bits
 RANKED_PLANS = 12

@@ -7,7 +7,6 @@ to about 100 us its error is 10%, and its first choice is 3% behind the best one
 import math
 from collections.abc import Callable
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.groups import used_groups
 from ck_jax._plan.gemm.hopper_tiling import (
@@ -20,6 +19,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
 )
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.sizes import ceil_div, product, typical
+from ck_jax._programs.dtypes import bits
 
 LAUNCH = 2.1
 _MEMORY_RATE = 2.9e6  # bytes in a microsecond

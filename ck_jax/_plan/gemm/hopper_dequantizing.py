@@ -8,7 +8,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ck_jax._fusion.dtypes import HALVES, SMALL_INTEGERS, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_groups import can_gather_first
 from ck_jax._plan.gemm.hopper_search import splits_of_k
@@ -24,6 +23,7 @@ from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP
 from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._programs.dtypes import HALVES, SMALL_INTEGERS, bits
 
 TILES = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128), (64, 64))
 TALLEST_TILE = max(rows for rows, _ in TILES)

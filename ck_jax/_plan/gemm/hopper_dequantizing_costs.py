@@ -3,7 +3,6 @@
 It is fitted to int4 weights on an H200. Other formats take longer, but rank the tiles alike.
 """
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.groups import used_groups
 from ck_jax._plan.gemm.hopper_costs import CostModel, soft_max
@@ -11,6 +10,7 @@ from ck_jax._plan.gemm.hopper_dequantizing import DequantizingTiling, configurat
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration, WarpgroupTiling
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 # In one step: the products of one element of a tile, and the instructions for one column. Those are
 # more where a warpgroup has only 64 columns.

@@ -5,13 +5,13 @@
 
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, HALVES, bits
 from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, tma_members
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Plan, TensorMap
 from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._programs.dtypes import CPP_TYPES, HALVES, bits
 
 # A row is gathered again for each column of tiles. With 16384 rows of 4096 and 28672 columns, that
 # took 6.6 ms on an H200, and 5.6 ms from a copy. At 2048 columns it cost nothing.

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ck_jax._fusion.dtypes import bits
-from ck_jax._fusion.index_map import OUTSIDE, IndexMap
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.views import View, loaded_operands, operand_views, result_views
+from ck_jax._programs.dtypes import bits
+from ck_jax._programs.index_map import OUTSIDE, IndexMap
 
 CHUNK_ROWS = 16
 _CHUNK_COLUMNS = (64, 32)

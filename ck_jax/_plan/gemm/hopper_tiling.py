@@ -3,14 +3,14 @@
 import functools
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import HALVES, bits
-from ck_jax._fusion.idioms import shortened
-from ck_jax._fusion.program import Program
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix, tile_depth
 from ck_jax._plan.gemm.hopper_staging import Staging, loaded_views, stagings
 from ck_jax._plan.gemm.problem import GemmProblem, partners
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import HALVES, bits
+from ck_jax._programs.idioms import shortened
+from ck_jax._programs.program import Program
 
 # As in kernels/gemm/hopper/.
 STAGE_DEPTH_BYTES = 128  # of K, in one stage of the ring

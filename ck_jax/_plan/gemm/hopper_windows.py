@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import CPP_TYPES, HALVES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_operands import Factor, matrix_number, tma_members
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration
@@ -13,6 +12,7 @@ from ck_jax._plan.gemm.window_members import window_members
 from ck_jax._plan.gemm.windowing import INSTRUCTION_DEPTH, Windowing
 from ck_jax._plan.launch import Im2colMap, TensorMap
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
+from ck_jax._programs.dtypes import CPP_TYPES, HALVES
 
 _ELEMENT_BYTES = 2
 BLOCK_CHANNELS = STAGE_DEPTH_BYTES // _ELEMENT_BYTES

@@ -6,11 +6,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ck_jax._fusion.dtypes import CPP_TYPES, STORED_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
 from ck_jax._plan.sizes import Size, minimum, product
+from ck_jax._programs.dtypes import CPP_TYPES, STORED_TYPES
 
 _STATIC_SHARED_BYTES = 48 * 1024
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.index_map import OUTSIDE, fit
-from ck_jax._fusion.program import Result
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._programs.index_map import OUTSIDE, fit
+from ck_jax._programs.program import Result
 
 
 def with_permutations(problem: GemmProblem) -> GemmProblem:

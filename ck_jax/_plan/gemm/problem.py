@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.dtypes import HALVES, bits
-from ck_jax._fusion.program import Program
 from ck_jax._plan.gemm.spec import SCALE_STEP, GemmSpec, Operands
 from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._programs.dtypes import HALVES, bits
+from ck_jax._programs.program import Program
 
 _MANY_ROWS = 256
 

@@ -6,13 +6,13 @@ where a product without an index takes 13. In sorted order, the few-rows loop ne
 
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import FOUR_BIT_TYPES, SMALL_INTEGERS, bits
 from ck_jax._plan.gemm.groups import GroupTable
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.spec import SCALE_STEP
 from ck_jax._plan.launch import Buffer, Pointer
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import FOUR_BIT_TYPES, SMALL_INTEGERS, bits
 
 _THREADS = (256, 512, 1024)
 _MOST_ROWS_EACH = 64  # a thread marks its rows in one word

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.program import Program
 from ck_jax._plan.conv.windows import Windows
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.program import Program
 
 T = TypeVar("T")
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
@@ -16,6 +15,7 @@ from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream, 
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import CPP_TYPES, bits
 
 _MOST_ROWS = 64
 # Rows of a group, where Hopper's own kernel must first widen all experts: with 192 rows of int4 for

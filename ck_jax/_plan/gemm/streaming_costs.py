@@ -3,10 +3,10 @@
 The constants are fitted to measurements there. For other chips they only rank the layouts.
 """
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.gemm.groups import rows_per_matrix, used_groups
 from ck_jax._plan.gemm.streaming_layout import Layout, Stream
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 _LAUNCH = 1200.0
 _MEMORY_RATE = 24.5  # bytes in a nanosecond, for each core of the chip

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS
 from ck_jax._plan.gemm.dequantizing import (
@@ -19,6 +18,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.sizes import Size, ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 STORE_RUN = 4  # columns of a thread in the epilogue
 

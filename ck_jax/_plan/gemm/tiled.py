@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble, block_tile
 from ck_jax._plan.gemm.dequantizing import dequantizes, with_exact_scales_first
@@ -23,6 +22,7 @@ from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.gemm.window_members import window_integer, window_members
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 
 def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ck_jax._fusion.dtypes import SMALL_INTEGERS, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.dequantizing import dequantizes
 from ck_jax._plan.gemm.groups import busy_row_tiles, tile_depth
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import SMALL_INTEGERS, bits
 
 # Rows and columns of a block's accumulators. A pair of accumulators shares the columns.
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 128))

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ck_jax._fusion.dtypes import CPP_TYPES, bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.dpp import select_dpp_tile
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.sizes import typical
+from ck_jax._programs.dtypes import CPP_TYPES, bits
 
 
 @dataclass(frozen=True)

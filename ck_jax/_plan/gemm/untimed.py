@@ -4,10 +4,10 @@ Only where the bytes or the passes that the kernel saves decide the matter, even
 much the slower. `python -m ck_jax tune` overrides this with a measurement.
 """
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.sizes import typical
+from ck_jax._programs.dtypes import bits
 
 _FEW_ROWS = 32  # the time is that of reading the weights
 # XLA writes narrow weights out in the wider type first, which takes as long as some 400 rows do.

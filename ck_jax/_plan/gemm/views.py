@@ -7,11 +7,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ck_jax._fusion import emit
-from ck_jax._fusion.index_map import IndexMap, Maps
-from ck_jax._fusion.program import Program
 from ck_jax._plan.gemm.members import Members, matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._programs import emit
+from ck_jax._programs.index_map import IndexMap, Maps
+from ck_jax._programs.program import Program
 
 _RUNS = (16, 8, 4, 2, 1)  # the columns that a thread may take at once
 _STEADY_RUNS = (256, 128, 64, 32, *_RUNS)  # and those of a tile, or of a part of one

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from ck_jax._fusion.dtypes import is_float
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import Problem
 from ck_jax._plan.sizes import ceil_div
+from ck_jax._programs.dtypes import is_float
 
 _PIECE_BYTES = 16 * 1024  # of columns: half of a first-level cache
 _MOST_SUMS = 8192  # on a task's stack

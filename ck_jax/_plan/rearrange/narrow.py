@@ -2,10 +2,10 @@
 
 import math
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
 from ck_jax._plan.sizes import ceil_div
+from ck_jax._programs.dtypes import bits
 
 _THREADS = (128, 256, 512)
 _BYTES_PER_THREAD = 96  # of shared memory: a multiprocessor of either vendor holds several blocks

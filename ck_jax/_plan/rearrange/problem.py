@@ -7,10 +7,10 @@ from typing import Literal, TypeAlias
 import jax.numpy as jnp
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion.dtypes import CPP_TYPES, accumulate_type, bits, is_float
 from ck_jax._plan.launch import Argument, Buffer, Launch, Plan, Pointer, instantiate
 from ck_jax._plan.rearrange.geometry import Geometry
 from ck_jax._plan.sizes import Size, ceil_div, maximum, typical
+from ck_jax._programs.dtypes import CPP_TYPES, accumulate_type, bits, is_float
 
 Direction: TypeAlias = Literal["image_to_column", "column_to_image"]
 

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rows import reuse
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import RowTiling, Target
 from ck_jax._plan.sizes import Size, ceil_div, maximum, product, typical
+from ck_jax._programs.dtypes import bits
 
 BATCH_ROWS = 16  # at most: those that go through a stage together, if they are short
 _PIECE = 64  # columns: enough to pay for starting a vectorised loop

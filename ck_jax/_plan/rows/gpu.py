@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.rows.moments import exactly_summed
 from ck_jax._plan.rows.sweep import Sweep
@@ -11,6 +10,7 @@ from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.tiling import GENERIC_THREADS, RowTiling, Target, fitted, loaded_words
 from ck_jax._plan.rows.views import spanned
 from ck_jax._plan.sizes import ceil_div, maximum, minimum, typical
+from ck_jax._programs.dtypes import bits
 
 _MAX_THREADS = 1024
 _FINISHING_THREADS = 256

@@ -4,12 +4,12 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from ck_jax._fusion import emit
-from ck_jax._fusion.index_map import IndexMap
 from ck_jax._plan.launch import Argument, Buffer, Pointer
 from ck_jax._plan.rows.sweep import Sweep, Way
 from ck_jax._plan.rows.views import Axes, Join, View, positions, spanned
 from ck_jax._plan.sizes import Size, product
+from ck_jax._programs import emit
+from ck_jax._programs.index_map import IndexMap
 
 
 @dataclass

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.gpu import HUGE
@@ -11,6 +10,7 @@ from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.tiling import RowTiling, Target, resident_blocks
 from ck_jax._plan.rows.views import Vectors, is_table
 from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._programs.dtypes import bits
 
 _KIB = 1024
 _WANTED_STASH = 42 * _KIB  # five blocks on a core, whose waits then overlap

@@ -7,11 +7,11 @@ steps, selecting an address instead leaves one load, and one value to keep on ch
 import functools
 from dataclasses import replace
 
-from ck_jax._fusion.index_map import IndexMap
-from ck_jax._fusion.program import REDUCTIONS, Node
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.task import Task, TaskBuilder
 from ck_jax._plan.rows.views import Join, Vectors, positions, spanned, view
+from ck_jax._programs.index_map import IndexMap
+from ck_jax._programs.program import REDUCTIONS, Node
 
 _MOST_STEPS = 64  # from a join back to its operands
 

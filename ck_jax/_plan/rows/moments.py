@@ -12,8 +12,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.program import Builder, Node
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.program import Builder, Node
 
 
 class Moments(NamedTuple):

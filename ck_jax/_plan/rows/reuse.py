@@ -6,7 +6,7 @@ the operands, the code and the time to compile it would grow as the square of th
 
 from collections.abc import Collection, Iterable, Sequence
 
-from ck_jax._fusion.program import Program
+from ck_jax._programs.program import Program
 
 # The functions of ffi/arch/fast_math.h, and then those of the target's math library as well.
 POLYNOMIALS = {"exp", "exp2", "expm1", "log", "log1p", "logistic", "tanh", "erf", "erfc"}

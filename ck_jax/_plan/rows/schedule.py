@@ -10,8 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from ck_jax._fusion.dtypes import HALVES, bits
-from ck_jax._fusion.program import MOMENTS, Node, Result
 from ck_jax._plan.launch import Buffer, Launch, Plan
 from ck_jax._plan.rows import cpu, gpu, interleaved
 from ck_jax._plan.rows.moments import Arithmetic, Part, exactly_summed, of_parts
@@ -21,6 +19,8 @@ from ck_jax._plan.rows.task import Task, TaskBuilder
 from ck_jax._plan.rows.tiling import RowTiling, Target
 from ck_jax._plan.rows.views import Axes, reshaped, spanned
 from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._programs.dtypes import HALVES, bits
+from ck_jax._programs.program import MOMENTS, Node, Result
 
 _SHORTEST_RUN_BYTES = 64  # of a row that lies in pieces; below this, most of each fetch is wasted
 

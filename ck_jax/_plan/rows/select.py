@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from ck_jax._fusion.program import Result
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rows import cpu, gpu
@@ -13,6 +12,7 @@ from ck_jax._plan.rows.task import Task, TaskBuilder
 from ck_jax._plan.rows.tiling import Target
 from ck_jax._plan.rows.views import spanned
 from ck_jax._plan.sizes import typical
+from ck_jax._programs.program import Result
 
 _ALL_REGISTERS = 256
 _MOST_TERMS = 2048

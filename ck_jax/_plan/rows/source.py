@@ -5,8 +5,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ck_jax._errors import UnsupportedError
-from ck_jax._fusion import emit
-from ck_jax._fusion.dtypes import CPP_TYPES
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Argument, Buffer, Launch, definition, instantiate
 from ck_jax._plan.rows import cpu, gpu, interleaved
@@ -16,6 +14,8 @@ from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.tiling import GENERIC_THREADS, RowTiling
 from ck_jax._plan.rows.views import is_table
 from ck_jax._plan.sizes import Size, typical
+from ck_jax._programs import emit
+from ck_jax._programs.dtypes import CPP_TYPES
 
 _SWEEP = "kernels/rows/sweep.h"
 _MAX_STAGES = 32  # an input's stages are the bits of a word

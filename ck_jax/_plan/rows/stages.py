@@ -7,16 +7,16 @@ from functools import cached_property
 
 import numpy as np
 
-from ck_jax._fusion import emit
-from ck_jax._fusion.dtypes import HALVES, bits
-from ck_jax._fusion.index_map import IndexMap
-from ck_jax._fusion.program import MOMENTS, Builder, Node, Program, Result
 from ck_jax._plan.rows import moments, reuse
 from ck_jax._plan.rows.indexing import Indexing
 from ck_jax._plan.rows.moments import Arithmetic
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.task import counted_axes
 from ck_jax._plan.rows.views import Access, Vectors, positions
+from ck_jax._programs import emit
+from ck_jax._programs.dtypes import HALVES, bits
+from ck_jax._programs.index_map import IndexMap
+from ck_jax._programs.program import MOMENTS, Builder, Node, Program, Result
 
 _MERGED = ("sum", "max", "min", "block_max")
 _CARRIED_BYTES = 2**18  # of a CPU task's stack

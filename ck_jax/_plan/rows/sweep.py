@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from ck_jax._fusion.dtypes import bits, is_float
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.task import Task
 from ck_jax._plan.rows.views import (
@@ -21,6 +20,7 @@ from ck_jax._plan.rows.views import (
     stored_size,
 )
 from ck_jax._plan.sizes import Size, typical
+from ck_jax._programs.dtypes import bits, is_float
 
 # How a launch serves an output. It reduces "down" the rows that a block visits, "across" the
 # columns of a block's segment, or "along" its places; or it stores "each" value and leaves any

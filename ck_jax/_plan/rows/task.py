@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ck_jax._fusion.index_map import IndexMap
-from ck_jax._fusion.program import REDUCTIONS, Builder, Node, Program, Result
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.moments import Arithmetic
 from ck_jax._plan.rows.views import Axes, Join, View, spanned
 from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._programs.index_map import IndexMap
+from ck_jax._programs.program import REDUCTIONS, Builder, Node, Program, Result
 
 
 def counted_axes(node: Node) -> tuple[int, ...]:

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._programs.dtypes import bits
 
 GENERIC_THREADS = 512  # the most that a standard instance is compiled for
 _REGISTERS_PER_CORE = 65536

@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ck_jax._fusion.index_map import IndexMap, Maps
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._programs.index_map import IndexMap, Maps
 
 Shape = tuple[Size, ...]
 Axes = tuple[int, ...]  # counted from the end, in order, and none of size 1

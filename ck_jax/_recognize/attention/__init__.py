@@ -18,8 +18,8 @@ import jax
 
 from ck_jax._backend import Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fusion.trace import Function, Step, needed
 from ck_jax._ops.attention.api import attend
+from ck_jax._programs.function import Function, Step, needed
 from ck_jax._recognize.attention import axes, empty_rows, softmax
 from ck_jax._recognize.attention.expressions import Evaluator
 from ck_jax._recognize.attention.match import Attention, matched

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.shards import reshape
-from ck_jax._fusion.trace import Step, Value
+from ck_jax._programs import steps
+from ck_jax._programs.function import Step, Value
+from ck_jax._programs.shards import reshape
 
 
 @dataclass(eq=False)

@@ -9,10 +9,10 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.markers import with_tangent_of
-from ck_jax._fusion.shards import entries, reshape, resharded
 from ck_jax._ops.attention.plain import by_token
 from ck_jax._ops.loss.pointwise import spread_like
+from ck_jax._programs.markers import with_tangent_of
+from ck_jax._programs.shards import entries, reshape, resharded
 from ck_jax._recognize.attention.expressions import Evaluator
 from ck_jax._recognize.attention.match import Attention
 from ck_jax._recognize.attention.scores import Scores

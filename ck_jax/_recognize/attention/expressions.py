@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import is_float
-from ck_jax._fusion.shards import varying_like
-from ck_jax._fusion.trace import Step, Value, size_in_bits
 from ck_jax._ops.loss.pointwise import Unplaced
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import is_float
+from ck_jax._programs.function import Step, Value, size_in_bits
+from ck_jax._programs.shards import varying_like
 from ck_jax._recognize.attention import axes
 from ck_jax._recognize.attention.axes import Layout
 from ck_jax._recognize.editor import FLOATS

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import HALVES, accumulate_type
-from ck_jax._fusion.shards import entries
-from ck_jax._fusion.trace import Step, Value
 from ck_jax._plan.attention.spec import AttentionSpec
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import HALVES, accumulate_type
+from ck_jax._programs.function import Step, Value
+from ck_jax._programs.shards import entries
 from ck_jax._recognize.attention import axes, scores, softmax
 from ck_jax._recognize.attention.axes import Group, Layout, atoms
 from ck_jax._recognize.attention.diagonals import Diagonals

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ck_jax._fusion.trace import Function, Step, Value, makers_of
+from ck_jax._programs.function import Function, Step, Value, makers_of
 from ck_jax._recognize.attention import axes, diagonals
 from ck_jax._recognize.attention.axes import Group, Layout, atoms
 from ck_jax._recognize.attention.expressions import Expression, Reader

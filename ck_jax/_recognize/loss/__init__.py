@@ -17,10 +17,10 @@ import jax
 
 from ck_jax._backend import Backend
 from ck_jax._engine.parts import Call
-from ck_jax._fusion.reducers import finite_or_zero
-from ck_jax._fusion.trace import Function, Step, makers_of, needed
 from ck_jax._ops.loss import statistics
 from ck_jax._ops.loss.products import Statistics
+from ck_jax._programs.function import Function, Step, makers_of, needed
+from ck_jax._programs.reducers import finite_or_zero
 from ck_jax._recognize.loss import head, meshes, rows, tail
 from ck_jax._recognize.loss.head import Logits
 from ck_jax._recognize.loss.rows import Reduced

@@ -15,11 +15,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ck_jax._backend import Backend
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import HALVES, accumulate_type
-from ck_jax._fusion.program import identity
-from ck_jax._fusion.shards import entries, reshape, resharded, without
-from ck_jax._fusion.trace import (
+from ck_jax._ops.loss.pointwise import Pointwise, separated
+from ck_jax._ops.loss.products import Head
+from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import HALVES, accumulate_type
+from ck_jax._programs.function import (
     Function,
     Step,
     Value,
@@ -27,11 +28,10 @@ from ck_jax._fusion.trace import (
     copies,
     dependents,
     makers_of,
-    splice,
 )
-from ck_jax._ops.loss.pointwise import Pointwise, separated
-from ck_jax._ops.loss.products import Head
-from ck_jax._plan.gemm.spec import GemmSpec
+from ck_jax._programs.program import identity
+from ck_jax._programs.shards import entries, reshape, resharded, without
+from ck_jax._programs.trace import splice
 from ck_jax._recognize import products
 from ck_jax._recognize.editor import FLOATS, is_arithmetic
 from ck_jax._rules.sharding import defers_sums, spans_devices

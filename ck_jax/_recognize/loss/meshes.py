@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from ck_jax._fusion.markers import with_tangent_of
-from ck_jax._fusion.shards import entries, resharded
+from ck_jax._programs.markers import with_tangent_of
+from ck_jax._programs.shards import entries, resharded
 from ck_jax._recognize.loss.head import Logits
 
 

@@ -18,11 +18,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.dtypes import accumulate_type
-from ck_jax._fusion.shards import entries, reshape, sharded_like
-from ck_jax._fusion.trace import Function, Step, Value, makers_of, splice
 from ck_jax._ops.loss.pointwise import evaluate
+from ck_jax._programs import steps
+from ck_jax._programs.dtypes import accumulate_type
+from ck_jax._programs.function import Function, Step, Value, makers_of
+from ck_jax._programs.shards import entries, reshape, sharded_like
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.editor import is_float_cast
 from ck_jax._recognize.loss.targets import gathered_labels, is_zero, one_hot_target, row_constant
 from ck_jax._rules.sharding import conform

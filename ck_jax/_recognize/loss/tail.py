@@ -12,12 +12,13 @@ from typing import Any
 
 import jax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.shards import reshape
-from ck_jax._fusion.trace import Function, Step, Value, ancestors, dependents, free_values, splice
 from ck_jax._internals import zeros_like_aval
 from ck_jax._ops.loss.passes import Coefficients
 from ck_jax._ops.loss.pointwise import unrounded
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, ancestors, dependents, free_values
+from ck_jax._programs.shards import reshape
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.editor import is_float_cast
 from ck_jax._recognize.loss.rows import Statistics, keeps_order
 from ck_jax._rules.autodiff import is_differentiable

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ck_jax._fusion import steps
-from ck_jax._fusion.trace import Function, Step, Value, ancestors, free_values
 from ck_jax._ops.loss.pointwise import separated
+from ck_jax._programs import steps
+from ck_jax._programs.function import Function, Step, Value, ancestors, free_values
 
 
 class Source(NamedTuple):

@@ -11,9 +11,10 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.sharding import PartitionSpec
 
-from ck_jax._fusion.shards import mesh_axes
-from ck_jax._fusion.trace import Step, Value, is_placed, splice, type_of
 from ck_jax._ops.quantization.dequantize import marked
+from ck_jax._programs.function import Step, Value, is_placed
+from ck_jax._programs.shards import mesh_axes
+from ck_jax._programs.trace import splice, type_of
 from ck_jax._recognize.weights import moves
 from ck_jax._recognize.weights.weight import (
     Form,

@@ -6,11 +6,12 @@ from typing import Any
 
 from jax import lax
 
-from ck_jax._fusion.dtypes import HALVES
-from ck_jax._fusion.shards import permuted
-from ck_jax._fusion.trace import Step, Value, splice
 from ck_jax._ops.einsum import labels
 from ck_jax._ops.gemm.operands import can_multiply
+from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.function import Step, Value
+from ck_jax._programs.shards import permuted
+from ck_jax._programs.trace import splice
 from ck_jax._recognize import products, ragged
 from ck_jax._recognize.weights.weight import NotFoldedError, QuantizedProduct, Weight
 

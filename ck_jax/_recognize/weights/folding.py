@@ -6,8 +6,9 @@ The steps that make the array stay in the function, and are dropped if nothing e
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
-from ck_jax._fusion.trace import Function, Step, Value, copies, needed, splice
 from ck_jax._ops.quantization.dequantize import dequantize_p
+from ck_jax._programs.function import Function, Step, Value, copies, needed
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.editor import FLOATS, is_float_cast
 from ck_jax._recognize.weights import calls, dots, moves
 from ck_jax._recognize.weights.weight import Form, NotFoldedError, Weight

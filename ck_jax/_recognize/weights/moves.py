@@ -14,11 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ck_jax._fusion import shards, steps
-from ck_jax._fusion.trace import Step, Value, splice
 from ck_jax._ops.einsum.folding import fold
 from ck_jax._ops.experts.grouped import clipped_to_int32
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs import shards, steps
+from ck_jax._programs.function import Step, Value
+from ck_jax._programs.trace import splice
 from ck_jax._recognize.weights.weight import Form, NotFoldedError, Weight
 
 # These say where an array lies or what it is called. That then holds for the narrow values.

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from ck_jax._fusion.trace import Step, Value, splice
 from ck_jax._ops.quantization.dequantize import in_its_dtype
 from ck_jax._ops.quantization.quantized import Quantized
+from ck_jax._programs.function import Step, Value
+from ck_jax._programs.trace import splice
 
 
 class NotFoldedError(Exception):

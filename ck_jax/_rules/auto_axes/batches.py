@@ -14,7 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ck_jax._fusion.reducers import REDUCERS, completed
+from ck_jax._programs.reducers import REDUCERS, completed
 from ck_jax._rules.operation import Labels, Operation, ResultType, Run, Shape, Signature, sizes_of
 from ck_jax._rules.sharding import signature_of
 

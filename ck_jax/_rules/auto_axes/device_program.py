@@ -18,10 +18,10 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from ck_jax._fusion.casts import convert
-from ck_jax._fusion.reducers import REDUCERS, completed
 from ck_jax._internals import register_lowering
 from ck_jax._plan.gemm.spec import cut
+from ck_jax._programs.casts import convert
+from ck_jax._programs.reducers import REDUCERS, completed
 from ck_jax._rules.auto_axes import splits
 from ck_jax._rules.auto_axes.division import Division
 from ck_jax._rules.auto_axes.labelled import Array, LabelledCall, Placement

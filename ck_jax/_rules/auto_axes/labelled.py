@@ -10,8 +10,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ck_jax._fusion.dtypes import bits
 from ck_jax._plan.gemm.spec import cut
+from ck_jax._programs.dtypes import bits
 from ck_jax._rules.auto_axes.splits import AxisSplit
 from ck_jax._rules.operation import Labels, Operation, Shape, Stages, sizes_of
 from ck_jax._rules.sharding import signature_of

@@ -21,8 +21,8 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Primitive, jaxprs_in
 from jax.extend.core.primitives import scan_p, while_p
 from jax.extend.mlir.dialects import stablehlo
 
-from ck_jax._fusion.trace import is_placed, nested_equations
 from ck_jax._internals import lower_fun, lowering_rule, register_lowering, scan_as_while
+from ck_jax._programs.function import is_placed, nested_equations
 from ck_jax._rules import chips, lowering, primitives
 from ck_jax._rules.loops import scan_outputs
 from ck_jax._rules.loops.layers import Layer, Operand
