@@ -8,50 +8,28 @@
 
 namespace ck::hopper {
 
-// How scales are stored, which the planner says if there are any. A factor's own map cannot tell,
-// since it may be that of a transposed copy.
+// How many columns of B share a scale.
 template <class Problem, class = void>
-struct ScaleLayout {
-  static constexpr bool a_k_major = true, b_k_major = true;
-  static constexpr int columns = 1;
-};
+constexpr int scale_columns = 1;
 template <class Problem>
-struct ScaleLayout<Problem, decltype(void(Problem::scale_columns))> {
-  static constexpr bool a_k_major = !Problem::transpose_a, b_k_major = Problem::transpose_b;
-  static constexpr int columns = Problem::scale_columns;
-};
+constexpr int scale_columns<Problem, decltype(void(Problem::scale_columns))> =
+    Problem::scale_columns;
 
-// The index map of B's scales for a tile, in which both coordinates count blocks.
+// Scales lie as the factors were given, even where TMA reads a transposed copy of those.
 template <class Problem>
-CK_DEVICE auto b_scale_map(const Problem& problem, const Tile& tile, int which) {
-  constexpr bool k_major = ScaleLayout<Problem>::b_k_major;
-  if constexpr (ragged_axis<Problem> == Ragged::m) {
-    return strided_map<k_major>(problem.b_scale(tile.batch, which, tile.group));
-  } else {
-    return strided_map<k_major>(problem.b_scale(tile.batch, which));
-  }
+CK_DEVICE TablesOfB<Problem> tables_of(const Problem& problem, const Tile& tile) {
+  return {problem, tile.batch, tile.group};
 }
 
-template <class Problem>
-CK_DEVICE auto b_zero_point_map(const Problem& problem, const Tile& tile, int which) {
-  constexpr bool k_major = ScaleLayout<Problem>::b_k_major;
-  if constexpr (ragged_axis<Problem> == Ragged::m) {
-    return strided_map<k_major>(problem.b_zero_point(tile.batch, which, tile.group));
-  } else {
-    return strided_map<k_major>(problem.b_zero_point(tile.batch, which));
-  }
-}
-
-// Those of one lane's sums. A factor that has none counts as ones, which cost nothing.
+// The scales of one lane's sums. A factor that has none counts as ones, which cost nothing.
 template <class Problem>
 class BlockScales {
-  using Layout = ScaleLayout<Problem>;
   static constexpr int slabs = TileSums<Problem>::slabs, groups = Problem::tile_n / 8;
   static constexpr bool has_a = Problem::a_scale_block != 0, has_b = Problem::b_scale_block != 0;
 
   // Unless each column has its own scale, each span of a tile's columns lies in one block.
-  static constexpr bool by_column = has_b && Layout::columns == 1;
-  static constexpr int both = has_b && !by_column ? Layout::columns | Problem::tile_n : 0;
+  static constexpr bool by_column = has_b && scale_columns<Problem> == 1;
+  static constexpr int both = has_b && !by_column ? scale_columns<Problem> | Problem::tile_n : 0;
   static constexpr int span = both ? both & -both : Problem::tile_n;
   static constexpr int spans = Problem::tile_n / span, all_spans = Problem::accumulators * spans;
   static_assert(span % 8 == 0);
@@ -80,7 +58,8 @@ class BlockScales {
       CK_UNROLL
       for (int i = 0; i < all_spans; ++i) {
         const u32 column = min(tile.column + i % spans * span, int(problem.n) - 1);
-        found.spans[i] = start_of(b_scale_map(problem, tile, i / spans), column / Layout::columns);
+        const auto map = tables_of(problem, tile).b_scales(i / spans);
+        found.spans[i] = start_of(map, column / scale_columns<Problem>);
       }
     }
     return found;
@@ -106,8 +85,8 @@ class BlockScales {
     } else if constexpr (has_b) {
       CK_UNROLL
       for (int i = 0; i < all_spans; ++i) {
-        spans_[i] =
-            read(b_scale_map(problem, tile, i / spans), from.spans[i], k / Problem::b_scale_block);
+        const auto map = tables_of(problem, tile).b_scales(i / spans);
+        spans_[i] = read(map, from.spans[i], k / Problem::b_scale_block);
       }
     }
   }
@@ -148,7 +127,7 @@ class BlockScales {
   Vec<f32, 2> columns_[Problem::accumulators * groups];
 
   static CK_DEVICE auto a_scale_map(const Problem& problem, const Tile& tile) {
-    return strided_map<Layout::a_k_major>(problem.a_scale(tile.batch));
+    return strided_map<!Problem::transpose_a>(problem.a_scale(tile.batch));
   }
 
   template <class Map>
@@ -166,11 +145,11 @@ class BlockScales {
 
   CK_DEVICE void read_columns(const Problem& problem, const Tile& tile, int which, int block) {
     const int first = tile.column + lane_index() % 4 * 2, count = int(problem.n) - first;
-    const auto own = b_scale_map(problem, tile, which).moved(first, block);
+    const auto own = tables_of(problem, tile).b_scales(which).moved(first, block);
     CK_UNROLL
     for (int j = 0; j < groups; ++j) {
       Vec<f32, 2>& pair = columns_[which * groups + j];
-      if constexpr (Layout::b_k_major) {
+      if constexpr (Problem::transpose_b) {
         pair[0] = convert<f32>(own.template read<1>(8 * j, 0, count - 8 * j)[0]);
         pair[1] = convert<f32>(own.template read<1>(8 * j + 1, 0, count - 8 * j - 1)[0]);
       } else {

@@ -183,8 +183,8 @@ class ScalePanels {
   }
 
   // Threads take runs along the stored rows.
-  static constexpr bool k_major = ScaleLayout<Problem>::b_k_major;
-  static constexpr int block_columns = ScaleLayout<Problem>::columns;
+  static constexpr bool k_major = TablesOfB<Problem>::b_k_major;
+  static constexpr int block_columns = scale_columns<Problem>;
   static constexpr int run = Problem::entry_run;
   static constexpr int across = Problem::tile_n / entry_columns, along = depth / entry_depth;
   static constexpr int runs = across * along / run;  // of one matrix
@@ -240,10 +240,9 @@ class ScalePanels {
       return map.template read<run>(u32(column) / block_columns, u32(k) / Problem::b_scale_block,
                                     count);
     };
-    Loaded loaded = {read(b_scale_map(problem, tile, which))};
-    if constexpr (has_zero_points) {
-      loaded.zero_points = read(b_zero_point_map(problem, tile, which));
-    }
+    const auto tables = tables_of(problem, tile);
+    Loaded loaded = {read(tables.b_scales(which))};
+    if constexpr (has_zero_points) loaded.zero_points = read(tables.b_zero_points(which));
     return loaded;
   }
 
