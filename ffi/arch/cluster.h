@@ -53,7 +53,7 @@ class alignas(16) Mailbox {
   // Stores 8 or 16 bytes at the counterpart of a shared `address` in block `rank`.
   template <class T, int N>
   CK_DEVICE void send(int rank, T* address, const Vec<T, N>& x) {
-    const hopper::SharedAddress to = hopper::shared_address(address);
+    const SharedAddress to = shared_address(address);
     hopper::send_words(rank, to, bit_cast<Vec<u32, sizeof(x) / 4>>(x), barrier());
   }
 
@@ -61,7 +61,7 @@ class alignas(16) Mailbox {
   CK_DEVICE void collect() { barrier().wait(0); }
 
  private:
-  CK_DEVICE hopper::Barrier barrier() const { return {hopper::shared_address(&state_)}; }
+  CK_DEVICE hopper::Barrier barrier() const { return {shared_address(&state_)}; }
 
   u64 state_;
 };

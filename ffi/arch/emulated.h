@@ -52,6 +52,12 @@ inline void sync_wave() { native::exchange(u8{}); }
 #if defined(CK_NVIDIA_FAMILY)
 
 // What only NVIDIA has, as nvidia.h describes it.
+using emulator::SharedAddress;
+
+inline SharedAddress shared_address(const void* pointer) {
+  return native::machine->shared_address(pointer);
+}
+
 template <class T>
 T& dynamic_shared() {
   return *static_cast<T*>(native::machine->dynamic_shared(sizeof(T)));

@@ -8,11 +8,16 @@
 #include "arch/scalar.h"
 
 namespace ck::math {
+
+template <class T>
+constexpr T log2_e = T(1.4426950408889634);
+constexpr f32 ln_2 = 0.693147181f;
+
 namespace detail {
 
 using native::fma;
 
-constexpr f32 log2_e = 1.44269504f, ln_2 = 0.693147181f, ln_2_remainder = -1.90465430e-9f;
+constexpr f32 ln_2_remainder = -1.90465430e-9f;  // what `ln_2` lacks
 
 // c0 + c1 x + c2 x^2 + ...
 template <class... Higher>
@@ -40,7 +45,7 @@ CK_DEVICE f32 logarithm(f32 x, f32 f, f32 x_plus_1) {
 CK_DEVICE f32 exp(f32 x) {
   using namespace detail;
   // e^x = 2^t e^d, where d is what rounding t lost: up to 64 ulp of the result if it were dropped.
-  const f32 t = x * log2_e;
+  const f32 t = x * log2_e<f32>;
   const f32 d = fma(t, -ln_2_remainder, fma(t, -ln_2, x));
   return native::exp2(t) * native::at_least(1.0f + d, 0.5f);  // d is NaN where t is infinite
 }
@@ -68,7 +73,8 @@ CK_DEVICE f32 logistic(f32 x) {
 CK_DEVICE f32 tanh(f32 x) {
   using namespace detail;
   const f32 series = polynomial(x * x, 1.0f, -0.33332598f, 0.13313127f, -0.05221223f, 0.0156132f);
-  const f32 large = fma(native::reciprocal(native::exp2(x * (2 * log2_e)) + 1.0f), -2.0f, 1.0f);
+  const f32 large =
+      fma(native::reciprocal(native::exp2(x * (2 * log2_e<f32>)) + 1.0f), -2.0f, 1.0f);
   return CK_BUILTIN(fabsf)(x) < 0.6f ? x * series : large;
 }
 
@@ -91,7 +97,7 @@ CK_DEVICE f32 erfc(f32 x) {
   const f32 q = native::reciprocal(fma(CK_BUILTIN(fabsf)(x), 0.4375f, 1.0f));
   const f32 scaled = q * polynomial(q, 0.24687222f, 0.2466156f, 0.2208801f, 0.2030109f,
                                     -0.00016848776f, 0.2817106f, -0.26632592f, 0.067405f);
-  const f32 tail = scaled * native::exp2(x * x * -log2_e);
+  const f32 tail = scaled * native::exp2(x * x * -log2_e<f32>);
   return x < 0 ? 2.0f - tail : tail;
 }
 

@@ -24,6 +24,13 @@ CK_DEVICE int block_count() { return gridDim.x; }
 CK_DEVICE void sync_block() { __syncthreads(); }
 CK_DEVICE void sync_wave() { __syncwarp(); }
 
+// PTX takes shared memory by a 32-bit address.
+using SharedAddress = u32;
+
+CK_DEVICE SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
+}
+
 // The launch's one dynamic segment, whose size the plan gives.
 template <class T>
 CK_DEVICE T& dynamic_shared() {
@@ -69,7 +76,7 @@ CK_DEVICE void keep_order() {}
 CK_DEVICE void copy_async(void* destination, const void* source, bool exists) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
-               : "r"(u32(__cvta_generic_to_shared(destination))), "l"(source), "r"(exists ? 16 : 0)
+               : "r"(shared_address(destination)), "l"(source), "r"(exists ? 16 : 0)
                : "memory");
 }
 

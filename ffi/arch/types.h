@@ -89,6 +89,11 @@ CK_DEVICE To bit_cast(const From& x) {
   return __builtin_bit_cast(To, x);
 }
 
+template <class T>
+CK_DEVICE T infinity() {
+  return static_cast<T>(bit_cast<f32>(0x7F800000));
+}
+
 template <class A, class B>
 constexpr auto min(A a, B b) {
   return b < a ? b : a;

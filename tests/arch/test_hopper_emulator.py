@@ -106,7 +106,7 @@ static void finish(const Problem& p, Memory& m, const f32 (&sums)[16]) {
 
 static void run(const Problem& p) {
   Memory& m = dynamic_shared<Memory>();
-  const hopper::Barrier filled{hopper::shared_address(m.barriers)};
+  const hopper::Barrier filled{shared_address(m.barriers)};
   if (thread_index() == 0) {
     filled.initialize(1);
     filled[1].initialize(8);

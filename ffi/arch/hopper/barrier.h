@@ -6,9 +6,6 @@
 
 namespace ck::hopper {
 
-// The instructions of this folder take shared memory by its 32-bit offset.
-using SharedAddress = u32;
-
 // A barrier whose phase ends when all its arrivals, and all the bytes they announced, have come.
 struct Barrier {
   SharedAddress address;
@@ -50,10 +47,6 @@ CK_DEVICE int uniform_warp_index() { return uniform(int(thread_index()) / wave_s
 #else
 
 namespace ck::hopper {
-
-CK_DEVICE SharedAddress shared_address(const void* pointer) {
-  return static_cast<u32>(__cvta_generic_to_shared(pointer));
-}
 
 CK_DEVICE void Barrier::initialize(int arrivals) const {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals));

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "arch/types.h"
+#include "arch/device.h"
 
 #if defined(CK_EMULATED)
 #include "arch/matrix/emulated_nvidia.h"
@@ -10,10 +10,6 @@
 
 namespace ck {
 namespace detail {
-
-CK_DEVICE u32 shared_offset(const void* pointer) {
-  return static_cast<u32>(__cvta_generic_to_shared(pointer));
-}
 
 // The tensor cores would truncate, which biases every product toward zero.
 template <class T>
@@ -65,11 +61,11 @@ CK_DEVICE void mma_sync(const Vec<Vec<f64, 1>, 1>& a, const Vec<f64, 1>& b, Vec<
       : "d"(a[0][0]), "d"(b[0]));
 }
 
-// Loads four matrices of 8 rows of 16 bytes at offsets in shared memory. Lane l names row l % 8 of
+// Loads four matrices of 8 rows of 16 bytes from shared memory. Lane l names row l % 8 of
 // matrix l / 8, and receives of each matrix word l % 4 of row l / 4, after a transposition of its
 // 16-bit elements if that is asked for.
 template <bool transposed>
-CK_DEVICE Vec<u32, 4> load_matrices(u32 row) {
+CK_DEVICE Vec<u32, 4> load_matrices(SharedAddress row) {
   Vec<u32, 4> words;
 #define CK_LOAD_MATRICES(modifier)                                                            \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
@@ -85,13 +81,8 @@ CK_DEVICE Vec<u32, 4> load_matrices(u32 row) {
   return words;
 }
 
-template <bool transposed>
-CK_DEVICE Vec<u32, 4> load_matrices(const void* row) {
-  return load_matrices<transposed>(detail::shared_offset(row));
-}
-
 // The reverse, without a transposition. From sm_90 on.
-CK_DEVICE void store_matrices(u32 row, const Vec<u32, 4>& words) {
+CK_DEVICE void store_matrices(SharedAddress row, const Vec<u32, 4>& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
@@ -101,3 +92,12 @@ CK_DEVICE void store_matrices(u32 row, const Vec<u32, 4>& words) {
 }  // namespace ck
 
 #endif
+
+namespace ck {
+
+template <bool transposed>
+CK_DEVICE Vec<u32, 4> load_matrices(const void* row) {
+  return load_matrices<transposed>(shared_address(row));
+}
+
+}  // namespace ck

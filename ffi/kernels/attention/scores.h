@@ -11,15 +11,10 @@
 
 namespace ck {
 
-template <class T>
-CK_DEVICE T infinity() {
-  return T(bit_cast<f32>(0x7F800000));
-}
-
 // The output of a query whose scores are all -inf, and the factor on its sums.
 template <class Problem, class T>
 CK_DEVICE T output_if_empty() {
-  return Problem::nan_if_empty ? T(bit_cast<f32>(0x7FC00000)) : T(0);
+  return Problem::nan_if_empty ? T(bit_cast<f32>(u32{portable::f32_nan})) : T(0);
 }
 
 // A run of an array that a function closes over.

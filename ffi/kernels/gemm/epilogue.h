@@ -8,6 +8,7 @@
 #include "arch/device.h"
 #include "kernels/gemm/mapped.h"
 #include "kernels/gemm/store.h"
+#include "kernels/list.h"
 
 namespace ck {
 
@@ -16,9 +17,6 @@ template <class Problem, class = void>
 constexpr bool moves_rows = false;
 template <class Problem>
 constexpr bool moves_rows<Problem, decltype(void(Problem::moves_rows))> = true;
-
-template <class... Ts>
-struct List {};
 
 // Accumulator `which`, rolled back by `shift` columns within each `period`. That is the other
 // element of a pair that a rotary embedding turns.
@@ -38,15 +36,6 @@ struct CountTo : CountTo<N - 1, N - 1, Is...> {};
 template <int... Is>
 struct CountTo<0, Is...> {
   using Type = Indices<Is...>;
-};
-
-template <int I, class... Ts>
-struct Nth;
-template <int I, class T, class... Rest>
-struct Nth<I, T, Rest...> : Nth<I - 1, Rest...> {};
-template <class T, class... Rest>
-struct Nth<0, T, Rest...> {
-  using Type = T;
 };
 
 // A function of each element's own values is `Problem::apply`. One that needs its position, or
@@ -83,11 +72,11 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>, List<Partners...>> {
   static constexpr int reducer_bytes = ((sizeof(typename Stores::Reducer) > 8) || ...) ? 16 : 8;
 
   template <int I>
-  using OperandAt = typename detail::Nth<I, Operands...>::Type;
+  using OperandAt = typename List<Operands...>::template At<I>;
   template <int I>
-  using StoreAt = typename detail::Nth<I, Stores...>::Type;
+  using StoreAt = typename List<Stores...>::template At<I>;
   template <int I>
-  using PartnerAt = typename detail::Nth<I, Partners...>::Type;
+  using PartnerAt = typename List<Partners...>::template At<I>;
 
   // The accumulators, and then their partners.
   template <int N>

@@ -3,8 +3,11 @@
 #pragma once
 
 #include "arch/device.h"
+#include "kernels/list.h"
 
 namespace ck::rows {
+
+using ck::List;
 
 // Where a thread is. The problem turns this into each buffer's address.
 struct Site {
@@ -85,32 +88,6 @@ struct Reduction {
   using Reducer = Reducer_;
   static constexpr int stage = stage_;
   static constexpr int block = block_;
-};
-
-template <int K, class... Items>
-struct ItemAt;
-template <int K, class First, class... Rest>
-struct ItemAt<K, First, Rest...> : ItemAt<K - 1, Rest...> {};
-template <class First, class... Rest>
-struct ItemAt<0, First, Rest...> {
-  using Type = First;
-};
-
-template <class... Items>
-struct List {
-  template <int K>
-  using At = typename ItemAt<K, Items...>::Type;
-
-  template <template <class> class Storage>
-  using Each = Tuple<Storage<Items>...>;
-
-  // Calls `body(Index<k>{}, Item{})` for each item, in order.
-  template <class Body>
-  static CK_DEVICE void for_each(Body&& body) {
-    if constexpr (sizeof...(Items) > 0) {
-      static_for<sizeof...(Items)>([&](auto k) { body(k, At<decltype(k)::value>{}); });
-    }
-  }
 };
 
 // With both values computed, this takes no branch, and what they share can leave a loop.

@@ -19,11 +19,6 @@ struct Sum {
 };
 
 template <class T>
-CK_DEVICE T infinity() {
-  return static_cast<T>(bit_cast<f32>(0x7f800000));
-}
-
-template <class T>
 struct Max {
   T largest = -infinity<T>();
 
@@ -74,7 +69,7 @@ struct SumExp {
   // Without the minimum, a compiler would fuse a last product of `x` into the subtraction, and
   // leave the largest value its rounding error, which overflows in a tile that is masked by -1e30.
   CK_DEVICE T weight(T x) const {
-    return math::exp2((math::minimum(x, largest) - base()) * T(1.4426950408889634));
+    return math::exp2((math::minimum(x, largest) - base()) * math::log2_e<T>);
   }
 };
 

@@ -6,10 +6,6 @@
 
 namespace ck::hopper {
 
-inline SharedAddress shared_address(const void* pointer) {
-  return native::machine->shared_address(pointer);
-}
-
 inline void Barrier::initialize(int arrivals) const {
   native::machine->mbarriers->initialize(address, arrivals);
 }

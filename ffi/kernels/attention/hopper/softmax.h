@@ -9,9 +9,6 @@
 
 namespace ck::hopper::attention {
 
-using math::detail::ln_2;
-using math::detail::log2_e;
-
 // One FMA scales and shifts a score, but keeps the rounding error of the offset. Where that is
 // large, as under a bias of -1e30, the maximum must be subtracted first.
 CK_DEVICE bool is_large_offset(f32 offset) { return math::abs(offset) > 1024; }
@@ -19,7 +16,7 @@ CK_DEVICE bool is_large_offset(f32 offset) { return math::abs(offset) > 1024; }
 class Softmax {
  public:
   // The softmax is that of the scores times `scale`, which is positive.
-  CK_DEVICE explicit Softmax(f32 scale) : scale_(scale), to_binary_(scale * log2_e) {}
+  CK_DEVICE explicit Softmax(f32 scale) : scale_(scale), to_binary_(scale * math::log2_e<f32>) {}
 
   // Turns scores into weights, relative to the largest score so far. Returns the factors by which
   // the earlier weights shrink.
@@ -63,7 +60,7 @@ class Softmax {
       total += shuffle_xor(total, 2);
       totals.reciprocal[half] = total == 0 ? if_empty : native::reciprocal(total);
       totals.maximum[half] = total == 0 ? 0 : maximum_[half] * scale_;
-      totals.log_sum[half] = total == 0 ? infinity<f32>() : native::log2(total) * ln_2;
+      totals.log_sum[half] = total == 0 ? infinity<f32>() : native::log2(total) * math::ln_2;
     }
     return totals;
   }

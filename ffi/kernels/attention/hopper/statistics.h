@@ -17,10 +17,10 @@ struct Statistics {
 
   // Without a score function a moderate maximum goes into the offset, and one FMA gives the power.
   static CK_DEVICE Statistics from(f32 maximum, f32 log_sum, f32 delta) {
-    if (Problem::has_score || is_large_offset(maximum * log2_e)) {
-      return {{delta, log_sum * log2_e, maximum}};
+    if (Problem::has_score || is_large_offset(maximum * math::log2_e<f32>)) {
+      return {{delta, log_sum * math::log2_e<f32>, maximum}};
     }
-    return {{delta, (maximum + log_sum) * log2_e, 0}};
+    return {{delta, (maximum + log_sum) * math::log2_e<f32>, 0}};
   }
 
   static CK_DEVICE i64 place(u32 flat_head, int kind, int query) {
@@ -36,7 +36,7 @@ struct Statistics {
 
   // `scale * distance` is the score's distance from the origin.
   CK_DEVICE f32 probability(f32 distance, f32 scale) const {
-    return native::exp2(native::fma(distance, scale * log2_e, -values[offset_kind]));
+    return native::exp2(native::fma(distance, scale * math::log2_e<f32>, -values[offset_kind]));
   }
 };
 

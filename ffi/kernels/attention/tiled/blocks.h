@@ -22,9 +22,6 @@ CK_DEVICE Owner block_owner(u32 tiles, bool owns_keys) {
   return {block / tiles, int(owns_keys ? block % tiles : tiles - 1 - block % tiles)};
 }
 
-template <class T>
-constexpr T log2_e = T(1.4426950408889634);
-
 // Probabilities are multiplied by 2 to this power before they are rounded. In float16 those of a
 // long sequence would be subnormal, which gfx90a's matrix unit reads as 0.
 template <class Problem>

@@ -16,8 +16,8 @@ template <class Problem>
 CK_DEVICE auto statistics_of(const Problem& problem, i64 batch, int query) {
   using T = typename Problem::Accumulator;
   const auto at = [&](const auto& matrix) { return load(matrix.address(matrix.index(query, 0))); };
-  return QueryStatistics<T>{at(problem.maximum(batch)), at(problem.log_sum(batch)) * log2_e<T>,
-                            at(problem.delta(batch))};
+  return QueryStatistics<T>{at(problem.maximum(batch)),
+                            at(problem.log_sum(batch)) * math::log2_e<T>, at(problem.delta(batch))};
 }
 
 // Carries the statistics of a tile of queries along with it.
@@ -140,7 +140,7 @@ class Cotangents {
       Run p;
       CK_UNROLL
       for (int i = 0; i < run; ++i) {
-        p[i] = math::exp2(below(values[i], row.maximum) * log2_e<T> - row.log2_sum);
+        p[i] = math::exp2(below(values[i], row.maximum) * math::log2_e<T> - row.log2_sum);
         const T d_p = Problem::has_dropout ? d_kept[i] * T(problem_.dropout_scale) : d_kept[i];
         point.cotangents[i] = p[i] * (d_p - row.delta);
         p[i] *= 1 << weight_exponent<Problem>;

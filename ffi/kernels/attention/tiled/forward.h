@@ -27,7 +27,7 @@ class RunningSoftmax {
     CK_UNROLL
     for (int c = 0; c < Wave::columns; ++c) highest = larger(row[c], highest);
     highest = Wave::over_row(highest, [](T a, T b) { return larger(a, b); });
-    const T base = highest == -infinity<T>() ? 0 : highest, rate = scale_ * log2_e<T>;
+    const T base = highest == -infinity<T>() ? 0 : highest, rate = scale_ * math::log2_e<T>;
     const T fading = math::exp2((maximum_ - base) * rate);
     maximum_ = highest;
     sum_ *= fading;

@@ -4,8 +4,8 @@
 
 #pragma once
 
-#include "kernels/gemm/groups.h"
 #include "kernels/gemm/streaming/order.h"
+#include "kernels/prefix_sum.h"
 
 namespace ck::streaming {
 
