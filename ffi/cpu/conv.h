@@ -61,9 +61,9 @@ class Rows {
     i64 result = 0, pitch = 1;
     for (const Axis* axis : axes) {
       const i64 count = to_pixel ? axis->size : axis->windows;
-      const i64 given = rearrange::take_digit(index, to_pixel ? axis->windows : axis->size);
-      const i64 own = along(*axis, given, rearrange::take_digit(tap, axis->taps));
-      if (!rearrange::is_within(own, count)) return none;
+      const i64 given = take_digit(index, to_pixel ? axis->windows : axis->size);
+      const i64 own = along(*axis, given, take_digit(tap, axis->taps));
+      if (!is_within(own, count)) return none;
       result += own * pitch;
       pitch *= count;
     }

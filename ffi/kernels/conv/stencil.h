@@ -9,12 +9,9 @@
 
 #pragma once
 
-#include "kernels/rearrange/geometry.h"
+#include "kernels/indexing.h"
 
 namespace ck::conv {
-
-using rearrange::is_within;
-using rearrange::take_digit;
 
 // The pixels that a phase counts along one axis of an array. Some may lie outside it.
 struct Lattice {

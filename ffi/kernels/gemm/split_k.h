@@ -7,7 +7,7 @@
 #include "arch/device.h"
 #include "kernels/gemm/scheduler.h"
 #include "kernels/gemm/tile_store.h"
-#include "kernels/gemm/windows.h"
+#include "kernels/gemm/windows.h"  // for a convolution's generated `stored_row`
 
 namespace ck {
 

@@ -2,7 +2,7 @@
 
 #pragma once
 
-#include "kernels/gemm/windows.h"
+#include "kernels/gemm/tap_scheduler.h"
 
 namespace ck::hopper {
 

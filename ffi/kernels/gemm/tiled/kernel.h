@@ -6,7 +6,7 @@
 #pragma once
 
 #include "arch/device.h"
-#include "kernels/gemm/scheduler.h"
+#include "kernels/gemm/tap_scheduler.h"
 #include "kernels/gemm/tile_store.h"
 #include "kernels/gemm/tiled/main_loop.h"
 
