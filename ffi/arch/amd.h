@@ -56,7 +56,7 @@ CK_DEVICE T atomic_add(T* address, T x) {
 CK_DEVICE void await_previous_kernel() {}
 CK_DEVICE void release_next_kernel() {}
 CK_DEVICE void prefetch_l2(const void*) {}
-CK_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
+CK_DEVICE void sched_barrier() { __builtin_amdgcn_sched_barrier(0); }
 
 namespace native {
 

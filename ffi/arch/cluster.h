@@ -41,7 +41,7 @@ class alignas(16) Mailbox {
   CK_DEVICE void open(int bytes) {
     if (thread_index() == 0) {
       barrier().initialize(1);
-      hopper::publish_barriers();
+      hopper::fence_barrier_init();
     }
     sync_wave();  // the barrier is initialized for the warp, and not by this lane alone
     if (thread_index() == 0) barrier().arrive_expecting(bytes);

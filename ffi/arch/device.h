@@ -1,5 +1,4 @@
-// What a kernel may use on every GPU: include this, and nothing else of arch/ but the matrix units
-// and buffer.h.
+// Threads, barriers, memory and shuffles: what a kernel may use on every GPU.
 //
 // nvidia.h, amd.h and emulated.h each define:
 //   CK_KERNEL(name, function, block, blocks_per_core)   the entry point, on a `ck::Problem`
@@ -7,9 +6,9 @@
 //   sync_block, sync_wave      barriers that also order memory accesses
 //   shared<T>()                the block's one instance of T
 //   atomic_add(address, x)     for f32, f64 and i32
-//   await_previous_kernel, release_next_kernel   for launches that overlap their predecessor
+//   await_previous_kernel, release_next_kernel   NVIDIA's programmatic dependent launch
 //   prefetch_l2(address)
-//   keep_order                 AMD's compiler schedules no instruction across it
+//   sched_barrier              AMD's compiler schedules no instruction across it
 // and, in `native`, the word-sized pieces from which this file builds the rest.
 //
 // Kernels reach global and shared memory only through the functions below, which the emulator

@@ -105,7 +105,7 @@ inline void await_previous_kernel() {
 
 inline void release_next_kernel() {}
 inline void prefetch_l2(const void*) {}
-inline void keep_order() {}
+inline void sched_barrier() {}
 
 namespace native {
 

@@ -41,7 +41,7 @@ struct UnitShape {
   static constexpr int depth = k_groups * k_per_lane;
   static constexpr int a_lines = lines;
   static constexpr int outputs = rows * columns / wave_size;
-  static constexpr bool has_matrix_loads = false;  // whether `load_matrices` yields its fragments
+  static constexpr bool has_ldmatrix = false;  // whether `ldmatrix` yields its fragments
 
   using FragmentA = Vec<Vec<A, k_per_lane>, a_lines>;
   using FragmentB = Vec<B, k_per_lane>;
@@ -54,7 +54,7 @@ struct UnitShape {
   }
 };
 
-// The fragment of A that `load_matrices` gave, as the upper and lower rows of each half of k.
+// The fragment of A that `ldmatrix` gave, as the upper and lower rows of each half of k.
 template <class Unit>
 CK_DEVICE typename Unit::FragmentA fragment_a(const Vec<u32, 4>& words) {
   return bit_cast<typename Unit::FragmentA>(Vec<u32, 4>{{words[0], words[2], words[1], words[3]}});
@@ -87,7 +87,7 @@ template <class A, class B, bool wide = is_same<A, f64>>
 struct MmaSync : UnitShape<A, B, wide ? 8 : 16, 8, 4, 8 / sizeof(A), wide ? 1 : 2> {
   using Shape = typename MmaSync::UnitShape;
   static constexpr int output_run = 2;
-  static constexpr bool has_matrix_loads = !wide;
+  static constexpr bool has_ldmatrix = !wide;
 
   static CK_DEVICE int a_row(int lane, int line) { return lane / 4 + 8 * line; }
   static CK_DEVICE int b_column(int lane) { return lane / 4; }
@@ -111,7 +111,7 @@ CK_DEVICE Vec<T, 4> load_transposed(const T* quarter);
 
 // Only NVIDIA has this; the declaration lets a kernel name it in a discarded branch.
 template <bool transposed>
-CK_DEVICE Vec<u32, 4> load_matrices(const void* row);
+CK_DEVICE Vec<u32, 4> ldmatrix(const void* row);
 
 // The xf32 instruction drops the low 13 bits of a float32, which biases every product toward zero.
 // This carries into the other bits, so that dropping them rounds to nearest even.

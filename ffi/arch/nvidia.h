@@ -70,7 +70,7 @@ CK_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-CK_DEVICE void keep_order() {}
+CK_DEVICE void sched_barrier() {}
 
 // Starts a copy of 16 aligned bytes from global to shared memory, or of zeros unless `exists`.
 CK_DEVICE void copy_async(void* destination, const void* source, bool exists) {

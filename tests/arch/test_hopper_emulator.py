@@ -36,11 +36,11 @@ static void produce(const Problem& p, Memory& m, hopper::Barrier filled) {
   for (int step = 0; step < 3 + (p.fault == last_load); ++step) {
     if (p.fault != no_empty_wait) emptied.wait((step + 1) % 2);
     filled.arrive_expecting(sizeof m.a + sizeof m.b + 2048 * error);
-    load_box(shared_address(m.a) + 16 * (p.fault == odd_address), p.a,
+    tma_load(shared_address(m.a) + 16 * (p.fault == odd_address), p.a,
              BoxOrigin{64 * step + (p.fault == odd_column), 64 * block_index(), 0}, filled);
     const u16 ranks = step < 3 ? 3 : 1 << rank;
     const SharedAddress half = shared_address(m.b) + 2048 * rank;
-    load_box<true>(half, p.b, {64 * step, 16 * rank, 0}, filled, ranks);
+    tma_load<true>(half, p.b, {64 * step, 16 * rank, 0}, filled, ranks);
   }
   if (p.fault != no_drain) emptied.wait(0);
 }
@@ -56,27 +56,27 @@ static void multiply(const Problem& p, Memory& m, hopper::Barrier filled, f32 (&
     u32 words[4][4];
     for (int i = 0; i < 4 && step == 1; ++i) {
       const u32 offset = swizzled<128>(16 * warp + lane % 16, 32 * i + lane / 16 * 16);
-      const auto loaded = load_matrices<false>(m.a + offset);
+      const auto loaded = ldmatrix<false>(m.a + offset);
       for (int j = 0; j < 4; ++j) words[i][j] = loaded[j];
     }
-    if (p.fault != no_wgmma_fence) begin_products();
+    if (p.fault != no_wgmma_fence) wgmma_fence();
     for (int i = 0; i < 4; ++i) {
       const u32 shift = p.fault == own_descriptor ? 2048 * (warp % 2) : 0;
       const u64 a = matrix_descriptor<128, 0>(shared_address(m.a) + 32 * i + shift);
       u64 b = matrix_descriptor<128, 0>(shared_address(m.b) + 32 * i);
       if (p.fault == no_swizzle) b &= ~0ull >> 2;
       if (step == 1) {
-        multiply_async<bf16, true>(sums, words[i], b, true);
+        wgmma_async<bf16, true>(sums, words[i], b, true);
       } else {
-        multiply_async<bf16, bf16, true, true>(sums, a, b, step + i > 0);
+        wgmma_async<bf16, bf16, true, true>(sums, a, b, step + i > 0);
       }
     }
-    if (p.fault != no_commit || step < 2) commit_products();
+    if (p.fault != no_commit || step < 2) wgmma_commit();
     const f32 early = sums[0];
     if (p.fault == changed_sums) sums[3] = 0;
     if (p.fault == changed_a) words[2][1] ^= 1;
     if (p.fault == early_release) release();
-    await_products<0>();
+    wgmma_wait<0>();
     if (p.fault == early_sums) sums[0] = early;
     if (p.fault != early_release) release();
   }
@@ -95,13 +95,13 @@ static void finish(const Problem& p, Memory& m, const f32 (&sums)[16]) {
     const int column = i / 4 * 8 + t % 4 * 2 + i % 2;
     store(reinterpret_cast<f32*>(m.sums + swizzled<128>(row, 4 * column)), sums[i] + bias);
   }
-  if (p.fault != no_proxy_fence) publish_to_tma();
+  if (p.fault != no_proxy_fence) fence_async_proxy();
   if (p.fault != no_group_barrier) sync_warpgroup(p.fault == lone_barrier && t < 32 ? 2 : 1);
   if (t != 127) return;
-  store_box(p.y, {0, 64 * block_index(), 0}, shared_address(m.sums));
-  commit_stores();
+  tma_store(p.y, {0, 64 * block_index(), 0}, shared_address(m.sums));
+  tma_store_commit();
   if (p.fault == early_overwrite) store(m.sums, 0);
-  if (p.fault != no_store_wait) await_store_reads<0>();
+  if (p.fault != no_store_wait) tma_store_wait_read<0>();
 }
 
 static void run(const Problem& p) {
@@ -110,7 +110,7 @@ static void run(const Problem& p) {
   if (thread_index() == 0) {
     filled.initialize(1);
     filled[1].initialize(8);
-    hopper::publish_barriers();
+    hopper::fence_barrier_init();
   }
   p.fault == no_cluster_barrier ? sync_block() : hopper::sync_cluster();
   if (p.fault != no_kernel_wait) await_previous_kernel();

@@ -1,4 +1,4 @@
-// Hopper's synchronization: barriers in shared memory, clusters of blocks, and warp roles.
+// Hopper's synchronization: mbarriers, named barriers, clusters, and warp specialization.
 
 #pragma once
 
@@ -6,7 +6,7 @@
 
 namespace ck::hopper {
 
-// A barrier whose phase ends when all its arrivals, and all the bytes they announced, have come.
+// An `mbarrier`. Its phase ends when all its arrivals, and all the bytes they announced, have come.
 struct Barrier {
   SharedAddress address;
 
@@ -18,7 +18,7 @@ struct Barrier {
   CK_DEVICE void arrive() const;
   CK_DEVICE void arrive_expecting(int copied_bytes) const;
 
-  // Arrives once the copies that this thread has started with `copy_to_stage` are done.
+  // Arrives once the copies that this thread has started with `copy_async_to_stage` are done.
   CK_DEVICE void arrive_after_copies() const;
 
   // Arrives at this barrier's counterpart in block `rank` of the cluster.
@@ -115,8 +115,9 @@ CK_DEVICE void send_words(int rank, SharedAddress to, const Vec<u32, N>& words, 
   }
 }
 
-// Starts a copy of 16 aligned bytes from global memory, or of zeros unless it `exists`.
-CK_DEVICE void copy_to_stage(SharedAddress to, const void* from, bool exists) {
+// Starts a copy of 16 aligned bytes from global memory, or of zeros unless it `exists`. Unlike
+// `copy_async`, it has the L2 fetch the whole line.
+CK_DEVICE void copy_async_to_stage(SharedAddress to, const void* from, bool exists) {
   asm volatile(
       "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(to),
@@ -125,7 +126,7 @@ CK_DEVICE void copy_to_stage(SharedAddress to, const void* from, bool exists) {
 }
 
 // Makes initialized barriers visible to TMA and, after `sync_cluster`, to other blocks.
-CK_DEVICE void publish_barriers() {
+CK_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
@@ -137,12 +138,12 @@ CK_DEVICE void sync_cluster() {
 // A barrier for `Threads`, of which some wait and the others only arrive. `name` is from 1 to 15;
 // `sync_block` uses 0.
 template <int Threads>
-CK_DEVICE void await_named(int name) {
+CK_DEVICE void sync_named_barrier(int name) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "n"(Threads) : "memory");
 }
 
 template <int Threads>
-CK_DEVICE void arrive_at_named(int name) {
+CK_DEVICE void arrive_at_named_barrier(int name) {
   asm volatile("bar.arrive %0, %1;" ::"r"(name), "n"(Threads) : "memory");
 }
 
@@ -172,6 +173,6 @@ CK_DEVICE void grow_registers() {
 namespace ck::hopper {
 
 // `name` differs between warpgroups.
-CK_DEVICE void sync_warpgroup(int name) { await_named<warpgroup_threads>(name); }
+CK_DEVICE void sync_warpgroup(int name) { sync_named_barrier<warpgroup_threads>(name); }
 
 }  // namespace ck::hopper

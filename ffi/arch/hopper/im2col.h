@@ -18,8 +18,8 @@ struct WindowsOrigin {
 #if defined(CK_EMULATED)
 
 template <bool Multicast, int rank>
-void load_windows(SharedAddress to, const TensorMap& map, const WindowsOrigin<rank>& at,
-                  Barrier arrived, u16 ranks) {
+void tma_load_im2col(SharedAddress to, const TensorMap& map, const WindowsOrigin<rank>& at,
+                     Barrier arrived, u16 ranks) {
   emulator::Box box{&map, rank + 2, {at.channel}, true};
   for (int i = 0; i < rank; ++i) {
     box.origin[i + 1] = at.corner[rank - 1 - i];
@@ -45,10 +45,10 @@ void load_windows(SharedAddress to, const TensorMap& map, const WindowsOrigin<ra
   if constexpr (rank == n && !Multicast) CK_IM2COL(dimensions, coordinates, "", "");
 // clang-format on
 
-// The other arguments are those of `load_box`.
+// The other arguments are those of `tma_load`.
 template <bool Multicast, int rank>
-CK_DEVICE void load_windows(SharedAddress to, const TensorMap& map, const WindowsOrigin<rank>& at,
-                            Barrier arrived, u16 ranks) {
+CK_DEVICE void tma_load_im2col(SharedAddress to, const TensorMap& map,
+                               const WindowsOrigin<rank>& at, Barrier arrived, u16 ranks) {
   constexpr int x = rank - 1, y = max(rank - 2, 0);
   CK_IM2COL_OF_RANK(1, "3d", "%6, %5}], [%2], {%9}")
   CK_IM2COL_OF_RANK(2, "4d", "%6, %7, %5}], [%2], {%9, %10}")

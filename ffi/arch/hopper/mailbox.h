@@ -17,7 +17,7 @@ class Mailbox {
     if (thread_index() == 0) {
       barrier(0).initialize(1);
       barrier(1).initialize(1);
-      publish_barriers();
+      fence_barrier_init();
     }
   }
 

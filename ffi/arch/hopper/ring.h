@@ -6,21 +6,21 @@
 
 namespace ck::hopper {
 
-// A place in a ring of `Stages`, with the parity of the laps made.
+// A place in a ring of `Stages`, with the parity of its barriers' phase, which flips at each wrap.
 template <int Stages>
 struct RingPosition {
-  int stage = 0, lap = 0;
+  int stage = 0, phase = 0;
 
   // By a `count` that divides both `Stages` and `stage`.
   CK_DEVICE void advance(int count = 1) {
     if ((stage += count) == Stages) {
       stage = 0;
-      lap ^= 1;
+      phase ^= 1;
     }
   }
 
   CK_DEVICE void skip(u32 count) {
-    lap ^= (stage + count) / Stages % 2;
+    phase ^= (stage + count) / Stages % 2;
     stage = (stage + count) % Stages;
   }
 };
@@ -46,18 +46,18 @@ struct Ring {
   CK_DEVICE Barrier filled() const { return first_barrier[position.stage]; }
   CK_DEVICE Barrier emptied() const { return first_barrier[Stages + position.stage]; }
 
-  CK_DEVICE void await_emptied() const { emptied().wait(position.lap ^ 1); }
-  CK_DEVICE void await_filled() const { filled().wait(position.lap); }
+  CK_DEVICE void await_emptied() const { emptied().wait(position.phase ^ 1); }
+  CK_DEVICE void await_filled() const { filled().wait(position.phase); }
 
   // A reading warp is done with this stage, and moves on.
   CK_DEVICE void release() { release_if(true); }
 
-  // With no branch, which would part the instructions around it.
+  // Branch-free, so that the assembler can schedule across it.
   CK_DEVICE void release_if(bool is_done) {
     if (is_done & (lane_index() == 0)) emptied().arrive();
     RingPosition<Stages> next = position;
     next.advance();
-    position = {is_done ? next.stage : position.stage, is_done ? next.lap : position.lap};
+    position = {is_done ? next.stage : position.stage, is_done ? next.phase : position.phase};
   }
 };
 

@@ -28,14 +28,14 @@ CK_DEVICE u32 swizzled(int row, int byte) {
 
 namespace ck::hopper {
 
-CK_DEVICE void prefetch_map(const TensorMap& map) {
+CK_DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 // Copies a box to this block, or with `Multicast` to the same place in each block of the cluster
 // whose bit is set in `ranks`. Counts its bytes at `arrived` in each.
 template <bool Multicast = false>
-CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, BoxOrigin at, Barrier arrived,
+CK_DEVICE void tma_load(SharedAddress to, const TensorMap& map, BoxOrigin at, Barrier arrived,
                         u16 ranks = 0) {
   if constexpr (!Multicast) {
     asm volatile(
@@ -53,7 +53,7 @@ CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, BoxOrigin at, Ba
 }
 
 // The same for a tensor of four axes, the fastest first.
-CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, const int (&at)[4],
+CK_DEVICE void tma_load(SharedAddress to, const TensorMap& map, const int (&at)[4],
                         Barrier arrived) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -62,10 +62,10 @@ CK_DEVICE void load_box(SharedAddress to, const TensorMap& map, const int (&at)[
       : "memory");
 }
 
-// Each thread that wrote shared memory calls this before TMA may read it.
-CK_DEVICE void publish_to_tma() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// TMA and `wgmma` read shared memory through the async proxy. This shows them earlier stores.
+CK_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-CK_DEVICE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress from) {
+CK_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, SharedAddress from) {
   asm volatile(
       "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(&map),
       "r"(at.column), "r"(at.row), "r"(at.matrix), "r"(from)
@@ -73,11 +73,11 @@ CK_DEVICE void store_box(const TensorMap& map, BoxOrigin at, SharedAddress from)
 }
 
 // Closes a group of this thread's stores.
-CK_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+CK_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but this thread's last `Pending` groups have read their shared memory.
 template <int Pending>
-CK_DEVICE void await_store_reads() {
+CK_DEVICE void tma_store_wait_read() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 

@@ -36,28 +36,29 @@ CK_DEVICE u64 advance_descriptor(u64 descriptor, u32 bytes) {
 namespace ck::hopper {
 
 // Orders earlier accesses to the sums' registers before the products that follow.
-CK_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+CK_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-CK_DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+CK_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits until all but the last `Pending` committed groups are complete.
 template <int Pending>
-CK_DEVICE void await_products() {
+CK_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
 // Tells the emulator that no one will use the next group's sums, so that it may read any bytes.
 CK_DEVICE void discard_products(bool /*are_unused*/) {}
 
-// Keeps the compiler from moving a use of `sums` above the wait for the products that write them.
-template <class Sum, int Count>
-CK_DEVICE void pin_sums(Sum (&sums)[Count]) {
+// The compiler moves no read or write of `values` across this point. It cannot tell that `wgmma`
+// uses its registers until the wait.
+template <class T, int Count>
+CK_DEVICE void pin_registers(T (&values)[Count]) {
   CK_UNROLL
   for (int i = 0; i < Count; ++i) {
-    if constexpr (is_same<Sum, f32>) {
-      asm volatile("" : "+f"(sums[i])::"memory");
+    if constexpr (is_same<T, f32>) {
+      asm volatile("" : "+f"(values[i])::"memory");
     } else {
-      asm volatile("" : "+r"(sums[i])::"memory");
+      asm volatile("" : "+r"(values[i])::"memory");
     }
   }
 }
@@ -163,7 +164,7 @@ CK_DEVICE void pin_sums(Sum (&sums)[Count]) {
 // Starts sums = a b, or sums += a b if `add`. An operand is "along K" if K runs along its rows in
 // shared memory, which 8-bit operands must be.
 template <class A, class B, bool AAlongK, bool BAlongK, class Sum, int Count>
-CK_DEVICE void multiply_async(Sum (&sums)[Count], u64 a, u64 b, bool add) {
+CK_DEVICE void wgmma_async(Sum (&sums)[Count], u64 a, u64 b, bool add) {
   static_assert(Count % 8 == 0 && Count <= 128, "N is 16, 32, ... or 256");
   static_assert(sizeof(A) == 2 || (AAlongK && BAlongK), "8-bit operands cannot be transposed");
   CK_FOR_WIDTHS(CK_FROM_SHARED_OF_WIDTH)
@@ -171,7 +172,7 @@ CK_DEVICE void multiply_async(Sum (&sums)[Count], u64 a, u64 b, bool add) {
 
 // The same with A in registers: four pairs of 16-bit values, which lie as 16 columns of sums do.
 template <class T, bool BAlongK, int Count>
-CK_DEVICE void multiply_async(f32 (&sums)[Count], const u32 (&a)[4], u64 b, bool add) {
+CK_DEVICE void wgmma_async(f32 (&sums)[Count], const u32 (&a)[4], u64 b, bool add) {
   static_assert(Count % 8 == 0 && Count <= 128, "N is 16, 32, ... or 256");
   static_assert(is_one_of<T, f16, bf16>);
   CK_FOR_WIDTHS(CK_FROM_REGISTERS_OF_WIDTH)

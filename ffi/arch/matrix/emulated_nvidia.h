@@ -14,7 +14,7 @@ inline f32 round_to_tf32(f32 x) {
   return x != x ? x : bit_cast<f32>((bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000);
 }
 
-// The row of 16 bytes that a lane names for `load_matrices` and `store_matrices`.
+// The row of 16 bytes that a lane names for `ldmatrix` and `stmatrix`.
 inline Vec<u32, 4>* matrix_row(SharedAddress address) {
   return static_cast<Vec<u32, 4>*>(native::machine->shared_pointer(address));
 }
@@ -50,7 +50,7 @@ void mma_sync(const Vec<Vec<A, N>, Rows>& a, const Vec<B, N>& b, Vec<C, Sums>& c
 
 // Lane 8 i + r names row r of matrix i. Lane l gets elements (l / 4, 2 (l % 4) + e) of each.
 template <bool transposed>
-Vec<u32, 4> load_matrices(SharedAddress row) {
+Vec<u32, 4> ldmatrix(SharedAddress row) {
   sync_wave();
   const auto* rows = native::exchange(bit_cast<Vec<u16, 8>>(load(detail::matrix_row(row))));
   const int lane = lane_index();
@@ -62,7 +62,7 @@ Vec<u32, 4> load_matrices(SharedAddress row) {
   return bit_cast<Vec<u32, 4>>(halves);
 }
 
-inline void store_matrices(SharedAddress row, const Vec<u32, 4>& words) {
+inline void stmatrix(SharedAddress row, const Vec<u32, 4>& words) {
   const auto* lanes = native::exchange(words);
   const int lane = lane_index();
   Vec<u32, 4> own;

@@ -65,24 +65,24 @@ CK_DEVICE void mma_sync(const Vec<Vec<f64, 1>, 1>& a, const Vec<f64, 1>& b, Vec<
 // matrix l / 8, and receives of each matrix word l % 4 of row l / 4, after a transposition of its
 // 16-bit elements if that is asked for.
 template <bool transposed>
-CK_DEVICE Vec<u32, 4> load_matrices(SharedAddress row) {
+CK_DEVICE Vec<u32, 4> ldmatrix(SharedAddress row) {
   Vec<u32, 4> words;
-#define CK_LOAD_MATRICES(modifier)                                                            \
+#define CK_LDMATRIX(modifier)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])               \
                : "r"(row)                                                                     \
                : "memory")
   if constexpr (transposed) {
-    CK_LOAD_MATRICES(".trans");
+    CK_LDMATRIX(".trans");
   } else {
-    CK_LOAD_MATRICES("");
+    CK_LDMATRIX("");
   }
-#undef CK_LOAD_MATRICES
+#undef CK_LDMATRIX
   return words;
 }
 
 // The reverse, without a transposition. From sm_90 on.
-CK_DEVICE void store_matrices(SharedAddress row, const Vec<u32, 4>& words) {
+CK_DEVICE void stmatrix(SharedAddress row, const Vec<u32, 4>& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(row), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
@@ -96,8 +96,8 @@ CK_DEVICE void store_matrices(SharedAddress row, const Vec<u32, 4>& words) {
 namespace ck {
 
 template <bool transposed>
-CK_DEVICE Vec<u32, 4> load_matrices(const void* row) {
-  return load_matrices<transposed>(shared_address(row));
+CK_DEVICE Vec<u32, 4> ldmatrix(const void* row) {
+  return ldmatrix<transposed>(shared_address(row));
 }
 
 }  // namespace ck

@@ -179,7 +179,7 @@ class Sweep {
     Tile tiles[depth] = {}, next[depth] = {};
     load_rows(Problem::double_buffers ? next : tiles, top, stride);
     load_held();
-    keep_order();  // or these are requested only once the rows have come
+    sched_barrier();  // or these are requested only once the rows have come
     CK_NO_UNROLL
     for (int turn = 0; top < problem_.row_count;) {
       // A wave can only wait for all its loads at once. So the next rows are asked for after these

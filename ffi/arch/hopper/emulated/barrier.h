@@ -31,11 +31,11 @@ void send_words(int rank, SharedAddress to, const Vec<u32, N>& words, Barrier ar
   native::machine->mbarriers->send(to, rank, &words, sizeof words, arrived.address);
 }
 
-inline void copy_to_stage(SharedAddress to, const void* from, bool exists) {
+inline void copy_async_to_stage(SharedAddress to, const void* from, bool exists) {
   copy_async(native::machine->shared_pointer(to), from, exists);
 }
 
-inline void publish_barriers() {}
+inline void fence_barrier_init() {}
 
 inline void sync_cluster() {
   sync_wave();
@@ -44,12 +44,12 @@ inline void sync_cluster() {
 }
 
 template <int Threads>
-void await_named(int name) {
+void sync_named_barrier(int name) {
   native::machine->named_barrier(name, Threads, true);
 }
 
 template <int Threads>
-void arrive_at_named(int name) {
+void arrive_at_named_barrier(int name) {
   native::machine->named_barrier(name, Threads, false);
 }
 

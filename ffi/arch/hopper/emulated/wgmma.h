@@ -32,16 +32,16 @@ void start_product(Sum (&sums)[Count], emulator::Factor a, emulator::Factor b, b
 }  // namespace emulated
 
 // The elected lane acts for its warp: after all lanes have come, and before any other goes on.
-inline void begin_products() {
+inline void wgmma_fence() {
   if (elect_lane()) native::machine->wgmma->fence();
 }
 
-inline void commit_products() {
+inline void wgmma_commit() {
   if (elect_lane()) native::machine->wgmma->commit();
 }
 
 template <int Pending>
-void await_products() {
+void wgmma_wait() {
   if (elect_lane()) native::machine->wgmma->await(Pending);
 }
 
@@ -49,17 +49,17 @@ inline void discard_products(bool are_unused) {
   if (elect_lane() && are_unused) native::machine->wgmma->discard_group();
 }
 
-template <class Sum, int Count>
-void pin_sums(Sum (&)[Count]) {}
+template <class T, int Count>
+void pin_registers(T (&)[Count]) {}
 
 template <class A, class B, bool AAlongK, bool BAlongK, class Sum, int Count>
-void multiply_async(Sum (&sums)[Count], u64 a, u64 b, bool add) {
+void wgmma_async(Sum (&sums)[Count], u64 a, u64 b, bool add) {
   using emulated::factor;
   emulated::start_product(sums, factor<A, AAlongK>(a), factor<B, BAlongK>(b), add);
 }
 
 template <class T, bool BAlongK, int Count>
-void multiply_async(f32 (&sums)[Count], const u32 (&a)[4], u64 b, bool add) {
+void wgmma_async(f32 (&sums)[Count], const u32 (&a)[4], u64 b, bool add) {
   static_assert(is_one_of<T, f16, bf16>);
   using emulated::factor;
   emulated::start_product(sums, factor<T, true>(0, a), factor<T, BAlongK>(b), add);

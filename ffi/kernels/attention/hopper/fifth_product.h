@@ -80,24 +80,24 @@ struct TradedGradients {
     for (int column = 0; column < Problem::step_rows; column += wgmma_depth) {
       const int byte = column % wgmma_rows * sizeof(T) + lane_index() / 16 * 16;
       const auto& four = gradients.words[column / wgmma_depth];
-      store_matrices(
+      stmatrix(
           tile.from(0, column - column % wgmma_rows).start + swizzled<Tile::row_bytes>(row, byte),
           {four[0], four[1], four[2], four[3]});
     }
-    publish_to_tma();
+    fence_async_proxy();
   }
 
   // Starts the product for the 64 queries from `row` on.
   template <class Keys>
   CK_DEVICE void start_product(GradientBlock<Problem>& sums, int row, Keys keys, bool add) const {
     const u64 a = tile.from(0, row).down_columns(), b = keys.down_columns();
-    begin_products();
+    wgmma_fence();
     CK_UNROLL
     for (int k = 0; k < Keys::rows; k += wgmma_depth) {
-      multiply_async<T, T, false, false>(sums.values, advance_descriptor(a, Tile::offset(k, 0)),
-                                         advance_descriptor(b, Keys::offset(k, 0)), add || k > 0);
+      wgmma_async<T, T, false, false>(sums.values, advance_descriptor(a, Tile::offset(k, 0)),
+                                      advance_descriptor(b, Keys::offset(k, 0)), add || k > 0);
     }
-    commit_products();
+    wgmma_commit();
   }
 };
 
@@ -117,7 +117,7 @@ CK_DEVICE void contribute_to_dq(Pipeline<Problem>& pipeline, int consumer, TileO
   } else {
     // With two stages, one barrier a step also tells that the earlier one is free again.
     traded.write(consumer, gradients);
-    await_named<2 * warpgroup_threads>(1);
+    sync_named_barrier<2 * warpgroup_threads>(1);
     constexpr int across = GradientBlock<Problem>::across;
     static_assert(Problem::step_rows / wgmma_rows * across == Problem::consumers);
     const int row = consumer / across * wgmma_rows, column_block = consumer % across;
@@ -125,7 +125,7 @@ CK_DEVICE void contribute_to_dq(Pipeline<Problem>& pipeline, int consumer, TileO
     GradientBlock<Problem> sums;
     traded.start_product(sums, row, keys, false);
     start_next();
-    await_products<1>();
+    wgmma_wait<1>();
     sums.pin();
     const u32 head = flat_head<Problem>(step.batch, step.head);
     sums.add_to(sums.place(pipeline.problem, head, step.token + row, column_block));
@@ -152,7 +152,7 @@ CK_DEVICE void sum_shares(Pipeline<Problem>& pipeline, const Work& work) {
     pipeline.traded.await_filled();
     sums.pin();
     TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(sums, 0, keys, true);
-    await_products<0>();
+    wgmma_wait<0>();
     sums.pin();
     pipeline.traded.release();
     if (left == 1) pipeline.resident.release();

@@ -22,12 +22,13 @@ class Turns {
   }
 
   CK_DEVICE void await() const {
-    if constexpr (Consumers > 1) await_named<2 * warpgroup_threads>(1 + consumer_);
+    if constexpr (Consumers > 1) sync_named_barrier<2 * warpgroup_threads>(1 + consumer_);
   }
 
   CK_DEVICE void pass() const {
     if constexpr (Consumers > 1) {
-      arrive_at_named<2 * warpgroup_threads>(consumer_ == Consumers - 1 ? 1 : 2 + consumer_);
+      arrive_at_named_barrier<2 * warpgroup_threads>(consumer_ == Consumers - 1 ? 1
+                                                                                : 2 + consumer_);
     }
   }
 
@@ -92,12 +93,12 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
       turns.pass();
       has_sums = !is_first;
 
-      await_products<1>();
+      wgmma_wait<1>();
       scores.pin();
       pipeline.qk.release();
       if (left == 1) pipeline.resident.release();
       if (is_first) {
-        await_products<0>();
+        wgmma_wait<0>();
         sums.pin();
         if (has_values) store_results(problem, unfinished, consumer, softmax, sums);
         softmax = fresh;
@@ -109,7 +110,7 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
 
       // The assembler moves this wait up, and mixes the exponentials with what follows. Holding it
       // here costs 3 to 6%.
-      await_products<0>();
+      wgmma_wait<0>();
       sums.pin();
       scores.pin();
       pipeline.vo.release_if(has_values);
@@ -120,7 +121,7 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
 
   if (unfinished.steps > 0) {
     start_weighted_sums(sums, weights, pipeline.await_vo(), has_sums);
-    await_products<0>();
+    wgmma_wait<0>();
     sums.pin();
     store_results(problem, unfinished, consumer, softmax, sums);
   }

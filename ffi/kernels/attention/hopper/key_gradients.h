@@ -54,7 +54,7 @@ CK_DEVICE void sum_key_gradients(Pipeline<Problem>& pipeline, const Work& work, 
     } else {
       start_dk();
     }
-    await_products<0>();
+    wgmma_wait<0>();
     dk.pin();
     dv.pin();
     pipeline.qk.release();

@@ -118,15 +118,15 @@ struct Pipeline {
   }
 
   CK_DEVICE void initialize() const {
-    prefetch_map(problem.resident_qk);
-    prefetch_map(problem.streamed_qk);
-    prefetch_map(problem.streamed_vo);
+    prefetch_tensor_map(problem.resident_qk);
+    prefetch_tensor_map(problem.streamed_qk);
+    prefetch_tensor_map(problem.streamed_vo);
     constexpr int readers = Problem::consumers * warpgroup_warps;
     resident.initialize(1, readers + Problem::owns_heads * warpgroup_warps);
     qk.initialize(1, readers);
     vo.initialize(1, readers);
     if constexpr (Problem::owns_heads) traded.initialize(readers, warpgroup_warps);
-    publish_barriers();
+    fence_barrier_init();
   }
 
   CK_DEVICE void produce() {
@@ -167,7 +167,7 @@ struct Pipeline {
     qk.filled().arrive_expecting(StreamedQk::bytes + statistics_bytes);
     StreamedQk{qk.stage()}.load(problem.streamed_qk, at, column, qk.filled());
     if constexpr (Problem::streams_queries) {
-      load_box(qk.stage() + StreamedQk::bytes, problem.statistics_map,
+      tma_load(qk.stage() + StreamedQk::bytes, problem.statistics_map,
                {step.token, 0, step.head, batch}, qk.filled());
     }
     qk.position.advance();

@@ -38,7 +38,7 @@ struct HeadTile {
                       Barrier arrived) const {
     CK_UNROLL
     for (int box = 0; box < boxes; ++box) {
-      load_box(start + box * box_bytes, map,
+      tma_load(start + box * box_bytes, map,
                {first_column + box * BoxColumns, at.head, at.token, at.batch}, arrived);
     }
   }
@@ -79,7 +79,7 @@ struct Sums {
     for (int i = 0; i < count; ++i) values[i] *= factors[half(i)];
   }
 
-  CK_DEVICE void pin() { pin_sums(values); }
+  CK_DEVICE void pin() { pin_registers(values); }
 };
 
 CK_DEVICE int first_column_of_lane() { return lane_index() % 4 * 2; }
@@ -101,7 +101,7 @@ struct Weights {
   // Keeps the compiler from moving the rounding in among the products, which would serialize them.
   CK_DEVICE void pin() {
     CK_UNROLL
-    for (auto& four : words) pin_sums(four);
+    for (auto& four : words) pin_registers(four);
   }
 };
 
@@ -110,13 +110,13 @@ template <class Left, class Right>
 CK_DEVICE void start_dot_products(Sums<Right::rows>& sums, Left left, Right right) {
   using T = typename Left::Element;
   const u64 a = left.along_rows(), b = right.along_rows();
-  begin_products();
+  wgmma_fence();
   CK_UNROLL
   for (int k = 0; k < Left::width; k += wgmma_depth) {
-    multiply_async<T, T, true, true>(sums.values, advance_descriptor(a, Left::offset(0, k)),
-                                     advance_descriptor(b, Right::offset(0, k)), k > 0);
+    wgmma_async<T, T, true, true>(sums.values, advance_descriptor(a, Left::offset(0, k)),
+                                  advance_descriptor(b, Right::offset(0, k)), k > 0);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 // Starts a group of products that adds the weighted rows of `tile` to `sums`, or unless `add`, puts
@@ -127,13 +127,13 @@ CK_DEVICE void start_weighted_sums(Sums<Columns>& sums, Weights<T, Tile::rows>& 
   const u64 b = tile.down_columns();
   weights.pin();
   sums.pin();
-  begin_products();
+  wgmma_fence();
   CK_UNROLL
   for (int k = 0; k < Tile::rows; k += wgmma_depth) {
-    multiply_async<T, false>(sums.values, weights.words[k / wgmma_depth],
-                             advance_descriptor(b, Tile::offset(k, 0)), add || k > 0);
+    wgmma_async<T, false>(sums.values, weights.words[k / wgmma_depth],
+                          advance_descriptor(b, Tile::offset(k, 0)), add || k > 0);
   }
-  commit_products();
+  wgmma_commit();
 }
 
 // Scales, rounds and stores the lane's row `half`, if it `exists`, from column `start` on of a

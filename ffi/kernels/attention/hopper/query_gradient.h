@@ -46,7 +46,7 @@ CK_DEVICE void sum_query_gradient(Pipeline<Problem>& pipeline, const Work& work,
     Weights<typename Problem::Element, Problem::step_rows> weights;
     weights.round(gradients);
     start_weighted_sums(result, weights, keys);
-    await_products<0>();
+    wgmma_wait<0>();
     result.pin();
     pipeline.qk.release();
   }

@@ -71,7 +71,7 @@ class ScoreTiles {
                                StatisticsOf statistics, bool has_origins) const {
     if constexpr (Problem::has_slope || Problem::has_dropout) {
       // Slopes and dropout's bits would need registers of their own to wait for the second group.
-      await_products<0>();
+      wgmma_wait<0>();
       tile.pin();
       gradients.pin();
       if (!Problem::has_score && has_origins) move_to_origins(tile, statistics);
@@ -92,7 +92,7 @@ class ScoreTiles {
       });
       hide(step, 0, tile, gradients);
     } else {
-      await_products<1>();
+      wgmma_wait<1>();
       tile.pin();
       if constexpr (Problem::has_score) {
         apply_score(step, tile);
@@ -109,7 +109,7 @@ class ScoreTiles {
       tile.pin();
       // The assembler would wait before the exponentials, which pays only if the group is short.
       if constexpr (Problem::vo_columns > 64) fence_schedule();
-      await_products<0>();
+      wgmma_wait<0>();
       gradients.pin();
       CK_UNROLL
       for (int i = 0; i < Tile::count; ++i) {

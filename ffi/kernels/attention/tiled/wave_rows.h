@@ -62,7 +62,7 @@ class WaveRows {
     // NVIDIA chip that read together meet no bank conflict.
     static constexpr int padded = padded_width(width);
     static constexpr int bytes =
-        Unit::has_matrix_loads && padded * sizeof(Element) % 128 == 0 ? 32 : 16;
+        Unit::has_ldmatrix && padded * sizeof(Element) % 128 == 0 ? 32 : 16;
     static constexpr int length = max(k_per_lane, bytes / int(sizeof(Element)));
     static constexpr int depth = Unit::k_groups * length, steps = padded / depth;
     using Piece = Vec<Element, length>;
@@ -192,7 +192,7 @@ class WaveRows {
   }
 
  private:
-  static constexpr bool transposes_in_loads = Unit::has_matrix_loads && sizeof(Element) == 2;
+  static constexpr bool transposes_in_loads = Unit::has_ldmatrix && sizeof(Element) == 2;
 
   // The lanes that share a row, and how far apart they are. Where a unit wants all of k from each,
   // they exchange their columns.
@@ -202,7 +202,7 @@ class WaveRows {
 
   // RDNA's fragments are large, and its compiler would read so many ahead that it spills.
   static CK_DEVICE void limit_lookahead() {
-    if constexpr (is_amd && wave_size == 32) keep_order();
+    if constexpr (is_amd && wave_size == 32) sched_barrier();
   }
 
   static CK_DEVICE int lane() { return thread_index() % u32{wave_size}; }
@@ -264,7 +264,7 @@ class WaveRows {
     using Fragments = Vec<typename Unit::FragmentB, span>;
     if constexpr (transposes_in_loads) {
       const Place place = {lane() % 16, lane() / 16 * 8};
-      return bit_cast<Fragments>(load_matrices<true>(tile.at(place, {step * 16, first})));
+      return bit_cast<Fragments>(ldmatrix<true>(tile.at(place, {step * 16, first})));
     } else {
       const int line = Unit::k_groups == 1 ? 0 : Unit::c_column(lane(), 0);
       Vec<Element, span> runs[k_per_lane];

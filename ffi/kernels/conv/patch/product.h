@@ -17,8 +17,8 @@ class PatchProduct {
   static constexpr int groups = Problem::block_groups, columns = Problem::block_columns;
   static constexpr int across = ceil_div(columns, Unit::columns), bands = Problem::bands;
   static constexpr int padded = Problem::Image::padded;
-  static constexpr bool loads_matrices = Unit::has_matrix_loads && padded * sizeof(T) % 16 == 0;
-  static constexpr int lines = loads_matrices ? 1 : Unit::a_lines;
+  static constexpr bool uses_ldmatrix = Unit::has_ldmatrix && padded * sizeof(T) % 16 == 0;
+  static constexpr int lines = uses_ldmatrix ? 1 : Unit::a_lines;
 
  public:
   using Image = Patch<T, typename Problem::Image>;
@@ -31,7 +31,7 @@ class PatchProduct {
   CK_DEVICE PatchProduct(Image& image, const K& taps, u32 first_window) {
     CK_UNROLL
     for (int i = 0; i < bands * lines; ++i) {
-      const int row = loads_matrices ? lane_index() % 16 : Unit::a_row(lane_index(), i % lines);
+      const int row = uses_ldmatrix ? lane_index() % 16 : Unit::a_row(lane_index(), i % lines);
       const u32 window = min(first_window + i / lines * Unit::rows + row, windows - 1);
       windows_[i / lines][i % lines] =
           image.at(window_offset<Problem>(Point::at(window, height, width)));
@@ -69,7 +69,7 @@ class PatchProduct {
  private:
   // A step `is_whole` unless it runs past the last tap.
   CK_DEVICE void add_step(Image& image, const K& taps, u32 step, bool is_whole) {
-    const auto offsets = loads_matrices ? taps.chunk_offsets(step) : taps.offsets(step);
+    const auto offsets = uses_ldmatrix ? taps.chunk_offsets(step) : taps.offsets(step);
     CK_UNROLL
     for (int group = 0; group < groups; ++group) {
       Fragment a[bands];
@@ -97,8 +97,8 @@ class PatchProduct {
 
   template <class Address>
   static CK_DEVICE Fragment gather(const Address& address) {
-    if constexpr (loads_matrices) {
-      return fragment_a<Unit>(load_matrices<false>(address(0, 0)));
+    if constexpr (uses_ldmatrix) {
+      return fragment_a<Unit>(ldmatrix<false>(address(0, 0)));
     } else {
       Fragment fragment;
       CK_UNROLL

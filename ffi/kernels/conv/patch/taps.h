@@ -30,7 +30,7 @@ class alignas(16) Taps {
   static_assert(classes == 1 || Layout::padded % Unit::depth == 0);
 
   // A lane's values of k are `pieces` runs of one pixel's channels. The groups of lanes take those
-  // runs in turns, as `load_matrices` deals them.
+  // runs in turns, as `ldmatrix` deals them.
   static constexpr int piece = Problem::piece, pieces = Unit::k_per_lane / piece;
 
   // Where the output of a class lies among those of its window.
@@ -74,7 +74,7 @@ class alignas(16) Taps {
                                       (which * steps + step) * Unit::depth);
   }
 
-  // For `load_matrices`, in which each half of the lanes names the rows of one half of the step.
+  // For `ldmatrix`, in which each half of the lanes names the rows of one half of the step.
   CK_DEVICE Vec<u32, pieces> chunk_offsets(u32 step) const {
     return {{load(offsets_ + lane_index() / 16 + step * (Unit::depth / piece))}};
   }

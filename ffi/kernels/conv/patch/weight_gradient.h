@@ -27,8 +27,8 @@ class TapProduct {
   static constexpr u32 line_taps = Problem::line_taps;
   static constexpr u32 taps = Problem::depth().taps * Problem::height().taps * line_taps;
 
-  // Both factors lie with K slowest, which only `load_matrices` can transpose.
-  static constexpr bool transposes = Unit::has_matrix_loads && sizeof(T) == 2;
+  // Both factors lie with K slowest, which only `ldmatrix` can transpose.
+  static constexpr bool transposes = Unit::has_ldmatrix && sizeof(T) == 2;
   static constexpr int lines = transposes ? 1 : Unit::a_lines;
 
  public:
@@ -98,14 +98,13 @@ class TapProduct {
     CK_UNROLL
     for (int j = 0; j < across; j += 2) {
       const T* row = in_cotangent(cotangent, k + lane % 16, (j + lane / 16) * Unit::columns);
-      const auto two = split<2>(load_matrices<true>(row));
+      const auto two = split<2>(ldmatrix<true>(row));
       b[j] = bit_cast<typename Unit::FragmentB>(two[0]);
       if (j + 1 < across) b[j + 1] = bit_cast<typename Unit::FragmentB>(two[1]);
     }
     CK_UNROLL
     for (int i = 0; i < bands; ++i) {
-      add_band(i, fragment_a<Unit>(load_matrices<true>(image.at_or_zeros(window + taps_[i][0]))),
-               b);
+      add_band(i, fragment_a<Unit>(ldmatrix<true>(image.at_or_zeros(window + taps_[i][0]))), b);
     }
   }
 
@@ -128,7 +127,7 @@ class TapProduct {
         a[line] = along_k([&](int e) { return image.at_or_zeros(own[e] + taps_[i][line]); });
       }
       add_band(i, a, b);
-      keep_order();  // a register for each value of every band would be too many
+      sched_barrier();  // a register for each value of every band would be too many
     }
   }
 

@@ -114,7 +114,7 @@ class BlockScales {
       found.values[i] = (has_a ? rows_[i / all_spans] : 1) * (has_b ? spans_[i % all_spans] : 1);
     }
     // Or the next loads would need other registers, and a copy from those would wait for them.
-    pin_sums(found.values);
+    pin_registers(found.values);
     return found;
   }
 

@@ -27,7 +27,7 @@ struct Chunk {
     CK_UNROLL
     for (int i = 0; i < 2 * groups; i += 4) {
       if constexpr (sizeof(T) == 2) {
-        const Vec<u32, 4> words = load_matrices<false>(shared_address(box) + matrix_row_offset(i));
+        const Vec<u32, 4> words = ldmatrix<false>(shared_address(box) + matrix_row_offset(i));
         CK_UNROLL
         for (int k = 0; k < 4; ++k) pairs[i + k] = bit_cast<Vec<T, 2>>(words[k]);
       } else {
@@ -57,7 +57,7 @@ struct Chunk {
         Vec<u32, 4> words;
         CK_UNROLL
         for (int k = 0; k < 4; ++k) words[k] = bit_cast<u32>(pairs[i + k]);
-        store_matrices(shared_address(box) + matrix_row_offset(i), words);
+        stmatrix(shared_address(box) + matrix_row_offset(i), words);
       } else {
         CK_UNROLL
         for (int k = i; k < i + 4; ++k) {

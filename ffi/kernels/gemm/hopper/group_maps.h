@@ -36,7 +36,7 @@ struct SlidingBoxMap {
 
   template <bool multicast>
   CK_DEVICE void copy_box(int line, int k, SharedAddress to, Barrier arrived, u16 ranks) const {
-    load_box<multicast>(to, tensor, {line, k - first_k, edge}, arrived, ranks);
+    tma_load<multicast>(to, tensor, {line, k - first_k, edge}, arrived, ranks);
   }
 };
 
@@ -91,8 +91,8 @@ struct GatherMap {
       for (int box = 0; box < boxes; ++box) {
         const bool exists =
             is_in_group(position(first, pass)) && column + box * box_columns < columns;
-        copy_to_stage(to + (box * box_rows + pass * pass_rows) * row_bytes,
-                      from + box * box_columns, exists);
+        copy_async_to_stage(to + (box * box_rows + pass * pass_rows) * row_bytes,
+                            from + box * box_columns, exists);
       }
     }
     if constexpr (!k_major) pick(first + box_rows);

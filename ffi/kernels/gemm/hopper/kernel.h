@@ -97,13 +97,13 @@ CK_DEVICE void gemm(const Problem& problem) {
 
   const int warp = uniform_warp_index();
   if (warp == 0 && elect_lane()) {
-    if constexpr (!Loop::gathers_a) prefetch_map(problem.a_tensor0);
-    if constexpr (!Loop::gathers_b) prefetch_map(problem.b_tensor0);
+    if constexpr (!Loop::gathers_a) prefetch_tensor_map(problem.a_tensor0);
+    if constexpr (!Loop::gathers_b) prefetch_tensor_map(problem.b_tensor0);
     loop.initialize();
     TileEpilogue<Problem>::initialize({shared_address(memory.epilogue_barriers)});
     const Barrier turns{shared_address(memory.turns)};
     for (int i = 0; i < Problem::consumers; ++i) turns[i].initialize(warpgroup_warps);
-    publish_barriers();
+    fence_barrier_init();
   }
   if (warp == warpgroup_warps && elect_lane()) TileEpilogue<Problem>::prefetch_maps(problem);
   sync_block();

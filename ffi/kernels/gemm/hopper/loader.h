@@ -18,11 +18,11 @@ struct BoxMap {
   const TensorMap& tensor;
   int matrix;
 
-  // Starts to copy the box at (line, k). The other arguments are those of `load_box`.
+  // Starts to copy the box at (line, k). The other arguments are those of `tma_load`.
   template <bool multicast>
   CK_DEVICE void copy_box(int line, int k, SharedAddress to, Barrier arrived, u16 ranks) const {
     const BoxOrigin at = k_major ? BoxOrigin{k, line, matrix} : BoxOrigin{line, k, matrix};
-    load_box<multicast>(to, tensor, at, arrived, ranks);
+    tma_load<multicast>(to, tensor, at, arrived, ranks);
   }
 };
 

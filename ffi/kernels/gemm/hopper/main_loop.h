@@ -55,15 +55,15 @@ struct MainLoop : Base {
         } else {
           issue_step<stage_instructions>(sums, row, step > 0);
         }
-        await_products<1>();
+        wgmma_wait<1>();
         if (step > 0) release(previous);
         previous = position.stage;
       }
       issued();
-      await_products<0>();
+      wgmma_wait<0>();
       if (!Base::may_have_no_steps || tile.k.steps > 0) release(previous);
       CK_UNROLL
-      for (int slab = 0; slab < slabs; ++slab) pin_sums(sums[slab]);
+      for (int slab = 0; slab < slabs; ++slab) pin_registers(sums[slab]);
     }
   }
 
@@ -91,16 +91,16 @@ struct MainLoop : Base {
           CK_UNROLL
           for (int i = 0; i < span; ++i, position.advance()) {
             if (part == 0 && slab == 0) await_stage();
-            begin_products();
+            wgmma_fence();
             issue<count>(partial, row, slab, part * count, i > 0);
-            commit_products();
+            wgmma_commit();
           }
-          await_products<0>();
-          pin_sums(partial);
+          wgmma_wait<0>();
+          pin_registers(partial);
           if (part == parts - 1 && slab == slabs - 1) release_from(start, span);
           CK_UNROLL
           for (int i = 0; i < slab_sums; ++i) sums[slab][i] += partial[i] * scales.of_sum(slab, i);
-          pin_sums(sums[slab]);
+          pin_registers(sums[slab]);
         }
       }
     }
@@ -108,10 +108,10 @@ struct MainLoop : Base {
 
   template <int count>
   CK_DEVICE void issue_step(Sums& sums, int row, bool add) const {
-    begin_products();
+    wgmma_fence();
     CK_UNROLL
     for (int slab = 0; slab < slabs; ++slab) issue<count>(sums[slab], row, slab, 0, add);
-    commit_products();
+    wgmma_commit();
   }
 
   // Starts `count` of the stage's instructions, from `first` on.
@@ -123,7 +123,7 @@ struct MainLoop : Base {
         advance_descriptor(LoaderB::descriptor(ring + Position::b_start), position.b_offset());
     CK_UNROLL
     for (int i = first; i < first + count; ++i) {
-      multiply_async<A, B, LoaderA::k_major, LoaderB::k_major>(
+      wgmma_async<A, B, LoaderA::k_major, LoaderB::k_major>(
           sums, advance_descriptor(a, LoaderA::offset(slab * wgmma_rows, i)),
           advance_descriptor(b, LoaderB::offset(0, i)), add || i > first);
     }

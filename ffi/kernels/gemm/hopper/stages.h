@@ -60,7 +60,7 @@ struct Stages {
       const SharedAddress a = ring + position.a_offset();
       const SharedAddress b = ring + position.b_offset() + Position::b_start;
       const Barrier arrived = filled[position.stage];
-      emptied[position.stage].wait(position.lap ^ 1);
+      emptied[position.stage].wait(position.phase ^ 1);
       if (leads) {
         arrived.arrive_expecting(box_bytes - !position.loads_a() * LoaderA::bytes);
         if constexpr (!gathers_a) {
@@ -85,7 +85,7 @@ struct Stages {
     }
     if constexpr (sharers > 1) {
       for (int stage = 0; stage < Problem::stages; ++stage, position.advance()) {
-        emptied[position.stage].wait(position.lap ^ 1);
+        emptied[position.stage].wait(position.phase ^ 1);
       }
     }
   }
@@ -96,7 +96,7 @@ struct Stages {
   CK_DEVICE void pass(const Tile& tile) {
     CK_NO_UNROLL
     for (int step = 0; step < tile.k.steps; ++step, position.advance()) {
-      filled[position.stage].wait(position.lap);
+      filled[position.stage].wait(position.phase);
       sync_wave();  // or a late lane could miss the phase
       release(position.stage);
     }
@@ -104,8 +104,8 @@ struct Stages {
 
  protected:
   CK_DEVICE void await_stage() const {
-    filled[position.stage].wait(position.lap);
-    if constexpr (gathers) publish_to_tma();  // `wgmma` reads as TMA does
+    filled[position.stage].wait(position.phase);
+    if constexpr (gathers) fence_async_proxy();  // the gathered rows did not come by TMA
   }
 
   // Every block that copies into this stage must hear that it is free.

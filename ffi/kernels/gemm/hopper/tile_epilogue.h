@@ -54,11 +54,11 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
   static CK_DEVICE void prefetch_maps(const Problem& problem) {
     static_for<operand_count>([&](auto i) {
       if constexpr (Slots::copies_operand(i.value) && !moves_rows<Problem>) {
-        prefetch_map(problem.operand_map(i));
+        prefetch_tensor_map(problem.operand_map(i));
       }
     });
     static_for<result_count>([&](auto i) {
-      if constexpr (Slots::copies_result(i.value)) prefetch_map(problem.result_map(i));
+      if constexpr (Slots::copies_result(i.value)) prefetch_tensor_map(problem.result_map(i));
     });
   }
 
@@ -112,7 +112,7 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
   }
 
   // Shared memory must outlive the stores that read it.
-  CK_DEVICE void drain() const { await_store_reads<0>(); }
+  CK_DEVICE void drain() const { tma_store_wait_read<0>(); }
 
  private:
   const Problem& problem;
@@ -205,7 +205,7 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
     arrived.arrive_expecting(expected);
     for_each_box([&](auto i) {
       const int matrix = problem.operand_matrix(i, tile.batch, tile.split);
-      load_box(shared_address(slots.template operand_slot<i.value>(turn)), problem.operand_map(i),
+      tma_load(shared_address(slots.template operand_slot<i.value>(turn)), problem.operand_map(i),
                tile.template origin<typename Common::template OperandAt<i.value>>(chunk, matrix),
                arrived);
     });
@@ -338,7 +338,7 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
 
   CK_DEVICE void write_outputs(const Outputs& outputs, const Common& common, int chunk) const {
     if constexpr (Problem::staged_results != 0) {
-      await_store_reads<Problem::result_slots - 1>();
+      tma_store_wait_read<Problem::result_slots - 1>();
       sync_wave();
     }
     static_for<result_count>([&](auto i) {
@@ -413,7 +413,7 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
   CK_DEVICE void start_copies(int chunk) const {
     if constexpr (Problem::copied_operands != 0 || Problem::copied_results != 0) {
       constexpr bool uses_tma = !moves_rows<Problem> || Problem::copied_results != 0;
-      if constexpr (uses_tma) publish_to_tma();
+      if constexpr (uses_tma) fence_async_proxy();
       sync_wave();
       const int row = box_row(chunk);
       if (!moves_rows<Problem> && !elect_lane()) return;
@@ -429,11 +429,11 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
           const int matrix = problem.result_matrix(i, tile.batch, tile.split);
           BoxOrigin at = tile.template result_origin<Matrix>(chunk, matrix);
           if constexpr (moves_rows<Problem>) at.row = row;
-          store_box(problem.result_map(i), at,
+          tma_store(problem.result_map(i), at,
                     shared_address(slots.template result_slot<i.value>(finished)));
         }
       });
-      commit_stores();
+      tma_store_commit();
     }
   }
 

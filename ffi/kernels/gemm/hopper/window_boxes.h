@@ -62,7 +62,7 @@ struct WindowBoxMap {
       origin.corner[i] = corner.at[i] - slack;
       origin.tap[i] = tap.at[i] + slack;
     }
-    load_windows<multicast>(to, tensor, origin, arrived, ranks);
+    tma_load_im2col<multicast>(to, tensor, origin, arrived, ranks);
   }
 };
 
@@ -81,7 +81,7 @@ struct KernelBoxMap {
     const int channel = tap.channel + u32(k) % block_channels;  // a sharer starts within a step
     const BoxOrigin at = {first_feature + (k_major ? channel : line), k_major ? line : channel,
                           first_tap + tap.number};
-    load_box<multicast>(to, tensor, at, arrived, ranks);
+    tma_load<multicast>(to, tensor, at, arrived, ranks);
   }
 };
 

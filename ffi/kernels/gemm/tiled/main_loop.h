@@ -167,7 +167,7 @@ class MainLoop {
     for_each_loader(
         [&](auto& loader, auto tile_of) { loader.template fetch<true>(tile_of(ring[0]), {k}); });
     for_each_loader([&](auto& loader, auto tile_of) {
-      keep_order();
+      sched_barrier();
       loader.commit(tile_of(ring[0]));
       loader.template fetch<false>(tile_of(ring[stages - 1]), {k - depth, steps < 2});
     });
@@ -175,7 +175,7 @@ class MainLoop {
     Fragments<Problem> fragments;
     CK_UNROLL
     for (int n = 0; n < Time::reads; ++n) {
-      keep_order();
+      sched_barrier();
       fragments.read(n, ring[0]);
     }
 
@@ -197,7 +197,7 @@ class MainLoop {
       add_products<Time::last_move, Time::second_barrier>(fragments, totals);
       await_next_tile();
       replace_fragments<Time>(next, fragments, totals);
-      keep_order();
+      sched_barrier();
 
       k -= depth;
     } while (--steps != 0);
@@ -218,10 +218,10 @@ class MainLoop {
   template <int first, int end>
   static CK_DEVICE void add_products(const Fragments<Problem>& fragments, Totals& totals) {
     if constexpr (first < end) {
-      keep_order();
+      sched_barrier();
       static_for<end - first, first>(
           [&](auto n) { fragments.template add_product<n.value>(totals); });
-      keep_order();
+      sched_barrier();
     }
   }
 

@@ -63,7 +63,7 @@ class WaveProduct {
     CK_UNROLL
     for (int step = 0; step < depth / step_depth; ++step) {
       // RDNA 3's WMMA has large fragments. The compiler may read two steps' at once, and spill.
-      if (Unit::k_groups == 1 && Unit::k_per_lane == 16 && step > 0) keep_order();
+      if (Unit::k_groups == 1 && Unit::k_per_lane == 16 && step > 0) sched_barrier();
       const int k = first_k + step * step_depth;
       PackA a[bands];
       CK_UNROLL
@@ -107,7 +107,7 @@ class WaveProduct {
 
   template <class Tile>
   CK_DEVICE PackA read_a(Tile& tile, Place step) const {
-    if constexpr (Unit::has_matrix_loads) {
+    if constexpr (Unit::has_ldmatrix) {
       const Vec<u32, 4> words = read_square(tile, first_row_, step, lane_ / 8 % 2, lane_ / 16);
       return bit_cast<PackA>(fragment_a<Unit>(words));
     } else {
@@ -118,9 +118,9 @@ class WaveProduct {
   template <class Tile>
   CK_DEVICE void read_b(Tile& tile, int k, PackB (&b)[across]) const {
     CK_UNROLL
-    for (int j = 0; j < across; j += Unit::has_matrix_loads ? 2 : 1) {
+    for (int j = 0; j < across; j += Unit::has_ldmatrix ? 2 : 1) {
       const Place step = {j * Unit::columns, k};
-      if constexpr (Unit::has_matrix_loads) {
+      if constexpr (Unit::has_ldmatrix) {
         const auto two =
             split<2>(read_square(tile, first_column_, step, lane_ / 16, lane_ / 8 % 2));
         b[j] = bit_cast<PackB>(two[0]);
@@ -153,7 +153,7 @@ class WaveProduct {
                                     int k_half) const {
     Place own = {line + 8 * line_half, Tile::chunk * k_half};
     (Tile::is_k_major ? own.line : own.k) += lane_ % 8;
-    return load_matrices<!Tile::is_k_major>(tile.at(own, step));
+    return ldmatrix<!Tile::is_k_major>(tile.at(own, step));
   }
 
   const u32 lane_;

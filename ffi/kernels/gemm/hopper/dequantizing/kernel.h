@@ -130,12 +130,12 @@ class DequantizingLoop : public Base {
       for (int i = 0; i < 2 * span; ++i) {
         const int stage = first_stage + i / 2, piece = i % 2;
         const bool starts_block = i * piece_depth % Scales::block_depth == 0;
-        if (i == 0) filled[first_stage].wait(position.lap);
-        if (i == second_wait) filled[first_stage + 1].wait(position.lap);
+        if (i == 0) filled[first_stage].wait(position.phase);
+        if (i == second_wait) filled[first_stage + 1].wait(position.phase);
         const u8* weights = memory_ + stage * stage_bytes + Base::Position::b_start;
         const auto codes = own.weights.read(weights, piece * piece_depth);
         if (starts_block) scales_.read(scales, own.first_entry, step, i);
-        await_products<1>();  // those that read this piece's registers in the step before
+        wgmma_wait<1>();  // those that read this piece's registers in the step before
         if (i == 1 && own.unreleased_stage >= 0) release(own.unreleased_stage);
         if (i == 3) release(first_stage);
         dequantize<folds>(own.fragments[piece], codes, scales);
@@ -162,20 +162,20 @@ class DequantizingLoop : public Base {
     });
     // Arithmetic that sank in among the products would serialize them.
     static_for<slabs * instructions>(
-        [&](int i) { pin_sums(fragments[i / instructions][i % instructions]); });
+        [&](int i) { pin_registers(fragments[i / instructions][i % instructions]); });
   }
 
   // Afterwards `totals` has all the products so far.
   static CK_DEVICE void await_sums(Progress& own) {
-    await_products<0>();
-    static_for<slabs>([&](int slab) { pin_sums(own.running()[slab]); });
+    wgmma_wait<0>();
+    static_for<slabs>([&](int slab) { pin_registers(own.running()[slab]); });
     if constexpr (Problem::promotes) {
       static_for<slabs>([&](int slab) {
         CK_UNROLL
         for (int i = 0; i < slab_sums; ++i) {
           own.totals[slab][i] += own.block[slab][i] * own.block_scales.scale(slab, i / 2 % 2);
         }
-        pin_sums(own.totals[slab]);
+        pin_registers(own.totals[slab]);
       });
     }
   }
@@ -183,14 +183,14 @@ class DequantizingLoop : public Base {
   CK_DEVICE void issue(Swapped& swapped, const Fragments& fragments, int stage, int piece,
                        bool add) const {
     const u64 rows = advance_descriptor(LoaderA::descriptor(ring), stage * stage_bytes);
-    begin_products();
+    wgmma_fence();
     CK_UNROLL
     for (int i = 0; i < instructions * slabs; ++i) {
       const u32 offset = LoaderA::offset(0, piece * instructions + i / slabs);
-      multiply_async<T, LoaderA::k_major>(swapped[i % slabs], fragments[i % slabs][i / slabs],
-                                          advance_descriptor(rows, offset), add || i >= slabs);
+      wgmma_async<T, LoaderA::k_major>(swapped[i % slabs], fragments[i % slabs][i / slabs],
+                                       advance_descriptor(rows, offset), add || i >= slabs);
     }
-    commit_products();
+    wgmma_commit();
   }
 };
 

@@ -113,7 +113,7 @@ class ScalePanels {
   CK_DEVICE void fill(const Problem& problem, const Tile& tile) {
     CK_NO_UNROLL
     for (int step = 0; step < tile.k.steps; step += steps) {
-      emptied_[position_.stage].wait(position_.lap ^ 1);
+      emptied_[position_.stage].wait(position_.phase ^ 1);
       const u32 bits = fill_panel(problem, tile, tile.k.begin + step * step_depth);
       if constexpr (may_fold) {
         const bool is_any_large = any_lane(bits & 0x40004000);
@@ -134,7 +134,7 @@ class ScalePanels {
     return first;
   }
 
-  CK_DEVICE void await_panel() const { filled_[position_.stage].wait(position_.lap); }
+  CK_DEVICE void await_panel() const { filled_[position_.stage].wait(position_.phase); }
   CK_DEVICE void release_panel() { leave_panel(emptied_); }
 
   CK_DEVICE bool can_fold() const {
@@ -150,7 +150,7 @@ class ScalePanels {
     for (int plane = 0; plane < planes; ++plane) {
       const u16* own = entry(plane, 0, k) + first_entry;
       if constexpr (varies_by_k) {
-        const Vec<u32, 4> words = load_matrices<false>(shared_address(own));
+        const Vec<u32, 4> words = ldmatrix<false>(shared_address(own));
         CK_UNROLL
         for (int i = 0; i < piece_pairs; ++i) entries.words[i][plane] = words[i];
       } else {

@@ -52,7 +52,7 @@ class Transposer {
 
  private:
   static CK_DEVICE void sync_consumers() {
-    await_named<Problem::consumers * warpgroup_threads>(1 + Problem::consumers);
+    sync_named_barrier<Problem::consumers * warpgroup_threads>(1 + Problem::consumers);
   }
 
   // Within one warp's eight rows. A reader's lanes take 4 neighbours in all of them, and a writer's

@@ -127,7 +127,7 @@ class WeightTile {
     Vec<Vec<u32, 4>, comes_in_fours ? 1 : slabs> loaded;
     CK_UNROLL
     for (int i = 0; i < (comes_in_fours ? 1 : slabs); ++i) {
-      loaded[i] = load_matrices<true>(rows + (offsets_[0] ^ 16 * i));
+      loaded[i] = ldmatrix<true>(rows + (offsets_[0] ^ 16 * i));
     }
     if constexpr (comes_in_fours && slabs == 1) {
       return {permute_bytes(loaded[0][0], loaded[0][1], selector_),
