@@ -1,7 +1,7 @@
 // Messages between the blocks of a cluster, through their shared memory, on sm_90 and later. A
 // cluster of one block needs no support, so code written for clusters runs on every GPU.
 //
-// These go once, to any address. hopper/mailbox.h passes a few words turn after turn.
+// A mailbox is used once, for any addresses. hopper/all_gather.h passes a few words many times.
 
 #pragma once
 

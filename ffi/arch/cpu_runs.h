@@ -6,9 +6,10 @@
 
 namespace ck::native {
 
-// Casts as many of `count` values as it has a quick way for, as `convert` would, and says how many.
+// Casts whole vectors of the `count` values, as `convert` would, if it has a quick way for these
+// types. Returns how many values it has cast. The caller casts the rest.
 template <class From, class To>
-CK_DEVICE int convert_run(const From* from, To* to, int count) {
+CK_DEVICE int convert_prefix(const From* from, To* to, int count) {
   int done = 0;
 #if defined(__AVX2__) && defined(__F16C__)
   using Floats = f32 __attribute__((vector_size(32)));

@@ -35,9 +35,9 @@ CK_DEVICE u32 spread_bytes(u32 first, int i, u32 second, int j) {
 }
 
 // A constant that stays in a register. NVIDIA's assembler would set it anew for each use.
-CK_DEVICE u32 held(u32 constant) {
+CK_DEVICE u32 in_register(u32 constant) {
 #if defined(CK_NVIDIA)
-  return constant + threadIdx.z;  // blocks have one axis
+  return constant + threadIdx.z;  // always 0, which the assembler cannot know
 #else
   return constant;
 #endif

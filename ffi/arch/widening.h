@@ -190,7 +190,7 @@ class ShrunkIntegers {
         const u32 low = mask_halves<0x0F0F, flip * 0x101>(pair.first);
         const u32 high = mask_halves<0xF0F0, flip * 0x1010>(pair.second);
         halves = spread_bytes(low, i, high, j);
-        powers = held(powers);
+        powers = in_register(powers);
       }
     }
     return multiply_halves<To>(halves, powers, offsets);

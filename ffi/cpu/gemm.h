@@ -47,32 +47,32 @@ CK_DEVICE Tile product_tile_of(const Problem& problem, i64 task) {
 // tile. A reduced result gets one row or one column for the tile.
 template <class Problem, class Source>
 CK_DEVICE void finish(const Problem& problem, const Tile& tile, const Source& products_at) {
-  using Steps = Epilogue<Problem>;
-  const Steps steps(problem, tile.batch);
-  typename Steps::template Reducers<Problem::tile_m> of_rows = {};
+  using Epilogue = ck::Epilogue<Problem>;
+  const Epilogue epilogue(problem, tile.batch);
+  typename Epilogue::template Reducers<Problem::tile_m> of_rows = {};
   for (int first = 0; first < tile.columns; first += granule) {
     const i64 column = tile.first_column + first;
     const int count = count_before<granule>(first, tile.columns);
-    typename Steps::template Reducers<granule> of_columns = {};
+    typename Epilogue::template Reducers<granule> of_columns = {};
     for (int i = 0; i < tile.rows; ++i) {
       const i64 row = tile.first_row + i;
-      const auto outputs = steps.template apply<granule>(
-          row, column, products_at(i, first), steps.template read<granule>(row, column, count));
-      steps.template write<granule>(row, column, outputs, count);
-      Steps::template for_each_result<Over::rows>(
+      const auto outputs = epilogue.template apply<granule>(
+          row, column, products_at(i, first), epilogue.template read<granule>(row, column, count));
+      epilogue.template write<granule>(row, column, outputs, count);
+      Epilogue::template for_each_result<Over::rows>(
           [&](auto j) { add_each(get<j.value>(of_columns), get<j.value>(outputs)); });
-      Steps::template for_each_result<Over::columns>(
+      Epilogue::template for_each_result<Over::columns>(
           [&](auto j) { add_all(get<j.value>(of_rows)[i], get<j.value>(outputs), count); });
     }
-    Steps::template for_each_result<Over::rows>([&](auto j) {
-      steps.template write_result<j.value>(tile.row_tile, column,
-                                           results_of(get<j.value>(of_columns)), count);
+    Epilogue::template for_each_result<Over::rows>([&](auto j) {
+      epilogue.template write_result<j.value>(tile.row_tile, column,
+                                              results_of(get<j.value>(of_columns)), count);
     });
   }
-  Steps::template for_each_result<Over::columns>([&](auto j) {
+  Epilogue::template for_each_result<Over::columns>([&](auto j) {
     for (int i = 0; i < tile.rows; ++i) {
-      steps.template write_partial<j.value>(tile.first_row + i, tile.first_column / problem.tile_n,
-                                            get<j.value>(of_rows)[i]);
+      epilogue.template write_partial<j.value>(
+          tile.first_row + i, tile.first_column / problem.tile_n, get<j.value>(of_rows)[i]);
     }
   });
 }

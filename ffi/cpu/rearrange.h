@@ -255,7 +255,7 @@ void cpu_column_to_image(const Problem& problem, i64 task) {
 
     Element* result = problem.image + image * geometry.image_size +
                       geometry.image_offset(0, z, tile.y.first, tile.x.first) + elements.first;
-    for (int i = native::convert_run(sums, result, size); i < size; ++i) {
+    for (int i = native::convert_prefix(sums, result, size); i < size; ++i) {
       result[i] = rounded<Problem>(sums[i]);
     }
   };

@@ -384,7 +384,7 @@ class Rows {
 
   template <bool saturates, class From, class To>
   static CK_DEVICE void cast_run(const From* from, To* to, int length) {
-    const int done = saturates ? 0 : native::convert_run(from, to, length);
+    const int done = saturates ? 0 : native::convert_prefix(from, to, length);
     CK_INDEPENDENT
     for (int i = done; i < length; ++i) {
       if constexpr (saturates) {

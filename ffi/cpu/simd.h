@@ -41,7 +41,7 @@ CK_DEVICE Vector<T, n> load(const From* from) {
     values = cast<T, n>(load<i32, n>(from));  // g++ needs the two steps
   } else if constexpr (is_one_of<From, f16, e8m0> || is_fp8<From>) {
     T wide[n];
-    const int done = native::convert_run(from, wide, n);
+    const int done = native::convert_prefix(from, wide, n);
     for (int i = done; i < n; ++i) wide[i] = convert<T>(from[i]);
     values = load<T, n>(wide);
   } else {

@@ -78,11 +78,11 @@ class Scores {
   // of q and k still lack a factor of `scale`. Compilers share the work of `score`. A slope may be
   // NaN where the key is not visible, so `hide` the result.
   template <int N>
-  CK_DEVICE Vec<T, N> pull(int row, int column, const Vec<T, N>& products,
-                           Vec<T, N> cotangents) const {
+  CK_DEVICE Vec<T, N> pull_back(int row, int column, const Vec<T, N>& products,
+                                Vec<T, N> cotangents) const {
     if constexpr (Problem::has_score) {
       for_gradients(row, column, products, cotangents,
-                    [&](int i, T pulled) { cotangents[i] = pulled; });
+                    [&](int i, T d_products) { cotangents[i] = d_products; });
     }
     return cotangents;
   }

@@ -9,18 +9,19 @@ namespace ck::conv {
 
 template <class Problem, int run>
 class PixelStore {
-  using Steps = Epilogue<Problem>;
+  using Epilogue = ck::Epilogue<Problem>;
 
  public:
   using Sums = Vec<typename Problem::Accumulator, run>;
-  using Inputs = typename Steps::template Inputs<run>;
+  using Inputs = typename Epilogue::template Inputs<run>;
 
   // `count` of the run's channels exist.
   CK_DEVICE PixelStore(const Problem& problem, i64 batch, int channel, int count)
-      : steps_(problem, batch), channel_(channel), count_(count) {
-    static_for<Steps::operand_count>([&](auto i) {
-      if constexpr (!Steps::template OperandAt<i.value>::per_row) {
-        get<i.value>(by_channel_) = read_run<run>(get<i.value>(steps_.operands), 0, channel, count);
+      : epilogue_(problem, batch), channel_(channel), count_(count) {
+    static_for<Epilogue::operand_count>([&](auto i) {
+      if constexpr (!Epilogue::template OperandAt<i.value>::per_row) {
+        get<i.value>(by_channel_) =
+            read_run<run>(get<i.value>(epilogue_.operands), 0, channel, count);
       }
     });
   }
@@ -28,9 +29,9 @@ class PixelStore {
   // Apart from `finish`, so that the caller can wait for memory while it does other work.
   CK_DEVICE Inputs read(i64 pixel, bool exists) const {
     Inputs inputs = by_channel_;
-    static_for<Steps::operand_count>([&](auto i) {
-      if constexpr (Steps::template OperandAt<i.value>::per_row) {
-        const auto& operand = get<i.value>(steps_.operands);
+    static_for<Epilogue::operand_count>([&](auto i) {
+      if constexpr (Epilogue::template OperandAt<i.value>::per_row) {
+        const auto& operand = get<i.value>(epilogue_.operands);
         get<i.value>(inputs) = read_run<run>(operand, pixel, channel_, exists ? count_ : 0);
       }
     });
@@ -38,25 +39,25 @@ class PixelStore {
   }
 
   CK_DEVICE void finish(i64 pixel, const Sums& sums, const Inputs& inputs) {
-    const auto outputs = steps_.template apply<run>(pixel, channel_, {{sums}}, inputs);
-    steps_.template write<run>(pixel, channel_, outputs, count_);
-    Steps::template for_each_result<Over::rows>(
+    const auto outputs = epilogue_.template apply<run>(pixel, channel_, {{sums}}, inputs);
+    epilogue_.template write<run>(pixel, channel_, outputs, count_);
+    Epilogue::template for_each_result<Over::rows>(
         [&](auto i) { add_each(get<i.value>(totals_), get<i.value>(outputs)); });
   }
 
   // Stores this thread's reductions over pixels, as row `part` of the partial results.
   CK_DEVICE void finish_reductions(i64 part) const {
-    Steps::template for_each_result<Over::rows>([&](auto i) {
+    Epilogue::template for_each_result<Over::rows>([&](auto i) {
       const auto results = results_of(get<i.value>(totals_));
-      steps_.template write_result<i.value>(part, channel_, results, count_);
+      epilogue_.template write_result<i.value>(part, channel_, results, count_);
     });
   }
 
  private:
-  const Steps steps_;
+  const Epilogue epilogue_;
   const int channel_, count_;
   Inputs by_channel_ = {};  // the operands that are the same at every pixel, such as a bias
-  typename Steps::template Reducers<run> totals_ = {};
+  typename Epilogue::template Reducers<run> totals_ = {};
 };
 
 }  // namespace ck::conv

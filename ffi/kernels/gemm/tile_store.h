@@ -14,24 +14,25 @@ namespace ck {
 // `Problem` gives `threads`, `tile_m`, `tile_n` and `store_run`.
 template <class Problem>
 class TileStore {
-  using Steps = Epilogue<Problem>;
+  using Epilogue = ck::Epilogue<Problem>;
   static constexpr int run = Problem::store_run;
   static constexpr int threads_per_row = Problem::tile_n / run;
   static constexpr int rows_at_once = Problem::threads / threads_per_row;
-  static constexpr bool reduces_columns = Steps::template reduces<Over::columns>;
+  static constexpr bool reduces_columns = Epilogue::template reduces<Over::columns>;
 
  public:
-  using Products = typename Steps::template Products<run>;
+  using Products = typename Epilogue::template Products<run>;
 
   // Shared memory for `finish_reductions`.
   struct alignas(16) Scratch {
-    u8 bytes[Steps::template reduces<Over::rows> ? Problem::threads * run * Steps::reducer_bytes
-                                                 : 16];
+    u8 bytes[Epilogue::template reduces<Over::rows>
+                 ? Problem::threads * run * Epilogue::reducer_bytes
+                 : 16];
   };
 
   // Of the columns of `tile`, this block has those from `first_column` on.
   CK_DEVICE TileStore(const Problem& problem, const WorkTile<i64>& tile, i64 first_column)
-      : steps_(problem, tile.batch, tile.split),
+      : epilogue_(problem, tile.batch, tile.split),
         first_row_(tile.row),
         row_tile_(tile.row_tile),
         column_(first_column + local_column()),
@@ -46,7 +47,7 @@ class TileStore {
     if (ragged_axis<Problem> != Ragged::m || tile.row < tile.row_end) return false;
     if (local_row() == 0) {
       const TileStore idle(problem, tile, first_column);
-      Steps::template for_each_result<Over::rows>(
+      Epilogue::template for_each_result<Over::rows>(
           [&](auto i) { idle.template write_total<i.value>(get<i.value>(idle.totals_)); });
     }
     return true;
@@ -55,7 +56,7 @@ class TileStore {
   // One thread's products, from a `source` as `Epilogue::collect` takes it.
   template <class Column, class Source>
   static CK_DEVICE Products collect(Column column, const Source& source) {
-    return Steps::template collect<run>(column, source);
+    return Epilogue::template collect<run>(column, source);
   }
 
   // Finishes `rows` rows from `first` on. `products_at(row, column)` counts both within the tile.
@@ -93,7 +94,7 @@ class TileStore {
   // Merges the threads' reductions over rows in a fixed order, and stores the tile's partial
   // results.
   CK_DEVICE void finish_reductions(Scratch& scratch) const {
-    Steps::template for_each_result<Over::rows>([&](auto i) {
+    Epilogue::template for_each_result<Over::rows>([&](auto i) {
       auto total = get<i.value>(totals_);
       static_assert(Problem::threads * sizeof total <= sizeof scratch);
       auto* slots = reinterpret_cast<decltype(total)*>(scratch.bytes) + thread_index();
@@ -118,26 +119,26 @@ class TileStore {
   template <int I, class Total>
   CK_DEVICE void write_total(const Total& total) const {
     const i64 row = ragged_axis<Problem> == Ragged::m ? row_tile_ : first_row_ / Problem::tile_m;
-    steps_.template write_result<I>(row, column_, results_of(total), count_);
+    epilogue_.template write_result<I>(row, column_, results_of(total), count_);
   }
 
   template <int turns, class Source>
   CK_DEVICE void finish(int row, int count, const Source& products_at) {
-    typename Steps::template Inputs<run> inputs[turns];
+    typename Epilogue::template Inputs<run> inputs[turns];
     CK_UNROLL
     for (int turn = 0; turn < turns; ++turn) {
       inputs[turn] =
-          steps_.template read<run>(first_row_ + row + turn * rows_at_once, column_, count);
+          epilogue_.template read<run>(first_row_ + row + turn * rows_at_once, column_, count);
     }
     CK_UNROLL
     for (int turn = 0; turn < turns; ++turn, row += rows_at_once) {
-      const auto outputs = steps_.template apply<run>(
+      const auto outputs = epilogue_.template apply<run>(
           first_row_ + row, column_, products_at(row, local_column()), inputs[turn]);
-      steps_.template write<run>(first_row_ + row, column_, outputs, count);
-      Steps::template for_each_result<Over::rows>([&](auto i) {
+      epilogue_.template write<run>(first_row_ + row, column_, outputs, count);
+      Epilogue::template for_each_result<Over::rows>([&](auto i) {
         if (!reduces_columns || count > 0) add_each(get<i.value>(totals_), get<i.value>(outputs));
       });
-      Steps::template for_each_result<Over::columns>(
+      Epilogue::template for_each_result<Over::columns>(
           [&](auto i) { reduce_columns<i.value>(first_row_ + row, get<i.value>(outputs), count); });
     }
   }
@@ -147,25 +148,25 @@ class TileStore {
   CK_DEVICE void reduce_columns(i64 row, const Values& values, int count) const {
     constexpr u32 lanes = min(threads_per_row, wave_size);
     static_assert(wave_size % lanes == 0 && threads_per_row % lanes == 0);
-    typename Steps::template StoreAt<I>::Reducer total;
+    typename Epilogue::template StoreAt<I>::Reducer total;
     add_all(total, values, count);
     CK_UNROLL
     for (u32 distance = 1; distance < lanes; distance *= 2) {
       total.merge(shuffle_xor(total, distance));
     }
     if (count > 0 && thread_index() % lanes == 0) {
-      steps_.template write_partial<I>(row, column_ / (lanes * run), total);
+      epilogue_.template write_partial<I>(row, column_ / (lanes * run), total);
     }
   }
 
-  const Steps steps_;
+  const Epilogue epilogue_;
   const i64 first_row_;
   const int row_tile_;
   const i64 column_;
   const int rows_;   // of the tile that exist
   const int count_;  // of this thread's columns that exist
   const bool is_interior_;
-  typename Steps::template Reducers<run> totals_ = {};
+  typename Epilogue::template Reducers<run> totals_ = {};
 };
 
 }  // namespace ck

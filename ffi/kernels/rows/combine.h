@@ -4,7 +4,7 @@
 
 #include "arch/device.h"
 #if defined(CK_FAMILY_HOPPER)
-#include "arch/hopper/mailbox.h"
+#include "arch/hopper/all_gather.h"
 #endif
 
 namespace ck::rows {
@@ -21,11 +21,11 @@ CK_DEVICE void merge_lanes(Reducer& reducer, int lanes) {
 // Merges `count` reducers over each run of `threads` neighbouring threads: a power of two, or whole
 // waves. `post` and `collect` are apart so that one barrier can serve several reductions.
 //
-// The board alternates between two halves, row by row. A wave can reach the same half again only
+// The scratch alternates between two halves, row by row. A wave can reach the same half again only
 // through another row's barrier, which every reader of that half has to reach first.
 template <class Reducer, int count, int block_threads, int id>
 struct BlockMerge {
-  struct Board {
+  struct Scratch {
     Reducer of_wave[2][count][block_threads / wave_size];
   };
 
@@ -35,7 +35,7 @@ struct BlockMerge {
     for (int i = 0; i < count; ++i) {
       merge_lanes(reducers[i], threads);
       if (threads > wave_size && lane_index() == 0) {
-        store(&shared<Board>().of_wave[turn & 1][i][thread_index() / wave_size], reducers[i]);
+        store(&shared<Scratch>().of_wave[turn & 1][i][thread_index() / wave_size], reducers[i]);
       }
     }
     return threads > wave_size;
@@ -47,7 +47,7 @@ struct BlockMerge {
     const int first = thread_index() / threads * waves;
     CK_UNROLL
     for (int i = 0; i < count; ++i) {
-      const Reducer* posted = &shared<Board>().of_wave[turn & 1][i][first];
+      const Reducer* posted = &shared<Scratch>().of_wave[turn & 1][i][first];
       reducers[i] = load(posted);
       for (int wave = 1; wave < waves; ++wave) reducers[i].merge(load(posted + wave));
     }
@@ -62,19 +62,19 @@ struct ClusterMerge;
 template <class Reducer, int blocks, int block_threads, int id>
 struct ClusterMerge {
   static constexpr int waves = block_threads / wave_size;
-  using Mailbox = hopper::Mailbox<Reducer, blocks * waves, id>;
+  using AllGather = hopper::AllGather<Reducer, blocks * waves, id>;
 
-  static CK_DEVICE void open() { Mailbox::open(); }
+  static CK_DEVICE void open() { AllGather::open(); }
 
   static CK_DEVICE bool post(Reducer (&reducers)[1], int, int turn) {
     merge_lanes(reducers[0], wave_size);
     const int sender = block_index() % blocks * waves + thread_index() / wave_size;
-    if (lane_index() < blocks) Mailbox::send(reducers[0], lane_index(), sender, turn);
+    if (lane_index() < blocks) AllGather::send(reducers[0], lane_index(), sender, turn);
     return false;
   }
 
   static CK_DEVICE void collect(Reducer (&reducers)[1], int, int turn) {
-    const Reducer* posted = Mailbox::receive(turn);
+    const Reducer* posted = AllGather::receive(turn);
     reducers[0] = {};
     for (int i = lane_index(); i < blocks * waves; i += wave_size) {
       reducers[0].merge(load(posted + i));
@@ -91,28 +91,28 @@ struct Totals;
 
 template <class Reducer, int rows, int id>
 struct Totals<Reducer, rows, 1, id> {
-  struct Board {
+  struct Scratch {
     Reducer of_row[rows];
   };
 
   static CK_DEVICE void open() {}
   static CK_DEVICE void send(const Reducer& total, int row, int lane) {
-    if (lane == 0) store(&shared<Board>().of_row[row], total);
+    if (lane == 0) store(&shared<Scratch>().of_row[row], total);
   }
-  static CK_DEVICE const Reducer* receive() { return shared<Board>().of_row; }
+  static CK_DEVICE const Reducer* receive() { return shared<Scratch>().of_row; }
 };
 
 #if defined(CK_FAMILY_HOPPER)
 template <class Reducer, int rows, int blocks, int id>
 struct Totals {
-  using Mailbox = hopper::Mailbox<Reducer, rows * blocks, id>;
+  using AllGather = hopper::AllGather<Reducer, rows * blocks, id>;
 
-  static CK_DEVICE void open() { Mailbox::open(); }
+  static CK_DEVICE void open() { AllGather::open(); }
   static CK_DEVICE void send(const Reducer& total, int row, int lane) {
     const int sender = row * blocks + block_index() % blocks;
-    if (lane < blocks) Mailbox::send(total, lane, sender, 0);
+    if (lane < blocks) AllGather::send(total, lane, sender, 0);
   }
-  static CK_DEVICE const Reducer* receive() { return Mailbox::receive(0); }
+  static CK_DEVICE const Reducer* receive() { return AllGather::receive(0); }
 };
 #endif
 
@@ -121,14 +121,14 @@ struct Totals {
 template <class Reducer, int rows, int row_threads, int blocks, int id>
 struct InterleavedMerge {
   using Shared = Totals<Reducer, rows, blocks, id>;
-  struct Board {
+  struct Scratch {
     Reducer of_thread[rows][row_threads];
   };
 
   static CK_DEVICE void open() { Shared::open(); }
 
   static CK_DEVICE void post(const Reducer& reducer, int row, int row_thread) {
-    store(&shared<Board>().of_thread[row][row_thread], reducer);
+    store(&shared<Scratch>().of_thread[row][row_thread], reducer);
   }
 
   // How many neighbouring lanes merge one row.
@@ -147,7 +147,7 @@ struct InterleavedMerge {
       CK_UNROLL
       for (int first = 0; first < row_threads; first += lanes) {
         const int i = first + lane;
-        if (i < row_threads && row < rows) total.merge(load(&shared<Board>().of_thread[row][i]));
+        if (i < row_threads && row < rows) total.merge(load(&shared<Scratch>().of_thread[row][i]));
       }
       merge_lanes(total, lanes);
       if (row < rows) Shared::send(total, row, lane);
@@ -166,13 +166,13 @@ struct InterleavedMerge {
 // Merges, by halving, the `reducers` of a block's `rows` rows of threads into the first row's.
 template <int block_threads, class Reducer, int N>
 CK_DEVICE void merge_rows(Reducer (&reducers)[N], int row_threads, int rows) {
-  // As many at once as a board of 16 KB holds.
+  // As many at once as a scratch of 16 KB holds.
   constexpr int fitting = max(1, 16384 / (block_threads * int(sizeof(Reducer))));
   constexpr int batch = min(N, fitting);
-  struct Board {
+  struct Scratch {
     Reducer of_thread[batch][block_threads];
   };
-  auto& board = shared<Board>().of_thread;
+  auto& scratch = shared<Scratch>().of_thread;
   const int thread = thread_index();
   const int row = thread / row_threads;
   CK_UNROLL
@@ -182,13 +182,13 @@ CK_DEVICE void merge_rows(Reducer (&reducers)[N], int row_threads, int rows) {
       const int half = ceil_div(remaining, 2);
       if (half <= row && row < remaining) {
         CK_UNROLL
-        for (int i = 0; i < count; ++i) store(&board[i][thread], reducers[first + i]);
+        for (int i = 0; i < count; ++i) store(&scratch[i][thread], reducers[first + i]);
       }
       sync_block();
       if (row + half < remaining) {
         CK_UNROLL
         for (int i = 0; i < count; ++i) {
-          reducers[first + i].merge(load(&board[i][thread + half * row_threads]));
+          reducers[first + i].merge(load(&scratch[i][thread + half * row_threads]));
         }
       }
     }

@@ -292,16 +292,16 @@ class Interleaved {
       merger.post(reducer, row, first_.offset / vector);
       has_posted = true;
     });
-    for_each_sum([&](auto k, auto, auto& board) {
-      store(&board[thread_index()], get<decltype(k)::value>(results_));
+    for_each_sum([&](auto k, auto, auto& scratch) {
+      store(&scratch[thread_index()], get<decltype(k)::value>(results_));
       has_posted = true;
     });
-    if constexpr (stage == 0 && Problem::cluster > 1) await_cluster();  // its mailboxes are open
+    if constexpr (stage == 0 && Problem::cluster > 1) await_cluster();  // its blocks can receive
     if (!has_posted) return;
     sync_block();
     for_each_reduction([](auto merger, auto&) { merger.publish(); });
     // While the totals are on their way.
-    for_each_sum([&](auto k, auto out, auto& board) { store_sums<decltype(out)>(k, board); });
+    for_each_sum([&](auto k, auto out, auto& scratch) { store_sums<decltype(out)>(k, scratch); });
     if constexpr (Problem::cluster == 1) sync_block();
     for_each_reduction([&](auto merger, auto& reducer) { reducer = merger.collect(row); });
   }

@@ -61,9 +61,9 @@ class Sweep {
     CK_DEVICE void stage(Index<S>, Body&& body) {
       CK_UNROLL
       for (int slot = 0; slot < slots; ++slot) {
-        sweep_.template gather<S>(tile_, slot);
+        sweep_.template prepare_slot<S>(tile_, slot);
         body(slot);
-        sweep_.template emit<S>(pending_, top_, slot);
+        sweep_.template store_slot<S>(pending_, top_, slot);
       }
       sweep_.template merge<S>(reduced_, turn_);
     }
@@ -277,7 +277,7 @@ class Sweep {
   // Widening narrow values anew at each use takes half the registers of keeping them wide. Only
   // real arithmetic stops NVIDIA's assembler from keeping them: so add a zero that it cannot see.
   template <class T>
-  CK_DEVICE void disguise(Vec<T, vector>& values) const {
+  CK_DEVICE void keep_narrow(Vec<T, vector>& values) const {
     if constexpr (Problem::keeps_narrow && is_packed<T, vector>) {
       const u32 zero = i64{problem_.row_count} >> 63;
       CK_UNROLL
@@ -287,7 +287,7 @@ class Sweep {
 
   // Readies what one slot needs in this stage.
   template <int stage>
-  CK_DEVICE void gather(Tile& tile, int slot) {
+  CK_DEVICE void prepare_slot(Tile& tile, int slot) {
     Inputs::for_each([&](auto k, auto in) {
       using In = decltype(in);
       constexpr bool is_held = In::load == Load::held;
@@ -300,13 +300,13 @@ class Sweep {
         if constexpr (depth > 1 && !is_held && sizeof(values) < 4 && !In::is_read_before(stage)) {
           opaque(values);
         }
-        if constexpr (In::is_read_before(stage) || (is_held && Problem::loops)) disguise(values);
+        if constexpr (In::is_read_before(stage) || (is_held && Problem::loops)) keep_narrow(values);
       }
     });
   }
 
   template <int stage, class Pending>
-  CK_DEVICE void emit(const Pending& pending, i64 top, int slot) const {
+  CK_DEVICE void store_slot(const Pending& pending, i64 top, int slot) const {
     Outputs::for_each([&](auto k, auto out) {
       using Out = decltype(out);
       if constexpr (Out::stage == stage && !Out::accumulates) {

@@ -66,9 +66,9 @@ struct GradientBlock : Sums<Problem::dq_block_columns> {
   }
 };
 
-// A step's gradients of the scores in shared memory, keys by queries.
+// dS, a step's gradients of the scores, in shared memory: keys by queries.
 template <class Problem>
-struct TradedGradients {
+struct DsTile {
   using T = typename Problem::Element;
   using Tile = HeadTile<T, Problem::tile_rows, Problem::step_rows, wgmma_rows>;
 
@@ -106,24 +106,24 @@ struct TradedGradients {
 template <class Problem, class Gradients, class StartNext>
 CK_DEVICE void contribute_to_dq(Pipeline<Problem>& pipeline, int consumer, TileOrigin step,
                                 const Gradients& gradients, StartNext start_next) {
-  auto& ring = pipeline.traded;
-  const TradedGradients<Problem> traded{{ring.stage()}};
+  auto& ring = pipeline.ds;
+  const DsTile<Problem> ds{{ring.stage()}};
   if constexpr (Problem::owns_heads) {
     ring.await_emptied();
-    traded.write(consumer, gradients);
+    ds.write(consumer, gradients);
     sync_wave();
     if (lane_index() == 0) ring.filled().arrive();
     start_next();
   } else {
     // With two stages, one barrier a step also tells that the earlier one is free again.
-    traded.write(consumer, gradients);
+    ds.write(consumer, gradients);
     sync_named_barrier<2 * warpgroup_threads>(1);
     constexpr int across = GradientBlock<Problem>::across;
     static_assert(Problem::step_rows / wgmma_rows * across == Problem::consumers);
     const int row = consumer / across * wgmma_rows, column_block = consumer % across;
     const auto keys = pipeline.resident_qk().from(0, column_block * Problem::dq_block_columns);
     GradientBlock<Problem> sums;
-    traded.start_product(sums, row, keys, false);
+    ds.start_product(sums, row, keys, false);
     start_next();
     wgmma_wait<1>();
     sums.pin();
@@ -149,12 +149,12 @@ CK_DEVICE void sum_shares(Pipeline<Problem>& pipeline, const Work& work) {
     f32* const totals = sums.place(problem, head, step.token);
     sums.fill(0);
     if (work.tile > 0) sums.read(totals);
-    pipeline.traded.await_filled();
+    pipeline.ds.await_filled();
     sums.pin();
-    TradedGradients<Problem>{{uniform(pipeline.traded.stage())}}.start_product(sums, 0, keys, true);
+    DsTile<Problem>{{uniform(pipeline.ds.stage())}}.start_product(sums, 0, keys, true);
     wgmma_wait<0>();
     sums.pin();
-    pipeline.traded.release();
+    pipeline.ds.release();
     if (left == 1) pipeline.resident.release();
 
     if (next_key >= Problem::n || (Problem::is_causal && next_key > step.token)) {

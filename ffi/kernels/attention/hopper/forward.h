@@ -15,9 +15,9 @@ namespace ck::hopper::attention {
 // Ping-pong: the consumers start their products in turn, so that each one's exponentials run while
 // the tensor cores serve the others.
 template <int Consumers>
-class Turns {
+class PingPong {
  public:
-  CK_DEVICE explicit Turns(int consumer) : consumer_(consumer) {
+  CK_DEVICE explicit PingPong(int consumer) : consumer_(consumer) {
     if (consumer == Consumers - 1) pass();
   }
 
@@ -58,7 +58,7 @@ CK_DEVICE void store_results(const Problem& problem, const Work& work, int consu
 template <class Problem>
 CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
   const Problem& problem = pipeline.problem;
-  const Turns<Problem::consumers> turns(consumer);
+  const PingPong<Problem::consumers> turns(consumer);
   const Softmax fresh(problem.softmax_scale);
   Softmax softmax = fresh;
   Weights<typename Problem::Element, Problem::step_rows> weights = {};

@@ -40,14 +40,13 @@ struct Pipeline {
   using QkRing =
       Ring<Problem::qk_stages, ceil_div(StreamedQk::bytes + statistics_bytes, 1024) * 1024>;
   using VoRing = Ring<Problem::vo_stages, StreamedVo::bytes>;
-  using TradedRing =  // for fifth_product.h
+  using DsRing =  // for fifth_product.h
       Ring<2, Problem::has_fifth_product * Problem::tile_rows * Problem::step_rows * 2>;
 
   struct Memory {
-    alignas(1024) u8 tiles[ResidentRing::bytes + QkRing::bytes + VoRing::bytes + TradedRing::bytes];
+    alignas(1024) u8 tiles[ResidentRing::bytes + QkRing::bytes + VoRing::bytes + DsRing::bytes];
     Work work[Problem::resident_stages];
-    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers +
-                 TradedRing::barriers];
+    u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers + DsRing::barriers];
   };
   static_assert(sizeof(Memory) == Problem::shared_bytes,
                 "the planner counts shared memory wrongly");
@@ -57,7 +56,7 @@ struct Pipeline {
   ResidentRing resident;
   QkRing qk;
   VoRing vo;
-  TradedRing traded;
+  DsRing ds;
 
   CK_DEVICE explicit Pipeline(const Problem& problem)
       : problem(problem),
@@ -65,7 +64,7 @@ struct Pipeline {
         resident{shared_address(memory.tiles), {shared_address(memory.barriers)}},
         qk{resident.start + resident.bytes, resident.first_barrier[resident.barriers]},
         vo{qk.start + qk.bytes, qk.first_barrier[qk.barriers]},
-        traded{vo.start + vo.bytes, vo.first_barrier[vo.barriers]} {}
+        ds{vo.start + vo.bytes, vo.first_barrier[vo.barriers]} {}
 
   // The consumers' side.
   CK_DEVICE ResidentQk resident_qk() const { return {uniform(resident.stage())}; }
@@ -125,7 +124,7 @@ struct Pipeline {
     resident.initialize(1, readers + Problem::owns_heads * warpgroup_warps);
     qk.initialize(1, readers);
     vo.initialize(1, readers);
-    if constexpr (Problem::owns_heads) traded.initialize(readers, warpgroup_warps);
+    if constexpr (Problem::owns_heads) ds.initialize(readers, warpgroup_warps);
     fence_barrier_init();
   }
 

@@ -50,7 +50,8 @@ class ScoreTiles {
         of_half_{{problem, flat_head<Problem>(batch, heads[0])},
                  {problem, flat_head<Problem>(batch, heads[1])}} {}
 
-  // Turns dot products into scores that lack only the factor `softmax_scale`, which is free there.
+  // PingPong dot products into scores that lack only the factor `softmax_scale`, which is free
+  // there.
   CK_DEVICE void score(const Step& step, Tile& tile) const {
     if constexpr (Problem::has_score) apply_score(step, tile);
     hide(step, -infinity<f32>(), tile);
@@ -88,7 +89,7 @@ class ScoreTiles {
           cotangents[j] = probabilities[j] * (cotangents[j] - own.delta());
         }
         put(tile, i, scores.drop(query, key, probabilities));
-        put(gradients, i, scores.pull(query, key, products, cotangents));
+        put(gradients, i, scores.pull_back(query, key, products, cotangents));
       });
       hide(step, 0, tile, gradients);
     } else {

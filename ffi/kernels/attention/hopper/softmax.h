@@ -18,8 +18,8 @@ class Softmax {
   // The softmax is that of the scores times `scale`, which is positive.
   CK_DEVICE explicit Softmax(f32 scale) : scale_(scale), to_binary_(scale * math::log2_e<f32>) {}
 
-  // Turns scores into weights, relative to the largest score so far. Returns the factors by which
-  // the earlier weights shrink.
+  // PingPong scores into weights, relative to the largest score so far. Returns the factors by
+  // which the earlier weights shrink.
   template <int Columns>
   CK_DEVICE Vec<f32, 2> weigh(Sums<Columns>& scores) {
     Vec<f32, 2> factors, origin, offset;

@@ -17,12 +17,13 @@ CK_DEVICE void tiled_query_gradient(const Problem& problem) {
 
   typename Wave::template Sums<width> sums = {};
   pass.for_each_tile([&](int start, bool is_partial, auto& stage) {
-    typename Wave::Values pulled;
+    typename Wave::Values d_products;
     pass.compute(start, stage, [&](const typename Pass::Point& at) {
-      Pass::put(pulled, at.r, at.c, pass.scores.pull(at.query, at.key, at.products, at.cotangents));
+      Pass::put(d_products, at.r, at.c,
+                pass.scores.pull_back(at.query, at.key, at.products, at.cotangents));
     });
-    if (is_partial) pass.hide(start, pulled);
-    Wave::template add_weighted<width>(pulled, stage.first, sums);
+    if (is_partial) pass.hide(start, d_products);
+    Wave::template add_weighted<width>(d_products, stage.first, sums);
   });
 
   const auto d_q = problem.d_q(owner.batch);
@@ -47,13 +48,14 @@ CK_DEVICE void tiled_key_gradients(const Problem& problem) {
   typename Wave::template Sums<k_width> k_sums = {};
   typename Wave::template Sums<v_width> v_sums = {};
   const auto add = [&](int start, bool is_partial, auto& stage) {
-    typename Wave::Values pulled;
+    typename Wave::Values d_products;
     auto kept = pass.compute(start, stage, [&](const typename Pass::Point& at) {
-      Pass::put(pulled, at.r, at.c, pass.scores.pull(at.query, at.key, at.products, at.cotangents));
+      Pass::put(d_products, at.r, at.c,
+                pass.scores.pull_back(at.query, at.key, at.products, at.cotangents));
     });
-    if (is_partial) pass.hide(start, kept, pulled);
+    if (is_partial) pass.hide(start, kept, d_products);
     if constexpr (of_v) Wave::template add_weighted<v_width>(kept, stage.second, v_sums);
-    if constexpr (of_k) Wave::template add_weighted<k_width>(pulled, stage.first, k_sums);
+    if constexpr (of_k) Wave::template add_weighted<k_width>(d_products, stage.first, k_sums);
   };
   const int part = block_index_y();
   CK_NO_UNROLL

@@ -30,7 +30,7 @@ constexpr int weight_exponent = is_same<typename Problem::Element, f16> ? 14 : 0
 // `score - maximum`. A compiler would otherwise fuse the score's last product into the subtraction,
 // and leave the largest score its rounding error, which may be enough to overflow.
 template <class T>
-CK_DEVICE T below(T score, T maximum) {
+CK_DEVICE T minus_maximum(T score, T maximum) {
   return (score > maximum ? maximum : score) - maximum;
 }
 

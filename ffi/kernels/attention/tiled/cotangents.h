@@ -22,7 +22,7 @@ CK_DEVICE auto statistics_of(const Problem& problem, i64 batch, int query) {
 
 // Carries the statistics of a tile of queries along with it.
 template <class Problem>
-struct StatisticsRider {
+struct StatisticsLoader {
   using T = typename Problem::Accumulator;
   static constexpr int lines = Problem::tile_lines;
   static_assert(lines <= Problem::threads);
@@ -62,7 +62,7 @@ class Cotangents {
   using Own = typename Wave::template OwnLines<Matrix, width, Problem::holds_own>;
 
  public:
-  using Others = Conditional<owns_keys, Stream<Problem, Q, DOut, StatisticsRider<Problem>>,
+  using Others = Conditional<owns_keys, Stream<Problem, Q, DOut, StatisticsLoader<Problem>>,
                              Stream<Problem, K, V>>;
 
   // Functions take runs of keys, and a lane's run is one of queries if its block owns keys.
@@ -107,18 +107,18 @@ class Cotangents {
     const auto each = [&](int, int start, bool is_partial, typename Others::Stage& stage) {
       if (wave_has_rows()) body(start, is_partial, stage);
     };
-    const auto stream = [&](const auto& tiles, auto first, auto second, int end, auto... rider) {
+    const auto stream = [&](const auto& tiles, auto first, auto second, int end, auto... side) {
       const int share = ceil_div(tiles.count(), parts), skipped = part * share;
       const auto step_at = [&](int i) {
         const ScoreTile tile = tiles[skipped + i];
         return typename Others::Step{first, second, tile.index * lines, end, tile.is_partial};
       };
-      Others::run(min(share, tiles.count() - skipped), step_at, each, rider...);
+      Others::run(min(share, tiles.count() - skipped), step_at, each, side...);
     };
     if constexpr (owns_keys) {
       stream(QueryTiles<Problem, lines, own_lines>(problem_, batch_, first_ / own_lines),
              problem_.q(batch_), problem_.d_out(batch_), problem_.m,
-             StatisticsRider<Problem>{&problem_, batch_, {}});
+             StatisticsLoader<Problem>{&problem_, batch_, {}});
     } else {
       stream(KeyTiles<Problem, own_lines, lines>(problem_, batch_, first_ / own_lines),
              problem_.k(batch_), problem_.v(batch_), problem_.n);
@@ -130,17 +130,17 @@ class Cotangents {
   template <class Use>
   CK_DEVICE Values compute(int start, typename Others::Stage& stage, const Use& use) const {
     const Values products = Wave::products(own_first_, stage.first);
-    Values slopes = {}, kept;
-    if constexpr (wants_cotangents) slopes = Wave::products(own_second_, stage.second);
+    Values d_weights = {}, kept;
+    if constexpr (wants_cotangents) d_weights = Wave::products(own_second_, stage.second);
     for_each_run(start, [&](int r, int c, int query, int key) {
       const QueryStatistics<T> row = statistics(stage, r, c);
       Point point = {r, c, query, key, part(products, r, c), {}};
       const Run values = scores.score(query, key, point.products);
-      const Run d_kept = scores.drop(query, key, part(slopes, r, c));
+      const Run d_kept = scores.drop(query, key, part(d_weights, r, c));
       Run p;
       CK_UNROLL
       for (int i = 0; i < run; ++i) {
-        p[i] = math::exp2(below(values[i], row.maximum) * math::log2_e<T> - row.log2_sum);
+        p[i] = math::exp2(minus_maximum(values[i], row.maximum) * math::log2_e<T> - row.log2_sum);
         const T d_p = Problem::has_dropout ? d_kept[i] * T(problem_.dropout_scale) : d_kept[i];
         point.cotangents[i] = p[i] * (d_p - row.delta);
         p[i] *= 1 << weight_exponent<Problem>;

@@ -21,23 +21,23 @@ class RunningSoftmax {
   // With no score function, it is given the products, and their scale joins log2(e).
   CK_DEVICE explicit RunningSoftmax(T scale = 1) : scale_(Problem::has_score ? 1 : scale) {}
 
-  // Turns scores into weights. Returns the factor by which the earlier weights shrink.
+  // PingPong scores into weights. Returns the factor by which the earlier weights shrink.
   CK_DEVICE T add(typename Wave::Row& row) {
     T highest = maximum_;
     CK_UNROLL
     for (int c = 0; c < Wave::columns; ++c) highest = larger(row[c], highest);
     highest = Wave::over_row(highest, [](T a, T b) { return larger(a, b); });
     const T base = highest == -infinity<T>() ? 0 : highest, rate = scale_ * math::log2_e<T>;
-    const T fading = math::exp2((maximum_ - base) * rate);
+    const T rescale = math::exp2((maximum_ - base) * rate);
     maximum_ = highest;
-    sum_ *= fading;
+    sum_ *= rescale;
     CK_UNROLL
     for (int c = 0; c < Wave::columns; ++c) {
-      const T exponent = (Problem::has_score ? below(row[c], base) : row[c] - base) * rate;
+      const T exponent = (Problem::has_score ? minus_maximum(row[c], base) : row[c] - base) * rate;
       row[c] = math::exp2(lift ? exponent + lift : exponent);
       sum_ += row[c];
     }
-    return fading;
+    return rescale;
   }
 
   struct Totals {

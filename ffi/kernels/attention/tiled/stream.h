@@ -92,13 +92,13 @@ struct Lines {
 };
 
 // For a stream that carries nothing but its two tiles.
-struct NoRider {
+struct NoSideLoader {
   struct Tile {};
   CK_DEVICE void fetch(int, int) {}
   CK_DEVICE void commit(Tile&) const {}
 };
 
-template <class Problem, class First, class Second, class Rider = NoRider>
+template <class Problem, class First, class Second, class SideLoader = NoSideLoader>
 class Stream {
   using FirstLoader = LineLoader<Problem, First, Problem::head_dim>;
   using SecondLoader = LineLoader<Problem, Second, Problem::value_dim>;
@@ -107,7 +107,7 @@ class Stream {
  public:
   using Step = Lines<First, Second>;
 
-  struct Stage : Rider::Tile {
+  struct Stage : SideLoader::Tile {
     typename FirstLoader::Tile first;
     typename SecondLoader::Tile second;
   };
@@ -115,7 +115,8 @@ class Stream {
   // Calls `body(i, start, is_partial, stage)` for each of `count` steps, which `step_at(i)` gives.
   // The whole block must call it, with one count.
   template <class StepAt, class Body>
-  static CK_DEVICE void run(int count, const StepAt& step_at, const Body& body, Rider rider = {}) {
+  static CK_DEVICE void run(int count, const StepAt& step_at, const Body& body,
+                            SideLoader side = {}) {
     if (count <= 0) return;
     auto& ring = shared<Stage[stages]>();
     static_assert(sizeof ring == Problem::shared_bytes);
@@ -127,7 +128,7 @@ class Stream {
       const Step step = step_at(i);
       first.fetch(ring[i % stages].first, step.first, step.start, step.end);
       second.fetch(ring[i % stages].second, step.second, step.start, step.end);
-      rider.fetch(step.start, step.end);
+      side.fetch(step.start, step.end);
       close_copy_group();
       next_start = step.start;
       is_next_partial = step.is_partial;
@@ -139,7 +140,7 @@ class Stream {
       Stage& stage = ring[u32(i) % stages];
       first.commit(stage.first);
       second.commit(stage.second);
-      rider.commit(stage);
+      side.commit(stage);
       await_copy_groups<0>();
       sync_block();
       const int start = next_start;

@@ -93,7 +93,7 @@ struct Window {
 // Reads `count` lines of a tile for each turn, a turn before they are used.
 template <class Problem, class Matrix, int count, int pixels, int width>
 class LineReader {
-  using Steps = Window<Problem>;
+  using W = Window<Problem>;
 
  public:
   // The lines from `end` on are zeros, as is all that lies outside the image.
@@ -102,11 +102,11 @@ class LineReader {
     request(0);
   }
 
-  CK_DEVICE void take(int turn, typename Steps::Values (*lines)[pixels]) {
+  CK_DEVICE void take(int turn, typename W::Values (*lines)[pixels]) {
     CK_UNROLL
     for (int i = 0; i < count * pixels; ++i) {
       auto& values = lines[i / pixels][i % pixels];
-      values = Steps::widen(stored_[i / pixels][i % pixels]);
+      values = W::widen(stored_[i / pixels][i % pixels]);
       opaque(values);  // or each line of outputs would convert them again
     }
     request(turn + 1);
@@ -123,8 +123,8 @@ class LineReader {
       for (int i = 0; i < pixels; ++i) {
         const i64 distance = box_.row(i / width, j, i % width) - box_.row(0, 0, 0);
         const bool exists = has_line && box_.z.contains(i / width) && box_.x.contains(i % width);
-        stored_[j][i] = matrix_.template read<Steps::run>(first + distance * matrix_.row_stride,
-                                                          exists ? Steps::run : 0);
+        stored_[j][i] = matrix_.template read<W::run>(first + distance * matrix_.row_stride,
+                                                      exists ? W::run : 0);
       }
     }
   }
@@ -132,7 +132,7 @@ class LineReader {
   const Matrix matrix_;
   const Box box_;
   const int channel_, end_;
-  Vec<typename Matrix::Element, Steps::run> stored_[count][pixels];
+  Vec<typename Matrix::Element, W::run> stored_[count][pixels];
 };
 
 }  // namespace ck::conv

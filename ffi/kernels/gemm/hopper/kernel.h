@@ -15,12 +15,10 @@ namespace ck::hopper {
 
 template <class Problem, class Loop>
 struct SharedLayout {
-  using Finisher = TileEpilogue<Problem>;
-
-  alignas(1024) u8 tiles[Loop::bytes + Finisher::bytes()];
+  alignas(1024) u8 tiles[Loop::bytes + TileEpilogue<Problem>::bytes()];
   Mailbox<Problem::cluster_k> mailbox;
   u64 loop_barriers[Loop::barriers];
-  u64 epilogue_barriers[Finisher::barriers];
+  u64 epilogue_barriers[TileEpilogue<Problem>::barriers];
   u64 turns[Problem::consumers];  // in ping-pong, a phase ends when that consumer may multiply
 };
 

@@ -22,7 +22,7 @@ struct PlainRing : RingPosition<Stages> {
 // The swizzle follows the address, so `wgmma` may start at any row. The first of those steps loads
 // the list. There are so many lists that the one it replaces is free when its own stage is.
 template <int Stages, int ABytes, int BBytes, int Taps, int Shift>
-struct SharingRing : RingPosition<Stages> {
+struct HaloRing : RingPosition<Stages> {
   static constexpr int lists = ceil_div(Stages + Taps - 1, Taps);
   static constexpr int b_start = lists * ABytes, bytes = b_start + Stages * BBytes;
 
@@ -57,7 +57,7 @@ struct RingOf<Problem, decltype(void(Problem::sharing_taps))> {
   static constexpr int a_rows = Problem::a_box;
   template <int ABytes, int BBytes>
   using Position =
-      SharingRing<Problem::stages, ABytes, BBytes, Problem::sharing_taps, Problem::tap_shift>;
+      HaloRing<Problem::stages, ABytes, BBytes, Problem::sharing_taps, Problem::tap_shift>;
 };
 
 }  // namespace ck::hopper

@@ -170,9 +170,9 @@ class Weights {
     b_ = b_.moved(0, stride);
   }
 
-  CK_DEVICE void gather(Step& step, const Picks<Problem>& picks) const {
+  CK_DEVICE void gather(Step& step, const SortedRows<Problem>& sorted) const {
     static_assert(!k_major);
-    static_for<Lane::depth>([&](int k) { step.loads[k] = read(0, picks.row(k), columns_); });
+    static_for<Lane::depth>([&](int k) { step.loads[k] = read(0, sorted.row(k), columns_); });
   }
 
  private:

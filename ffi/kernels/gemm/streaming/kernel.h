@@ -77,9 +77,9 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
                        tile.row,
                        count_before<Problem::tile_m>(tile.row, tile.row_end),
                        tile.column + strip_index % strips_each * Lanes<Problem>::strip_columns};
-  Turns turns = {u32(tile.k.begin) + wave_k * Problem::step_depth, u32(tile.k.end),
-                 u32(tile.k.stride)};
-  if constexpr (is_sorted<Problem>) turns.end = load(&order_of(problem, strip.which).end);
+  WaveSteps steps = {u32(tile.k.begin) + wave_k * Problem::step_depth, u32(tile.k.end),
+                     u32(tile.k.stride)};
+  if constexpr (is_sorted<Problem>) steps.end = load(&order_of(problem, strip.which).end);
 
   struct Memory : Ring<Problem>::Memory {
     Reduction<Problem> reduction;
@@ -88,7 +88,7 @@ CK_DEVICE void streaming_gemm(const Problem& problem) {
   static_assert(sizeof(Memory) <= Problem::shared_bytes);
   Memory& memory = shared<Memory>();
 
-  MainLoop<Problem> loop(problem, strip, turns, memory);
+  MainLoop<Problem> loop(problem, strip, steps, memory);
   loop.start();
   memory.reduction.prepare(strip.rows);
   prefetch_operands(problem, strip, own_column);

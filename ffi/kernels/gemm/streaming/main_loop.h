@@ -22,7 +22,7 @@ struct Strip {
 };
 
 // Where along K a wave's steps start: at `begin`, and then every `stride` values before `end`.
-struct Turns {
+struct WaveSteps {
   u32 begin, end, stride;
 };
 
@@ -48,8 +48,9 @@ class MainLoop {
   };
 
  public:
-  CK_DEVICE MainLoop(const Problem& problem, const Strip& strip, Turns turns, RingMemory& memory)
-      : MainLoop({problem, strip.batch, strip.group}, strip, turns, {problem, strip.first_column},
+  CK_DEVICE MainLoop(const Problem& problem, const Strip& strip, WaveSteps steps,
+                     RingMemory& memory)
+      : MainLoop({problem, strip.batch, strip.group}, strip, steps, {problem, strip.first_column},
                  memory) {}
 
   // Requests the first steps. Loads return in order, so the first step's all come first.
@@ -87,15 +88,15 @@ class MainLoop {
   }
 
  private:
-  CK_DEVICE MainLoop(const Factors<Problem>& maps, const Strip& strip, Turns turns,
+  CK_DEVICE MainLoop(const Factors<Problem>& maps, const Strip& strip, WaveSteps steps,
                      const Columns<Problem>& columns, RingMemory& memory)
-      : k_(turns.begin),
-        k_stride_(turns.stride),
-        steps_((turns.end + turns.stride - Problem::step_depth - turns.begin) / turns.stride),
-        rest_(int(turns.end) - int(k_ + steps_ * k_stride_)),
+      : k_(steps.begin),
+        k_stride_(steps.stride),
+        steps_((steps.end + steps.stride - Problem::step_depth - steps.begin) / steps.stride),
+        rest_(int(steps.end) - int(k_ + steps_ * k_stride_)),
         b_(maps.b(strip.which), columns, k_),
         ring_(memory, maps.b(strip.which), strip.first_column, k_),
-        picks_(maps.problem, strip.which, k_),
+        sorted_(maps.problem, strip.which, k_),
         a_(maps.a().moved(strip.first_row + first_row_of_copy(maps.problem, strip.which), k_),
            strip.rows),
         b_scales_(maps, strip.which, columns),
@@ -110,9 +111,9 @@ class MainLoop {
   CK_DEVICE void fetch() {
     u32 k_of_scales = k_;
     if constexpr (is_sorted<Problem>) {
-      b_.gather(step_.b, picks_);
-      k_of_scales = picks_.k_of_scales();
-      picks_.read(k_ + k_stride_);
+      b_.gather(step_.b, sorted_);
+      k_of_scales = sorted_.k_of_scales();
+      sorted_.read(k_ + k_stride_);
     } else if constexpr (stages == 0) {
       b_.template fetch<whole>(step_.b, rest_, k_stride_);
     }
@@ -167,7 +168,7 @@ class MainLoop {
   const int rest_;   // the depth of this wave's step at the end of K, if it has one
   Weights<Problem> b_;
   Ring<Problem> ring_;
-  Picks<Problem> picks_;
+  SortedRows<Problem> sorted_;
   Activations<Problem> a_;
   const BScales b_scales_;
   const AScales a_scales_;

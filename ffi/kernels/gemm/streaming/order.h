@@ -30,17 +30,18 @@ CK_DEVICE const auto& order_of(const Problem& problem, int which) {
 
 // What a lane needs of the order for one step. It is read a step early, since addresses follow.
 template <class Problem, bool = is_sorted<Problem>>
-struct Picks {
-  CK_DEVICE Picks(const Problem&, int, u32) {}
+struct SortedRows {
+  CK_DEVICE SortedRows(const Problem&, int, u32) {}
 };
 
 template <class Problem>
-class Picks<Problem, true> {
+class SortedRows<Problem, true> {
   using Lane = Lanes<Problem>;
   static constexpr u32 piece = Problem::b_scale_block;
 
  public:
-  CK_DEVICE Picks(const Problem& problem, int which, u32 k) : order_(order_of(problem, which)) {
+  CK_DEVICE SortedRows(const Problem& problem, int which, u32 k)
+      : order_(order_of(problem, which)) {
     read(k);
   }
 

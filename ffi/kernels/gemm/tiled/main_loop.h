@@ -119,7 +119,7 @@ class MainLoop {
                                       Totals& totals) {
     static_for<max(stages - 1, 1)>([&](auto step) {
       for_each_loader([&](auto& loader, auto tile_of) {
-        if (step == 0 || (step < lead(loader) && step < steps)) {
+        if (step == 0 || (step < lookahead(loader) && step < steps)) {
           loader.template fetch<decltype(step)::value == 0>(tile_of(ring[step]),
                                                             {k - step * depth});
         }
@@ -137,8 +137,8 @@ class MainLoop {
       for_each_loader([&](auto& loader, auto tile_of) {
         // An async loader refills the stage that the barrier has just freed.
         Stage& freed = ring[stage ? stage - 1 : stages - 1];
-        if (steps > lead(loader))
-          loader.template fetch<false>(tile_of(freed), {k - lead(loader) * depth});
+        if (steps > lookahead(loader))
+          loader.template fetch<false>(tile_of(freed), {k - lookahead(loader) * depth});
       });
       if constexpr (is_async) close_copy_group();
       multiply(wave, ring[stage], totals);
@@ -227,7 +227,7 @@ class MainLoop {
 
   // How many steps ahead a loader reads.
   template <class AnyLoader>
-  static CK_DEVICE int lead(const AnyLoader&) {
+  static CK_DEVICE int lookahead(const AnyLoader&) {
     return AnyLoader::is_async ? stages - 1 : 1;
   }
 

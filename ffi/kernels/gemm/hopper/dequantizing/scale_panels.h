@@ -67,7 +67,8 @@ class ScalePanels {
   static constexpr int block_depth = entry_depth;
 
   // Widening float4 multiplies by 2^126. A scale under 2 can take that in, which saves a fifth of
-  // the instructions. So each filling warp notes in the first row's padding if it met a larger one.
+  // the instructions. So each filling warp sets a flag in the first row's padding if it met a
+  // larger one.
   static constexpr bool may_fold = is_same<Stored, e2m1> && is_same<T, bf16> && Words::count == 1;
 
   // A lane's entries for one piece of K.
@@ -117,7 +118,7 @@ class ScalePanels {
       const u32 bits = fill_panel(problem, tile, tile.k.begin + step * step_depth);
       if constexpr (may_fold) {
         const bool is_any_large = any_lane(bits & 0x40004000);
-        if (lane_index() == 0) store(notes() + thread_index() / wave_size, u16(is_any_large));
+        if (lane_index() == 0) store(large_flags() + thread_index() / wave_size, u16(is_any_large));
       }
       leave_panel(filled_);
     }
@@ -138,7 +139,8 @@ class ScalePanels {
   CK_DEVICE void release_panel() { leave_panel(emptied_); }
 
   CK_DEVICE bool can_fold() const {
-    return uniform(load(notes() + 1) | load(notes() + 2) | load(notes() + 3)) == 0;
+    return uniform(load(large_flags() + 1) | load(large_flags() + 2) | load(large_flags() + 3)) ==
+           0;
   }
 
   // The entries for a piece of K, which is counted from one of the panel's steps.
@@ -174,7 +176,7 @@ class ScalePanels {
     return first + (varies_by_k ? column * pitch + k : k * pitch + column);
   }
 
-  CK_DEVICE u16* notes() const { return entry(0, 0, 0) + pitch - padding; }
+  CK_DEVICE u16* large_flags() const { return entry(0, 0, 0) + pitch - padding; }
 
   CK_DEVICE void leave_panel(Barrier barriers) {
     sync_wave();

@@ -8,9 +8,9 @@
 namespace ck::hopper {
 
 // In each turn, every block receives one T from each of `senders`. No one may send for turn n + 2
-// before receiving turn n + 1. `id` tells a kernel's mailboxes apart.
+// before receiving turn n + 1. `id` tells a kernel's instances apart.
 template <class T, int senders, int id>
-class Mailbox {
+class AllGather {
  public:
   // Every thread of the cluster calls this first, and passes a cluster barrier before it sends.
   static CK_DEVICE void open() {
