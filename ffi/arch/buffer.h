@@ -12,7 +12,7 @@
 //
 //   load_direct<is_first>(resource, offset, to)
 //                                      16 bytes for each lane of a whole wave, laid from `to` on.
-//                                      Those of a kernel's first tile say so, for the compiler
+//                                      `is_first` marks a kernel's first tile: see buffer/amd.h
 //   await_direct_loads<pending>()      until all but that many of this wave's latest have arrived
 //   sync_shared()                      on any CDNA, a block's barrier that orders other accesses to
 //                                      shared memory, and leaves direct loads in flight

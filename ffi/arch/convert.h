@@ -48,7 +48,7 @@ CK_DEVICE auto widen(T x) {
   }
 }
 
-// Whether `narrow_pair` serves. No fp8 instruction overflows as `astype` does.
+// Whether `narrow_pair` can do the cast. No fp8 instruction overflows as `astype` does.
 template <class T, bool saturating>
 constexpr bool narrows_natively = native::converts<T> && (saturating || !is_fp8<T>);
 

@@ -22,7 +22,8 @@ CK_DEVICE u32 permute_bytes(u32 first, u32 second, u32 selector) {
 #endif
 }
 
-// Byte `i` of `first` and byte `j` of `second`, each in a half of its own. The former is below 128.
+// Byte `i` of `first` and byte `j` of `second`, each in a half of its own. The first of these
+// bytes must be below 128.
 CK_DEVICE u32 spread_bytes(u32 first, int i, u32 second, int j) {
 #if defined(CK_NVIDIA)
   // A digit of 8 or more gives the sign of its byte.

@@ -1,5 +1,6 @@
 // What is being compiled for. The runtime defines one of CK_NVIDIA, CK_AMD, CK_EMULATED and CK_CPU,
-// one CK_FAMILY_*, and CK_WAVE_SIZE. Code outside arch/ reads the constants, not the macros.
+// one CK_FAMILY_*, and CK_WAVE_SIZE. Code outside arch/ reads the constants. It tests a macro only
+// around code that other targets could not parse.
 
 #pragma once
 

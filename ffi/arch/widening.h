@@ -22,7 +22,7 @@ struct StoredPair {
   }
 };
 
-// Whether `widen_pair` serves.
+// Whether `widen_pair` supports these types.
 template <class To, class From>
 constexpr bool widens_in_pairs =
     is_one_of<To, f16, bf16> &&
@@ -31,7 +31,7 @@ constexpr bool widens_in_pairs =
 
 namespace detail {
 
-// A pair of an integer that T holds exactly.
+// A word with `value` in both halves, as a T. T must hold it exactly.
 template <class T>
 constexpr u32 both_halves(int value) {
   if (value == 0) return 0;
@@ -106,7 +106,8 @@ CK_DEVICE u32 widen_float4(StoredPair<e2m1> pair) {
   }
 }
 
-// 1.5 x - 0.5 x. The extra bit remains where x is 0 or infinite, and makes 2^-127 or NaN.
+// e8m0 to bf16, as 1.5 x - 0.5 x. Where the exponent's bits alone would read as 0 or infinity, the
+// fraction's bit of 1.5 x remains, and makes the 2^-127 or NaN that e8m0 has there.
 CK_DEVICE u32 widen_exponents(u32 halves) {
   constexpr u32 minus_half = 0xBF00BF00;
   return multiply_halves<bf16>(mask_halves<0x7F80, 0>(halves << 7), minus_half,
@@ -171,7 +172,8 @@ class ShrunkIntegers {
     return value ? detail::both_halves<To>(value) - ((mantissa - 1) << mantissa) * 0x10001 : 0;
   }
 
-  // The biased pair, with this sign, plus `offsets`. An odd `i` of 4 bits needs an odd `j`.
+  // The pair plus its bias, shrunk, negated if `sign` is set, plus `offsets`. An odd `i` of 4 bits
+  // needs an odd `j`.
   template <class T>
   static CK_DEVICE u32 widen(StoredPair<T> pair, u32 sign, u32 offsets) {
     constexpr u32 largest = 2 * Format<To>::bias << mantissa, flip = bias<T>;

@@ -38,8 +38,9 @@ template <class T, class Factor, class Element>
 CK_DEVICE simd::Vector<T> vector_at(const Element* from) {
   constexpr int lanes = simd::lanes<T>;
   if constexpr (bits_of<Element> == 4) {
-    if (T wide[lanes]; native::convert_prefix(from, wide, lanes) == lanes)
+    if (T wide[lanes]; native::convert_prefix(from, wide, lanes) == lanes) {
       return simd::load<T>(wide);
+    }
     // Every lane takes the word that holds its value, and shifts that value to the top.
     using Words = simd::Vector<u32, lanes>;
     Words lane = {};

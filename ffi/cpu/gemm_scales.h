@@ -110,8 +110,9 @@ class StripScales {
       simd::store(each, values);
       if constexpr (is_same<Factor, f16>) {
         f16 halves[count];
-        if (native::convert_prefix(each, halves, count) == count)
+        if (native::convert_prefix(each, halves, count) == count) {
           return simd::load<T, count>(halves);
+        }
       }
       CK_NO_UNROLL  // the vectoriser wants the loop
       for (int i = 0; i < count; ++i) each[i] = cpu::rounded_as<Factor>(each[i]);

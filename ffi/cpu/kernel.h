@@ -1,5 +1,6 @@
 // The entry point of a native CPU kernel. The handler calls it once for each task of the launch, on
 // XLA's threads and in any order.
+
 #pragma once
 
 #include "arch/types.h"

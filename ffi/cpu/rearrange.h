@@ -2,6 +2,7 @@
 //
 // Both make their result in pieces that stay in the first-level cache. A task takes a fixed range
 // of pieces, so no result depends on the number of threads.
+
 #pragma once
 
 #include "arch/cpu_streams.h"

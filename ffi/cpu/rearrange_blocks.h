@@ -1,5 +1,6 @@
 // Cuts the map between an image and its columns into blocks that hold no padding, so that the loops
 // over them test nothing.
+
 #pragma once
 
 #include "kernels/rearrange/geometry.h"

@@ -162,7 +162,7 @@ class Rows {
     for (int i = 0; i < length; ++i) body(i);
   }
 
-  // Of an element in the task's segment of the batch.
+  // An element's number in the task's segment of the batch.
   CK_DEVICE int position(Piece piece, int i) const {
     return piece.row * columns_ + piece.first + i;
   }
@@ -364,8 +364,7 @@ class Rows {
   }
 
   // Stages after the first read from the cache and would leave memory idle, so each asks for its
-  // share of the next batch. A single stage, if it is long, keeps too few loads in flight by
-  // itself.
+  // share of the next batch. A single long stage would keep too few loads in flight.
   template <int stage, int length>
   CK_DEVICE void prefetch(int row, int first) const {
     constexpr int stages = Problem::stages;

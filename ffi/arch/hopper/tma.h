@@ -62,7 +62,7 @@ CK_DEVICE void tma_load(SharedAddress to, const TensorMap& map, const int (&at)[
       : "memory");
 }
 
-// TMA and `wgmma` read shared memory through the async proxy. This shows them earlier stores.
+// Makes ordinary stores to shared memory visible to TMA and `wgmma`, which use the async proxy.
 CK_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 CK_DEVICE void tma_store(const TensorMap& map, BoxOrigin at, SharedAddress from) {

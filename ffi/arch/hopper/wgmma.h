@@ -49,8 +49,8 @@ CK_DEVICE void wgmma_wait() {
 // Tells the emulator that no one will use the next group's sums, so that it may read any bytes.
 CK_DEVICE void discard_products(bool /*are_unused*/) {}
 
-// The compiler moves no read or write of `values` across this point. It cannot tell that `wgmma`
-// uses its registers until the wait.
+// The compiler moves no read or write of `values` across this point. It does not know that a
+// `wgmma` keeps using its registers until `wgmma_wait`.
 template <class T, int Count>
 CK_DEVICE void pin_registers(T (&values)[Count]) {
   CK_UNROLL

@@ -129,8 +129,7 @@ CK_DEVICE Vec<C, 8> wmma(const Vec<A, N>& a, const Vec<B, N>& b, const Vec<C, 8>
 
 // CDNA 4's transposing read of shared memory, for a whole wave. In each group of 16 lanes, lanes 4r
 // to 4r + 3 name the quarters of row r of a 4x16 matrix, and lane c receives column c.
-// Unless LLVM 22 has a note on what it reads, as `__restrict__` gives, it waits for all direct
-// loads.
+// Without the alias information of `__restrict__`, LLVM 22 would first wait for all direct loads.
 template <class T>
 CK_DEVICE Vec<T, 4> load_transposed(const T* __restrict__ quarter) {
   static_assert(family == Family::cdna4 && sizeof(T) == 2);

@@ -58,8 +58,9 @@ CK_DEVICE void merge_parts(const Problem& problem) {
 
   const bool is_empty = total == 0;
   CK_UNROLL
-  for (int i = 0; i < run; ++i)
+  for (int i = 0; i < run; ++i) {
     sums[i] = is_empty ? output_if_empty<Problem, T>() : sums[i] / total;
+  }
   store_vec(problem.out + row * Problem::width + column, convert<typename Problem::Out>(sums));
   if (column == 0) {
     store(problem.maximum + batch * part_rows + statistic, is_empty ? 0 : maximum);

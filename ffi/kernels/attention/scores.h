@@ -75,8 +75,8 @@ class Scores {
   }
 
   // In a backward: the cotangents of the scaled products, from those of the scores. The gradients
-  // of q and k still lack a factor of `scale`. Compilers share the work of `score`. A slope may be
-  // NaN where the key is not visible, so `hide` the result.
+  // of q and k still lack a factor of `scale`. The compiler shares its work with `score`. A slope
+  // may be NaN where the key is not visible, so `hide` the result.
   template <int N>
   CK_DEVICE Vec<T, N> pull_back(int row, int column, const Vec<T, N>& products,
                                 Vec<T, N> cotangents) const {

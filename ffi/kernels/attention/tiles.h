@@ -1,6 +1,6 @@
 // The tiles of the scores that a block must visit, in rising order. It skips those in which no key
-// is visible. With a mask they come from the lists of `_plan/attention/tiles.py`, which an earlier
-// launch has written; otherwise they follow from the lengths.
+// is visible. With a mask they come from the lists of `_plan/attention/tile_lists.py`, which an
+// earlier launch has written; otherwise they follow from the lengths.
 
 #pragma once
 

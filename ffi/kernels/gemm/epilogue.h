@@ -68,7 +68,7 @@ class Epilogue<Problem, List<Operands...>, List<Stores...>, List<Partners...>> {
   static constexpr int product_count = Problem::accumulators + partner_count;
   template <Over axis>
   static constexpr bool reduces = ((Stores::reduces == axis) || ...);
-  // Room for any one of the reducers.
+  // Enough bytes for the largest reducer.
   static constexpr int reducer_bytes = ((sizeof(typename Stores::Reducer) > 8) || ...) ? 16 : 8;
 
   template <int I>

@@ -104,7 +104,7 @@ class StridedMap {
   // Keeps the origin's address in registers, so that each position is one multiply-add away.
   CK_DEVICE void pin_origin() { opaque(matrix_.data); }
 
-  // The CPU's loops walk memory themselves, by these.
+  // For the loops that compute their own addresses, as the CPU's do.
   CK_DEVICE const AnyMatrix& matrix() const { return matrix_; }
   CK_DEVICE i64 index(i64 line, i64 k) const {
     return k_major ? matrix_.index(line, k) : matrix_.index(k, line);
@@ -135,7 +135,7 @@ class GatheredMap : public StridedMap<AnyMatrix, k_major> {
   using Stored = StridedMap<AnyMatrix, k_major>;
 
  public:
-  // If so, a position lacks its row, which a loader adds anew for each tile of K by `in_row`.
+  // Where K is gathered, a position lacks its row. A loader adds that in each step, by `in_row`.
   static constexpr bool gathers_k = !k_major;
 
   CK_DEVICE GatheredMap(const Stored& stored, const i32* numbers, i32 last_row)

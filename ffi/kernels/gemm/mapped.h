@@ -28,7 +28,7 @@ struct GatheredRows {
   CK_DEVICE i64 index(i64 row) const { return problem->gathered_row(Index<K>{}, batch, row); }
 };
 
-// What another map gave for one row.
+// A row map's result for one row, kept so that it is not looked up again.
 struct KnownRow {
   bool is_inside;
   i64 stored_row;

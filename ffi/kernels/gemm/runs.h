@@ -17,8 +17,9 @@ CK_DEVICE Vec<To, N> convert_exactly(const Vec<From, N>& values) {
   if constexpr (is_amd && is_same<To, bf16> && N % 2 == 0) {
     Vec<bf16, N> halves;
     CK_UNROLL
-    for (int i = 0; i < N; i += 2)
+    for (int i = 0; i < N; i += 2) {
       halves.words[i / 2] = pack_exactly<To>({values[i], values[i + 1]});
+    }
     return halves;
   } else {
     return convert<To>(values);

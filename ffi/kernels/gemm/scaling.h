@@ -146,7 +146,7 @@ struct ZeroTableOf<Problem, true> {
   }
 };
 
-// Those of one matrix `b`. Only for a problem whose `b` has scales.
+// The scales and zero points of one matrix `b`, which must have scales.
 template <class Problem>
 class Scaling {
   using Maps = Factors<Problem>;
@@ -194,21 +194,21 @@ class Scaling {
     }
 
    public:
-    // Whether `dequantized_pair` serves: 16-bit arithmetic then rounds as that in float32 would.
+    // Whether `dequantized_pair` applies: 16-bit arithmetic then rounds as that in float32 would.
     template <class To>
     static constexpr bool works_in_pairs =
         widens_in_pairs<To, Stored> &&
         (!Form<Problem>::has_zero_points || subtracts_in_pairs<To>()) &&
         (!Form<Problem>::scales_first || widens_in_pairs<To, Scale>);
 
-    // Whether it is faster while no scale exceeds 1.
+    // Whether `dequantized_pair` has a faster form for scales of at most 1.
     template <class To>
     static constexpr bool gains_by_small_scales =
         !is_amd && Form<Problem>::scales_first && !Form<Problem>::has_zero_points &&
         is_same<To, bf16> && is_same<Stored, e2m1> && is_same<Scale, e8m0>;
     CK_DEVICE bool has_large_scale() const { return scales_.has_top_bit(); }
 
-    // Only so many lines and values of k are `left` in the matrix.
+    // `lines_left` and `k_left` count from the patch's corner to the matrix's edges.
     template <class K>
     CK_DEVICE void read(const Scaling& from, i64 line, int lines_left, K k, int k_left) {
       const auto fill = [&](auto& entries, const auto& table) {

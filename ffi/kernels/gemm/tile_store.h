@@ -75,7 +75,7 @@ class TileStore {
       }
     }
     if constexpr (reduces_columns) {
-      // Lanes trade values, so those with nothing to store go through the motions.
+      // The lanes shuffle, so even those with nothing to store must take part.
       const int end = min(first + rows, rows_);
       CK_NO_UNROLL
       for (int top = first; top < end; top += rows_at_once) {

@@ -2,6 +2,7 @@
 // for consecutive places in the result, which is as fast as a copy once a vector has 16 bytes.
 //
 // Here the geometry counts channels, and so all offsets, in vectors of `Problem::vector` elements.
+
 #pragma once
 
 #include "arch/device.h"

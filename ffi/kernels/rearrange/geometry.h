@@ -2,6 +2,7 @@
 //
 // Every problem has three spatial axes; missing ones have size 1. `Problem::geometry()` is built
 // either from literals, and then all of this arithmetic folds, or from the kernel's arguments.
+
 #pragma once
 
 #include "kernels/indexing.h"
@@ -31,8 +32,8 @@ struct Axis {
   CK_DEVICE constexpr bool contains(Int pixel) const { return is_within(pixel, size.value); }
 
   CK_DEVICE Cover<Int> cover(Int pixel) const {
-    if (windows.value == 1 && taps.value == 1)
-      return {pixel + padding == 0, 0, 0};  // a missing axis
+    const bool is_missing = windows.value == 1 && taps.value == 1;
+    if (is_missing) return {pixel + padding == 0, 0, 0};
     if (pixel + padding < 0) return {};
     Int window = pixel + padding, tap = take_digit(window, stride);
     if (dilation > 1) {

@@ -4,6 +4,7 @@
 // A *strand* is one channel of one tap across one window, followed down the image. A thread owns
 // strands, so it works out an address once and reaches every row at a constant offset from it, and
 // neighbouring threads touch neighbouring elements. Shared memory joins the strands of a tile.
+
 #pragma once
 
 #include "kernels/rearrange/staging.h"

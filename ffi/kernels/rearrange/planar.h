@@ -3,6 +3,7 @@
 // There a row of the image and a row of windows are both contiguous, but shifted and strided
 // against each other. So a thread takes `Problem::run` neighbouring windows, moves both sides in
 // aligned vectors, and does the shifting and striding by the choice of registers.
+
 #pragma once
 
 #include "kernels/rearrange/staging.h"
@@ -69,8 +70,9 @@ CK_DEVICE void unfold_run(const Problem& problem, Chunk chunk, int index, Write 
     for (int tap = 0; tap < width.taps.value; ++tap) {
       Vec<Element, run> values;
       CK_UNROLL
-      for (int i = 0; i < run; ++i)
+      for (int i = 0; i < run; ++i) {
         values[i] = pixels[row][i * width.stride + tap * width.dilation];
+      }
       write(first + row * height.tap_pitch + tap * width.tap_pitch, values, row * width.taps + tap);
     }
   }

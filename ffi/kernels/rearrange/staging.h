@@ -1,4 +1,5 @@
 // Results that are put together in shared memory, so that they can leave it in aligned vectors.
+
 #pragma once
 
 #include "arch/device.h"

@@ -1,4 +1,5 @@
 // What the rearrange kernels do to values: sum, average and round them.
+
 #pragma once
 
 #include "arch/convert.h"

@@ -21,7 +21,7 @@ CK_DEVICE void merge_lanes(Reducer& reducer, int lanes) {
 // Merges `count` reducers over each run of `threads` neighbouring threads: a power of two, or whole
 // waves. `post` and `collect` are apart so that one barrier can serve several reductions.
 //
-// The scratch alternates between two halves, row by row. A wave can reach the same half again only
+// `Scratch` alternates between two halves, row by row. A wave can reach the same half again only
 // through another row's barrier, which every reader of that half has to reach first.
 template <class Reducer, int count, int block_threads, int id>
 struct BlockMerge {
@@ -84,8 +84,8 @@ struct ClusterMerge {
 };
 #endif
 
-// Hands one total for each of a block's `rows` to all threads of a cluster of `blocks`. That many
-// lanes send each total, and each passes its number among them.
+// Hands one total for each of a block's `rows` to all threads of a cluster of `blocks`. The lanes
+// that hold a total all call `send`, and lane i sends it to block i.
 template <class Reducer, int rows, int blocks, int id>
 struct Totals;
 
@@ -166,7 +166,7 @@ struct InterleavedMerge {
 // Merges, by halving, the `reducers` of a block's `rows` rows of threads into the first row's.
 template <int block_threads, class Reducer, int N>
 CK_DEVICE void merge_rows(Reducer (&reducers)[N], int row_threads, int rows) {
-  // As many at once as a scratch of 16 KB holds.
+  // As many at once as 16 KB of shared memory hold.
   constexpr int fitting = max(1, 16384 / (block_threads * int(sizeof(Reducer))));
   constexpr int batch = min(N, fitting);
   struct Scratch {

@@ -150,7 +150,7 @@ class Interleaved {
   CK_DEVICE int count() const { return Problem::width; }
 
  private:
-  // Of the first slot of any thread of this block.
+  // The site of the first slot of this block's thread number `thread`.
   static CK_DEVICE Site first_site(u32 thread) {
     const u32 block = block_index();
     Site at = {};
@@ -208,7 +208,8 @@ class Interleaved {
     close_copy_group();
   }
 
-  // The same by way of registers. All the loads come first, so that they are in flight together.
+  // The same by way of registers, for inputs that `copy_async` cannot copy. All the loads come
+  // first, so that they are in flight together.
   template <class In, class K>
   CK_DEVICE void stash_own(K k, int first) const {
     Loaded<In> loaded = {};
@@ -256,7 +257,7 @@ class Interleaved {
     }
   }
 
-  // Those of one slot, or else those that a row has only one of.
+  // Stores a stage's results for one slot, or with `of_row` those that have one value for each row.
   template <int stage, bool of_row>
   CK_DEVICE void store_results(int slot) const {
     Outputs::for_each([&](auto k, auto out) {
@@ -306,7 +307,8 @@ class Interleaved {
     for_each_reduction([&](auto merger, auto& reducer) { reducer = merger.collect(row); });
   }
 
-  // The threads of one place do it: another for each output, so that several waves share the work.
+  // Adds up an output's sums over the places, and stores them. The threads of one place do that,
+  // and each output has another place, so that several waves share the work.
   template <class Out, class K>
   CK_DEVICE void store_sums(K k, const Computed<Out>* of_thread) const {
     if (thread_index() / place_threads != places - 1 - K::value * places / 4 % places) return;

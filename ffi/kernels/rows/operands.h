@@ -117,8 +117,9 @@ CK_DEVICE Vec<typename In::Type, N> read(const Problem& problem, K k, const Site
     struct {
       Vec<T, width> at[N / width];
     } parts = {};
-    if (problem.has(k, site))
+    if (problem.has(k, site)) {
       parts.at[0] = load_vec<width>(problem.input(k, site) - In::Picks::of(0));
+    }
     return bit_cast<Vec<T, N>>(parts);
   } else {
     Vec<T, N> values{};

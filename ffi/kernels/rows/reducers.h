@@ -1,7 +1,7 @@
 // Running reductions. Each starts empty, takes values one by one, and merges with another.
 //
-// Those that need the number of values are told it with each: all of a thread's columns have the
-// same, so it is counted, and inverted, only once.
+// `add` is told how many values it has `seen`, this one included. All of a thread's columns share
+// that number, so it is counted, and inverted, only once.
 
 #pragma once
 

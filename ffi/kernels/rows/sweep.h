@@ -74,7 +74,7 @@ class Sweep {
       for (int i = 0; i < vector; ++i) body(i);
     }
 
-    // Of an element among those of the row that this thread has.
+    // An element's number among this thread's elements of the row.
     static CK_DEVICE int position(int slot, int i) { return slot * vector + i; }
 
     template <int K>
@@ -219,7 +219,7 @@ class Sweep {
     return thread_row_ < problem_.block_rows && top + thread_row_ < problem_.row_count;
   }
 
-  // Threads with no row must still go through the motions if they share a barrier or a shuffle.
+  // Threads with no row must still compute one if they share a barrier or a shuffle.
   CK_DEVICE bool computes_real_row(i64 top) const {
     return Problem::skips_missing_rows || has_row(top);
   }

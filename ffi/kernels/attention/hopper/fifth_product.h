@@ -166,7 +166,7 @@ CK_DEVICE void sum_shares(Pipeline<Problem>& pipeline, const Work& work) {
   if (work.steps == 0) pipeline.resident.release();
 }
 
-// Follows a pass with atomics. One warpgroup for each block of the totals.
+// Rounds dQ after a pass that has added to its totals atomically. A warpgroup takes one block.
 template <class Problem>
 CK_DEVICE void round_query_gradient(const Problem& problem) {
   await_previous_kernel();

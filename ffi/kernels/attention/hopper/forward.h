@@ -64,8 +64,8 @@ CK_DEVICE void attend(Pipeline<Problem>& pipeline, int consumer) {
   Weights<typename Problem::Element, Problem::step_rows> weights = {};
   Sums<Problem::vo_columns> sums = {};
   bool has_sums = false;
-  Work unfinished =
-      {};  // whose last weights have yet to meet their values; none if it has no steps
+  // The work whose last weights have yet to meet their values. There is none if it has no steps.
+  Work unfinished = {};
 
   for (Work work; pipeline.await_work(work);) {
     if ((Problem::has_mask || Problem::splits > 1) && work.steps == 0) {

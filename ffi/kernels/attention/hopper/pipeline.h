@@ -48,8 +48,7 @@ struct Pipeline {
     Work work[Problem::resident_stages];
     u64 barriers[ResidentRing::barriers + QkRing::barriers + VoRing::barriers + DsRing::barriers];
   };
-  static_assert(sizeof(Memory) == Problem::shared_bytes,
-                "the planner counts shared memory wrongly");
+  static_assert(sizeof(Memory) == Problem::shared_bytes, "The plan has miscounted.");
 
   const Problem& problem;
   Memory& memory;

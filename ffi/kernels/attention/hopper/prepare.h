@@ -6,7 +6,7 @@
 
 namespace ck::hopper::attention {
 
-// A counter of the work that is taken, for each pass. Launched with two threads or more.
+// Clears each pass's counter of the work that blocks have taken. It needs two threads.
 template <class Problem>
 CK_DEVICE void clear_counters(const Problem& problem) {
   await_previous_kernel();

@@ -84,8 +84,9 @@ struct Schedule {
     constexpr int members = Problem::streams_queries ? Problem::group : 1;
     int count = 0;
     CK_NO_UNROLL
-    for (int i = 0; i < members; ++i)
+    for (int i = 0; i < members; ++i) {
       count += visits(problem, work, work.head * members + i).count();
+    }
     const int share = ceil_div(u32(count), Problem::splits);
     work.first_step = work.split * share;
     work.steps = max(min(share, count - work.first_step), 0);

@@ -50,8 +50,7 @@ class ScoreTiles {
         of_half_{{problem, flat_head<Problem>(batch, heads[0])},
                  {problem, flat_head<Problem>(batch, heads[1])}} {}
 
-  // PingPong dot products into scores that lack only the factor `softmax_scale`, which is free
-  // there.
+  // Turns dot products into scores that lack only the factor `softmax_scale`, which is free there.
   CK_DEVICE void score(const Step& step, Tile& tile) const {
     if constexpr (Problem::has_score) apply_score(step, tile);
     hide(step, -infinity<f32>(), tile);
@@ -116,8 +115,7 @@ class ScoreTiles {
       for (int i = 0; i < Tile::count; ++i) {
         gradients[i] = tile[i] * (gradients[i] - statistics(i).delta());
       }
-      // A row that the score function has emptied has a NaN delta, which must not reach hidden
-      // keys.
+      // A row that the score function has emptied has a NaN delta. Hidden keys must not get it.
       if constexpr (Problem::has_score) hide(step, 0, gradients);
     }
   }

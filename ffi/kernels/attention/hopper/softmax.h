@@ -18,8 +18,8 @@ class Softmax {
   // The softmax is that of the scores times `scale`, which is positive.
   CK_DEVICE explicit Softmax(f32 scale) : scale_(scale), to_binary_(scale * math::log2_e<f32>) {}
 
-  // PingPong scores into weights, relative to the largest score so far. Returns the factors by
-  // which the earlier weights shrink.
+  // Turns scores into weights, relative to the largest score so far. Returns the factors by which
+  // the earlier weights shrink.
   template <int Columns>
   CK_DEVICE Vec<f32, 2> weigh(Sums<Columns>& scores) {
     Vec<f32, 2> factors, origin, offset;
@@ -34,8 +34,9 @@ class Softmax {
     if (any_lane(is_large_offset(offset[0]) || is_large_offset(offset[1]))) {
       keep_branch();
       CK_UNROLL
-      for (int i = 0; i < scores.count; ++i)
+      for (int i = 0; i < scores.count; ++i) {
         scores[i] = subtract_unfused(scores[i], origin[scores.half(i)]);
+      }
       offset = {};
     }
     CK_UNROLL

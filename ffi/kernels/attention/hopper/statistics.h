@@ -40,7 +40,7 @@ struct Statistics {
   }
 };
 
-// Those of a step's queries in shared memory, one row for each kind.
+// The statistics of a step's queries in shared memory, one row for each kind.
 template <class Problem>
 struct StreamedStatistics {
   using Own = Statistics<Problem>;
@@ -49,7 +49,7 @@ struct StreamedStatistics {
 
   const f32* rows;
 
-  // Those for the column of the lane's sum `i`. Neighbouring sums share a load.
+  // For the query of the lane's sum `i`. Neighbouring sums share a load.
   CK_DEVICE Own operator()(int i) const {
     const f32* pair = rows + first_column_of_lane() + Sums<queries>::column(i - i % 2);
     Own own;

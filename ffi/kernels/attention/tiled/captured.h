@@ -7,8 +7,7 @@
 
 namespace ck {
 
-// Calls `add(Index<I>{}, r, c, term)` for the terms of the tile at `start`, or 0 where it is
-// hidden.
+// Calls `add(Index<I>{}, r, c, term)` for each term of the tile at `start`. A hidden one is 0.
 template <class Problem, class Pass, class Stage, class Add>
 CK_DEVICE void for_each_term(const Pass& pass, int start, bool is_partial, Stage& stage,
                              const Add& add) {

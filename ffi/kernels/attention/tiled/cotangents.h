@@ -20,7 +20,7 @@ CK_DEVICE auto statistics_of(const Problem& problem, i64 batch, int query) {
                             at(problem.log_sum(batch)) * math::log2_e<T>, at(problem.delta(batch))};
 }
 
-// Carries the statistics of a tile of queries along with it.
+// The side loader that brings the statistics of a tile's queries.
 template <class Problem>
 struct StatisticsLoader {
   using T = typename Problem::Accumulator;

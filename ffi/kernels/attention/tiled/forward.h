@@ -21,7 +21,7 @@ class RunningSoftmax {
   // With no score function, it is given the products, and their scale joins log2(e).
   CK_DEVICE explicit RunningSoftmax(T scale = 1) : scale_(Problem::has_score ? 1 : scale) {}
 
-  // PingPong scores into weights. Returns the factor by which the earlier weights shrink.
+  // Turns scores into weights. Returns the factor by which the earlier weights shrink.
   CK_DEVICE T add(typename Wave::Row& row) {
     T highest = maximum_;
     CK_UNROLL

@@ -12,6 +12,12 @@ namespace ck {
 // Heads are filled up with zeros to whole steps of every matrix unit.
 constexpr int padded_width(int width) { return ceil_div(width, 32) * 32; }
 
+// The matrix that starts with line `line` of `matrix`.
+template <class Matrix>
+CK_DEVICE Matrix from_line(const Matrix& matrix, int line) {
+  return matrix.moved(matrix.index(line, 0));
+}
+
 // Copies `Problem::tile_lines` lines of a matrix, each `width` long. Lines past its end are zeros.
 template <class Problem, class Matrix, int width>
 class LineLoader {
@@ -21,16 +27,16 @@ class LineLoader {
   // The swizzle takes lines of 64 bytes, or of any multiple of 128. Threads cover that much of
   // `down` lines at once.
   static constexpr int chunk = 16 / sizeof(T), across = min(padded / chunk, 8);
-  static constexpr int down = Problem::threads / across;
-  static constexpr int strips = ceil_div(padded, across* chunk), passes = ceil_div(lines, down);
+  static constexpr int down = Problem::threads / across, strip_width = across * chunk;
+  static constexpr int strips = ceil_div(padded, strip_width), passes = ceil_div(lines, down);
   static constexpr bool is_async = !is_amd && Problem::stages > 1 && Matrix::alignment == chunk;
 
  public:
-  using Tile = SharedTile<T, lines, strips * across * chunk, TileLayout::k_major>;
+  using Tile = SharedTile<T, lines, strips * strip_width, TileLayout::k_major>;
 
   // Starts reading at line `first`, of `end`.
   CK_DEVICE void fetch(Tile& tile, const Matrix& whole, int first, int end) {
-    const Matrix matrix = whole.moved(whole.index(first, 0));
+    const Matrix matrix = from_line(whole, first);
     present_ = end - first;
     for_each_chunk([&](int pass, int strip, Place step) {
       // Every address lies inside the matrix, so no load needs a branch.
@@ -62,7 +68,7 @@ class LineLoader {
   }
 
   static CK_DEVICE bool has_column(Place step) {
-    return step.k + across * chunk <= width || own().k + step.k < width;
+    return step.k + strip_width <= width || own().k + step.k < width;
   }
 
   CK_DEVICE bool exists(Place step) const {
@@ -74,7 +80,7 @@ class LineLoader {
     if (lines < down && own().line >= lines) return;
     CK_UNROLL
     for (int i = 0; i < passes * strips; ++i) {
-      body(i / strips, i % strips, Place{i / strips * down, i % strips * across * chunk});
+      body(i / strips, i % strips, Place{i / strips * down, i % strips * strip_width});
     }
   }
 
@@ -91,7 +97,7 @@ struct Lines {
   bool is_partial;
 };
 
-// For a stream that carries nothing but its two tiles.
+// A side loader brings further data with each step's two tiles. This one brings none.
 struct NoSideLoader {
   struct Tile {};
   CK_DEVICE void fetch(int, int) {}

@@ -1,5 +1,4 @@
-// One wave's rows of a tile of scores, and the two kinds of product around them, on any matrix
-// unit.
+// One wave's rows of a tile of scores, and the two products around them, on any matrix unit.
 //
 // A block *owns* some lines, queries or keys, and each wave takes a range of those as its rows. The
 // columns are the lines of a tile in shared memory. The scores never leave the registers: a unit
@@ -292,11 +291,5 @@ class WaveRows {
     }
   }
 };
-
-// The matrix that starts with line `line` of `matrix`.
-template <class Matrix>
-CK_DEVICE Matrix from_line(const Matrix& matrix, int line) {
-  return matrix.moved(matrix.index(line, 0));
-}
 
 }  // namespace ck

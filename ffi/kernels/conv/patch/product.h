@@ -40,8 +40,9 @@ class PatchProduct {
     CK_NO_UNROLL
     for (u32 turn = 0; turn < turns; ++turn) {
       CK_UNROLL
-      for (int step = 0; step < together; ++step)
+      for (int step = 0; step < together; ++step) {
         add_step(image, taps, turn * together + step, true);
+      }
     }
     CK_UNROLL
     for (int step = turns * together; step < K::steps; ++step) {

@@ -35,7 +35,7 @@ class BlockScales {
   static_assert(span % 8 == 0);
 
  public:
-  // Then there are registers to read them ahead.
+  // Whether a lane has so few scales that it can read them ahead.
   static constexpr bool are_few = (has_a || has_b) && !by_column;
 
   // Where the lane's scales for a tile's first block of K lie.
@@ -113,7 +113,8 @@ class BlockScales {
     for (int i = 0; i < 2 * slabs * all_spans; ++i) {
       found.values[i] = (has_a ? rows_[i / all_spans] : 1) * (has_b ? spans_[i % all_spans] : 1);
     }
-    // Or the next loads would need other registers, and a copy from those would wait for them.
+    // Multiply now. Otherwise the next loads would need other registers, and copying from those
+    // would wait for the loads.
     pin_registers(found.values);
     return found;
   }

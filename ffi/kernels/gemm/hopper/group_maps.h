@@ -22,7 +22,7 @@ CK_DEVICE auto confined(const GroupedBoxMap<k_major>& map, const Tile& tile) {
   return GroupedBoxMap<k_major>{map.tensor, map.matrix + tile.group};
 }
 
-// A ragged K's steps end with its group, so they all begin this much early.
+// A ragged K's last step ends where its group does. So the first begins this far before the group.
 CK_DEVICE int lead_of(const KRange<int>& k) { return k.steps * k.stride - (k.end - k.begin); }
 
 // A factor whose K is ragged. TMA makes zeros only outside its tensor, so this tensor's third axis

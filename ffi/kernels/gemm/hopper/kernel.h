@@ -1,5 +1,5 @@
 // The Hopper GEMM: persistent blocks, in which one thread issues the TMA loads and whole
-// warpgroups multiply and finish tiles. `_plan/gemm/hopper.py` generates its `Problem`.
+// warpgroups multiply and finish tiles. `_plan/gemm/hopper_launch.py` generates its `Problem`.
 //
 // The consumer warpgroups either share each tile, which loads the fewest bytes for each product, or
 // play ping-pong: each has its own tile, and multiplies while the others run their epilogues.
@@ -48,8 +48,9 @@ CK_DEVICE void consume(const Problem& problem, Loop& loop, SharedLayout<Problem,
   await_previous_kernel();
 
   // In ping-pong, a team passes over the stages of the other teams' tiles.
-  for (int other = 0; other < teams - 1; ++other)
+  for (int other = 0; other < teams - 1; ++other) {
     loop.skip(other < team ? scheduler[other].k.steps : 0);
+  }
   int parity = team == 0;
   const int count = scheduler.count();
   for (int turn = Problem::ping_pong ? team : 0; turn < count; turn += teams, parity ^= 1) {
@@ -87,8 +88,7 @@ CK_DEVICE void consume(const Problem& problem, Loop& loop, SharedLayout<Problem,
 template <class Problem, class Loop = MainLoop<Problem>>
 CK_DEVICE void gemm(const Problem& problem) {
   using Layout = SharedLayout<Problem, Loop>;
-  static_assert(sizeof(Layout) == Problem::shared_bytes,
-                "the planner counts shared memory wrongly");
+  static_assert(sizeof(Layout) == Problem::shared_bytes, "The plan has miscounted.");
   Layout& memory = shared<Layout>();
   Loop loop(problem, shared_address(memory.tiles), {shared_address(memory.loop_barriers)},
             memory.tiles);

@@ -18,15 +18,15 @@ struct PlainRing : RingPosition<Stages> {
   CK_DEVICE u32 b_offset() const { return a_offset(); }  // from `b_start`
 };
 
-// A convolution's `Taps` neighbouring taps read one list of pixels, each `Shift` rows further on.
-// The swizzle follows the address, so `wgmma` may start at any row. The first of those steps loads
-// the list. There are so many lists that the one it replaces is free when its own stage is.
+// A convolution's `Taps` neighbouring taps share one tile of A, which has a halo: each starts
+// `Shift` rows further on. The swizzle follows the address, so `wgmma` may start at any row. The
+// first tap's step loads the tile. With `a_tiles` of them, it is free whenever that step's B is.
 template <int Stages, int ABytes, int BBytes, int Taps, int Shift>
 struct HaloRing : RingPosition<Stages> {
-  static constexpr int lists = ceil_div(Stages + Taps - 1, Taps);
-  static constexpr int b_start = lists * ABytes, bytes = b_start + Stages * BBytes;
+  static constexpr int a_tiles = ceil_div(Stages + Taps - 1, Taps);
+  static constexpr int b_start = a_tiles * ABytes, bytes = b_start + Stages * BBytes;
 
-  RingPosition<lists * Taps> use;
+  RingPosition<a_tiles * Taps> use;
 
   CK_DEVICE void advance() {
     RingPosition<Stages>::advance();

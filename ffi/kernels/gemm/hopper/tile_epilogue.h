@@ -96,8 +96,9 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
       take<chunk.value>(products, sums);
       finish_chunk(common, chunk, products, inputs, of_rows);
     });
-    // One copy of a long function compiles quickly and stays in the instruction cache. Every chunk
-    // moves into the registers of the loop's first; those of the chunks before are the function's.
+    // A long function runs in a rolled loop, which compiles quickly and stays in the instruction
+    // cache. Each chunk is first copied into the same registers. The unrolled chunks before the
+    // loop have freed theirs, for the function's temporaries.
     if constexpr (unrolled < chunks) {
       take<unrolled>(products, sums);
       CK_NO_UNROLL
@@ -237,8 +238,9 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
     ++finished;
   }
 
-  // No other warp hides this one's latencies, and given a whole chunk of a long function the
-  // assembler runs out of registers and then computes one element after another. So it gets eight.
+  // No other warp hides this one's latencies, so elements must overlap. Given a whole chunk of a
+  // long function, the assembler runs out of registers and computes them one by one. So fences cut
+  // the chunk into groups of eight elements.
   CK_DEVICE Outputs apply(const Common& common, int chunk, const Products& products,
                           const Inputs& inputs) const {
     Outputs outputs;
@@ -349,8 +351,9 @@ class TileEpilogue<Problem, List<AllOperands...>, List<AllStores...>> {
                     slots.template totals<i.value>(warp) + Part::column_in_tile(chunk),
                     Part::slab_of(chunk) > 0);
       } else if constexpr (Slots::stages_result(i.value)) {
-        if (tile.template is_inside<typename Store::Matrix>(chunk))
+        if (tile.template is_inside<typename Store::Matrix>(chunk)) {
           values.write(slots.template result_slot<i.value>(finished));
+        }
         if constexpr (moves_rows<Problem>) {
           if (Slots::copies_result(i.value) && box_row(chunk) >= 0) return;
           sync_wave();

@@ -28,7 +28,8 @@ CK_DEVICE const auto& order_of(const Problem& problem, int which) {
   return reinterpret_cast<const Own*>(problem.order)[which];
 }
 
-// What a lane needs of the order for one step. It is read a step early, since addresses follow.
+// What a lane needs of the order for one step. It is read a step early, since the addresses of
+// the weights depend on it.
 template <class Problem, bool = is_sorted<Problem>>
 struct SortedRows {
   CK_DEVICE SortedRows(const Problem&, int, u32) {}
@@ -45,7 +46,7 @@ class SortedRows<Problem, true> {
     read(k);
   }
 
-  // Past the order's end they are undefined.
+  // Past the order's end, the rows are undefined.
   CK_DEVICE void read(u32 k) {
     k = min(k, u32{Problem::order_length - Problem::step_depth});
     CK_UNROLL

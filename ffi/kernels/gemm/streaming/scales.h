@@ -24,7 +24,7 @@ struct Unscaled {
   CK_DEVICE void fetch(Step&, u32, int = 0) const {}
 };
 
-// Those of a lane's columns of `b`: one patch for the step, or else one for each of its runs.
+// The scales of a lane's columns of `b`: one patch for the step, or else one for each of its runs.
 template <class Problem>
 class ColumnScales {
   using Lane = Lanes<Problem>;
@@ -43,7 +43,7 @@ class ColumnScales {
     // The patch that holds the lane's value `k`.
     CK_DEVICE const Patch& at(int k) const { return own[k / Lane::run % patches]; }
 
-    // The whole wave must ask.
+    // The whole wave must call it.
     CK_DEVICE bool are_small() const {
       bool has_large = false;
       static_for<patches>([&](int i) { has_large |= own[i].has_large_scale(); });

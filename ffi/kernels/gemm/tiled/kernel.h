@@ -82,8 +82,9 @@ CK_DEVICE void tiled_gemm(const Problem& problem) {
   // An empty range of K takes one step, of zeros. A branch around the loop would spill on RDNA 3.
   if constexpr (is_grouped) tile.k.steps = max(tile.k.steps, 1);
   typename Loop::Totals totals = {};
-  if (!has_own_depths<Problem> || tile.k.steps > 0)
+  if (!has_own_depths<Problem> || tile.k.steps > 0) {
     Loop::template run<order>(problem, tile, memory.ring, totals);
+  }
 
   // The loop stays rolled, so that a long epilogue is compiled and fetched once.
   Store store(problem, tile, tile.column);

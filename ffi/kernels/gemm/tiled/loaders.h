@@ -41,7 +41,7 @@ class RegisterLoader {
   static constexpr int stack = k_major ? 1 : min(runs_each, chunk);
   using Walk = TileWalk<Problem, Map, lines, run, stack>;
 
-  // Given the values apart, AMD's compiler may wait for a load only to arrange them.
+  // Held as one vector. Given separate values, AMD's compiler may wait for a load to arrange them.
   using Loaded = Run<typename Map::Element, run>;
   using Held = Conditional<Walk::uses_buffer_loads, native::Piece<sizeof(Loaded)>, Loaded>;
 

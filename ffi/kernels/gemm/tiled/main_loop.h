@@ -137,8 +137,9 @@ class MainLoop {
       for_each_loader([&](auto& loader, auto tile_of) {
         // An async loader refills the stage that the barrier has just freed.
         Stage& freed = ring[stage ? stage - 1 : stages - 1];
-        if (steps > lookahead(loader))
+        if (steps > lookahead(loader)) {
           loader.template fetch<false>(tile_of(freed), {k - lookahead(loader) * depth});
+        }
       });
       if constexpr (is_async) close_copy_group();
       multiply(wave, ring[stage], totals);

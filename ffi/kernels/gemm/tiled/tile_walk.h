@@ -25,7 +25,7 @@ struct Source {
   bool is_void = false;
 };
 
-// The lines that a tile has room for. Threads share a row of them by the bits of their index.
+// The lines that a tile has room for. Where threads lie across the lines, that is a power of two.
 template <class Map>
 constexpr int padded_lines(int lines) {
   int padded = Map::k_major ? lines : 1;
@@ -87,7 +87,8 @@ class TileWalk {
     }
   }
 
-  // Follows the request of that run of the tile at `k`. Gathered rows are looked up a step ahead.
+  // Call this after requesting that run of the tile at `k`. Gathered rows are looked up a step
+  // ahead.
   CK_DEVICE void advance(i64 k, int task, int level) { look_up(k - depth, task, level); }
 
   // How many values of that run exist. A swizzle moves k alike in all of a thread's tasks.

@@ -3,8 +3,7 @@
 //   products  |---------------------------------------------------------------|
 //                 ^ barrier    moves of the loaders     ^ barrier    reads of fragments
 //
-// The matrix unit works on while a wave issues a few other instructions, so those are spread
-// evenly.
+// The matrix unit works on while a wave issues a few other instructions, so those are spread out.
 
 #pragma once
 
@@ -21,7 +20,7 @@ struct Timeline {
   static constexpr int last_move = products * 9 / 16;
   static constexpr int second_barrier = products * 5 / 8;
 
-  // Each of these gives the barrier before it for an `n` of -1.
+  // When move `n`, or read `n`, is issued. For an `n` of -1, each gives the barrier before them.
   static constexpr int move(int n) {
     return first_barrier + (n + 1) * (last_move - first_barrier) / moves;
   }

@@ -35,8 +35,7 @@ class WaveProduct {
         first_row_(wave() / waves_n % Problem::waves_m * Unit::rows),
         first_column_(wave() % waves_n * across * Unit::columns) {}
 
-  // Sum `e` of the unit tile (i, j) belongs in the block's tile at this lane's own place plus a
-  // step.
+  // Sum `e` of the unit tile (i, j) lies in the block's tile at this lane's own place plus a step.
   CK_DEVICE int own_row() const { return first_row_ + Unit::c_row(lane_, 0); }
   CK_DEVICE int own_column() const { return first_column_ + Unit::c_column(lane_, 0); }
   static CK_DEVICE int row_step(int i, int e) { return i * band_rows + Unit::c_row(0, e); }

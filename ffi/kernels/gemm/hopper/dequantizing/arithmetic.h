@@ -31,7 +31,7 @@ struct ScaleWords {
 
   static_assert(is_exact || is_same<T, bf16>, "the scales may lie beyond float16's range");
 
-  // Those of pair `i`. A rounded scale would put the same error into a whole block, so a second
+  // The words of pair `i`. A rounded scale would put the same error into a whole block, so a second
   // word holds the rest.
   template <int N>
   static CK_DEVICE Vec<u32, count> of(const Vec<Scale, N>& run, int i) {
@@ -52,16 +52,7 @@ struct ScaleWords {
   }
 };
 
-template <class Problem, bool = Form<Problem>::has_zero_points>
-struct ZeroPointType {
-  using Type = typename Problem::BZeroPoint::Element;
-};
-template <class Problem>
-struct ZeroPointType<Problem, false> {
-  using Type = i8;  // none is read
-};
-
-// The same where the scales wait for a block's sums: the words are the halves of a float32.
+// The same for a loop that scales each block's sums: the words are the halves of a float32.
 template <class Scale>
 struct ScaleHalves {
   static constexpr int count = 2;
@@ -73,6 +64,15 @@ struct ScaleHalves {
   }
 
   static CK_DEVICE u32 multiply(u32 pair, const u32*) { return pair; }
+};
+
+template <class Problem, bool = Form<Problem>::has_zero_points>
+struct ZeroPointType {
+  using Type = typename Problem::BZeroPoint::Element;
+};
+template <class Problem>
+struct ZeroPointType<Problem, false> {
+  using Type = i8;  // none is read
 };
 
 // Widens weights and takes their zero points away. The results are too small by `factor`.

@@ -36,8 +36,8 @@ class DequantizingLoop : public Base {
   static constexpr int span = 2, round = span * Problem::k_parts;
   static constexpr int stage_bytes = Base::bytes / Problem::stages;
   static_assert(Problem::stages % round == 0);
-  // The piece before which it waits for the second. A long ring can spare the stage, and no wait
-  // then parts the instructions of a round.
+  // Before which piece of a round a warpgroup waits for its second stage. In a long ring it can
+  // wait for both at the start, so that no wait interrupts the round.
   static constexpr int second_wait = Problem::stages >= 6 * Problem::k_parts ? 0 : 2;
 
  public:
@@ -71,7 +71,7 @@ class DequantizingLoop : public Base {
     const int warp = uniform_warp_index() - warpgroup_warps;
     Progress own(warp);
     int left = tile.k.steps;
-    // Given a way around either loop, the assembler would wait after every product.
+    // If a branch could skip this loop or the inner one, the assembler would serialize `wgmma`.
     CK_NO_UNROLL
     do {
       scales_.await_panel();

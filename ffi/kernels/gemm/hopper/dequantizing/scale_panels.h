@@ -67,15 +67,14 @@ class ScalePanels {
   static constexpr int block_depth = entry_depth;
 
   // Widening float4 multiplies by 2^126. A scale under 2 can take that in, which saves a fifth of
-  // the instructions. So each filling warp sets a flag in the first row's padding if it met a
-  // larger one.
+  // the instructions. So each filling warp flags in the first row's padding if it met a larger one.
   static constexpr bool may_fold = is_same<Stored, e2m1> && is_same<T, bf16> && Words::count == 1;
 
   // A lane's entries for one piece of K.
   struct Piece {
     u32 words[varies_by_k ? piece_pairs : Weights::slabs][planes];
 
-    // The arguments after `pair` are those that gave it.
+    // `slab`, `side` and `eighth` place the pair, as for `WeightTile::Piece::pair`.
     template <bool folds>
     CK_DEVICE u32 dequantize(StoredPair<Stored> pair, int slab, int side, int eighth) const {
       u32 own[planes];
@@ -127,8 +126,7 @@ class ScalePanels {
   // The consumers' side: where the lane's entries begin in any panel, if it starts at `step`.
   static CK_DEVICE u32 first_entry(int warp, u32 step) {
     const u32 column = Weights::column(warp, 0);
-    // Where scales vary by k, a warp's columns share them, and `ldmatrix` reads one row eight
-    // times.
+    // Where scales vary by k, a warp's columns share them, and `ldmatrix` repeats one row.
     u32 first = varies_by_k ? column / entry_columns * pitch + lane_index() / 8 * 8 : column;
     first += step * step_depth / entry_depth * (varies_by_k ? 1 : pitch);
     opaque(first);

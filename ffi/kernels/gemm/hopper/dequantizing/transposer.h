@@ -42,8 +42,9 @@ class Transposer {
           f32& sum = sums[slab][4 * j + 2 * half + side];
           sum = load(own + at);
           CK_UNROLL
-          for (int part = 1; part < Problem::k_parts; ++part)
+          for (int part = 1; part < Problem::k_parts; ++part) {
             sum += load(own + part * part_size + at);
+          }
         }
       }
       sync_consumers();

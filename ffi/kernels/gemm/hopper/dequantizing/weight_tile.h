@@ -90,8 +90,9 @@ class WeightTile {
   CK_DEVICE explicit WeightTile(u32 warp) {
     if constexpr (Loader::k_major) {
       CK_UNROLL
-      for (int side = 0; side < 2; ++side)
+      for (int side = 0; side < 2; ++side) {
         offsets_[side] = Loader::offset(column(warp, 0) + side, 0);
+      }
       selector_ = bits == 4 ? 0x40 + lane_index() % 4 * 0x11 : 0x10 + lane_index() % 4 * 0x22;
     } else {
       const u32 first = comes_in_fours ? warp * slabs / 2 * 32 : warp * slabs * 16;
