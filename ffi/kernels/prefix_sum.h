@@ -1,4 +1,4 @@
-// Prefix sums over the lanes of a wave, and over the threads of a block.
+// A prefix sum over the threads of a block.
 
 #pragma once
 
@@ -13,24 +13,17 @@ struct PrefixSum {
 
 #if !defined(CK_CPU)
 
-// The sum of `x` over the lanes up to this one, itself included. The whole wave must call it.
-template <class T>
-CK_DEVICE T wave_prefix_sum(T x) {
-  const int lane = lane_index();
-  CK_UNROLL
-  for (int distance = 1; distance < wave_size; distance *= 2) {
-    const T earlier = shuffle(x, max(lane - distance, 0));
-    if (lane >= distance) x += earlier;
-  }
-  return x;
-}
-
 // The whole block must call it.
 template <int threads>
 CK_DEVICE PrefixSum block_prefix_sum(i64 x) {
   constexpr int waves = threads / wave_size;
   const int lane = lane_index(), wave = thread_index() / u32{wave_size};
-  const i64 in_wave = wave_prefix_sum(x);
+  i64 in_wave = x;
+  CK_UNROLL
+  for (int distance = 1; distance < wave_size; distance *= 2) {
+    const i64 earlier = shuffle(in_wave, max(lane - distance, 0));
+    if (lane >= distance) in_wave += earlier;
+  }
 
   auto& totals = shared<Vec<i64, waves>>();
   if (lane == wave_size - 1) store(&totals[wave], in_wave);

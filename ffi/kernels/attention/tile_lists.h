@@ -6,7 +6,6 @@
 
 #include "kernels/attention/scores.h"
 #include "kernels/attention/tiles.h"
-#include "kernels/prefix_sum.h"
 
 namespace ck {
 
@@ -59,7 +58,11 @@ CK_DEVICE void list_tiles(const Problem& problem) {
   for (int first = 0; first < problem.most; first += wave_size) {
     const int place = first + lane_index();
     const u32 kind = place < problem.most ? load(kinds.address(kinds.index(owner, place))) : 0;
-    const int through_own = wave_prefix_sum<int>(kind & has_visible);
+    int through_own = kind & has_visible;
+    for (int step = 1; step < wave_size; step *= 2) {
+      const int earlier = shuffle(through_own, max(lane_index() - step, 0));
+      if (lane_index() >= step) through_own += earlier;
+    }
     if (kind & has_visible) {
       store(list + count + through_own, packed({place, bool(kind & has_hidden)}));
     }

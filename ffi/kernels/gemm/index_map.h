@@ -190,44 +190,11 @@ constexpr char gathered_factor = 0;
 template <class Problem>
 constexpr char gathered_factor<Problem, decltype(void(Problem::gathered))> = Problem::gathered;
 
-// The maps of B's scales, zero points and group index, in one product of the batch. `which` picks a
-// matrix of a pair. `_plan/gemm/members.py` generates the members of `Problem` that are used here.
+// The maps of one product of the batch. `which` picks a matrix of a pair.
+// `_plan/gemm/members.py` generates the members of `Problem` that are used here.
 template <class Problem>
-struct TablesOfB {
-  static constexpr bool b_k_major = Problem::transpose_b;
-
-  const Problem& problem;
-  i64 batch;
-  int group = 0;  // whose B is meant, if M is ragged
-
-  CK_DEVICE auto b_scales(int which) const {
-    return strided_map<b_k_major>(matrix_of<&Problem::b_scale>(which));
-  }
-  CK_DEVICE auto b_zero_points(int which) const {
-    return strided_map<b_k_major>(matrix_of<&Problem::b_zero_point>(which));
-  }
-  CK_DEVICE auto b_group_index(int which) const {
-    return strided_map<b_k_major>(matrix_of<&Problem::b_index>(which));
-  }
-
- protected:
-  // `method` gives B or one of its tables. It takes a group only if M is ragged.
-  template <auto method>
-  CK_DEVICE auto matrix_of(int which) const {
-    if constexpr (ragged_axis<Problem> == Ragged::m) {
-      return (problem.*method)(batch, which, group);
-    } else {
-      return (problem.*method)(batch, which);
-    }
-  }
-};
-
-// The same, with the maps of both factors and of A's scales.
-template <class Problem>
-struct Factors : TablesOfB<Problem> {
-  using TablesOfB<Problem>::problem, TablesOfB<Problem>::batch, TablesOfB<Problem>::b_k_major;
-
-  static constexpr bool a_k_major = !Problem::transpose_a;
+struct Factors {
+  static constexpr bool a_k_major = !Problem::transpose_a, b_k_major = Problem::transpose_b;
   static constexpr bool gathers_a = gathered_factor<Problem> == 'a';
   static constexpr bool gathers_b = gathered_factor<Problem> == 'b';
   template <bool is_gathered, class AnyMatrix, bool k_major>
@@ -236,11 +203,40 @@ struct Factors : TablesOfB<Problem> {
   using A = Map<gathers_a, typename Problem::A, a_k_major>;
   using B = Map<gathers_b, typename Problem::B, b_k_major>;
 
+  const Problem& problem;
+  i64 batch;
+  int group = 0;  // whose B is meant, if M is ragged
+
   CK_DEVICE A a() const { return map<gathers_a, a_k_major>(problem.a(batch)); }
   CK_DEVICE B b(int which) const {
-    return map<gathers_b, b_k_major>(this->template matrix_of<&Problem::b>(which));
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return B(problem.b(batch, which, group));
+    } else {
+      return map<gathers_b, b_k_major>(problem.b(batch, which));
+    }
   }
   CK_DEVICE auto a_scales() const { return map<gathers_a, a_k_major>(problem.a_scale(batch)); }
+  CK_DEVICE auto b_scales(int which) const {
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return strided_map<b_k_major>(problem.b_scale(batch, which, group));
+    } else {
+      return strided_map<b_k_major>(problem.b_scale(batch, which));
+    }
+  }
+  CK_DEVICE auto b_zero_points(int which) const {
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return strided_map<b_k_major>(problem.b_zero_point(batch, which, group));
+    } else {
+      return strided_map<b_k_major>(problem.b_zero_point(batch, which));
+    }
+  }
+  CK_DEVICE auto b_group_index(int which) const {
+    if constexpr (ragged_axis<Problem> == Ragged::m) {
+      return strided_map<b_k_major>(problem.b_index(batch, which, group));
+    } else {
+      return strided_map<b_k_major>(problem.b_index(batch, which));
+    }
+  }
 
  private:
   template <bool is_gathered, bool k_major, class AnyMatrix>

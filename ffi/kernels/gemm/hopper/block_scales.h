@@ -15,9 +15,10 @@ template <class Problem>
 constexpr int scale_columns<Problem, decltype(void(Problem::scale_columns))> =
     Problem::scale_columns;
 
-// Scales lie as the factors were given, even where TMA reads a transposed copy of those.
+// For the maps of a tile's scales and zero points. They lie as the factors were given, even where
+// TMA reads a transposed copy of those.
 template <class Problem>
-CK_DEVICE TablesOfB<Problem> tables_of(const Problem& problem, const Tile& tile) {
+CK_DEVICE Factors<Problem> maps_of(const Problem& problem, const Tile& tile) {
   return {problem, tile.batch, tile.group};
 }
 
@@ -58,8 +59,8 @@ class BlockScales {
       CK_UNROLL
       for (int i = 0; i < all_spans; ++i) {
         const u32 column = min(tile.column + i % spans * span, int(problem.n) - 1);
-        const auto map = tables_of(problem, tile).b_scales(i / spans);
-        found.spans[i] = start_of(map, column / scale_columns<Problem>);
+        found.spans[i] =
+            start_of(maps_of(problem, tile).b_scales(i / spans), column / scale_columns<Problem>);
       }
     }
     return found;
@@ -85,8 +86,8 @@ class BlockScales {
     } else if constexpr (has_b) {
       CK_UNROLL
       for (int i = 0; i < all_spans; ++i) {
-        const auto map = tables_of(problem, tile).b_scales(i / spans);
-        spans_[i] = read(map, from.spans[i], k / Problem::b_scale_block);
+        spans_[i] = read(maps_of(problem, tile).b_scales(i / spans), from.spans[i],
+                         k / Problem::b_scale_block);
       }
     }
   }
@@ -128,7 +129,7 @@ class BlockScales {
   Vec<f32, 2> columns_[Problem::accumulators * groups];
 
   static CK_DEVICE auto a_scale_map(const Problem& problem, const Tile& tile) {
-    return strided_map<!Problem::transpose_a>(problem.a_scale(tile.batch));
+    return strided_map<Factors<Problem>::a_k_major>(problem.a_scale(tile.batch));
   }
 
   template <class Map>
@@ -146,11 +147,11 @@ class BlockScales {
 
   CK_DEVICE void read_columns(const Problem& problem, const Tile& tile, int which, int block) {
     const int first = tile.column + lane_index() % 4 * 2, count = int(problem.n) - first;
-    const auto own = tables_of(problem, tile).b_scales(which).moved(first, block);
+    const auto own = maps_of(problem, tile).b_scales(which).moved(first, block);
     CK_UNROLL
     for (int j = 0; j < groups; ++j) {
       Vec<f32, 2>& pair = columns_[which * groups + j];
-      if constexpr (Problem::transpose_b) {
+      if constexpr (Factors<Problem>::b_k_major) {
         pair[0] = convert<f32>(own.template read<1>(8 * j, 0, count - 8 * j)[0]);
         pair[1] = convert<f32>(own.template read<1>(8 * j + 1, 0, count - 8 * j - 1)[0]);
       } else {

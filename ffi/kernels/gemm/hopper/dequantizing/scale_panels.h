@@ -183,7 +183,7 @@ class ScalePanels {
   }
 
   // Threads take runs along the stored rows.
-  static constexpr bool k_major = TablesOfB<Problem>::b_k_major;
+  static constexpr bool k_major = Factors<Problem>::b_k_major;
   static constexpr int block_columns = scale_columns<Problem>;
   static constexpr int run = Problem::entry_run;
   static constexpr int across = Problem::tile_n / entry_columns, along = depth / entry_depth;
@@ -240,9 +240,10 @@ class ScalePanels {
       return map.template read<run>(u32(column) / block_columns, u32(k) / Problem::b_scale_block,
                                     count);
     };
-    const auto tables = tables_of(problem, tile);
-    Loaded loaded = {read(tables.b_scales(which))};
-    if constexpr (has_zero_points) loaded.zero_points = read(tables.b_zero_points(which));
+    Loaded loaded = {read(maps_of(problem, tile).b_scales(which))};
+    if constexpr (has_zero_points) {
+      loaded.zero_points = read(maps_of(problem, tile).b_zero_points(which));
+    }
     return loaded;
   }
 
