@@ -111,11 +111,12 @@ def _linear_jvp(
     **_: Any,
 ) -> tuple[list[jax.Array], list[Any]]:
     # Every other operation is bound inside `autodiff.differentiable`, whose rule a linearized scan
-    # loses. Its reference cannot stand in: that has lost `stop_gradient` and the user's own rules.
+    # loses before JAX 0.12. The reference cannot stand in: it has lost `stop_gradient` and the
+    # user's own rules.
     if not hasattr(operation, "transposed"):
         raise UnsupportedError(
-            f"{operation.name}: a kernel in a scan has no derivative of its gradient. Use a Python "
-            "loop, or trace the scan under ck.backend('xla')."
+            f"{operation.name}: before JAX 0.12, a kernel in a scan has no derivative of its "
+            "gradient. Upgrade JAX, use a Python loop, or trace the scan under ck.backend('xla')."
         )
     results = bind(operation, *primals, backend=backend)
     if isinstance(tangents[0], Zero) or not jnp.issubdtype(primals[0].dtype, jnp.inexact):

@@ -263,16 +263,24 @@ def test_a_plain_call_is_traced_once_for_each_backend_and_option(monkeypatch):
     assert not custom_calls(partial(ck.rms_norm, eps=1), x)
 
 
-def test_a_second_derivative_through_a_scan_names_a_remedy_that_works():
+def test_a_second_derivative_through_a_scan():
     x, weights = random_array((4, 8)), random_array((3, 8, 8), seed=1, scale=0.3)
 
-    def second(multiply):
+    def gated(y):
+        return jnp.tanh(y) * lax.stop_gradient(jnp.cos(y))
+
+    def second(layer):
         def total(weights):
-            return lax.scan(lambda h, w: (jnp.tanh(multiply(h, w)), None), x, weights)[0].sum()
+            return lax.scan(lambda h, w: (layer(h, w), None), x, weights)[0].sum()
 
-        return jax.grad(lambda weights: jnp.square(jax.grad(total)(weights)).sum())
+        return jax.jit(jax.grad(lambda weights: jnp.square(jax.grad(total)(weights)).sum()))
 
-    with pytest.raises(ck.UnsupportedError, match=r"gemm: a kernel in a scan.*backend\('xla'\)"):
-        jax.eval_shape(second(ck.gemm), weights)
-    with ck.backend("xla"), jax.default_matmul_precision("highest"):
-        assert_trees_agree(jax.jit(second(ck.gemm))(weights), jax.jit(second(jnp.matmul))(weights))
+    fused = partial(ck.gemm, epilogue=gated, precision="highest")
+    expected = second(lambda h, w: gated(jnp.matmul(h, w, precision="highest")))(weights)
+    if jax.__version_info__ >= (0, 12):
+        assert_trees_agree(second(fused)(weights), expected)
+        return
+    with pytest.raises(ck.UnsupportedError, match=r"gemm: .* in a scan.*backend\('xla'\)"):
+        second(fused)(weights)
+    with ck.backend("xla"):
+        assert_trees_agree(second(fused)(weights), expected)
