@@ -9,6 +9,8 @@ import pytest
 from code_objects import code_objects, resident_blocks
 
 import ck_jax as ck
+from ck_jax._plan.attention import select
+from ck_jax._plan.launch import Plan
 
 pytestmark = pytest.mark.compilers("hiprtc", "clang", "nvrtc")
 
@@ -45,3 +47,19 @@ def test_the_kernels_use_the_matrix_unit_and_fit(arch):
             stores = Counter(re.findall(r"ds_(?:write|store)\w*_b(\d+)", text))
             assert stores["128"] and stores.keys() <= {"128", "32"} and stores["32"] <= 3
             assert not re.search(r"global_load_(ushort|u16|short)|atomic|flat_", text)
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+def test_a_filling_adds_a_launch_that_does_not_spill(arch, monkeypatch):
+    """A spill in any launch would cost the whole pass its best plan. Only these are compiled."""
+
+    def step(q):
+        attend = ck.fuse(lambda q: jax.nn.dot_product_attention(q, q, q, is_causal=True))
+        return jax.value_and_grad(lambda q: attend(q).sum())(q)
+
+    monkeypatch.setattr(select, "_PLANNERS", [lambda *_: [Plan(())]])
+    codes = code_objects(step, jax.ShapeDtypeStruct((8, 1024, 16, 64), jnp.bfloat16), arch=arch)
+    found = {
+        code.launch.name: code.scratch_bytes for code in codes if "attention" in code.launch.name
+    }
+    assert found == {"attention_fill_output": 0, "attention_fill_value_gradient": 0}

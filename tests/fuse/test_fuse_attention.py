@@ -104,13 +104,17 @@ def grouped(q, k, v, bias):
 
 # Each with whether it is causal, and which functions its kernel has.
 FORMS = {
-    "jax.nn": (lambda q, k, v, _: jax.nn.dot_product_attention(q, k, v, is_causal=True), True, []),
+    "jax.nn": (
+        lambda q, k, v, _: jax.nn.dot_product_attention(q, k, v, is_causal=True),
+        True,
+        ["filling"],
+    ),
     "jax.nn, a window and lengths": (
         lambda q, k, v, _: jax.nn.dot_product_attention(
             q, k, v, local_window_size=(2, 1), key_value_seq_lengths=jnp.array([T, 4])
         ),
         False,
-        ["mask"],
+        ["mask", "filling"],
     ),
     "jax.nn, a bias as low as the filling": (
         lambda q, k, v, bias: jax.nn.dot_product_attention(
@@ -119,12 +123,12 @@ FORMS = {
         False,
         ["score"],
     ),
-    "Flax": (in_flax, True, ["dropout"]),
-    "Equinox": (in_equinox, True, ["dropout"]),
+    "Flax": (in_flax, True, ["dropout", "filling"]),
+    "Equinox": (in_equinox, True, ["dropout", "filling"]),
     "wholly masked rows": (
         by_hand(lambda s, _: jnp.where(visible(), s, -1e9)),
         True,
-        ["mask"],
+        ["mask", "filling"],
     ),
     "ALiBi": (
         by_hand(
@@ -137,7 +141,7 @@ FORMS = {
     "strictly earlier keys": (
         by_hand(lambda s, _: jnp.where(distances() > 0, s, LOWEST)),
         True,
-        ["mask"],
+        ["mask", "filling"],
     ),
     "grouped": (grouped, False, ["score"]),
 }

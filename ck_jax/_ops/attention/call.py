@@ -28,7 +28,7 @@ class Call:
 
     spec: AttentionSpec  # of the forward, with no programs
     function: Function  # from the scaled products and the leaves to a result for each of `names`
-    names: tuple[str, ...]  # some of "score", "mask" and "dropout"
+    names: tuple[str, ...]  # some of "score", "mask", "dropout" and "filling"
     backend: Backend
 
     def part(self, name: str) -> Function:
@@ -47,7 +47,7 @@ class Call:
         return {x: fused(partial(result, x), scaled, GIVEN[x], leaves) for x in self.names}
 
     def run(self, operation: Attention, operands: Arrays, leaves: Arrays) -> Arrays:
-        """Runs a pass. It is given all but the mask and dropout, which are the same in each."""
+        """Runs a pass. It is given the score function. The others are the same in each."""
         filters = {name: own for name, own in self.programs.items() if name != "score"}
         programs: dict[str, Any] = {name: own.program for name, own in filters.items()}
         operation = replace(operation, spec=replace(operation.spec, **programs))
@@ -65,11 +65,11 @@ class Call:
         spec = self.spec
         scaled = plain.products(spec, q, k) * spec.scale
         parts = dict(zip(self.names, self.function.arrays(scaled, *leaves), strict=True))
-        scores = parts.get("score", scaled)
+        scores, filling = parts.get("score", scaled), parts.get("filling", -jnp.inf)
         if spec.is_causal:
-            scores = jnp.where(jnp.tri(q.shape[1], k.shape[1], dtype=bool), scores, -jnp.inf)
+            scores = jnp.where(jnp.tri(q.shape[1], k.shape[1], dtype=bool), scores, filling)
         if "mask" in parts:
-            scores = jnp.where(parts["mask"], scores, -jnp.inf)
+            scores = jnp.where(parts["mask"], scores, filling)
         maximum = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
         p = jnp.exp(scores - plain.finite(maximum))
         kept = jnp.where(parts["dropout"], p, 0) if "dropout" in parts else p

@@ -3,13 +3,15 @@
 On an H200 those took 1.4 to 2.4 times as long as cuDNN, but the same time for few queries.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ck_jax._internals import CudnnMask, cudnn_attention
+from ck_jax._ops.attention import plain
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.spec import AttentionSpec
 from ck_jax._programs.dtypes import HALVES
@@ -24,7 +26,7 @@ def serves(spec: AttentionSpec, avals: Sequence[Any], arch: Architecture) -> boo
     """Whether cuDNN can do the pass, with all that `attention` promises."""
     q, k, v = avals[:3]
     is_static = all(isinstance(size, int) for x in avals for size in x.shape)
-    if arch.family not in FAMILIES or spec.programs or not is_static:
+    if arch.family not in FAMILIES or {*spec.programs} - {"filling"} or not is_static:
         return False
     m, n, width = q.shape[-3], k.shape[-3], q.shape[-1]
     # Its backward adds atomically, and fails on an odd length.
@@ -40,8 +42,20 @@ def serves(spec: AttentionSpec, avals: Sequence[Any], arch: Architecture) -> boo
     )
 
 
-def run(spec: AttentionSpec, *operands: jax.Array) -> list[jax.Array]:
-    """The results of a pass that cuDNN `serves`."""
+def run(
+    spec: AttentionSpec, reference: Callable[..., list[jax.Array]], *operands: jax.Array
+) -> list[jax.Array]:
+    """The results of a pass that cuDNN `serves`. It has no filling, so where one counts the
+    `reference` runs the pass again."""
+    results = _unfilled(spec, *operands)
+    if not spec.filling:
+        return results
+    saved = spec.by_role(operands).saved
+    counts = plain.may_weigh_hidden_keys(spec, operands, saved.maximum if saved else results[1])
+    return lax.cond(counts, lambda: reference(*operands), lambda: results)
+
+
+def _unfilled(spec: AttentionSpec, *operands: jax.Array) -> list[jax.Array]:
     lead = operands[0].shape[:-3]
     arrays = [x.reshape(-1, *x.shape[-3:]) for x in operands[:4]]
 

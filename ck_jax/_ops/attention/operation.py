@@ -95,8 +95,9 @@ class Attention(Operation):
         return attention_plans(attention_problem(self.spec, operands, results), arch)
 
     def library(self, avals: Sequence[Any], arch: Architecture) -> Library | None:
-        is_served = cudnn.serves(self.spec, avals, arch)
-        return Library("cuDNN", partial(cudnn.run, self.spec)) if is_served else None
+        if not cudnn.serves(self.spec, avals, arch):
+            return None
+        return Library("cuDNN", partial(cudnn.run, self.spec, self.reference))
 
     def with_wide_sums(self, trailing: int | None = None) -> "Attention":
         spec = self.spec

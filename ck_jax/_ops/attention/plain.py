@@ -131,17 +131,22 @@ class Tile:
         return interpret(program, *arrays, self._row)  # which tells a constant program its rank
 
     @cached_property
-    def visible(self) -> jax.Array:
-        visible = jnp.ones((), bool)
+    def is_new(self) -> jax.Array:
+        is_new = jnp.ones((), bool)
         for span, positions in (self.rows, self._row), (self.columns, self._column):
-            visible = visible if span.is_whole else visible & (positions >= span.first_new)
+            is_new = is_new if span.is_whole else is_new & (positions >= span.first_new)
+        return is_new
+
+    @cached_property
+    def visible(self) -> jax.Array:
+        visible = self.is_new
         if self.spec.is_causal:
             visible &= self._column <= self._row
         return visible & self.evaluate("mask")[0] if self.spec.mask else visible
 
     def unless_hidden(self, compute: Callable[[], T], otherwise: T) -> T:
         is_whole = self.rows.is_whole and self.columns.is_whole
-        if is_whole or not (self.spec.mask or self.spec.is_causal):
+        if is_whole or self.spec.filling or not (self.spec.mask or self.spec.is_causal):
             return compute()
         return lax.cond(self.visible.any(), compute, lambda: otherwise)
 
@@ -151,7 +156,10 @@ class Tile:
 
     def scores(self, scaled: jax.Array) -> jax.Array:
         scores = self.evaluate("score", scaled, scaled)[0] if self.spec.score else scaled
-        return jnp.where(self.visible, scores, -jnp.inf)
+        if not self.spec.filling:
+            return jnp.where(self.visible, scores, -jnp.inf)
+        (filling,) = self.evaluate("filling")
+        return jnp.where(self.visible, scores, jnp.where(self.is_new, filling, -jnp.inf))
 
     def dropped(self, x: jax.Array) -> jax.Array:
         return jnp.where(self.evaluate("dropout")[0], x, 0) if self.spec.dropout else x
@@ -179,6 +187,15 @@ def _tile_shape(queries: Any) -> tuple[int, int]:
     """The most queries and keys of a tile. On a GPU, each tile costs some twenty launches."""
     side = 256 if jax.default_backend() == "cpu" else 512
     return side, side * max(side // queries, 1) if isinstance(queries, int) else side
+
+
+def may_weigh_hidden_keys(
+    spec: AttentionSpec, operands: Sequence[jax.Array], maximum: jax.Array
+) -> jax.Array:
+    """Whether the filling has a weight beside any query's `maximum`, or that is NaN."""
+    rows, first_key = Span(0, maximum.shape[-2], 0), Span(0, 1, 0)
+    (filling,) = Tile(spec, spec.by_role(operands), rows, first_key).evaluate("filling")
+    return (jnp.exp(filling - maximum) != 0).any()
 
 
 def for_each_tile(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.attention.filling import filling_launches
 from ck_jax._plan.attention.hopper import hopper_plans
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.tiled import tiled_plans
@@ -22,6 +23,10 @@ def attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[P
     """Ways to run `problem`, best first."""
     if arch.vendor == "cpu":
         raise UnsupportedError("on the CPU, XLA runs it tile by tile")
-    plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    verdict = why_xla_is_faster(problem, arch)
-    return (replace(plan, slower_than_xla=verdict) for plan in plans) if verdict else plans
+    unfilled = replace(problem, spec=replace(problem.spec, filling=None))
+    verdict, last = why_xla_is_faster(problem, arch), filling_launches(problem, arch)
+    return (
+        replace(plan, launches=(*plan.launches, *last), slower_than_xla=verdict)
+        for planner in _PLANNERS
+        for plan in planner(unfilled, arch)
+    )

@@ -9,7 +9,7 @@ from ck_jax._programs.program import Program
 T = TypeVar("T")
 
 # The inputs of each program that the kernel supplies itself, before those that it loads.
-GIVEN = {"score": 2, "mask": 0, "dropout": 0}
+GIVEN = {"score": 2, "mask": 0, "dropout": 0, "filling": 0}
 
 
 class Saved(NamedTuple, Generic[T]):
@@ -73,6 +73,9 @@ class AttentionSpec:
     mask: Program | None = None  # whether the query sees the key
     dropout: Program | None = None  # whether the probability is kept
     dropout_scale: float = 1.0
+    # The one score of all of a query's hidden keys, in place of -inf. It has no gradient. Kernels
+    # are slow on a query whose visible scores are as low, or that has none.
+    filling: Program | None = None
 
     @property
     def programs(self) -> dict[str, Program]:

@@ -6,7 +6,7 @@ axes.py         which axes are which, through any transposes and reshapes
 expressions.py  the pointwise steps, free of those
 scores.py       finds the scale and the mask among them
 diagonals.py    tells whether a mask is causal, and whether it leaves every query a key
-empty_rows.py   the results of a query whose scores are all -inf
+empty_rows.py   the results of a query that sees no key, or whose scores are all -inf
 """
 
 from collections.abc import Callable
@@ -50,6 +50,7 @@ def _run(found: Attention, backend: Backend, *args: jax.Array) -> list[jax.Array
         "score": parts.function is not parts.scaled and (lambda x: evaluator(x)(parts.function)),
         "mask": parts.conditions and (lambda x: parts.visible(evaluator(x))),
         "dropout": found.kept and (lambda x: evaluator(x)(found.kept)),
+        "filling": parts.has_filling and (lambda x: empty_rows.filling(parts, evaluator(x))),
     }
     with found.steps[0].source():
         operands = zip(args, found.inputs, strict=False)

@@ -13,10 +13,19 @@ from ck_jax._ops.attention.plain import by_token
 from ck_jax._ops.loss.pointwise import spread_like
 from ck_jax._programs.markers import with_tangent_of
 from ck_jax._programs.shards import entries, reshape, resharded
+from ck_jax._recognize.attention.axes import size_of
 from ck_jax._recognize.attention.expressions import Evaluator
 from ck_jax._recognize.attention.match import Attention
 from ck_jax._recognize.attention.scores import Scores
 from ck_jax._recognize.editor import FLOATS
+
+
+def filling(scores: Scores, evaluate: Evaluator) -> jax.Array:
+    """Returns the op's filling. A query that sees no key has none: `restored` is faster for it."""
+    value = jnp.asarray(scores.filling, evaluate.scores.dtype)
+    if not scores.may_hide_all:
+        return value
+    return jnp.where(_visible(scores, evaluate).any(-1, keepdims=True), value, -jnp.inf)
 
 
 def restored(
@@ -36,12 +45,7 @@ def restored(
     def nan_where(flags: jax.Array, otherwise: float = 0) -> jax.Array:
         return jnp.where(flags, jnp.nan, jnp.full_like(logsumexp, otherwise))
 
-    has_key = is_empty
-    if scores.may_hide_all:
-        visible = scores.visible(evaluate)
-        if scores.is_causal:
-            visible &= jnp.tri(q.shape[1], k.shape[1], dtype=bool)[None, None]
-        has_key = for_any_key(visible)
+    has_key = for_any_key(_visible(scores, evaluate)) if scores.may_hide_all else is_empty
     # A selection after the softmax may put zeros in place of all of a row's probabilities.
     is_kept = for_any_key(evaluate(found.kept)) if found.kept else is_empty
     is_nan = is_kept & (is_empty if scores.filling == -jnp.inf else has_key)
@@ -54,6 +58,14 @@ def restored(
         sums = (spread_like(x.sum(-1, rows.dtype, keepdims=True), is_empty) for x in reads)
         poison += reduce(jnp.add, sums) * nan_where(is_empty)
     return jnp.where(is_kept, with_tangent_of(rows, rows + poison).astype(out.dtype), out)
+
+
+def _visible(scores: Scores, evaluate: Evaluator) -> jax.Array:
+    visible = scores.visible(evaluate)
+    if scores.is_causal:
+        *_, queries, keys = map(size_of, evaluate.wanted)
+        visible &= jnp.tri(queries, keys, dtype=bool)[None, None]
+    return visible
 
 
 def _mean_over_keys(x: jax.Array, model: jax.Array) -> jax.Array:

@@ -15,7 +15,8 @@ from ck_jax._recognize.attention.diagonals import Diagonals, constant
 from ck_jax._recognize.attention.expressions import Evaluator, Expression
 from ck_jax._recognize.editor import FLOATS
 
-# Beside any score that a product gives in practice, such a filling has a weight of exactly 0.
+# Beside any score that a product gives in practice, such a filling has a weight of exactly 0, and
+# so its tiles are worth skipping.
 _HIDING = -1e9
 _OFFSETS = ("add", "sub", "select_n", "min", "max")
 
@@ -43,6 +44,11 @@ class Scores:
         may_be_infinite = bool(self.function.arrays) or _has_offsets(self.function)
         return self.may_hide_all or (may_be_infinite and (self.is_causal or bool(self.conditions)))
 
+    @property
+    def has_filling(self) -> bool:
+        """Whether some key may be hidden by a finite score."""
+        return self.filling > -math.inf and (self.is_causal or bool(self.conditions))
+
     def visible(self, evaluate: Evaluator) -> jax.Array:
         """Returns where all of the conditions hold."""
         return reduce(jnp.logical_and, (evaluate(c.flags) != c.is_negated for c in self.conditions))
@@ -50,7 +56,7 @@ class Scores:
 
 def taken_apart(function: Expression, diagonals: Diagonals, has_dropout: bool) -> Scores:
     inner, conditions, filling = _unmasked(function)
-    # The filling outweighs a bias that is as low, and then the hidden keys do count.
+    # A bias may well be as low as the filling. Then hidden keys count, and kernels would be slow.
     if filling is not None and (filling == -math.inf or not _has_offsets(inner)):
         masked = _masked(_scaled(inner), conditions, filling, diagonals)
         if not (has_dropout and masked.may_hide_all and filling != -math.inf):
