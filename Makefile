@@ -62,10 +62,10 @@ test-sanitized: $(VENV)/ck_jax.stamp $(VENV)/test.stamp
 	  $(BIN)/python -m pytest -n $(WORKERS) -m "not compilers" $(SANITIZED) $(ARGS)
 
 # AMD's JAX plugin on a mock HIP runtime, in a process for each machine, and ROCm 7's LLVM.
+ROCM_PYTEST := PYTHONPATH=$(abspath $(VENV))/rocm $(BIN)/python -m pytest -m rocm
 test-rocm: $(patsubst %,$(VENV)/%.stamp,ck_jax test rocm)
-	set -e; for tests in tests/rocm/test_*.py tests/codegen; do \
-	  PYTHONPATH=$(abspath $(VENV))/rocm $(BIN)/python -m pytest -m rocm $$tests $(ARGS); \
-	done
+	set -e; for tests in tests/rocm/test_*.py; do $(ROCM_PYTEST) $$tests $(ARGS); done
+	$(ROCM_PYTEST) -n $(WORKERS) tests/codegen $(ARGS)
 
 # Installs PyTorch, and downloads 800 MB of weights from the Hugging Face hub.
 test-examples: $(patsubst %,$(VENV)/%.stamp,ck_jax test examples test-examples)
