@@ -32,8 +32,8 @@ struct Axis {
   CK_DEVICE constexpr bool contains(Int pixel) const { return is_within(pixel, size.value); }
 
   CK_DEVICE Cover<Int> cover(Int pixel) const {
-    const bool is_missing = windows.value == 1 && taps.value == 1;
-    if (is_missing) return {pixel + padding == 0, 0, 0};
+    // A missing axis needs no division.
+    if (windows.value == 1 && taps.value == 1) return {pixel + padding == 0, 0, 0};
     if (pixel + padding < 0) return {};
     Int window = pixel + padding, tap = take_digit(window, stride);
     if (dilation > 1) {
