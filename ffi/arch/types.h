@@ -135,6 +135,20 @@ struct alignas(access_bytes(sizeof(T) * N)) Vec<T, N, true> {
   }
 };
 
+#if defined(CK_AMD)
+// Clang returns a struct of one bool as a bit, and then keeps it in LDS to read it as a byte.
+template <>
+struct Vec<bool, 1, false> {
+  union {
+    bool elements[1];
+    u8 byte;
+  };
+
+  CK_DEVICE bool& operator[](int i) { return elements[i]; }
+  CK_DEVICE bool operator[](int i) const { return elements[i]; }
+};
+#endif
+
 // An integer that is a type, so that a generic lambda can use it as a constant.
 template <int N>
 struct Index {

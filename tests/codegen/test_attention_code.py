@@ -53,13 +53,13 @@ def test_the_kernels_use_the_matrix_unit_and_fit(arch):
 def test_a_filling_adds_a_launch_that_does_not_spill(arch, monkeypatch):
     """A spill in any launch would cost the whole pass its best plan. Only these are compiled."""
 
-    def step(q):
-        attend = ck.fuse(lambda q: jax.nn.dot_product_attention(q, q, q, is_causal=True))
+    def step(q, mask):
+        attend = ck.fuse(lambda q: jax.nn.dot_product_attention(q, q, q, mask=mask, is_causal=True))
         return jax.value_and_grad(lambda q: attend(q).sum())(q)
 
     monkeypatch.setattr(select, "_PLANNERS", [lambda *_: [Plan(())]])
-    codes = code_objects(step, jax.ShapeDtypeStruct((8, 1024, 16, 64), jnp.bfloat16), arch=arch)
-    found = {
-        code.launch.name: code.scratch_bytes for code in codes if "attention" in code.launch.name
-    }
-    assert found == {"attention_fill_output": 0, "attention_fill_value_gradient": 0}
+    q = jax.ShapeDtypeStruct((8, 1024, 16, 64), jnp.bfloat16)
+    codes = code_objects(step, q, jax.ShapeDtypeStruct((8, 1, 1, 1024), bool), arch=arch)
+    codes = {code.launch.name: code for code in codes if "attention" in code.launch.name}
+    assert [*codes] == ["attention_fill_output", "attention_fill_value_gradient"]
+    assert not any(code.scratch_bytes or code.reads_dispatch_packet for code in codes.values())

@@ -354,6 +354,20 @@ def test_the_batch_and_the_heads_may_be_sharded(cpu_devices, kind):
         assert_same_step(lambda *args: fn(*args, padding), *args)
 
 
+def test_sharded_heads_that_share_their_keys_gather_nothing(cpu_devices):
+    def fn(q, k):
+        scores = jnp.where(PADDING[:, None, None], jnp.einsum("bthd,bsd->bhts", q, k), LOWEST)
+        return jnp.einsum("bhts,bsd->bthd", jax.nn.softmax(scores), k)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("a",), (AxisType.Explicit,), devices=cpu_devices[:2])):
+        args = jax.device_put((Q, K[:, :, 0]), (P(None, None, "a"), P()))
+        assert calls_in(fn, *args)
+        assert_same_step(fn, *args)
+        with references_for_kernels():
+            step = jax.jit(gradients(ck.fuse(fn))).lower(*args).compile()
+    assert "all-gather" not in step.as_text()
+
+
 def test_a_softmax_over_the_queries_is_no_attention():
     def fn(q, k, v):
         return jax.nn.softmax(q @ k.T, 0) @ v

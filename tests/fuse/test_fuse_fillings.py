@@ -91,7 +91,7 @@ def test_hopper_s_kernels_weigh_them():
 
 def test_the_tiled_loop_weighs_each_once():
     with references_for_kernels():
-        assert_as_in_float64(Layer(queries=301, keys=301, is_padded=True))
+        assert_as_in_float64(Layer(queries=301, keys=601, is_padded=True))
 
 
 def test_forward_mode_weighs_them():
@@ -107,6 +107,12 @@ def test_products_of_minus_infinity_leave_them_all_the_weight():
     q, k, v = layer.arguments()
     args = [q.at[0, 3, 1, -1].set(-jnp.inf), k, v]
     assert_as_in_float64(layer, lambda fn, q, k, v: step(partial(fn, q, k), v), args)
+
+
+def test_a_row_of_nans_stays_nan():
+    layer = Layer(has_dropout=True)
+    q, k, v = layer.arguments()
+    assert_as_in_float64(layer, lambda fn, *xs: [fn(*xs)], [q.at[0, 5, 1].set(jnp.nan), k, v])
 
 
 def test_a_pass_in_cudnn_is_run_again_for_them(monkeypatch):

@@ -144,11 +144,18 @@ class Tile:
             visible &= self._column <= self._row
         return visible & self.evaluate("mask")[0] if self.spec.mask else visible
 
-    def unless_hidden(self, compute: Callable[[], T], otherwise: T) -> T:
+    def unless_hidden(self, compute: Callable[[], T], otherwise: T, maximum: Any = None) -> T:
+        """Skips a hidden tile, unless a filling counts beside the `maximum` of one of its rows."""
         is_whole = self.rows.is_whole and self.columns.is_whole
-        if is_whole or self.spec.filling or not (self.spec.mask or self.spec.is_causal):
+        if is_whole or not (self.spec.mask or self.spec.is_causal):
             return compute()
-        return lax.cond(self.visible.any(), compute, lambda: otherwise)
+        counts = self.visible.any()
+        if self.spec.filling and maximum is not None:
+            counts |= (self.filling_weights(maximum) > 0).any()
+        return lax.cond(counts, compute, lambda: otherwise)
+
+    def filling_weights(self, maximum: jax.Array) -> jax.Array:
+        return jnp.exp(self.evaluate("filling")[0] - maximum)
 
     def scaled_products(self) -> jax.Array:
         q, k = self.rows.of(self.operands.q, _TOKENS), self.columns.of(self.operands.k, _TOKENS)
@@ -194,8 +201,7 @@ def may_weigh_hidden_keys(
 ) -> jax.Array:
     """Whether the filling has a weight beside any query's `maximum`, or that is NaN."""
     rows, first_key = Span(0, maximum.shape[-2], 0), Span(0, 1, 0)
-    (filling,) = Tile(spec, spec.by_role(operands), rows, first_key).evaluate("filling")
-    return (jnp.exp(filling - maximum) != 0).any()
+    return (Tile(spec, spec.by_role(operands), rows, first_key).filling_weights(maximum) != 0).any()
 
 
 def for_each_tile(
@@ -235,7 +241,7 @@ def forward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) ->
                 weight * fading + p.sum(-1, keepdims=True),
             )
 
-        return tile.unless_hidden(updated, carry)
+        return tile.unless_hidden(updated, carry, maximum)
 
     def band(rows: Span, results: list[jax.Array]) -> list[jax.Array]:
         weight = zeros((*lead, heads, rows.size, 1), wide, roles.q)
@@ -275,7 +281,9 @@ def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -
             )
             return [jnp.broadcast_to(y, zero.shape) for y, zero in zip(found, empty, strict=True)]
 
-        parts = zip(spans, totals, tile.unless_hidden(terms, empty), strict=True)
+        assert roles.saved
+        found = tile.unless_hidden(terms, empty, tile.rows.of(roles.saved.maximum, -2))
+        parts = zip(spans, totals, found, strict=True)
         return [span.added(total, term, _TOKENS) for span, total, term in parts]
 
     totals = for_each_tile(spec, operands, step, [zeros(shape, wide, roles.q) for shape in shapes])

@@ -1,7 +1,6 @@
 """Plans `kernels/attention/filling.h`, which adds the hidden keys' share after a pass."""
 
 import math
-from dataclasses import replace
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
@@ -26,7 +25,7 @@ def filling_launches(problem: AttentionProblem, arch: Architecture) -> tuple[Lau
     blocks = ceil_div(lines, _THREADS)
     if typical(heads * blocks) > arch.most_blocks(_THREADS):
         raise UnsupportedError("there are more heads than one launch can hold")
-    members = attention_members(replace(problem, spec=replace(spec, score=None))) | Members(
+    members = attention_members(problem.without("score")) | Members(
         arguments={"blocks_per_head": blocks},
         constants={"threads": _THREADS, "run": math.gcd(problem.value_dim, 8)},
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.attention.spec import AttentionSpec, Saved
@@ -49,6 +50,12 @@ class AttentionProblem:
     @property
     def accumulate(self) -> str:
         return accumulate_type(self.q.dtype)
+
+    def without(self, name: str) -> "AttentionProblem":
+        """The problem without one of its spec's programs, and without that one's operands."""
+        absent: dict[str, Any] = {name: None}
+        captured = {own: arrays for own, arrays in self.captured.items() if own != name}
+        return replace(self, spec=replace(self.spec, **absent), captured=captured)
 
     def batch_of(self, matrices: Sequence[Matrix]) -> tuple[Size, ...]:
         """`batch`, with 1 along the axes that all of `matrices` share."""

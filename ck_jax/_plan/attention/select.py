@@ -23,7 +23,7 @@ def attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[P
     """Ways to run `problem`, best first."""
     if arch.vendor == "cpu":
         raise UnsupportedError("on the CPU, XLA runs it tile by tile")
-    unfilled = replace(problem, spec=replace(problem.spec, filling=None))
+    unfilled = problem.without("filling")
     verdict, last = why_xla_is_faster(problem, arch), filling_launches(problem, arch)
     return (
         replace(plan, launches=(*plan.launches, *last), slower_than_xla=verdict)

@@ -69,11 +69,13 @@ def _visible(scores: Scores, evaluate: Evaluator) -> jax.Array:
 
 
 def _mean_over_keys(x: jax.Array, model: jax.Array) -> jax.Array:
-    """Returns that of k or v for each head of `model`, (B, 1, H, width), and sharded as that is."""
+    """Returns that of k or v for each head of `model`, (B, 1, H or 1, width), sharded alike."""
     (batch, _, groups, width), heads = x.shape, model.shape[2]
     means = x.mean(1, keepdims=True, dtype=jnp.promote_types(x.dtype, jnp.float32))
-    repeated = jnp.broadcast_to(means[:, :, :, None], (batch, 1, groups, heads // groups, width))
     along = entries(jax.typeof(model))
+    if groups == 1:  # the gradient of a copy for each head would be gathered
+        return resharded(means, [along[0], None, None, None])
+    repeated = jnp.broadcast_to(means[:, :, :, None], (batch, 1, groups, heads // groups, width))
     return resharded(reshape(repeated, (batch, 1, heads, width)), [along[0], None, along[2], None])
 
 

@@ -75,6 +75,8 @@ CK_DEVICE void fill_output(const Problem& problem) {
   const bool is_empty = log_sum == infinity<T>();
   const T visible_maximum = is_empty ? -infinity<T>() : stored;
   if (!hidden.count_beside(row, visible_maximum)) return;
+  // A diverged model's rows stay NaN. With that for a maximum, the backward passes them by too.
+  if (log_sum != log_sum) return write_rounded(problem.maximum(batch), row, 0, Vec<T, 1>{log_sum});
 
   int count = 0;
   for (int key = 0; key < problem.n; ++key) count += hidden.has(row, key);
