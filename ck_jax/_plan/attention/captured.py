@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer, Launch, Pointer, instantiate
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import Size, ceil_div, product
 from ck_jax._programs.dtypes import CPP_TYPES
 

@@ -23,9 +23,9 @@ from ck_jax._plan.attention.score_forms import (
     with_inner_factor_in_scale,
     without_outer_factor,
 )
-from ck_jax._plan.attention.tiles import tile_lists
-from ck_jax._plan.gemm.members import Members
+from ck_jax._plan.attention.tile_lists import tile_lists
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
+from ck_jax._plan.members import Members
 from ck_jax._plan.rows.select import reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 from ck_jax._programs.dtypes import HALVES
@@ -332,10 +332,7 @@ def _compiled_in(members: Members) -> Members:
 
     No index is divided by the first batch size, and so one kernel serves any.
     """
-    arguments = members.arguments
-    known = {k: x for k, x in arguments.items() if isinstance(x, int) and k != "batch_size0"}
-    rest = {name: x for name, x in arguments.items() if name not in known}
-    return replace(members, arguments=rest, constants={**members.constants, **known})
+    return members.compiled_in(name for name in members.arguments if name != "batch_size0")
 
 
 def _tensor_map(buffer: Buffer, box: tuple[int, ...], swizzle_bytes: int = 0) -> TensorMap:

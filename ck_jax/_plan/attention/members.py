@@ -8,8 +8,9 @@ from collections.abc import Mapping, Sequence
 
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.spec import GIVEN
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import Matrix
+from ck_jax._plan.members import Members
 from ck_jax._programs.dtypes import CPP_TYPES
 from ck_jax._programs.emit import expression, value_type
 from ck_jax._programs.idioms import shortened

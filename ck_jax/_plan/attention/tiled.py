@@ -12,11 +12,11 @@ from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.merge import merge_launch, part_buffers
 from ck_jax._plan.attention.parts import adding_parts, in_parts
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.attention.tiles import tile_lists
+from ck_jax._plan.attention.tile_lists import tile_lists
 from ck_jax._plan.attention.tiling import WAVES, Pass, Tiling, stage_bytes, tilings
-from ck_jax._plan.gemm.members import Members, dynamic_bytes
 from ck_jax._plan.gemm.units import Unit, unit_for
 from ck_jax._plan.launch import Buffer, Launch, Plan
+from ck_jax._plan.members import Members, dynamic_bytes
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
 
 A = TypeVar("A")

@@ -6,8 +6,9 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
-from ck_jax._plan.gemm.members import Members, factor_members
+from ck_jax._plan.gemm.members import factor_members
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import ceil_div
 
 _TILE_ROWS, _TILE_COLUMNS = 16, 256

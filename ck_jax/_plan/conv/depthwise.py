@@ -15,8 +15,9 @@ from ck_jax._plan.conv.stencil import (
     with_constant_rows,
 )
 from ck_jax._plan.gemm.assemble import assemble
-from ck_jax._plan.gemm.members import Members, factor_members
+from ck_jax._plan.gemm.members import factor_members
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 from ck_jax._programs.dtypes import bits
 

@@ -20,9 +20,10 @@ from ck_jax._plan.conv.stencil import (
     with_constant_rows,
 )
 from ck_jax._plan.gemm.assemble import assemble
-from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members
+from ck_jax._plan.gemm.members import factor_members
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._plan.launch import Launch, Plan, definition
+from ck_jax._plan.members import Members, dynamic_bytes
 from ck_jax._plan.sizes import minimum, typical
 from ck_jax._programs.dtypes import bits
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.assemble import StoreTile
-from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem, partners
+from ck_jax._plan.members import Members
 from ck_jax._plan.rearrange.geometry import Axis
 from ck_jax._plan.sizes import Size, ceil_div
 
@@ -145,13 +145,9 @@ def stencil_members(problem: ConvProblem, axes: Sequence[Stencil]) -> Members:
 
 def with_constant_rows(members: Members) -> Members:
     """Compiles in the lengths of rows, so that a tile's pixels share one address register."""
-    fixed = {
-        name: value
-        for name, value in members.arguments.items()
-        if (name == "n" or name.endswith("_row_stride")) and isinstance(value, int)
-    }
-    arguments = {name: value for name, value in members.arguments.items() if name not in fixed}
-    return replace(members, arguments=arguments, constants={**members.constants, **fixed})
+    return members.compiled_in(
+        x for x in members.arguments if x == "n" or x.endswith("_row_stride")
+    )
 
 
 def pixel_tile(gemm: GemmProblem, parts: Size) -> StoreTile:

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.epilogue import epilogue_members
 from ck_jax._plan.gemm.groups import row_tiles
-from ck_jax._plan.gemm.members import Members, matrix_members, shape_members
+from ck_jax._plan.gemm.members import matrix_members, shape_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.gemm.views import operand_views
 from ck_jax._plan.gemm.window_members import row_map_members
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer
+from ck_jax._plan.members import Members
 from ck_jax._plan.rows.select import add_exponentials, reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES

@@ -10,9 +10,10 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
-from ck_jax._plan.gemm.members import Members, factor_members, scale_members
+from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, partners
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import ceil_div, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, bits
 

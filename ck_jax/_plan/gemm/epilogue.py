@@ -8,9 +8,10 @@ becomes `apply_at`, which also takes its position and the accumulators' `Partner
 from collections.abc import Mapping, Sequence
 
 from ck_jax._plan.gemm import views
-from ck_jax._plan.gemm.members import Members, batch_coordinate
+from ck_jax._plan.gemm.members import batch_coordinate
 from ck_jax._plan.gemm.problem import Matrix, partners
 from ck_jax._plan.gemm.views import View
+from ck_jax._plan.members import Members
 from ck_jax._programs.dtypes import CPP_TYPES
 from ck_jax._programs.emit import expression, value_type
 from ck_jax._programs.idioms import shortened

@@ -1,26 +1,18 @@
 """Plans the table of a grouped GEMM's work, which `kernels/gemm/groups.h` writes on the device."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.launch import Argument, Buffer, Launch, Pointer
+from ck_jax._plan.launch import Argument, Buffer, Pointer
+from ck_jax._plan.members import Members, Prepass
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 
 _SPAN_WORDS = 4  # of a `GroupSpan`
 _THREADS = 256  # each further group of a thread's adds 0.35 us on an H200
 _LONGEST_AXIS = 2**31 - 1024  # spans count in 32 bits
-
-
-class GroupTable(NamedTuple):
-    """Holds what a plan gains if its problem has groups."""
-
-    launches: tuple[Launch, ...] = ()  # before the main loop
-    scratch: tuple[Buffer, ...] = ()
-    members: Members = Members()  # of the main loop: `ragged`, `group_table` and `table_rows`
 
 
 def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
@@ -58,10 +50,13 @@ def tile_depth(problem: GemmProblem) -> int:
     return typical(ceil_div(problem.k, groups))
 
 
-def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: int) -> GroupTable:
-    """Plans the table for tiles of `tile_m` rows, in the scratch buffer with this `index`."""
+def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: int) -> Prepass:
+    """Plans the table for tiles of `tile_m` rows, in the scratch buffer with this `index`.
+
+    The main loop gets the members `ragged`, `group_table` and `table_rows`; none without groups.
+    """
     if problem.group_sizes is None:
-        return GroupTable()
+        return Prepass()
     cuts_rows = problem.spec.ragged == "m"
     extent = problem.m if cuts_rows else problem.k
     if typical(extent) > _LONGEST_AXIS:
@@ -93,4 +88,4 @@ def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: in
         launch = replace(launch, source=f'#include "cpu/kernel.h"\n{launch.source}')
     axis = f"static constexpr Ragged ragged = Ragged::{problem.spec.ragged};\n"
     arguments: dict[str, Argument] = {"group_table": Pointer(table), "table_rows": slots}
-    return GroupTable((launch,), (table,), Members(arguments, code=axis))
+    return Prepass((launch,), (table,), Members(arguments, code=axis))

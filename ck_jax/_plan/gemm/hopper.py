@@ -45,10 +45,11 @@ from ck_jax._plan.gemm.hopper_tiling import (
 )
 from ck_jax._plan.gemm.hopper_waves import Cut, cut_into_waves, cut_off_last_rows
 from ck_jax._plan.gemm.hopper_windows import kernel_padding, window_tma_members
-from ck_jax._plan.gemm.members import Members, scale_members
+from ck_jax._plan.gemm.members import scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import ceil_div, minimum, typical
 from ck_jax._programs.dtypes import FOUR_BIT_TYPES, HALVES, bits
 

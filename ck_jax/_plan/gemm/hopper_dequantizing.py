@@ -19,9 +19,9 @@ from ck_jax._plan.gemm.hopper_tiling import (
     configure,
     divide,
 )
-from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import Size, ceil_div
 from ck_jax._programs.dtypes import HALVES, SMALL_INTEGERS, bits
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, tma_members
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.launch import Plan, TensorMap
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import Size, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, HALVES, bits
 

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass, field, replace
 
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES
-from ck_jax._plan.gemm.members import Members, layer_members
+from ck_jax._plan.gemm.members import layer_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer, Launch, Pointer, TensorMap
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, STORED_TYPES, bits
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.hopper_operands import Factor, matrix_number, tma_members
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration
-from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.window_members import window_members
 from ck_jax._plan.gemm.windowing import INSTRUCTION_DEPTH, Windowing
 from ck_jax._plan.launch import Im2colMap, TensorMap
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import Size, ceil_div, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, HALVES
 

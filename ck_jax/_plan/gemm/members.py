@@ -3,71 +3,13 @@
 `kernels/gemm/matrix.h` is the other side of this interface.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
-from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
-from ck_jax._plan.launch import Argument, Launch, Pointer, instantiate
-from ck_jax._plan.sizes import Size, minimum, product
+from ck_jax._plan.launch import Argument, Pointer
+from ck_jax._plan.members import Members
+from ck_jax._plan.sizes import minimum, product
 from ck_jax._programs.dtypes import CPP_TYPES, STORED_TYPES
-
-_STATIC_SHARED_BYTES = 48 * 1024
-
-
-@dataclass(frozen=True)
-class Members:
-    """A part of `struct Problem`. Parts join with `|`."""
-
-    arguments: Mapping[str, Argument] = field(default_factory=dict)
-    constants: Mapping[str, int | bool] = field(default_factory=dict)
-    types: Mapping[str, str] = field(default_factory=dict)
-    code: str = ""
-    nested: str = ""  # structs, which `types` may name
-
-    def __or__(self, other: "Members") -> "Members":
-        return Members(
-            {**self.arguments, **other.arguments},
-            {**self.constants, **other.constants},
-            {**self.types, **other.types},
-            self.code + other.code,
-            self.nested + other.nested,
-        )
-
-    def launch(
-        self,
-        name: str,
-        header: str,
-        template: str,
-        *,
-        grid: Sequence[Size],
-        block: int,
-        blocks_per_core: int = 1,
-        shared_bytes: int = 0,
-        cluster: int = 1,
-        overlaps: bool = False,
-    ) -> Launch:
-        return instantiate(
-            name,
-            header,
-            template,
-            arguments=self.arguments,
-            constants=self.constants,
-            types=self.types,
-            members=self.code,
-            nested=self.nested,
-            grid=grid,
-            block=block,
-            blocks_per_core=blocks_per_core,
-            shared_bytes=shared_bytes,
-            cluster=cluster,
-            overlaps=overlaps,
-        )
-
-
-def dynamic_bytes(arch: Architecture, shared_bytes: int) -> int:
-    """What a launch must ask for, if its kernel calls `shared<T>()` on a T of this size."""
-    return shared_bytes if arch.vendor == "nvidia" and shared_bytes > _STATIC_SHARED_BYTES else 0
 
 
 def shape_members(problem: GemmProblem) -> Members:

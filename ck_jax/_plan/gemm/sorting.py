@@ -6,11 +6,11 @@ where a product without an index takes 13. In sorted order, the few-rows loop ne
 
 from dataclasses import replace
 
-from ck_jax._plan.gemm.groups import GroupTable
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.spec import SCALE_STEP
 from ck_jax._plan.launch import Buffer, Pointer
+from ck_jax._plan.members import Members, Prepass
 from ck_jax._plan.sizes import ceil_div, typical
 from ck_jax._programs.dtypes import FOUR_BIT_TYPES, SMALL_INTEGERS, bits
 
@@ -39,7 +39,7 @@ def can_sort(problem: GemmProblem) -> bool:
     )
 
 
-def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, GroupTable]:
+def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, Prepass]:
     """Returns the problem that the main loop sees, which has no index, and what precedes it."""
     spec, k, blocks = problem.spec, typical(problem.k), typical(problem.b_scales[0].rows)
     piece = 2 * SCALE_STEP if k % (2 * SCALE_STEP * blocks) == 0 else SCALE_STEP
@@ -83,4 +83,4 @@ def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, GroupTable]:
         b_group_indices=(),
     )
     own = Members({"order": Pointer(order)}, {"order_length": length})
-    return remainder, GroupTable((launch,), (order, copy), own)
+    return remainder, Prepass((launch,), (order, copy), own)

@@ -8,12 +8,13 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
-from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
+from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
 from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream, divides
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members, dynamic_bytes
 from ck_jax._plan.sizes import ceil_div, typical
 from ck_jax._programs.dtypes import CPP_TYPES, bits
 
@@ -43,7 +44,11 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
     tiles_m, tiles_n = row_tiles(problem, step.tile_m), ceil_div(problem.n, columns)
     shared_bytes = stream.shared_bytes(layout)
 
-    members = _with_fixed_stride(factor_members(problem), problem) | scale_members(problem)
+    members = factor_members(problem)
+    # Widening 4 bits is short of registers and instructions, and a constant stride saves both.
+    if stream.weight_bits == 4:
+        members = members.compiled_in(["b_row_stride"])
+    members |= scale_members(problem)
     table = stream.sorting or group_table(problem, arch, step.tile_m, problem.first_scratch)
     members |= table.members
     # A division before the first load would be felt in a kernel of a few microseconds.
@@ -173,15 +178,6 @@ def _rivals(stream: Stream) -> list[Layout]:
     for layout in ranked:
         by_step.setdefault(layout.step, layout)
     return list(dict.fromkeys([*list(by_step.values())[:_RIVALS], *ranked[:_RIVALS]]))
-
-
-def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
-    """Widening is short of registers and instructions, and a constant stride saves both."""
-    stride = problem.b[0].row_stride
-    if bits(problem.b[0].dtype) != 4 or not isinstance(stride, int):
-        return members
-    arguments = {name: x for name, x in members.arguments.items() if name != "b_row_stride"}
-    return replace(members, arguments=arguments) | Members(constants={"b_row_stride": stride})
 
 
 def _transposed(unit: Unit) -> str:

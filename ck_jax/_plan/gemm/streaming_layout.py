@@ -13,10 +13,11 @@ from ck_jax._plan.gemm.dequantizing import (
     patch_cost,
     with_exact_scales_first,
 )
-from ck_jax._plan.gemm.groups import GroupTable, busy_row_tiles, rows_per_matrix
+from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
 from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.members import Prepass
 from ck_jax._plan.sizes import Size, ceil_div, typical
 from ck_jax._programs.dtypes import bits
 
@@ -75,7 +76,7 @@ class Stream:
     problem: GemmProblem
     arch: Architecture
     unit: Unit
-    sorting: GroupTable | None = None  # what precedes the main loop, for a group index
+    sorting: Prepass | None = None  # what precedes the main loop, for a group index
 
     @classmethod
     def of(cls, problem: GemmProblem, arch: Architecture) -> "Stream":

@@ -8,7 +8,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble, block_tile
 from ck_jax._plan.gemm.dequantizing import dequantizes, with_exact_scales_first
 from ck_jax._plan.gemm.groups import group_table, row_tiles
-from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
+from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.tiling import (
     GENERAL_TILE,
@@ -21,6 +21,7 @@ from ck_jax._plan.gemm.tiling import (
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.gemm.window_members import window_integer, window_members
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members, dynamic_bytes
 from ck_jax._plan.sizes import ceil_div, typical
 from ck_jax._programs.dtypes import bits
 

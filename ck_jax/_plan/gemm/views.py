@@ -7,8 +7,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.members import Members
 from ck_jax._programs import emit
 from ck_jax._programs.index_map import IndexMap, Maps
 from ck_jax._programs.program import Program

@@ -7,9 +7,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.windowing import Windowing
+from ck_jax._plan.members import Members
 from ck_jax._plan.rearrange.geometry import Axis, Divisor, initializer
 from ck_jax._plan.sizes import Size
 

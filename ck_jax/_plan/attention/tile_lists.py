@@ -1,31 +1,23 @@
-"""Plans the lists of the tiles in which a mask leaves something to see.
+"""Plans the lists of the tiles of scores that a mask does not hide entirely.
 
 `kernels/attention/tiles.h` reads them, and `tile_lists.h` makes them.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.members import function_members, shape_members
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import dense_matrix
-from ck_jax._plan.launch import Buffer, Launch
+from ck_jax._plan.launch import Buffer
+from ck_jax._plan.members import Members, Prepass
 from ck_jax._plan.sizes import ceil_div, typical
 
 _HEADER = "kernels/attention/tile_lists.h"
 _THREADS = 256
-
-
-@dataclass(frozen=True)
-class TileLists:
-    """What a plan adds so that its kernel can use `KeyTiles` or `QueryTiles`."""
-
-    members: Members  # for that kernel
-    launches: tuple[Launch, ...] = ()  # to run before it
-    scratch: tuple[Buffer, ...] = ()
 
 
 def tile_lists(
@@ -35,14 +27,14 @@ def tile_lists(
     tile_m: int,
     tile_n: int,
     first_scratch: int,
-) -> TileLists:
+) -> Prepass:
     """Lists the key tiles of each `tile_m` queries, or the query tiles of each `tile_n` keys.
 
-    With no mask they follow by arithmetic, and nothing is added. Heads and batch entries that share
-    the mask share the lists.
+    A kernel reads them through `KeyTiles` or `QueryTiles`. With no mask it computes its tiles, and
+    nothing is listed. Heads and batch entries that share the mask share the lists.
     """
     if problem.spec.mask is None:
-        return TileLists(Members())
+        return Prepass()
     problem = replace(problem, batch=problem.batch_of(problem.captured["mask"]))
     down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
     owners, most = (down, across) if listed == "key" else (across, down)
@@ -69,4 +61,4 @@ def tile_lists(
     )
     name, alias = f"{listed}_lists", f"{listed.title()}Lists"
     members = matrix_members(name, alias, [dense_matrix(lists)], any_shape=True)
-    return TileLists(members, launches, (kinds, lists))
+    return Prepass(launches, (kinds, lists), members)
