@@ -26,6 +26,10 @@ class Buffer:
     dtype: str
     stack: Stack | None = field(default=None, repr=False)  # only a GEMM's operand has one
 
+    @property
+    def layers(self) -> int:
+        return self.stack.layers if self.stack else 1
+
 
 @dataclass(frozen=True)
 class Pointer:

@@ -12,6 +12,9 @@ from typing import Any, TypeAlias
 
 from jax.core import max_dim, min_dim
 
+# The most rows, columns or pixels that a kernel counts in int32, with room for a tile's overhang.
+LONGEST_INT32_AXIS = 2**31 - 1024
+
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -84,6 +87,15 @@ def maximum(left: Size, right: Size) -> Size:
 def ceil_div(size: Any, divisor: Any) -> Any:
     """Rounds up. Gives an int for ints, and otherwise a formula."""
     return (size + (divisor - 1)) // divisor
+
+
+def round_up(size: Any, multiple: Any) -> Any:
+    return ceil_div(size, multiple) * multiple
+
+
+def divides(divisor: int, size: Size) -> bool:
+    """Whether `size` is known to be a multiple of `divisor`."""
+    return isinstance(size, int) and size % divisor == 0
 
 
 def product(sizes: Iterable[Size]) -> Size:

@@ -27,7 +27,7 @@ from ck_jax._plan.attention.tile_lists import tile_lists
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
 from ck_jax._plan.members import Members
 from ck_jax._plan.rows.select import reduce_partials
-from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+from ck_jax._plan.sizes import Size, ceil_div, minimum, product, round_up, typical
 from ck_jax._programs.dtypes import HALVES
 
 _FOLDER = "kernels/attention/hopper"
@@ -115,7 +115,7 @@ class _Builder:
     def add_backward(self, tilings: Sequence[HopperTiling]) -> None:
         problem, last = self.problem, tilings[-1]
         adds = last.has_fifth_product and not last.owns_heads
-        padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
+        padded = round_up(problem.m, _WARPGROUP_THREADS)
         shape = (*problem.q.buffer.shape[:-3], self._heads)
         statistics = self._allocate((*shape, STATISTICS, padded), "float32")
         dq, dk, dv = (result.buffer for result in problem.results)

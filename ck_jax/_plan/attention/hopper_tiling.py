@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, round_up, typical
 
 # "gradients" is the pass over the keys when it also gives dQ.
 Pass: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradients"]
@@ -40,7 +40,7 @@ class Width(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return 2 * _padded(self.columns, self.box)
+        return 2 * round_up(self.columns, self.box)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class HopperTiling:
     def shared_bytes(self) -> int:
         resident = self.qk.row_bytes + (self.kind != "forward") * self.vo.row_bytes
         statistics = 4 * STATISTICS * self.streams_queries
-        streamed_qk = _padded(self.step_rows * (self.qk.row_bytes + statistics), 1024)
+        streamed_qk = round_up(self.step_rows * (self.qk.row_bytes + statistics), 1024)
         return (
             self.resident_stages * self.tile_rows * resident
             + self.qk_stages * streamed_qk
@@ -181,7 +181,7 @@ def _gains_by_owning_heads(problem: AttentionProblem, arch: Architecture) -> boo
     128x198x12x64 takes 188 to 223, and that of 64x512x16x64 takes 460 to 483.
     """
     heads = typical(problem.batch_count) // problem.group
-    fills_waves = heads >= 0.85 * _padded(heads, arch.cores)
+    fills_waves = heads >= 0.85 * round_up(heads, arch.cores)
     is_small = problem.m * problem.group <= _SHORT and _widest(problem) <= _WIDEST_OWNED
     return fills_waves and is_small and not problem.spec.mask
 
@@ -237,7 +237,7 @@ def _over_keys(problem: AttentionProblem) -> HopperTiling:
     qk, vo = _width(problem.head_dim), _width(problem.value_dim)
     if qk.columns + vo.columns > _MOST_SUMMED_COLUMNS:
         # Each consumer takes half of the columns, which must begin a box.
-        padded = (_padded(x.columns, 64) for x in (qk, vo))
+        padded = (round_up(x.columns, 64) for x in (qk, vo))
         qk, vo = (Width(columns, math.gcd(columns // 2, 64)) for columns in padded)
         return HopperTiling("key_gradients", qk, vo, 2, 0, CONSUMER_ROWS, CONSUMER_ROWS)
     consumers = 1 if problem.n <= CONSUMER_ROWS else 2
@@ -246,8 +246,8 @@ def _over_keys(problem: AttentionProblem) -> HopperTiling:
 
 
 def _width(values: int) -> Width:
-    columns = _padded(values, 16)
-    return Width(columns, 64 if _padded(columns, 32) % 64 == 0 else 32)
+    columns = round_up(values, 16)
+    return Width(columns, 64 if round_up(columns, 32) % 64 == 0 else 32)
 
 
 def _with_best_step(
@@ -304,7 +304,3 @@ def _with_splits(
         return waves * longest + _MERGE_STEPS * (splits > 1)
 
     return replace(tiling, splits=min(range(1, min(steps, blocks) + 1), key=time))
-
-
-def _padded(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit

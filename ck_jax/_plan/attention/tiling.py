@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.units import Unit
-from ck_jax._plan.sizes import ceil_div
+from ck_jax._plan.sizes import round_up
 from ck_jax._programs.dtypes import bits
 
 WAVES = 4
@@ -66,11 +66,11 @@ def stage_bytes(problem: AttentionProblem, work: Pass, lines: int) -> int:
     size = bits(problem.q.dtype) // 8
     widths = (_padded(width) * size for width in (problem.head_dim, problem.value_dim))
     statistics = 3 * bits(problem.accumulate) // 8 if work.owns_keys else 0
-    return lines * (sum(n if n == 64 else 128 * ceil_div(n, 128) for n in widths) + statistics)
+    return lines * (sum(n if n == 64 else round_up(n, 128) for n in widths) + statistics)
 
 
 def _padded(width: int) -> int:
-    return 32 * ceil_div(width, 32)
+    return round_up(width, 32)
 
 
 def _registers(

@@ -13,7 +13,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.conv.stencil import Stencil, tile_count
 from ck_jax._plan.gemm.problem import Matrix
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, round_up, typical
 from ck_jax._programs.dtypes import bits
 
 _WAVES = 4  # of a block
@@ -89,7 +89,7 @@ class SlidingWindow:
     @property
     def resident(self) -> int:
         """The blocks of a multiprocessor, each with a wave on each of its four quarters."""
-        return min(_QUARTER_REGISTERS // (ceil_div(self.registers, 8) * 8), 8)
+        return min(_QUARTER_REGISTERS // round_up(self.registers, 8), 8)
 
     @property
     def threads(self) -> int:

@@ -15,7 +15,7 @@ from ck_jax._plan.gemm.hopper_tiling import Configuration
 from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS, tma_takes_windows
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import round_up, typical
 
 _FEWEST_CHANNELS = 32  # 113 us to cuDNN's 86 for 16 channels and features, but 72 to 78 for 32
 _LONGEST_HALO = 64  # pixels after a tile's own, which its last windows read
@@ -58,7 +58,7 @@ def hopper_gemms(problem: ConvProblem) -> list[GemmProblem]:
     """Returns the GEMMs that TMA can feed: one loads for each tap, and in one taps share loads."""
     gemm = implicit_gemm(problem)
     assert gemm.windowing
-    columns = ceil_div(gemm.windowing.channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
+    columns = round_up(gemm.windowing.channels, BLOCK_CHANNELS)
     ways = [replace(gemm.windowing, tap_columns=columns)]
     width = ways[0].walked[-1]
     is_dense = ways[0].sums_taps and ways[0].phases == width.stride == 1

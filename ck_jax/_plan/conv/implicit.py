@@ -29,7 +29,7 @@ def implicit_gemm(problem: ConvProblem) -> GemmProblem:
         geometry = geometry.with_widest_pixels()
         a = _with_rows_joined(a, geometry.channels // problem.geometry.channels)
     axes = list(geometry.axes)
-    while len(axes) > 1 and axes[0] == Axis(axes[0].size, axes[0].size):
+    while len(axes) > 1 and axes[0].is_pointwise:
         images *= axes.pop(0).size
     if problem.kind != "image_gradient" and axes[0].stride > 1 and _is_tiling(axes[0]):
         # Each row of patches is an image of its own, which frees it from TMA's limit on strides.

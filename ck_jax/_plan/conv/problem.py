@@ -51,9 +51,7 @@ class ConvProblem:
     @property
     def is_pointwise(self) -> bool:
         """Whether each window is the pixel in its own place, so that `gemm` is the whole pass."""
-        axes = self.geometry.axes
-        is_same = all(axis == Axis(axis.size, axis.size) for axis in axes)
-        return is_same and self.geometry.groups == 1
+        return all(axis.is_pointwise for axis in self.geometry.axes) and self.geometry.groups == 1
 
 
 def conv_problem(

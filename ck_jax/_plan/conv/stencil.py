@@ -13,7 +13,7 @@ from ck_jax._plan.gemm.assemble import StoreTile
 from ck_jax._plan.gemm.problem import GemmProblem, partners
 from ck_jax._plan.members import Members
 from ck_jax._plan.rearrange.geometry import Axis
-from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._plan.sizes import Size, ceil_div, round_up
 
 _LONGEST_AXIS = 2**29  # kernels count pixels along an axis in 32 bits
 
@@ -42,7 +42,7 @@ class Stencil:
 
     def tiled(self, outputs: int) -> "Stencil":
         """Returns the same with tiles of at least this many outputs."""
-        return replace(self, tile=ceil_div(outputs, self.up) * self.up)
+        return replace(self, tile=round_up(outputs, self.up))
 
     def split(self, tiles: int) -> "Stencil":
         """Returns the same with each phase cut evenly, into at most this many tiles."""
@@ -87,7 +87,7 @@ def stencils(problem: ConvProblem) -> tuple[Stencil, ...] | None:
     depth, height, width = problem.geometry.axes
     ordered = (depth, width, height) if height == Axis() else (depth, height, width)
     axes = [replace(axis, dilation=1) if axis.taps == 1 else axis for axis in ordered]
-    if any(a.size + abs(a.padding) + a.span(a.windows + 1) > _LONGEST_AXIS for a in axes):
+    if any(axis.padded_size > _LONGEST_AXIS for axis in axes):
         return None
     if problem.kind != "image_gradient":
         return tuple(map(_forward, axes))

@@ -8,11 +8,10 @@ from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.launch import Argument, Buffer, Pointer
 from ck_jax._plan.members import Members, Prepass
-from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+from ck_jax._plan.sizes import LONGEST_INT32_AXIS, Size, ceil_div, minimum, product, typical
 
 _SPAN_WORDS = 4  # of a `GroupSpan`
 _THREADS = 256  # each further group of a thread's adds 0.35 us on an H200
-_LONGEST_AXIS = 2**31 - 1024  # spans count in 32 bits
 
 
 def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
@@ -59,7 +58,7 @@ def group_table(problem: GemmProblem, arch: Architecture, tile_m: int, index: in
         return Prepass()
     cuts_rows = problem.spec.ragged == "m"
     extent = problem.m if cuts_rows else problem.k
-    if typical(extent) > _LONGEST_AXIS:
+    if typical(extent) > LONGEST_INT32_AXIS:
         raise UnsupportedError("A grouped GEMM has a kernel only for fewer than 2^31 rows.")
     outer = (*problem.batch[:-1], 1)
     slots = row_tiles(problem, tile_m) if cuts_rows else problem.groups

@@ -50,10 +50,9 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.views import View
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.members import Members
-from ck_jax._plan.sizes import ceil_div, minimum, typical
+from ck_jax._plan.sizes import LONGEST_INT32_AXIS, ceil_div, divides, minimum, typical
 from ck_jax._programs.dtypes import FOUR_BIT_TYPES, HALVES, bits
 
-_LONGEST_SIDE = 2**31 - 1024  # the kernel counts rows and columns in 32 bits
 RANKED_PLANS = 12
 # The share of peak at which no other kernel can gain much. It is lower for a problem that is cut
 # into waves, whose last wave costs cuBLAS too.
@@ -189,7 +188,7 @@ def is_covered(problem: GemmProblem) -> bool:
         has_instruction
         and covers_groups(problem)
         and "float64" not in sums
-        and max(m, n, k, batch) <= _LONGEST_SIDE
+        and max(m, n, k, batch) <= LONGEST_INT32_AXIS
         and max(len(problem.operands), len(problem.results)) < 32  # each has a bit in a mask
         and m * n >= 2048  # half of the smallest tile
     )
@@ -222,7 +221,6 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     rows = row_tiles(problem, height)
     columns = ceil_div(problem.n, config.tile_n * config.cluster_n)
     units = rows * columns * problem.batch_count * config.splits
-    has_whole_chunks = isinstance(problem.n, int) and problem.n % staging.columns == 0
     resident = max(resident_clusters(arch, config.cluster), 1)
     persistent = config.cluster_k == 1 and not (isinstance(units, int) and units <= resident)
     schedule = Members(
@@ -249,7 +247,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
             "overlaps_last_rows": config.overlaps_last_rows(problem),
             "is_split": config.splits > 1,
             "chunk_columns": staging.columns,
-            "reduces_part_of_a_chunk": problem.has_sums and not has_whole_chunks,
+            "reduces_part_of_a_chunk": problem.has_sums and not divides(staging.columns, problem.n),
             "operand_slots": staging.operand_slots,
             "result_slots": staging.result_slots,
             "borrowing_results": _mask(staging.borrowers),

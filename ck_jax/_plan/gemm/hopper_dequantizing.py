@@ -20,9 +20,9 @@ from ck_jax._plan.gemm.hopper_tiling import (
     divide,
 )
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP
+from ck_jax._plan.gemm.spec import ONE_BLOCK, SCALE_STEP, exceeds_float16
 from ck_jax._plan.members import Members
-from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._plan.sizes import Size, round_up
 from ck_jax._programs.dtypes import HALVES, SMALL_INTEGERS, bits
 
 TILES = ((256, 128), (128, 256), (128, 128), (64, 256), (64, 128), (64, 64))
@@ -52,7 +52,7 @@ class Panel:
         """Returns the shared memory of all panels."""
         across, along = width // self.entry_columns, self.steps * _STEP_DEPTH // self.entry_depth
         rows, length = (across, along) if self.entry_depth == 1 else (along, across)
-        return ceil_div(_PANELS * self.planes * rows * (length + _PANEL_PADDING) * 2, 1024) * 1024
+        return round_up(_PANELS * self.planes * rows * (length + _PANEL_PADDING) * 2, 1024)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,8 +183,7 @@ def _block(problem: GemmProblem) -> tuple[int, int]:
 
 def _must_promote(problem: GemmProblem) -> bool:
     """Returns whether the weights may lie beyond the range of the type that is multiplied."""
-    scales = {scale.dtype for scale in problem.b_scales}
-    return problem.spec.multiply == "float16" and bool(scales - {"float16"})
+    return any(exceeds_float16(problem.spec.multiply, scale.dtype) for scale in problem.b_scales)
 
 
 def _subtracts_exactly(values: str, zero_points: str) -> bool:
@@ -220,7 +219,7 @@ def _multiplied_rows(problem: GemmProblem, tile_m: int) -> int:
     """Returns the rows of a tile that can exist, in multiples of the narrowest `wgmma`."""
     if problem.spec.transpose_a or not isinstance(problem.m, int):
         return tile_m
-    return min(ceil_div(problem.m, 16) * 16, tile_m)
+    return min(round_up(problem.m, 16), tile_m)
 
 
 def _panel(problem: GemmProblem, width: int, k_parts: int, promotes: bool) -> Panel:

@@ -9,7 +9,7 @@ from ck_jax._plan.gemm.hopper_costs import CostModel, soft_max
 from ck_jax._plan.gemm.hopper_dequantizing import DequantizingTiling, configurations
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration, WarpgroupTiling
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, round_up, typical
 from ck_jax._programs.dtypes import bits
 
 # In one step: the products of one element of a tile, and the instructions for one column. Those are
@@ -42,7 +42,7 @@ class DequantizingCosts(CostModel):
             tiling.width * _COLUMN * (_NARROW if is_narrow else 1),
         )
         steps = ceil_div(self._depth_bytes, STAGE_DEPTH_BYTES * parts)
-        loop = ceil_div(steps, tiling.round_steps) * tiling.round_steps * step
+        loop = round_up(steps, tiling.round_steps) * step
         loop += _TILE + tiling.k_parts * tiling.tile_m * tiling.width * _TRANSPOSITION
         staged = sum(config.staging.operand_sizes) / config.staging.table_repeats
         return self._time(config, lambda _: loop / steps, staged, config.cluster)

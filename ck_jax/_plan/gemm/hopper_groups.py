@@ -8,10 +8,10 @@ from dataclasses import replace
 from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, tma_members
 from ck_jax._plan.gemm.members import matrix_members
-from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.launch import Plan, TensorMap
 from ck_jax._plan.members import Members
-from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._plan.sizes import LONGEST_INT32_AXIS, Size, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, HALVES, bits
 
 # A row is gathered again for each column of tiles. With 16384 rows of 4096 and 28672 columns, that
@@ -28,7 +28,7 @@ def covers_groups(problem: GemmProblem) -> bool:
     matrices = (problem.a, *problem.b, *problem.results)
     # A sliding tensor counts all its rows in 32 bits, and a gather the 16-byte runs of a matrix.
     is_small = all(
-        typical(_layers(x) * product(x.buffer.shape[:-1])) < 2**31 - 1024
+        typical(x.buffer.layers * product(x.buffer.shape[:-1])) < LONGEST_INT32_AXIS
         and typical(product(x.buffer.shape[-2:])) < 2**34
         for x in matrices
     )
@@ -140,7 +140,3 @@ def _gather_members(problem: GemmProblem, name: str, factor: Factor, extent: int
     )
     picks = matrix_members("picks", "Picks", [problem.gathered_rows])
     return matrix_members("source", "Source", [matrix]) | picks | own
-
-
-def _layers(matrix: Matrix) -> int:
-    return matrix.buffer.stack.layers if matrix.buffer.stack else 1

@@ -8,7 +8,7 @@ from ck_jax._plan.gemm.members import layer_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, dense_matrix
 from ck_jax._plan.launch import Buffer, Launch, Pointer, TensorMap
 from ck_jax._plan.members import Members
-from ck_jax._plan.sizes import Size, ceil_div, product, typical
+from ck_jax._plan.sizes import Size, ceil_div, product, round_up, typical
 from ck_jax._programs.dtypes import CPP_TYPES, STORED_TYPES, bits
 
 # As in kernels/gemm/hopper/repack.h.
@@ -84,7 +84,7 @@ class Repacker:
         # Rows of whole cache lines cost the main loop the fewest requests.
         line, vector = 1024 // bits(dtype), 128 // bits(dtype)
         unit = vector if isinstance(new_columns, int) and new_columns < line else line
-        pitch = pitch or ceil_div(new_columns, unit) * unit
+        pitch = pitch or round_up(new_columns, unit)
         index = self.problem.first_scratch + len(self.scratch)
         self.scratch.append(Buffer(index, (*batch, new_rows, pitch), dtype))
 
@@ -179,13 +179,12 @@ def tensor_map(matrix: Matrix, box_rows: int, row_bytes: int, *, copies: int = 1
     size = max(bits(matrix.dtype) // 8, 1)
     *batch, stored_rows, _ = matrix.buffer.shape
     pitch = matrix.row_stride * size
-    layers = matrix.buffer.stack.layers if matrix.buffer.stack else 1
     # A convolution's groups lie side by side.
     step = matrix.batch_strides[-1] * size if batch[-1] != 1 else stored_rows * pitch
     return TensorMap(
         matrix.buffer,
         element_bytes=size,
-        sizes=(matrix.columns, matrix.rows, layers * copies * product(batch)),
+        sizes=(matrix.columns, matrix.rows, matrix.buffer.layers * copies * product(batch)),
         byte_strides=(pitch, step),
         box=(row_bytes // size, box_rows, 1),
         swizzle_bytes=row_bytes,

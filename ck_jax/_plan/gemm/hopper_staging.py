@@ -12,6 +12,7 @@ import numpy as np
 
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.views import View, loaded_operands, operand_views, result_views
+from ck_jax._plan.sizes import divides
 from ck_jax._programs.dtypes import bits
 from ck_jax._programs.index_map import OUTSIDE, IndexMap
 
@@ -57,7 +58,7 @@ def stagings(problem: GemmProblem, tile_n: int, runs_epilogue: bool) -> Iterator
 
 def _of_parts(problem: GemmProblem, widths: Sequence[int]) -> Iterator[Staging]:
     """Only the accumulators are stored, and the lanes add them if that is done atomically."""
-    is_aligned = isinstance(problem.n, int) and problem.n % 4 == 0
+    is_aligned = divides(4, problem.n)
     sizes = (4 if is_aligned and problem.spec.deterministic else 0,) * problem.spec.accumulators
     return (Staging((), sizes, 0, columns, slots) for columns in widths for slots in (2, 1))
 

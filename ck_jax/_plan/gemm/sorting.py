@@ -11,7 +11,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.spec import SCALE_STEP
 from ck_jax._plan.launch import Buffer, Pointer
 from ck_jax._plan.members import Members, Prepass
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import round_up, typical
 from ck_jax._programs.dtypes import FOUR_BIT_TYPES, SMALL_INTEGERS, bits
 
 _THREADS = (256, 512, 1024)
@@ -44,7 +44,7 @@ def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, Prepass]:
     spec, k, blocks = problem.spec, typical(problem.k), typical(problem.b_scales[0].rows)
     piece = 2 * SCALE_STEP if k % (2 * SCALE_STEP * blocks) == 0 else SCALE_STEP
     length = (k + blocks * (piece - 1)) // piece * piece
-    words = 4 * ceil_div(length + length // piece + 1, 4)  # of an `Order`
+    words = round_up(length + length // piece + 1, 4)  # of an `Order`
     order = Buffer(problem.first_scratch, (spec.accumulators, words), "int32")
     copy = Buffer(order.index + 1, (spec.accumulators, problem.m, length), problem.a.dtype)
 
@@ -78,7 +78,7 @@ def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, Prepass]:
     remainder = replace(
         problem,
         spec=replace(spec, b_scale_block=piece, group_index=None, scales_first=False),
-        k=piece * ceil_div(k, piece),  # the least that the order may hold
+        k=round_up(k, piece),  # the least that the order may hold
         a=Matrix(copy, problem.m, length, length, problem.a.batch_strides),
         b_group_indices=(),
     )

@@ -11,11 +11,11 @@ from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
 from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming_costs import time
-from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream, divides
+from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.members import Members, dynamic_bytes
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, divides, typical
 from ck_jax._programs.dtypes import CPP_TYPES, bits
 
 _MOST_ROWS = 64

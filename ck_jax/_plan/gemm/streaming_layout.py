@@ -18,7 +18,7 @@ from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.members import Prepass
-from ck_jax._plan.sizes import Size, ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, divides, typical
 from ck_jax._programs.dtypes import bits
 
 STORE_RUN = 4  # columns of a thread in the epilogue
@@ -266,10 +266,6 @@ class Stream:
         scratch = 8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16
         rings = layout.waves * layout.step.ring_stages * self.step_bytes(layout.step)
         return rings + 128 * bool(rings) + 16 + inbox + scratch
-
-
-def divides(divisor: int, size: Size) -> bool:
-    return isinstance(size, int) and size % divisor == 0
 
 
 def _held_bits(matrix: Matrix) -> int:

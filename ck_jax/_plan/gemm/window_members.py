@@ -11,7 +11,7 @@ from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.members import Members
 from ck_jax._plan.rearrange.geometry import Axis, Divisor, initializer
-from ck_jax._plan.sizes import Size
+from ck_jax._plan.sizes import LONGEST_INT32_AXIS, Size
 
 
 def window_members(problem: GemmProblem, integer: str) -> Members:
@@ -62,11 +62,9 @@ def window_integer(problem: GemmProblem) -> str:
     """The C++ type that counts windows and pixels, with room for a tile's overhang."""
     windowing = problem.windowing
     assert windowing
-    reaches = (
-        axis.size + abs(axis.padding) + axis.span(axis.windows + 1) for axis in windowing.axes
-    )
+    reaches = (axis.padded_size for axis in windowing.axes)
     counts: list[Size] = [windowing.rows, math.prod(axis.size for axis in windowing.axes), *reaches]
-    is_small = all(isinstance(count, int) and count < 2**31 - 1024 for count in counts)
+    is_small = all(isinstance(count, int) and count < LONGEST_INT32_AXIS for count in counts)
     # Only the Hopper kernel pads rows, and it counts them in 32 bits.
     return "int" if is_small or windowing.padded_rows else "i64"
 

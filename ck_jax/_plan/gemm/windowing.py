@@ -10,7 +10,7 @@ from functools import cached_property
 
 from ck_jax._plan.conv.windows import Pass
 from ck_jax._plan.rearrange.geometry import Axis
-from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._plan.sizes import Size, ceil_div, round_up
 
 INSTRUCTION_DEPTH = 16  # the values of K in one `wgmma`
 
@@ -39,7 +39,7 @@ class Windowing:
         """Those of a tap that Hopper's kernel multiplies. It skips instructions on padding."""
         if not self.sums_taps:
             return self.tap_columns
-        return ceil_div(self.channels, INSTRUCTION_DEPTH) * INSTRUCTION_DEPTH
+        return round_up(self.channels, INSTRUCTION_DEPTH)
 
     @property
     def phases(self) -> int:

@@ -23,6 +23,16 @@ class Axis:
         return (windows - 1) * self.stride + (self.taps - 1) * self.dilation + 1
 
     @property
+    def padded_size(self) -> int:
+        """A bound on any position that a kernel computes along the axis, padding included."""
+        return self.size + abs(self.padding) + self.span(self.windows + 1)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each window is just the pixel in its own place."""
+        return self == Axis(self.size, self.size)
+
+    @property
     def tap_step(self) -> int:
         """The distance between two taps that can fall on one pixel."""
         return self.stride // math.gcd(self.stride, self.dilation)
@@ -107,9 +117,10 @@ class Geometry:
     @property
     def padded_size(self) -> int:
         """A bound on the distance from the image's first element to any tap, padding included."""
-        sizes = (axis.size + abs(axis.padding) + axis.span(axis.windows + 1) for axis in self.axes)
         pitches = (self.height.size * self.width.size, self.width.size, 1)
-        pixels = sum(size * pitch for size, pitch in zip(sizes, pitches, strict=True))
+        pixels = sum(
+            axis.padded_size * pitch for axis, pitch in zip(self.axes, pitches, strict=True)
+        )
         return pixels * self.groups * self.channels
 
     def with_widest_pixels(self) -> "Geometry":

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
-from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._plan.sizes import Size, ceil_div, round_up
 
 _THREADS = 128
 _MAX_PIXELS = 96  # that a thread reads into registers
@@ -55,7 +55,7 @@ def _launch(
     return problem.gpu_plan(
         "planar",
         blocks=blocks,
-        threads=ceil_div(threads, 64) * 64,
+        threads=round_up(threads, 64),
         constants={"run": run, "image_vector": vector, **constants},
     )
 
@@ -117,7 +117,7 @@ def _fold(problem: Problem) -> Plan | None:
     if not run:
         return None
     rows = _largest_divisor(height.overlap, _MAX_TAPS // width.taps)
-    image_rows = depth.size * ceil_div(height.size, height.stride) * height.stride
+    image_rows = depth.size * round_up(height.size, height.stride)
     runs = image_rows * ceil_div(width.size, run * width.stride)
     return _launch(
         problem, lambda planes: ceil_div(planes * runs, _THREADS), _THREADS, run, rows=rows

@@ -9,7 +9,7 @@ from ck_jax._plan.rows.gpu import HUGE
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.tiling import RowTiling, Target, resident_blocks
 from ck_jax._plan.rows.views import Vectors, is_table
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, round_up, typical
 from ck_jax._programs.dtypes import bits
 
 _KIB = 1024
@@ -36,7 +36,7 @@ def stash_bytes(sweep: Sweep, tiling: RowTiling) -> int:
         (vectors if buffer in kept else 1) * tiling.vector * max(bits(buffer.dtype) // 8, 1)
         for buffer in sweep.operands
     )
-    return sum(ceil_div(size, _STASH_ALIGNMENT) * _STASH_ALIGNMENT for size in sizes)
+    return sum(round_up(size, _STASH_ALIGNMENT) for size in sizes)
 
 
 def is_copied(sweep: Sweep, tiling: RowTiling, buffer: Buffer) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.rows.sweep import Sweep
-from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._plan.sizes import Size, ceil_div, round_up
 from ck_jax._programs.dtypes import bits
 
 GENERIC_THREADS = 512  # the most that a standard instance is compiled for
@@ -40,7 +40,7 @@ class RowTiling:
     blocks_per_core: int = 1
 
     def threads(self, arch: Architecture) -> int:
-        return ceil_div(self.row_threads * self.block_rows, arch.wave_size) * arch.wave_size
+        return round_up(self.row_threads * self.block_rows, arch.wave_size)
 
     @property
     def cluster(self) -> int:
@@ -95,7 +95,7 @@ def _granule(arch: Architecture) -> int:
 def resident_blocks(threads: int, registers: int, arch: Architecture) -> int:
     """How many blocks fit a core if each thread takes so many registers; at least one."""
     granule = _granule(arch)
-    room = _REGISTERS_PER_CORE // (ceil_div(registers, 8) * 8 * granule) * granule  # in threads
+    room = _REGISTERS_PER_CORE // (round_up(registers, 8) * granule) * granule  # in threads
     return max(min(min(room, 2048) // threads, 16), 1)
 
 
@@ -105,10 +105,10 @@ def fitted(sweep: Sweep, tiling: RowTiling, target: Target) -> RowTiling | None:
     Spare registers never decide whether it fits, so they do not change the order of any row's sums.
     """
     threads, granule = tiling.threads(target.arch), _granule(target.arch)
-    limit = min(_REGISTERS_PER_CORE // (ceil_div(threads, granule) * granule), 248)
+    limit = min(_REGISTERS_PER_CORE // round_up(threads, granule), 248)
     lean = replace(tiling, depth=1, double_buffers=False)
     for option in (tiling, replace(tiling, depth=1), lean):
-        needed = ceil_div(_registers(sweep, option) + target.spare_registers, 8) * 8
+        needed = round_up(_registers(sweep, option) + target.spare_registers, 8)
         if needed <= limit:
             return replace(option, blocks_per_core=resident_blocks(threads, needed, target.arch))
     leanest = replace(lean, holds=False)
