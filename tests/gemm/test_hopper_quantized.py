@@ -18,9 +18,10 @@ from support.scaled_cases import E4M3, E8M0, FLOAT4, Scaled
 import ck_jax as ck
 from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._plan.architectures import architecture
-from ck_jax._plan.gemm.hopper import configured_plan, hopper_plans
+from ck_jax._plan.gemm.hopper import hopper_plans
 from ck_jax._plan.gemm.hopper_dequantizing import TILES
 from ck_jax._plan.gemm.hopper_dequantizing_costs import dequantizing_configurations
+from ck_jax._plan.gemm.hopper_launch import configured_plan
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.select import gemm_plans
 from ck_jax._plan.gemm.spec import ONE_BLOCK

@@ -26,7 +26,7 @@ from ck_jax._plan.attention.score_forms import (
 from ck_jax._plan.attention.tile_lists import tile_lists
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
 from ck_jax._plan.members import Members
-from ck_jax._plan.rows.select import reduce_partials
+from ck_jax._plan.rows.partials import reduce_partials
 from ck_jax._plan.sizes import Size, ceil_div, minimum, product, round_up, typical
 from ck_jax._programs.dtypes import HALVES
 

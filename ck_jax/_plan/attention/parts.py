@@ -6,7 +6,7 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.problem import Matrix
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._plan.rows.select import reduce_partials
+from ck_jax._plan.rows.partials import reduce_partials
 from ck_jax._plan.sizes import product
 
 

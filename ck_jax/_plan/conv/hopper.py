@@ -8,8 +8,9 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.implicit import implicit_gemm, is_supported, with_windowing
 from ck_jax._plan.conv.problem import ConvProblem
-from ck_jax._plan.gemm.hopper import RANKED_PLANS, configured_plan, is_covered
+from ck_jax._plan.gemm.hopper import RANKED_PLANS, is_covered
 from ck_jax._plan.gemm.hopper_costs import CostModel
+from ck_jax._plan.gemm.hopper_launch import configured_plan
 from ck_jax._plan.gemm.hopper_search import ranked_configurations
 from ck_jax._plan.gemm.hopper_tiling import Configuration
 from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS, tma_takes_windows

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.assemble import MOST_SPLITS
 from ck_jax._plan.gemm.dequantizing import (
     PatchCost,
     dequantizes,
@@ -16,6 +15,7 @@ from ck_jax._plan.gemm.dequantizing import (
 from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
+from ck_jax._plan.gemm.split_k import MOST_SPLITS
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.members import Prepass
 from ck_jax._plan.sizes import ceil_div, divides, typical

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.assemble import MOST_SPLITS, assemble, block_tile
+from ck_jax._plan.gemm.assemble import assemble, block_tile
 from ck_jax._plan.gemm.dequantizing import dequantizes, with_exact_scales_first
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
+from ck_jax._plan.gemm.split_k import MOST_SPLITS
 from ck_jax._plan.gemm.tiling import (
     GENERAL_TILE,
     WaveTiling,

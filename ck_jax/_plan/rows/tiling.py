@@ -9,6 +9,7 @@ from ck_jax._plan.sizes import Size, ceil_div, round_up
 from ck_jax._programs.dtypes import bits
 
 GENERIC_THREADS = 512  # the most that a standard instance is compiled for
+SPARE_REGISTERS = 24  # beyond the estimate, enough that a kernel rarely spills
 _REGISTERS_PER_CORE = 65536
 
 
