@@ -8,6 +8,7 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Argument, Buffer, Launch, definition, instantiate
 from ck_jax._plan.rows import cpu, gpu, interleaved
+from ck_jax._plan.rows.compute import compute_function
 from ck_jax._plan.rows.indexing import Indexing
 from ck_jax._plan.rows.stages import Stages, stages_of
 from ck_jax._plan.rows.sweep import Sweep
@@ -166,7 +167,7 @@ def _problem_of(
     )
     if stages.count > _MAX_STAGES:
         raise UnsupportedError(f"more than {_MAX_STAGES - 1} reductions follow one another")
-    members = [*_addresses(sweep, indexing, buffers), *stages.function()]
+    members = [*_addresses(sweep, indexing, buffers), *compute_function(stages)]
     problem = _Problem(
         f"ck_{name}",
         arguments={
