@@ -16,7 +16,7 @@ def quickest():
 @pytest.fixture
 def portable(monkeypatch):
     """Leaves Hopper's own kernels out."""
-    monkeypatch.setattr(select, "_PLANNERS", (tiled.tiled_plans,))
+    monkeypatch.setattr(select, "_PLANNERS", (tiled.tiled_attention_plans,))
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -105,7 +105,7 @@ def step(case, cotangents, *inputs):
 @pytest.mark.parametrize("cores", [5, 132])
 def test_values_and_gradients(name, cores, monkeypatch):
     def plans(problem, arch):
-        return hopper.hopper_plans(problem, replace(arch, cores=cores))
+        return hopper.hopper_attention_plans(problem, replace(arch, cores=cores))
 
     monkeypatch.setattr(select, "_PLANNERS", (plans,))
     case = ALL_CASES[name]

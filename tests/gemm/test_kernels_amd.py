@@ -19,7 +19,7 @@ from ck_jax._plan.architectures import architecture
 from ck_jax._plan.gemm.dpp import DPP_TILES, select_dpp_tile
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.tiled import tiled_plan
-from ck_jax._plan.gemm.tiling import tiling
+from ck_jax._plan.gemm.tiling import wave_tiling
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._rules import plan_choice
 from ck_jax._rules.primitives import bind
@@ -103,7 +103,7 @@ def test_the_interleaved_loop(arch, case):
     with emulate(arch):
         case.check()
     problem, chip = problem_of(case), architecture(arch)
-    assert tiling(problem, matrix_unit(problem, chip), chip, case.tile).is_interleaved
+    assert wave_tiling(problem, matrix_unit(problem, chip), chip, case.tile).is_interleaved
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class FirstColumns(Gemm):
         a, b = (replace(matrix, columns=self.columns) for matrix in (problem.a, *problem.b))
         problem = replace(problem, k=self.columns, a=a, b=(b,))
         unit = matrix_unit(problem, arch)
-        yield tiled_plan(problem, arch, unit, tiling(problem, unit, arch, (256, 128)))
+        yield tiled_plan(problem, arch, unit, wave_tiling(problem, unit, arch, (256, 128)))
 
 
 def sparse_rows(start, length):

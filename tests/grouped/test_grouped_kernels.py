@@ -10,7 +10,7 @@ from support.grouped_cases import LARGEST, Grouped
 import ck_jax as ck
 from ck_jax._plan.architectures import CPU, architecture
 from ck_jax._plan.gemm.select import gemm_plans
-from ck_jax._plan.gemm.tiling import has_near_rows
+from ck_jax._plan.gemm.tiling import has_32_bit_offsets
 
 K_FIRST = {"layout": "TN", "m": 72, "k": 200, "n": 40, "sizes": (131, 0, 1, 64)}
 FEW_ROWS = {"loop": "streaming", "m": 40, "k": 320, "n": 72, "sizes": (19, 0, 1, 17)}
@@ -110,4 +110,4 @@ def test_a_gather_from_a_large_matrix_takes_wide_positions():
     """AMD's buffer loads would read zeros from 2 GiB on."""
     for rows, is_near in ((2**18 - 1, True), (2**18, False)):
         problem = problem_of(Grouped(k=4096, gathers="a", stored_rows=rows))
-        assert has_near_rows(problem, architecture("gfx942")) == is_near
+        assert has_32_bit_offsets(problem, architecture("gfx942")) == is_near

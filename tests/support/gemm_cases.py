@@ -18,10 +18,10 @@ from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._plan.gemm.problem import gemm_problem
 from ck_jax._plan.gemm.spec import GemmSpec
 from ck_jax._plan.gemm.streaming import streaming_plan
-from ck_jax._plan.gemm.streaming_costs import time
+from ck_jax._plan.gemm.streaming_costs import estimated_time
 from ck_jax._plan.gemm.streaming_layout import Stream
 from ck_jax._plan.gemm.tiled import tiled_plan, tiled_plans
-from ck_jax._plan.gemm.tiling import tiling
+from ck_jax._plan.gemm.tiling import wave_tiling
 from ck_jax._plan.gemm.units import matrix_unit
 from ck_jax._plan.launch import Buffer
 from ck_jax._programs.program import Builder, Node, Result
@@ -47,7 +47,7 @@ class TiledGemm(Gemm):
             yield list(tiled_plans(problem, arch))[-1]
         else:
             unit = matrix_unit(problem, arch)
-            chosen = tiling(problem, unit, arch, self.tile)
+            chosen = wave_tiling(problem, unit, arch, self.tile)
             yield tiled_plan(problem, arch, unit, chosen, self.spec.split_k or 1)
 
 
@@ -72,7 +72,7 @@ class StreamingGemm(Gemm):
         if not any(stream.layouts()):
             pytest.skip("no layout fits the registers, so the portable loop serves")
         if self.pick == "best":
-            yield streaming_plan(stream, min(stream.layouts(), key=partial(time, stream)))
+            yield streaming_plan(stream, min(stream.layouts(), key=partial(estimated_time, stream)))
         else:
             yield streaming_plan(stream, max(stream.layouts(), key=PICKS[self.pick]))
 

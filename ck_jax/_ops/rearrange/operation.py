@@ -17,7 +17,7 @@ from ck_jax._ops.rearrange import plain
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
 from ck_jax._plan.rearrange.geometry import Axis, Geometry
-from ck_jax._plan.rearrange.problem import Direction, Problem
+from ck_jax._plan.rearrange.problem import Direction, RearrangeProblem
 from ck_jax._plan.rearrange.select import rearrange_plans
 from ck_jax._plan.sizes import product, typical
 from ck_jax._programs.casts import clamp_to_float
@@ -96,7 +96,7 @@ class Rearrange(Operation):
         else:
             groups = typical(operand.shape[-2])  # never symbolic
             geometry = Geometry(depth, height, width, groups, self.channels, taps_first=False)
-        problem = Problem(
+        problem = RearrangeProblem(
             self.direction, geometry, images, operand, result, result.dtype, self.mean
         )
         return rearrange_plans(problem, arch)

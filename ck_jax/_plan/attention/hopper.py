@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
@@ -36,14 +37,9 @@ _SECTION_BYTES = 16 * 2**20  # of streamed tiles, which both halves of a 50 MB L
 _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they do not spill
 # A tenth of the instructions, and errors far below the rounding of the probabilities to 16 bits.
 _TANH = "hopper::quick_tanh"
-_TILING_CONSTANTS = """
-    consumers streams_queries has_fifth_product owns_heads step_rows tile_rows tile_tokens
-    packed_heads splits resident_stages qk_stages vo_stages shared_bytes consumer_registers
-    producer_registers blocks_per_core
-"""
 
 
-def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
+def hopper_attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields ever smaller tiles, until the user's functions fit; none if TMA cannot serve."""
     if arch.family != "hopper" or not _is_covered(problem):
         return
@@ -57,10 +53,10 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
         choices += [tilings for tilings in backwards if tilings]
     distinct = list(dict.fromkeys(choices))
     for tilings in distinct:
-        plan = configured_plan(problem, arch, tilings)
+        plan = _plan_of(problem, arch, tilings)
         # Without such functions, the few words that may spill cost less than a shorter step.
-        may_spill = not problem.spec.programs or tilings == distinct[-1]
-        yield replace(plan, unless_it_spills=not may_spill)
+        tolerates_spills = not problem.spec.programs or tilings == distinct[-1]
+        yield replace(plan, unless_it_spills=not tolerates_spills)
 
 
 def _is_covered(problem: AttentionProblem) -> bool:
@@ -75,7 +71,7 @@ def _is_covered(problem: AttentionProblem) -> bool:
     )
 
 
-def configured_plan(
+def _plan_of(
     problem: AttentionProblem, arch: Architecture, tilings: Sequence[HopperTiling]
 ) -> Plan:
     """Returns the plan of a forward's one pass, or of a backward's passes."""
@@ -101,7 +97,7 @@ class _Builder:
         problem, members = self.problem, Members()
         if self._is_dynamic(tiling):
             members = _writable(counters=self._allocate((2,), "int32"))
-            self._add_small(members, "prepare.h", "clear_counters", blocks=1)
+            self._add_helper(members, "prepare.h", "clear_counters", blocks=1)
         stored = tuple(result.buffer for result in problem.results)
         if tiling.splits > 1:
             stored = part_buffers(problem, tiling.splits, self._next_scratch)
@@ -130,7 +126,7 @@ class _Builder:
 
         small = members | self._saved_members(last)
         blocks = problem.batch_count * (padded // CONSUMER_ROWS)
-        self._add_small(small, "prepare.h", "prepare_backward", blocks)
+        self._add_helper(small, "prepare.h", "prepare_backward", blocks)
         for tiling in tilings:
             box = (tiling.step_rows, STATISTICS, 1, 1)
             maps = (
@@ -142,7 +138,7 @@ class _Builder:
         if adds:
             blocks *= last.qk.columns // last.dq_block_columns
             small |= _writable(dq=dq)
-            self._add_small(small, "fifth_product.h", "round_query_gradient", blocks)
+            self._add_helper(small, "fifth_product.h", "round_query_gradient", blocks)
 
     def _saved_members(self, tiling: HopperTiling) -> Members:
         """What a backward's small launches read. The first sums `d_out * out`, if that is delta."""
@@ -185,24 +181,15 @@ class _Builder:
 
     def _add_pass(self, tiling: HopperTiling, members: Members) -> None:
         problem = self.problem
-        if tiling.streams_queries:
-            listed = tile_lists(
-                problem,
-                self.arch,
-                "query",
-                tiling.step_rows,
-                tiling.tile_tokens,
-                self._next_scratch,
-            )
-        else:
-            listed = tile_lists(
-                problem, self.arch, "key", tiling.tile_tokens, tiling.step_rows, self._next_scratch
-            )
+        streamed: Literal["query", "key"] = "query" if tiling.streams_queries else "key"
+        listed = tile_lists(
+            problem, self.arch, streamed, tiling.tile_tokens, tiling.step_rows, self._next_scratch
+        )
         self.launches += listed.launches
         self.scratch += listed.scratch
 
         sequences, tiles = self._work(tiling)
-        members |= _compiled_in(_score_members(problem) | listed.members)
+        members |= _with_sizes_compiled_in(_score_members(problem) | listed.members)
         members |= self._tensor_maps(tiling) | Members(
             arguments={"sequences": sequences, "batches": product(problem.batch[:-2])},
             constants={
@@ -213,12 +200,7 @@ class _Builder:
                 "tiles": tiles,
                 "section": self._section(tiling),
                 "is_dynamic": self._is_dynamic(tiling),
-                "is_backward": tiling.kind != "forward",
-                "qk_columns": tiling.qk.columns,
-                "qk_box": tiling.qk.box,
-                "vo_columns": tiling.vo.columns,
-                "vo_box": tiling.vo.box,
-                **{name: getattr(tiling, name) for name in _TILING_CONSTANTS.split()},
+                **_tiling_constants(tiling),
             },
         )
         template = "key_gradients" if tiling.streams_queries else tiling.kind
@@ -236,7 +218,7 @@ class _Builder:
             )
         )
 
-    def _add_small(self, members: Members, header: str, template: str, blocks: Size) -> None:
+    def _add_helper(self, members: Members, header: str, template: str, blocks: Size) -> None:
         members |= Members(constants={"threads": _WARPGROUP_THREADS})
         self.launches.append(
             members.launch(
@@ -304,6 +286,32 @@ class _Builder:
         return self.scratch[-1]
 
 
+def _tiling_constants(tiling: HopperTiling) -> dict[str, int]:
+    return {
+        "is_backward": tiling.kind != "forward",
+        "qk_columns": tiling.qk.columns,
+        "qk_box": tiling.qk.box,
+        "vo_columns": tiling.vo.columns,
+        "vo_box": tiling.vo.box,
+        "consumers": tiling.consumers,
+        "streams_queries": tiling.streams_queries,
+        "has_fifth_product": tiling.has_fifth_product,
+        "owns_heads": tiling.owns_heads,
+        "step_rows": tiling.step_rows,
+        "tile_rows": tiling.tile_rows,
+        "tile_tokens": tiling.tile_tokens,
+        "packed_heads": tiling.packed_heads,
+        "splits": tiling.splits,
+        "resident_stages": tiling.resident_stages,
+        "qk_stages": tiling.qk_stages,
+        "vo_stages": tiling.vo_stages,
+        "shared_bytes": tiling.shared_bytes,
+        "consumer_registers": tiling.consumer_registers,
+        "producer_registers": tiling.producer_registers,
+        "blocks_per_core": tiling.blocks_per_core,
+    }
+
+
 def _shifts_odd_heads(problem: AttentionProblem) -> bool:
     """Whether every second head starts in the middle of a sector, in all arrays alike."""
     heads = typical(problem.q.buffer.shape[-2])
@@ -327,7 +335,7 @@ def _writable(**buffers: Buffer) -> Members:
     return Members({name: Pointer(buffer, writable=True) for name, buffer in buffers.items()})
 
 
-def _compiled_in(members: Members) -> Members:
+def _with_sizes_compiled_in(members: Members) -> Members:
     """The same members with their known sizes as constants, so that no kernel divides at run time.
 
     No index is divided by the first batch size, and so one kernel serves any.

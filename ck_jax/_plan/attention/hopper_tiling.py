@@ -12,7 +12,7 @@ from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.sizes import ceil_div, round_up, typical
 
 # "gradients" is the pass over the keys when it also gives dQ.
-Pass: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradients"]
+PassKind: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradients"]
 
 CONSUMER_ROWS = 64
 STATISTICS = 3  # floats for each query, as in statistics.h
@@ -47,7 +47,7 @@ class Width(NamedTuple):
 class HopperTiling:
     """Holds the shape of one pass."""
 
-    kind: Pass
+    kind: PassKind
     qk: Width
     vo: Width
     consumers: int
@@ -220,7 +220,7 @@ def _widest(problem: AttentionProblem) -> int:
     return max(problem.head_dim, problem.value_dim)
 
 
-def _over_queries(kind: Pass, problem: AttentionProblem) -> HopperTiling:
+def _over_queries(kind: PassKind, problem: AttentionProblem) -> HopperTiling:
     """A tiling with resident queries, and no step yet. Few queries fill it with their group."""
     packed = 1
     shares_mask = not problem.spec.mask or problem.batch_of(problem.captured["mask"])[-1] == 1

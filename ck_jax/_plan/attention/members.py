@@ -31,7 +31,7 @@ def attention_members(problem: AttentionProblem, tanh: str | None = None) -> Mem
     `tanh` names a C++ function to take the place of the score function's float32 one.
     """
     spec = problem.spec
-    members = shape_members(problem) | Members(
+    members = score_shape_members(problem) | Members(
         arguments={"scale": spec.scale, "dropout_scale": spec.dropout_scale},
         constants={"head_dim": problem.head_dim, "value_dim": problem.value_dim},
         types={"Element": CPP_TYPES[problem.q.dtype]},
@@ -48,7 +48,7 @@ def attention_members(problem: AttentionProblem, tanh: str | None = None) -> Mem
     return members
 
 
-def shape_members(problem: AttentionProblem) -> Members:
+def score_shape_members(problem: AttentionProblem) -> Members:
     """`m`, `n`, `group`, `batch_size0`..., `is_causal` and `Accumulator`."""
     sizes = {f"batch_size{axis}": size for axis, size in enumerate(problem.batch[:-1])}
     last = {f"batch_size{len(sizes)}": problem.group, "group": problem.group}

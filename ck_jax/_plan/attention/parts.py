@@ -10,7 +10,7 @@ from ck_jax._plan.rows.partials import reduce_partials
 from ck_jax._plan.sizes import product
 
 
-def in_parts(
+def with_partial_sums(
     problem: AttentionProblem, plan: Plan, result: Matrix, parts: int
 ) -> tuple[Plan, Matrix]:
     """Returns the plan with room for that many copies of `result`, and the first of those."""
@@ -19,10 +19,10 @@ def in_parts(
     return replace(plan, scratch=(*plan.scratch, copies)), replace(result, buffer=copies)
 
 
-def adding_parts(
+def with_final_sum(
     problem: AttentionProblem, arch: Architecture, plan: Plan, copies: Matrix, result: Matrix
 ) -> Plan:
-    """Returns the plan, which then adds the copies from `in_parts` into `result`."""
+    """Returns the plan, which then adds the copies from `with_partial_sums` into `result`."""
     total = replace(result.buffer, shape=(1, copies.buffer.shape[1]))
     unused = problem.first_scratch + len(plan.scratch)
     rest = reduce_partials([(copies.buffer, total)], "sum", arch, unused)

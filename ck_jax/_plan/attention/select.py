@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.attention.hopper import hopper_plans
+from ck_jax._plan.attention.hopper import hopper_attention_plans
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.attention.tiled import tiled_plans
+from ck_jax._plan.attention.tiled import tiled_attention_plans
 from ck_jax._plan.attention.verdicts import why_xla_is_faster
 from ck_jax._plan.launch import Plan
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[AttentionProblem, Architecture], Iterator[Plan]], ...] = (
-    hopper_plans,
-    tiled_plans,
+    hopper_attention_plans,
+    tiled_attention_plans,
 )
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.attention.members import function_members, shape_members
+from ck_jax._plan.attention.members import function_members, score_shape_members
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import dense_matrix
@@ -24,11 +24,11 @@ def tile_lists(
     problem: AttentionProblem,
     arch: Architecture,
     listed: Literal["key", "query"],
-    tile_m: int,
-    tile_n: int,
+    own_lines: int,
+    listed_lines: int,
     first_scratch: int,
 ) -> Prepass:
-    """Lists the key tiles of each `tile_m` queries, or the query tiles of each `tile_n` keys.
+    """Lists the tiles of keys for each `own_lines` queries, or those of queries for so many keys.
 
     A kernel reads them through `KeyTiles` or `QueryTiles`. With no mask it computes its tiles, and
     nothing is listed. Heads and batch entries that share the mask share the lists.
@@ -36,12 +36,13 @@ def tile_lists(
     if problem.spec.mask is None:
         return Prepass()
     problem = replace(problem, batch=problem.batch_of(problem.captured["mask"]))
+    tile_m, tile_n = (own_lines, listed_lines) if listed == "key" else (listed_lines, own_lines)
     down, across = ceil_div(problem.m, tile_m), ceil_div(problem.n, tile_n)
     owners, most = (down, across) if listed == "key" else (across, down)
     kinds = Buffer(first_scratch, (*problem.batch, owners, most), "uint8")
     lists = Buffer(first_scratch + 1, (*problem.batch, owners, 1 + most), "int32")
 
-    common = shape_members(problem) | Members(
+    common = score_shape_members(problem) | Members(
         arguments={"owners": owners, "most": most},
         constants={"tile_m": tile_m, "tile_n": tile_n, "lists_keys": listed == "key"},
     )

@@ -19,7 +19,7 @@ _FUNCTION_REGISTERS = 8  # for each array that a function reads
 
 
 @dataclass(frozen=True)
-class Pass:
+class Footprint:
     """What one kernel keeps for each of its own lines."""
 
     own: tuple[int, ...]  # the widths of its left operands
@@ -29,7 +29,7 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class LineTiling:
     bands: int  # of a unit's rows, for each wave
     lines: int  # of a tile in shared memory
     stages: int
@@ -39,12 +39,14 @@ class Tiling:
         return WAVES * self.bands * unit.rows
 
 
-def tilings(problem: AttentionProblem, work: Pass, unit: Unit, arch: Architecture) -> list[Tiling]:
+def tilings(
+    problem: AttentionProblem, footprint: Footprint, unit: Unit, arch: Architecture
+) -> list[LineTiling]:
     """The best few that should fit the registers, and then the one that needs the fewest.
 
     There is none if no tile fits shared memory.
     """
-    length = problem.n if work.owns_keys else problem.m
+    length = problem.n if footprint.owns_keys else problem.m
     is_plain = unit.kind == "multiply_add"
     most_rows = min(16 if is_plain else 32, 2 * (length - 1) // WAVES)
     bands = [n for n in (4, 2) if n * unit.rows <= most_rows]
@@ -53,19 +55,19 @@ def tilings(problem: AttentionProblem, work: Pass, unit: Unit, arch: Architectur
     room = arch.shared_bytes // (1 if arch.vendor == "nvidia" else 2)
     found = []
     for holds_own, count, lines in itertools.product((True, False), (*bands, 1), (64, 32, 16)):
-        stage = stage_bytes(problem, work, lines)
+        stage = stage_bytes(problem, footprint, lines)
         is_too_short = lines < unit.depth or (lines < 32 and count > 1 and not is_plain)
         if not is_too_short and lines <= most_lines and stage <= arch.shared_bytes:
-            found.append(Tiling(count, lines, 2 if 2 * stage <= room else 1, holds_own))
-    fitting = [x for x in found[:-1] if _registers(problem, work, unit, arch, x) <= _REGISTERS]
+            found.append(LineTiling(count, lines, 2 if 2 * stage <= room else 1, holds_own))
+    fitting = [x for x in found[:-1] if _registers(problem, footprint, unit, arch, x) <= _REGISTERS]
     return fitting[:_MOST_TRIES] + found[-1:]
 
 
-def stage_bytes(problem: AttentionProblem, work: Pass, lines: int) -> int:
+def stage_bytes(problem: AttentionProblem, footprint: Footprint, lines: int) -> int:
     """As `kernels/attention/tiled/stream.h` lays a stage out."""
     size = bits(problem.q.dtype) // 8
     widths = (_padded(width) * size for width in (problem.head_dim, problem.value_dim))
-    statistics = 3 * bits(problem.accumulate) // 8 if work.owns_keys else 0
+    statistics = 3 * bits(problem.accumulate) // 8 if footprint.owns_keys else 0
     return lines * (sum(n if n == 64 else round_up(n, 128) for n in widths) + statistics)
 
 
@@ -74,15 +76,20 @@ def _padded(width: int) -> int:
 
 
 def _registers(
-    problem: AttentionProblem, work: Pass, unit: Unit, arch: Architecture, tiling: Tiling
+    problem: AttentionProblem,
+    footprint: Footprint,
+    unit: Unit,
+    arch: Architecture,
+    tiling: LineTiling,
 ) -> float:
     rows, narrow, wide = tiling.bands * unit.rows, bits(unit.a) / 32, bits(problem.accumulate) / 32
     copies = arch.wave_size * unit.k_per_lane / (unit.rows * unit.depth)  # of a left operand
-    own = sum(map(_padded, work.own)) * narrow * max(copies, 1) * tiling.holds_own
-    sums = (sum(map(_padded, work.sums)) + work.tiles * tiling.lines) * wide
-    sums += (work.tiles - 1) * tiling.lines * narrow  # a backward rounds one tile beside the others
+    own = sum(map(_padded, footprint.own)) * narrow * max(copies, 1) * tiling.holds_own
+    sums = (sum(map(_padded, footprint.sums)) + footprint.tiles * tiling.lines) * wide
+    # A backward rounds one tile beside the others.
+    sums += (footprint.tiles - 1) * tiling.lines * narrow
     is_async = arch.vendor == "nvidia" and tiling.stages > 1 and problem.k.is_aligned
-    in_flight = 0 if is_async else stage_bytes(problem, work, tiling.lines) / 4 / WAVES
+    in_flight = 0 if is_async else stage_bytes(problem, footprint, tiling.lines) / 4 / WAVES
     arrays = sum(map(len, problem.captured.values()))
     others = _ADDRESS_REGISTERS + _FUNCTION_REGISTERS * min(arrays, 6)
     others += _WHOLE_DEPTH_REGISTERS * (unit.kind == "wmma" and unit.k_per_lane == unit.depth)

@@ -47,10 +47,12 @@ def patch_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     if best := min(tilings(problem, arch, unit, axes), key=lambda t: t.time, default=None):
         for resident in sorted({best.resident, max(best.resident - 1, 1), 1}, reverse=True):
             plan = patch_plan(best, resident)
-            yield replace(plan, slower_than_xla=_why_slower(best), unless_it_spills=resident > 1)
+            yield replace(
+                plan, slower_than_xla=_why_xla_is_faster(best), unless_it_spills=resident > 1
+            )
 
 
-def _why_slower(tiling: PatchTiling) -> str | None:
+def _why_xla_is_faster(tiling: PatchTiling) -> str | None:
     problem, columns = tiling.problem, group_shape(tiling.problem)[1]
     channels, element = problem.geometry.channels, bits(tiling.unit.a) // 8
     # On an H200, in 32 groups of bfloat16: 128x14x14x512 takes 36 us to cuDNN's 37, and

@@ -45,10 +45,6 @@ class ConvProblem:
         return math.prod(axis.taps for axis in self.geometry.axes)
 
     @property
-    def pixels(self) -> int:
-        return math.prod(axis.size for axis in self.geometry.axes)
-
-    @property
     def is_pointwise(self) -> bool:
         """Whether each window is the pixel in its own place, so that `gemm` is the whole pass."""
         return all(axis.is_pointwise for axis in self.geometry.axes) and self.geometry.groups == 1
@@ -84,7 +80,7 @@ def conv_problem(
     depth, height, width = (Axis(), Axis(), *windows.axes)[-3:]
     return ConvProblem(
         windows.kind,
-        Geometry(depth, height, width, groups, channels // groups, False),
+        Geometry(depth, height, width, groups, channels // groups, taps_first=False),
         features // groups,
         images,
         replace(gemm, a=stored_a, b=(stored_b,)),

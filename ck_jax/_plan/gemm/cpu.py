@@ -63,7 +63,7 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     plan = assemble(
         problem, arch, main_loop, tile, before=table.launches, scratch=table.scratch, any_shape=True
     )
-    yield replace(plan, slower_than_xla=_why_slower(problem))
+    yield replace(plan, slower_than_xla=_why_xla_is_faster(problem))
 
 
 def _tile_columns(problem: GemmProblem) -> int:
@@ -91,7 +91,7 @@ def _factor_type(problem: GemmProblem, matrix: Matrix, is_dequantized: bool = Fa
     return CPP_TYPES[multiply if may_round else problem.spec.accumulate]
 
 
-def _why_slower(problem: GemmProblem) -> str | None:
+def _why_xla_is_faster(problem: GemmProblem) -> str | None:
     b, k, n = problem.b[0], typical(problem.k), typical(problem.n)
     if problem.spec.ragged:
         m = typical(problem.m)

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from ck_jax._plan.gemm import views
 from ck_jax._plan.gemm.members import batch_coordinate
 from ck_jax._plan.gemm.problem import Matrix, partners
-from ck_jax._plan.gemm.views import View
+from ck_jax._plan.gemm.views import MatrixView
 from ck_jax._plan.members import Members
 from ck_jax._programs.dtypes import CPP_TYPES
 from ck_jax._programs.emit import expression, value_type
@@ -23,7 +23,7 @@ _POSITION = {-2: "row", -1: "column"}
 
 def epilogue_members(
     program: Program,
-    operands: Sequence[View],
+    operands: Sequence[MatrixView],
     results: Sequence[Matrix],
     reduced_axes: Mapping[int, int] = {},
     *,
@@ -62,12 +62,12 @@ def epilogue_members(
     )
 
 
-def _is_positional(program: Program, loaded: Sequence[View]) -> bool:
+def _is_positional(program: Program, loaded: Sequence[MatrixView]) -> bool:
     looks_up = set(program.gathered).difference(view.position for view in loaded)
     return bool(looks_up) or any(n.op in ("index", "inside", "partner") for n in program.nodes)
 
 
-def _store_type(view: View, program: Program, reduced_axis: int | None) -> str:
+def _store_type(view: MatrixView, program: Program, reduced_axis: int | None) -> str:
     result = program.results[view.position]
     types = f"{view.accessor[0]}, {CPP_TYPES[program.nodes[result.node].dtype]}"
     if reduced_axis is None:
@@ -80,12 +80,12 @@ def _store_type(view: View, program: Program, reduced_axis: int | None) -> str:
 class _Writer:
     """Writes methods that compute nodes of a program at `batch`, `row` and `column`."""
 
-    def __init__(self, program: Program, operands: Sequence[View], rank: int) -> None:
+    def __init__(self, program: Program, operands: Sequence[MatrixView], rank: int) -> None:
         self.program, self.rank = program, rank
         self.accumulators = len(program.inputs) - len(operands)
         self.views = {view.position: view for view in operands}
 
-    def apply(self, loaded: Sequence[View], is_positional: bool) -> str:
+    def apply(self, loaded: Sequence[MatrixView], is_positional: bool) -> str:
         nodes, inputs = self.program.nodes, self.program.inputs
         positions = [*range(self.accumulators), *(view.position for view in loaded)]
         given = {i: f"in{n.operand}" for i, n in enumerate(nodes) if n.operand in positions}

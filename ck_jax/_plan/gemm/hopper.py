@@ -18,9 +18,9 @@ from ck_jax._plan.gemm.hopper_dequantizing_costs import (
     dequantizing_configurations,
 )
 from ck_jax._plan.gemm.hopper_groups import (
-    after_gathering,
     covers_groups,
-    gathering_first,
+    gather_first,
+    gather_first_if_faster,
     preceded_by,
 )
 from ck_jax._plan.gemm.hopper_launch import configured_plan
@@ -66,7 +66,7 @@ def _repays_widening(problem: GemmProblem) -> bool:
 
 def _dequantizing_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     # The warps that would gather rows bring the scales.
-    if gathered := gathering_first(problem):
+    if gathered := gather_first(problem):
         copy, remainder = gathered
         yield from (preceded_by(copy, plan) for plan in _dequantizing_plans(remainder, arch))
         return
@@ -80,7 +80,7 @@ def _dequantizing_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Pl
 
 def _ranked_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     """Those of the main loop that reads its factors as they are, or from widened copies."""
-    if gathered := after_gathering(problem):
+    if gathered := gather_first_if_faster(problem):
         copy, remainder = gathered
         yield from (preceded_by(copy, plan) for plan in _ranked_plans(remainder, arch))
         return

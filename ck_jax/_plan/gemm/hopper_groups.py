@@ -39,11 +39,11 @@ def covers_groups(problem: GemmProblem) -> bool:
     return is_small and keeps_rows and -2 not in spec.epilogue.mapped_axes
 
 
-def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
+def gather_first_if_faster(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
     """Returns what copies the gathered rows, and the problem that is left, if a copy pays."""
     width = problem.m if problem.spec.gathers == "b" else problem.n * problem.spec.accumulators
     pays = typical(width) >= _WIDE and rows_per_matrix(problem) >= _FEWEST_ROWS
-    return gathering_first(problem) if pays else None
+    return gather_first(problem) if pays else None
 
 
 def can_gather_first(problem: GemmProblem) -> bool:
@@ -52,8 +52,8 @@ def can_gather_first(problem: GemmProblem) -> bool:
     return bool(is_one_list) and problem.spec.multiply in HALVES
 
 
-def gathering_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
-    """Returns what `after_gathering` does, wherever a copy is possible."""
+def gather_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
+    """Returns what `gather_first_if_faster` does, wherever a copy is possible."""
     spec, numbers = problem.spec, problem.gathered_rows
     if not numbers or not can_gather_first(problem):
         return None
@@ -74,7 +74,7 @@ def preceded_by(copy: Repacker, plan: Plan) -> Plan:
     return replace(plan, launches=launches, scratch=scratch)
 
 
-def factor_members(
+def factor_map_members(
     problem: GemmProblem, name: str, factor: Factor, extent: int, *, sharers: int
 ) -> Members:
     """Returns what `tma_members` does, for a problem that may have groups."""

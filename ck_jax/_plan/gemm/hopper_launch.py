@@ -12,7 +12,7 @@ from ck_jax._plan.gemm.hopper_dequantizing import (
     loop_members,
 )
 from ck_jax._plan.gemm.hopper_groups import (
-    factor_members,
+    factor_map_members,
     sliding_from_above,
 )
 from ck_jax._plan.gemm.hopper_operands import (
@@ -34,7 +34,7 @@ from ck_jax._plan.gemm.hopper_tiling import (
 from ck_jax._plan.gemm.hopper_windows import kernel_padding, window_tma_members
 from ck_jax._plan.gemm.members import scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
-from ck_jax._plan.gemm.views import View
+from ck_jax._plan.gemm.views import MatrixView
 from ck_jax._plan.launch import Launch, Plan
 from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import ceil_div, divides, minimum
@@ -115,7 +115,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
     )
 
     def main_loop(epilogue: Members, stored: Sequence[Matrix]) -> Launch:
-        views = [View(i, f"result{i}", matrix) for i, matrix in enumerate(stored)]
+        views = [MatrixView(i, f"result{i}", matrix) for i, matrix in enumerate(stored)]
         slides = problem.spec.ragged == "m"
         results = _staged_members("result", views, staging.result_sizes, config, slides)
         return (epilogue | members | results).launch(
@@ -152,13 +152,13 @@ def _scale_members(problem: GemmProblem) -> Members:
 def _factor_members(problem: GemmProblem, a: Factor, b: Factor, config: Configuration) -> Members:
     if problem.windowing:
         return window_tma_members(problem, a, b, config)
-    left = factor_members(problem, "a", a, config.tiling.loaded_rows, sharers=config.cluster_n)
-    return left | factor_members(problem, "b", b, config.tile_n, sharers=config.cluster_m)
+    left = factor_map_members(problem, "a", a, config.tiling.loaded_rows, sharers=config.cluster_n)
+    return left | factor_map_members(problem, "b", b, config.tile_n, sharers=config.cluster_m)
 
 
 def _staged_members(
     role: str,
-    views: Sequence[View],
+    views: Sequence[MatrixView],
     sizes: Sequence[int],
     config: Configuration,
     slides: bool = False,

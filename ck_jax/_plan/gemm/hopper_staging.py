@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.gemm.views import View, loaded_operands, operand_views, result_views
+from ck_jax._plan.gemm.views import MatrixView, loaded_operands, operand_views, result_views
 from ck_jax._plan.sizes import divides
 from ck_jax._programs.dtypes import bits
 from ck_jax._programs.index_map import OUTSIDE, IndexMap
@@ -43,7 +43,7 @@ class Staging:
         return slots * CHUNK_ROWS * self.columns + self.reductions * tile_n * 4
 
 
-def loaded_views(problem: GemmProblem) -> list[View]:
+def loaded_views(problem: GemmProblem) -> list[MatrixView]:
     return loaded_operands(problem.spec.epilogue, operand_views(problem))
 
 
@@ -72,7 +72,7 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
     totals = sum(2 if result.reducer == "sum_exp" else 1 for result in over_rows)
 
     def sizes_for(columns: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        def size(view: View) -> int:
+        def size(view: MatrixView) -> int:
             return 0 if problem.moves_rows and view.is_mapped else _size(view, columns)
 
         read = (size(v) * (v.matrix.is_aligned and v.matrix.rows != 1) for v in operands)
@@ -91,16 +91,16 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
             by_lanes = not all(sizes[i] for i in tables)
             for slots, result_slots in itertools.product(counts, (2, 1)):
                 yield Staging(
-                    sizes,
-                    stored,
-                    totals,
-                    columns,
-                    result_slots,
-                    slots,
-                    borrowers,
-                    repeats,
-                    by_lanes,
-                    boxed,
+                    operand_sizes=sizes,
+                    result_sizes=stored,
+                    reductions=totals,
+                    columns=columns,
+                    result_slots=result_slots,
+                    operand_slots=slots,
+                    borrowers=borrowers,
+                    table_repeats=repeats,
+                    lanes_read_tables=by_lanes,
+                    boxed_roles=boxed,
                 )
 
 
@@ -113,7 +113,7 @@ def _boxed_roles(problem: GemmProblem) -> tuple[str, ...]:
     return ("result",) if windowing.shares_pixels and kept >= _WIDE_IMAGE else ()
 
 
-def _size(view: View, columns: int) -> int:
+def _size(view: MatrixView, columns: int) -> int:
     """The bytes for one column of a matrix that may be staged, and 0 for any other."""
     matrix = view.matrix
     if view.is_mapped and not (matrix.is_aligned and view.has_boxes(CHUNK_ROWS, columns)):
@@ -126,7 +126,7 @@ def _size(view: View, columns: int) -> int:
     )
 
 
-def _borrowers(results: Sequence[View], sizes: Sequence[int]) -> tuple[int, ...]:
+def _borrowers(results: Sequence[MatrixView], sizes: Sequence[int]) -> tuple[int, ...]:
     """Neighbouring results that take different columns, as Q, K and V do, need one set of slots."""
     borrowers: list[int] = []
     sharing: list[IndexMap] = []
@@ -146,7 +146,7 @@ def _are_apart(first: IndexMap, second: IndexMap) -> bool:
     return not ((first.table() != OUTSIDE) & (second.table() != OUTSIDE)).any()
 
 
-def _repeats(operands: Sequence[View], tile_n: int, columns: int) -> int:
+def _repeats(operands: Sequence[MatrixView], tile_n: int, columns: int) -> int:
     """Into how many parts a tile's columns divide that read the same values of every matrix."""
     tables = [view.columns for view in operands if view.is_two_dimensional]
     counts = [n for n in range(tile_n // columns, 1, -1) if tile_n // columns % n == 0]

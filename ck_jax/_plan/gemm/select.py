@@ -35,7 +35,7 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         yield from cpu_plans(problem, arch)
         return
     plans: Iterator[Plan] = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    if not is_timed(arch):
+    if not is_timed(arch):  # the planners' own reasons were measured on another chip
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)
     elif verdict := _why_dense_weights_are_faster(problem):

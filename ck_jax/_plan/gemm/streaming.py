@@ -10,7 +10,7 @@ from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
 from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.gemm.streaming_costs import time
+from ck_jax._plan.gemm.streaming_costs import estimated_time
 from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
@@ -24,7 +24,7 @@ _MOST_ROWS = 64
 _MOST_ON_NARROW_EXPERTS = 192
 _LARGE_MATRIX = 2**22  # 16x1024x1024 in int4 takes 2.9 us on an H200, and 3.6 in Hopper's own
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
-_RIVALS = 4  # plans for the tuner to race
+_CANDIDATES = 4  # plans for the tuner to race
 
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -33,7 +33,7 @@ def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if not _is_possible(stream) or rows_per_matrix(problem) > _most_rows(stream):
         return
     reason = _why_xla_is_faster(stream)
-    for layout in _rivals(stream):
+    for layout in _candidates(stream):
         yield replace(streaming_plan(stream, layout), slower_than_xla=reason, unless_it_spills=True)
 
 
@@ -168,16 +168,16 @@ def _why_xla_is_faster(stream: Stream) -> str | None:
     return None
 
 
-def _rivals(stream: Stream) -> list[Layout]:
+def _candidates(stream: Stream) -> list[Layout]:
     """The best layout for each of the best steps, and then the next best of all.
 
     Layouts with one step need the same registers, so the first ones stand in if a kernel spills.
     """
-    ranked = sorted(stream.layouts(), key=partial(time, stream))
+    ranked = sorted(stream.layouts(), key=partial(estimated_time, stream))
     by_step: dict[Step, Layout] = {}
     for layout in ranked:
         by_step.setdefault(layout.step, layout)
-    return list(dict.fromkeys([*list(by_step.values())[:_RIVALS], *ranked[:_RIVALS]]))
+    return list(dict.fromkeys([*list(by_step.values())[:_CANDIDATES], *ranked[:_CANDIDATES]]))
 
 
 def _transposed(unit: Unit) -> str:

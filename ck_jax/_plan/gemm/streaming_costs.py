@@ -37,7 +37,7 @@ _RING_GAIN = 0.075  # of the main loop's time
 _CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than two blocks reach
 
 
-def time(stream: Stream, layout: Layout) -> float:
+def estimated_time(stream: Stream, layout: Layout) -> float:
     problem, step, cores = stream.problem, layout.step, stream.arch.cores
     rows, k = min(rows_per_matrix(problem), step.tile_m), typical(problem.k)
     strip_columns = stream.slots * step.lane_columns

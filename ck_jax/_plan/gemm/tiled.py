@@ -14,10 +14,10 @@ from ck_jax._plan.gemm.split_k import MOST_SPLITS
 from ck_jax._plan.gemm.tiling import (
     GENERAL_TILE,
     WaveTiling,
-    has_near_rows,
+    has_32_bit_offsets,
     ranked_tilings,
     stage_bytes,
-    tiling,
+    wave_tiling,
 )
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.gemm.window_members import window_integer, window_members
@@ -36,7 +36,7 @@ def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
             yield plan
 
     unit = matrix_unit(problem, arch, any_shape=True)
-    general = tiling(problem, unit, arch, GENERAL_TILE, any_shape=True)
+    general = wave_tiling(problem, unit, arch, GENERAL_TILE, any_shape=True)
     assert general, "The general tile suits every unit."
     splits = problem.spec.split_k or 1
     if not (plan := tiled_plan(problem, arch, unit, general, splits, any_shape=True)):
@@ -71,7 +71,7 @@ def tiled_plan(
     sum_bytes = 8 * threads * store_run if problem.has_sums else 0
     shared_bytes = max(ring_bytes, slab_rows * slab_row_bytes, sum_bytes)
 
-    tile_offset = "u32" if has_near_rows(problem, arch) and not any_shape else "i64"
+    tile_offset = "u32" if has_32_bit_offsets(problem, arch) and not any_shape else "i64"
     members = factor_members(problem, any_shape=any_shape) | scale_members(problem)
     if problem.windowing:
         members |= window_members(problem, window_integer(problem))

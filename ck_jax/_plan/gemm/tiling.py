@@ -51,7 +51,7 @@ def ranked_tilings(
         tiles += [tile for tile in _INTERLEAVED_TILES if tile not in tiles]
     if unit.kind == "dpp" and unit.rows < 16:
         tiles.append((unit.rows, 4 * unit.columns * problem.spec.accumulators))
-    found = [tiling(problem, unit, arch, tile) for tile in tiles]
+    found = [wave_tiling(problem, unit, arch, tile) for tile in tiles]
     options = [
         min(((one, s) for s in _splits(problem, one, arch)), key=lambda o: _cost(problem, arch, *o))
         for one in found
@@ -60,7 +60,7 @@ def ranked_tilings(
     return sorted(options, key=lambda option: _cost(problem, arch, *option))
 
 
-def tiling(
+def wave_tiling(
     problem: GemmProblem,
     unit: Unit,
     arch: Architecture,
@@ -132,7 +132,7 @@ def _interleaved_tiling(
     )
 
 
-def has_near_rows(problem: GemmProblem, arch: Architecture) -> bool:
+def has_32_bit_offsets(problem: GemmProblem, arch: Architecture) -> bool:
     """Whether 32 bits hold the distances within a tile, which has at most 256 rows.
 
     AMD's buffer loads count them in bytes, and in 31 bits. Gathered rows, and windows, may lie
@@ -175,13 +175,13 @@ def _can_interleave(problem: GemmProblem, unit: Unit, arch: Architecture) -> boo
         unit.kind == "mfma"
         and bits(unit.a) <= 32
         and not problem.is_scaled
-        and has_near_rows(problem, arch)
-        and _is_light(problem.a, unit.a)
-        and _is_light(problem.b[0], unit.b)
+        and has_32_bit_offsets(problem, arch)
+        and _converts_cheaply(problem.a, unit.a)
+        and _converts_cheaply(problem.b[0], unit.b)
     )
 
 
-def _is_light(matrix: Matrix, dtype: str) -> bool:
+def _converts_cheaply(matrix: Matrix, dtype: str) -> bool:
     """Whether it is loaded in whole words, and takes few instructions to become `dtype`."""
     is_small_integer = matrix.dtype in SMALL_INTEGERS and bits(dtype) <= 16
     return matrix.is_aligned and (matrix.dtype == dtype or is_small_integer)

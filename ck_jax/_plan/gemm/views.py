@@ -19,7 +19,7 @@ _STEADY_RUNS = (256, 128, 64, 32, *_RUNS)  # and those of a tile, or of a part o
 
 
 @dataclass(frozen=True)
-class View:
+class MatrixView:
     position: int  # among the program's inputs, or its results
     name: str  # of the method of `struct Problem` that gives the matrix
     matrix: Matrix
@@ -57,24 +57,24 @@ class View:
         return not self.gathered_axis and all(_has_runs(m, *run) for m, *run in sides if m)
 
 
-def operand_views(problem: GemmProblem) -> list[View]:
+def operand_views(problem: GemmProblem) -> list[MatrixView]:
     program, first = problem.spec.epilogue, problem.spec.accumulators
     return [
-        View(
+        MatrixView(
             k, f"operand{k - first}", matrix, *_by_axis(program.maps_of(k)), program.gathered.get(k)
         )
         for k, matrix in enumerate(problem.operands, first)
     ]
 
 
-def result_views(program: Program, matrices: Sequence[Matrix]) -> list[View]:
+def result_views(program: Program, matrices: Sequence[Matrix]) -> list[MatrixView]:
     return [
-        View(i, f"result{i}", matrix, *_by_axis(result.maps))
+        MatrixView(i, f"result{i}", matrix, *_by_axis(result.maps))
         for i, (result, matrix) in enumerate(zip(program.results, matrices, strict=True))
     ]
 
 
-def loaded_operands(program: Program, operands: Sequence[View]) -> list[View]:
+def loaded_operands(program: Program, operands: Sequence[MatrixView]) -> list[MatrixView]:
     """Returns the operands that are read in runs of columns, before the fused function is called.
 
     That function looks up the others itself, since its index may differ at every column.
@@ -104,7 +104,7 @@ def loaded_operands(program: Program, operands: Sequence[View]) -> list[View]:
     return [view for view in operands if view.position in positions]
 
 
-def view_members(view: View, *, gathers_rows: bool = False, **options: bool) -> Members:
+def view_members(view: MatrixView, *, gathers_rows: bool = False, **options: bool) -> Members:
     """The type and the method that `accessor` names. `options` are those of `matrix_members`."""
     stored = view.name.title()
     members = matrix_members(view.name, stored, [view.matrix], **options)

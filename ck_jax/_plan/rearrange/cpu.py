@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.rearrange.problem import Problem
+from ck_jax._plan.rearrange.problem import RearrangeProblem
 from ck_jax._plan.sizes import ceil_div
 from ck_jax._programs.dtypes import is_float
 
@@ -22,7 +22,7 @@ _SMALL = 2**17
 _FEWEST_WINDOWS = {"image_to_column": 128, "column_to_image": 32}
 
 
-def plan(problem: Problem) -> Plan:
+def plan(problem: RearrangeProblem) -> Plan:
     """One source serves every geometry, since compiling it in gained a sixth at most."""
     geometry = problem.geometry
     depth, height, width = geometry.axes
@@ -52,10 +52,10 @@ def plan(problem: Problem) -> Plan:
         constants={"most_sums": _MOST_SUMS, "piece_bytes": _PIECE_BYTES},
         generic=True,
     )
-    return Plan((launch,), slower_than_xla=_why_slower(problem))
+    return Plan((launch,), slower_than_xla=_why_xla_is_faster(problem))
 
 
-def _streams(problem: Problem) -> bool:
+def _streams(problem: RearrangeProblem) -> bool:
     """Whether the columns are put together piece by piece, and written past the caches."""
     geometry = problem.geometry
     return (
@@ -75,7 +75,7 @@ def _piece(sizes: Sequence[int], limit: int) -> list[int]:
     return piece[::-1]
 
 
-def _why_slower(problem: Problem) -> str | None:
+def _why_xla_is_faster(problem: RearrangeProblem) -> str | None:
     geometry = problem.geometry
     if problem.typical_size < _SMALL:
         return "the problem is too small to gain from a CPU kernel"
@@ -92,21 +92,21 @@ def _why_slower(problem: Problem) -> str | None:
     return None
 
 
-def _run_length(problem: Problem) -> int:
+def _run_length(problem: RearrangeProblem) -> int:
     """Of the elements that adjoin in both a channels-last image and its columns."""
     geometry = problem.geometry
     taps_adjoin = geometry.width.dilation == 1 and geometry.groups == 1
     return geometry.channels * (geometry.width.taps if taps_adjoin else 1)
 
 
-def _gathers_long_runs(problem: Problem) -> bool:
+def _gathers_long_runs(problem: RearrangeProblem) -> bool:
     """As for channels-last patches: 1.1 to 17x. Others that do not overlap reach down to 0.2x."""
     depth, height, width = problem.geometry.axes
     transposes = depth.taps * height.taps > 1 and width.windows > 1
     return transposes and not problem.geometry.taps_first and _run_length(problem) >= 8
 
 
-def _why_sums_are_slower(problem: Problem) -> str | None:
+def _why_sums_are_slower(problem: RearrangeProblem) -> str | None:
     geometry = problem.geometry
     if is_float(problem.dtype) and problem.element_bytes == 1:  # 0.5 to 1.2x
         return "on the CPU, XLA sums fp8 faster"

@@ -4,25 +4,25 @@ import math
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
+from ck_jax._plan.rearrange.problem import VECTOR_BYTES, RearrangeProblem
 from ck_jax._plan.sizes import ceil_div
 
 _THREADS = 256
 
 
-def vector_bytes(problem: Problem) -> int:
+def vector_bytes(problem: RearrangeProblem) -> int:
     """The widest access that stays within one pixel's channels."""
     return math.gcd(problem.geometry.channels * problem.element_bytes, VECTOR_BYTES)
 
 
-def _per_thread(problem: Problem, access_bytes: int, generic: bool) -> int:
+def _per_thread(problem: RearrangeProblem, access_bytes: int, generic: bool) -> int:
     """Enough results that a thread has several loads in flight."""
     if problem.direction == "column_to_image" and (generic or problem.geometry.overlap > 2):
         return 1
     return 2 if access_bytes == VECTOR_BYTES else 4
 
 
-def _generic_blocks_per_core(problem: Problem, arch: Architecture) -> int:
+def _generic_blocks_per_core(problem: RearrangeProblem, arch: Architecture) -> int:
     """Generic sums have one load in flight a thread, so they want all the threads they can get.
 
     Eight blocks for six took them from 86% to 94%. AMD's compiler spills under such a cap, and so
@@ -33,7 +33,7 @@ def _generic_blocks_per_core(problem: Problem, arch: Architecture) -> int:
     return 8 if sums and is_light and arch.vendor == "nvidia" else 1
 
 
-def plan(problem: Problem, arch: Architecture, *, generic: bool) -> Plan:
+def plan(problem: RearrangeProblem, arch: Architecture, *, generic: bool) -> Plan:
     access_bytes = vector_bytes(problem)
     if generic and access_bytes < VECTOR_BYTES:
         access_bytes = problem.element_bytes  # fewer instances

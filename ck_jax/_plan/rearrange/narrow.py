@@ -3,7 +3,7 @@
 import math
 
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
+from ck_jax._plan.rearrange.problem import VECTOR_BYTES, RearrangeProblem
 from ck_jax._plan.sizes import ceil_div
 from ck_jax._programs.dtypes import bits
 
@@ -26,12 +26,12 @@ def _even_part(size: int, limit: int, multiple: int = 1) -> int:
     return ceil_div(steps, ceil_div(steps, limit // multiple)) * multiple
 
 
-def _strands_per_window(problem: Problem) -> int:
+def _strands_per_window(problem: RearrangeProblem) -> int:
     geometry = problem.geometry
     return geometry.groups * geometry.width.taps * geometry.channels
 
 
-def _column_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
+def _column_tile(problem: RearrangeProblem, threads: int) -> tuple[int, int] | None:
     """The height and width of a tile, in windows."""
     _, height, width = problem.geometry.axes
     patch_bytes = problem.geometry.patch_size * problem.element_bytes
@@ -49,7 +49,7 @@ def _column_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
     return rows, _even_part(width.windows, windows, aligned)
 
 
-def _image_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
+def _image_tile(problem: RearrangeProblem, threads: int) -> tuple[int, int] | None:
     """The height and width of a tile, in strides."""
     _, height, width = problem.geometry.axes
     if max(height.stride, height.span()) > _MAX_SPAN:
@@ -70,13 +70,13 @@ def _image_tile(problem: Problem, threads: int) -> tuple[int, int] | None:
     return rows, _even_part(ceil_div(width.size, width.stride), windows - overhang)
 
 
-def _keeps_tap(problem: Problem, threads: int) -> bool:
+def _keeps_tap(problem: RearrangeProblem, threads: int) -> bool:
     """It pays where a strand is one element: 1-D signals went from 62-78% to 80-90%."""
     height = problem.geometry.height
     return height.taps == height.windows == 1 and _strands_per_window(problem) <= threads
 
 
-def plan(problem: Problem) -> Plan | None:
+def plan(problem: RearrangeProblem) -> Plan | None:
     """The smallest blocks that hold a worthwhile tile, or None if none do."""
     axes = problem.geometry.axes
     if problem.direction == "image_to_column":

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
+from ck_jax._plan.rearrange.problem import VECTOR_BYTES, RearrangeProblem
 from ck_jax._plan.sizes import Size, ceil_div, round_up
 
 _THREADS = 128
@@ -22,7 +22,7 @@ _MAX_PART_RUNS = 1024
 _PART_THREADS = 256
 
 
-def plan(problem: Problem) -> Plan | None:
+def plan(problem: RearrangeProblem) -> Plan | None:
     """None if a row of the window does not fit a thread's registers."""
     if problem.geometry.channels > 1 or problem.geometry.width.taps > _MAX_TAPS:
         return None
@@ -33,12 +33,12 @@ def _largest_divisor(n: int, limit: int) -> int:
     return max(d for d in range(1, min(n, limit) + 1) if n % d == 0)
 
 
-def _in_registers(problem: Problem, count: int) -> int:
+def _in_registers(problem: RearrangeProblem, count: int) -> int:
     """How many elements fit `count` registers."""
     return count * 4 // max(problem.element_bytes, 4)
 
 
-def _longest_run(problem: Problem, fits: Callable[[int], bool]) -> int:
+def _longest_run(problem: RearrangeProblem, fits: Callable[[int], bool]) -> int:
     """The most windows that `fits` allows and that are aligned vectors in the columns; or 0."""
     run = math.gcd(problem.geometry.width.windows, VECTOR_BYTES // problem.element_bytes)
     while run and not fits(run):
@@ -47,7 +47,11 @@ def _longest_run(problem: Problem, fits: Callable[[int], bool]) -> int:
 
 
 def _launch(
-    problem: Problem, blocks: Callable[[Size], Size], threads: int, run: int, **constants: int
+    problem: RearrangeProblem,
+    blocks: Callable[[Size], Size],
+    threads: int,
+    run: int,
+    **constants: int,
 ) -> Plan:
     """`blocks(n)` blocks take n planes, and a thread takes `run` windows at a time."""
     width = problem.geometry.width
@@ -60,7 +64,7 @@ def _launch(
     )
 
 
-def _unfold(problem: Problem) -> Plan | None:
+def _unfold(problem: RearrangeProblem) -> Plan | None:
     geometry = problem.geometry
     _, height, width = geometry.axes
     max_pixels = _in_registers(problem, _MAX_PIXELS)
@@ -87,7 +91,7 @@ def _unfold(problem: Problem) -> Plan | None:
     )
 
 
-def _unfold_in_parts(problem: Problem, run: int, most_rows: int) -> Plan | None:
+def _unfold_in_parts(problem: RearrangeProblem, run: int, most_rows: int) -> Plan | None:
     """None if the runs are long, or if too few fit shared memory or make up a plane."""
     geometry = problem.geometry
     _, height, width = geometry.axes
@@ -111,7 +115,7 @@ def _unfold_in_parts(problem: Problem, run: int, most_rows: int) -> Plan | None:
     )
 
 
-def _fold(problem: Problem) -> Plan | None:
+def _fold(problem: RearrangeProblem) -> Plan | None:
     depth, height, width = problem.geometry.axes
     run = _longest_run(problem, lambda run: run * width.stride <= _in_registers(problem, _MAX_SUMS))
     if not run:

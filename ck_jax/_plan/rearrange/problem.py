@@ -21,7 +21,7 @@ _MAX_32_BIT_OFFSET = 2**30
 
 
 @dataclass(frozen=True)
-class Problem:
+class RearrangeProblem:
     direction: Direction
     geometry: Geometry
     images: Size
@@ -57,10 +57,10 @@ class Problem:
     def has_32_bit_offsets(self) -> bool:
         return self._footprint <= _MAX_32_BIT_OFFSET
 
-    def with_channels(self, channels: int, dtype: str) -> "Problem":
+    def with_channels(self, channels: int, dtype: str) -> "RearrangeProblem":
         return replace(self, geometry=replace(self.geometry, channels=channels), dtype=dtype)
 
-    def simplified(self) -> "Problem":
+    def simplified(self) -> "RearrangeProblem":
         """The same problem, with the widest pixels and in one of the types that kernels take."""
         problem = replace(self, geometry=self.geometry.with_widest_pixels())
         dtype, width = jnp.dtype(self.dtype), bits(self.dtype)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange import cpu, direct, narrow, planar
-from ck_jax._plan.rearrange.problem import VECTOR_BYTES, Problem
+from ck_jax._plan.rearrange.problem import VECTOR_BYTES, RearrangeProblem
 
 # Problems of no more elements than this would not win back the time of a compile.
 _SMALL_PER_CORE = 2048
 
 
-def rearrange_plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
+def rearrange_plans(problem: RearrangeProblem, arch: Architecture) -> Iterator[Plan]:
     """A kernel compiled for the geometry where that is faster, then one that takes any."""
     problem = problem.simplified()
     if arch.vendor == "cpu":
@@ -22,7 +22,7 @@ def rearrange_plans(problem: Problem, arch: Architecture) -> Iterator[Plan]:
     yield direct.plan(problem, arch, generic=True)
 
 
-def _generic_keeps_up(problem: Problem) -> bool:
+def _generic_keeps_up(problem: RearrangeProblem) -> bool:
     """Whether traffic hides the run-time index arithmetic: 98% with a load for every other store.
 
     With fewer loads an H100 still keeps up, but an H200 does not.
@@ -33,7 +33,7 @@ def _generic_keeps_up(problem: Problem) -> bool:
     return is_wide_copy and reads_enough and problem.has_32_bit_offsets
 
 
-def _specialised(problem: Problem) -> Plan | None:
+def _specialised(problem: RearrangeProblem) -> Plan | None:
     """None where the direct kernel is the best, or the only one."""
     if not problem.has_32_bit_offsets:
         return None
@@ -44,7 +44,7 @@ def _specialised(problem: Problem) -> Plan | None:
     return narrow.plan(problem)
 
 
-def _is_dense_sum(problem: Problem) -> bool:
+def _is_dense_sum(problem: RearrangeProblem) -> bool:
     """Whether a direct thread makes many loads, from cache lines that its neighbours share.
 
     3x3 windows of 33 channels then run at 93%, and through shared memory at 71%.

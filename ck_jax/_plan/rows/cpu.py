@@ -31,7 +31,7 @@ _LONGEST_COMPILE = 4.0  # seconds
 _COMPENSATED = ("mean", "offset")  # these also keep what their sums have rounded off
 
 
-def why_slower(task: Task, plan: Plan) -> str | None:
+def why_xla_is_faster(task: Task, plan: Plan) -> str | None:
     if task.elements < (_SMALL_WITH_REDUCTIONS if task.reductions else _SMALL):
         return "the problem is too small to repay compiling a CPU kernel"
     if _compile_seconds(task, plan) > _LONGEST_COMPILE:
@@ -73,7 +73,7 @@ def _is_worth_fixing(task: Task, width: Size) -> bool:
     return is_short and task.elements >= _FEW_SHORT_ROWS
 
 
-def streams(results: Sequence[Buffer]) -> bool:
+def bypasses_caches(results: Sequence[Buffer]) -> bool:
     """Whether to store past the caches, since the next op would not find the results there."""
     return sum(typical(product(b.shape)) * bits(b.dtype) // 8 for b in results) >= _STREAMED_BYTES
 

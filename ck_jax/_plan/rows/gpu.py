@@ -27,7 +27,7 @@ _LARGE_SUM = 2**19  # XLA's column sums take 6 to 13 us on a million elements
 _LONG_IN_XLA = ("tanh", "erf", "erfc", "log", "log1p", "expm1", "index")
 
 
-def why_slower(task: Task, arch: Architecture) -> str | None:
+def why_xla_is_faster(task: Task, arch: Architecture) -> str | None:
     """XLA's loop over a simple function is as fast as ours, and fuses with its neighbours too.
 
     A norm is always a kernel: XLA takes several launches for one that is exact at any mean.
@@ -90,7 +90,7 @@ def whole_rows(sweep: Sweep, target: Target) -> RowTiling | None:
         if cluster > 1 and layout.row_threads < 128:
             continue
         layout = replace(layout, segments=cluster, clustered=cluster > 1)
-        if tiling := fitted(sweep, _paced(sweep, layout, arch), target):
+        if tiling := fitted(sweep, _with_loads_in_flight(sweep, layout, arch), target):
             # So many sums leave too few threads to hide the L2. A gated norm: 126 us, not 155.
             if tiling.prefetch and len(sweep.accumulated) >= 4 and not target.spare_registers:
                 tiling = replace(tiling, prefetch=0, double_buffers=True)
@@ -115,7 +115,7 @@ def side_by_side(
         return []
     if task.elements > SMALL or rows > 4 * threads or tiling.chunks == 1:
         return []
-    if tiling.clustered or task.repeats:
+    if tiling.clustered or task.rereads:
         return []
     # The widest block that takes all rows in four loads of each thread, but a sector at least.
     row_threads = next((n for n in (16, 8, 4) if rows <= 4 * threads // n), 2)
@@ -129,7 +129,7 @@ def side_by_side(
     return [(across, _spread(across, once, arch, persistent=False)), (down, columns)]
 
 
-def _paced(sweep: Sweep, layout: RowTiling, arch: Architecture) -> RowTiling:
+def _with_loads_in_flight(sweep: Sweep, layout: RowTiling, arch: Architecture) -> RowTiling:
     """`layout`, with the way in which whole rows get to its threads."""
     size = sweep.task.elements
     # Widening anew saves registers, which pays only where occupancy counts for more than latency.
@@ -181,7 +181,7 @@ def segmented(sweep: Sweep, target: Target, *, single_chunk: bool) -> RowTiling:
     gathers = any(sweep.scatters(buffer, sweep.vector) for buffer in sweep.operands)
     # Blocks that loop load a row's statistics once, but finish unevenly: 74 us, and 67 without.
     # With few rows, what each column needs is a large share of the bytes: 93 us, and 105 without.
-    loops = (sweep.task.elements <= HUGE or rows < 64) if sweep.task.repeats else gathers
+    loops = (sweep.task.elements <= HUGE or rows < 64) if sweep.task.rereads else gathers
     persistent = bool(sweep.accumulated) or (loops and rows >= slots)
     ends_a_sum = sweep.task.finishing and bool(sweep.accumulated)
     if sweep.merges_across:
@@ -231,7 +231,7 @@ def _down_columns(
         block_rows *= 512 // (threads * block_rows)
     tiling = RowTiling(sweep.vector, 1, threads, min(block_rows, rows))
     if not persistent:
-        return replace(tiling, depth=4 if sweep.task.repeats else min(_wanted_slots(sweep), 4))
+        return replace(tiling, depth=4 if sweep.task.rereads else min(_wanted_slots(sweep), 4))
     streams = sum(map(sweep.varies_by_row, sweep.operands))
     if has_moments:  # 84 MB: 37 us, and 40 by prefetching
         return replace(tiling, depth=4 if streams <= 1 else 2, double_buffers=True)

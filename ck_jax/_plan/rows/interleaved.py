@@ -76,7 +76,7 @@ def tiling_of(sweep: Sweep, target: Target) -> RowTiling | None:
     if sweep.run == 1 and sweep.task.elements > HUGE:  # single sectors lose to three launches
         counts = [count for count in counts if count * run_bytes > _SECTOR]
     for count in sorted(counts, key=badness):
-        if tiling := _holding(sweep, count, count * row_bytes, target):
+        if tiling := _cluster_tiling(sweep, count, count * row_bytes, target):
             return replace(tiling, chunks=rows // count)
     return None
 
@@ -87,7 +87,7 @@ def _largest_cluster(arch: Architecture) -> int:
     return 16 if arch.cores > 8 * 15 else 8  # a cluster's cores share one of the chip's eight parts
 
 
-def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> RowTiling | None:
+def _cluster_tiling(sweep: Sweep, rows: int, size: int, target: Target) -> RowTiling | None:
     """The tiling in which a cluster holds `rows` rows, of `size` bytes together."""
     arch, vector = target.arch, sweep.vector
     assert isinstance(sweep.width, int)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._plan.rows.schedule import Schedule, reducing
+from ck_jax._plan.rows.schedule import Schedule, reduction_task
 from ck_jax._plan.rows.task import TaskBuilder
 from ck_jax._plan.rows.tiling import SPARE_REGISTERS, Target
 from ck_jax._plan.rows.views import spanned
@@ -21,7 +21,7 @@ def reduce_partials(
 
     That is one launch, unless a block would have too many terms to take.
     """
-    task = reducing(pairs, reducer)
+    task = reduction_task(pairs, reducer)
     terms = task.size(task.program.results[0].summed)
     is_single = not isinstance(task.size(task.axes), int) or typical(terms) <= _MOST_TERMS
     return Schedule(

@@ -25,7 +25,7 @@ from ck_jax._programs.program import MOMENTS, Node, Result
 _SHORTEST_RUN_BYTES = 64  # of a row that lies in pieces; below this, most of each fetch is wasted
 
 
-def reducing(pairs: Sequence[tuple[Buffer, Buffer]], reducer: str) -> Task:
+def reduction_task(pairs: Sequence[tuple[Buffer, Buffer]], reducer: str) -> Task:
     """The task that reduces partial results of one shape into their results."""
     builder = TaskBuilder()
     for partials, result in pairs:
@@ -47,7 +47,7 @@ def _output(result: Result, buffer: Buffer) -> Output:
     )
 
 
-def _down(task: Task, output: Output) -> Sweep:
+def _column_sweep(task: Task, output: Output) -> Sweep:
     """The sweep whose rows are the axes that `output` reduces, wherever they lie."""
     return Sweep(task, (output,), tuple(a for a in task.axes if a not in output.axes), output.axes)
 
@@ -78,12 +78,14 @@ class Schedule:
             sweep = best_sweep(task, outputs, self._cost)
             # Segments of columns whose number is not known would never come down to one.
             is_endless = task.finishing and sweep.merges_across and not isinstance(sweep.width, int)
-            # With no scratch, a sum must be whole after one launch, which only `_down` ensures.
+            # With no scratch, one launch must finish each sum, which only `_column_sweep` does.
             needs_scratch = self._first_scratch is None and any(
                 (sweep.way(g), sweep.rows) != ("down", g.axes) for g in outputs if g.axes
             )
             for each in (
-                [_down(task, g) for g in outputs] if is_endless or needs_scratch else [sweep]
+                [_column_sweep(task, g) for g in outputs]
+                if is_endless or needs_scratch
+                else [sweep]
             ):
                 self._launch_segmented(each)
             return
@@ -118,7 +120,7 @@ class Schedule:
             if output.buffer not in (None, buffer):
                 unfinished[buffer.shape, output.op].append((buffer, output.buffer))
         for (_, reducer), pairs in unfinished.items():
-            self._run(reducing(pairs, reducer))
+            self._run(reduction_task(pairs, reducer))
         return buffers
 
     def _destination(self, sweep: Sweep, tiling: RowTiling, output: Output) -> Buffer:
@@ -172,7 +174,7 @@ class Schedule:
         for result, buffer in remaining:
             rest.store(replace(result, node=rest.copy(task, result.node, loaded)), buffer)
         if remaining:
-            self._run(rest.finish(task.shape, repeats=True))
+            self._run(rest.finish(task.shape, rereads=True))
 
     def _reduce_parts(
         self, task: Task, ready: Sequence[int], early: Sequence[Output], merging: TaskBuilder

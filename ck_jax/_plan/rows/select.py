@@ -23,12 +23,12 @@ def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
         forms = (False, True) if cpu.has_many_short_rows(task) else (True,)
         for generic in (False,) if task.is_indirect else forms:
             plan = Schedule(name, Target(arch, generic=generic), first_scratch).plan(task)
-            yield replace(plan, slower_than_xla=cpu.why_slower(task, plan))
+            yield replace(plan, slower_than_xla=cpu.why_xla_is_faster(task, plan))
         return
     if applies_statistics:  # a convolution has just written its input
-        task = replace(task, repeats=True)
+        task = replace(task, rereads=True)
     # XLA's loop applies given statistics to 200 MB in 63 us on an H200, and a kernel in 49.
-    verdict = None if applies_statistics else gpu.why_slower(task, arch)
+    verdict = None if applies_statistics else gpu.why_xla_is_faster(task, arch)
     # Registers are estimated tightly, since occupancy is speed; the compiler has the last word.
     for spare in (0, SPARE_REGISTERS):
         plan = Schedule(name, Target(arch, spare), first_scratch).plan(task)

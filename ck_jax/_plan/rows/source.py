@@ -251,7 +251,7 @@ def _cpu_launch(
         short_piece=cpu.short_piece(tiling, typical(sweep.width) if is_fixed else 0),
         shortest_piece=2 if any(buffer.dtype == "int4" for buffer in buffers) else 1,
     )
-    problem.arguments["streams"] = int(cpu.streams(buffers))
+    problem.arguments["streams"] = int(cpu.bypasses_caches(buffers))
     sizes = {"segments": tiling.segments, "segment_width": tiling.segment_width}
     if is_fixed:
         del problem.arguments["width"]
@@ -316,7 +316,7 @@ def _describe_sweep(
         keeps_narrow=tiling.keeps_narrow,
         double_buffers=tiling.double_buffers,
         # What was read last is still in the cache.
-        backwards=sweep.task.repeats and tiling.cluster == 1,
+        backwards=sweep.task.rereads and tiling.cluster == 1,
     )
     if tiling.segments == tiling.cluster:
         problem.constants["segments"] = tiling.cluster

@@ -134,7 +134,7 @@ class Sweep:
     def varies_by_column(self, shape: tuple[Size, ...]) -> bool:
         return not set(self.columns).isdisjoint(spanned(shape))
 
-    def _run(self, shape: tuple[Size, ...]) -> Axes:
+    def _adjacent_columns(self, shape: tuple[Size, ...]) -> Axes:
         """The last columns, as far as they are adjacent in a buffer of `shape`, or one element."""
         remaining = list(spanned(shape))
         inside = bool(self.columns) and self.columns[-1] in remaining
@@ -148,11 +148,13 @@ class Sweep:
 
     def run_length(self, shape: tuple[Size, ...]) -> int:
         """How many columns such a run has; or a divisor of that, if it is not known."""
-        return known_size(self.task.shape, self._run(shape))
+        return known_size(self.task.shape, self._adjacent_columns(shape))
 
     def straddles(self, shape: tuple[Size, ...], vector: int) -> bool:
         """Whether `vector` neighbouring columns may lie in two runs."""
-        return self._run(shape) != self.columns and self.run_length(shape) % vector != 0
+        return (
+            self._adjacent_columns(shape) != self.columns and self.run_length(shape) % vector != 0
+        )
 
     def access(self, buffer: Buffer, vector: int) -> Access:
         """How `vector` neighbouring columns lie in `buffer`."""

@@ -26,7 +26,7 @@ class Task:
     results: tuple[Buffer, ...]
     shape: tuple[Size, ...]  # of the space
     finishing: bool = False  # it merges another launch's partial results, which are few and cached
-    repeats: bool = False  # an earlier launch has just read its operands
+    rereads: bool = False  # an earlier launch has just read its operands
 
     @cached_property
     def axes(self) -> Axes:
@@ -137,10 +137,10 @@ class TaskBuilder:
         self._results.append((result, buffer))
 
     def finish(
-        self, shape: tuple[Size, ...], *, finishing: bool = False, repeats: bool = False
+        self, shape: tuple[Size, ...], *, finishing: bool = False, rereads: bool = False
     ) -> Task:
         results = [result for result, _ in self._results]
         program, kept = self._builder.finish(results).pruned(results)
         operands = list(self._operands)
         buffers = tuple(buffer for _, buffer in self._results)
-        return Task(program, tuple(operands[k] for k in kept), buffers, shape, finishing, repeats)
+        return Task(program, tuple(operands[k] for k in kept), buffers, shape, finishing, rereads)
