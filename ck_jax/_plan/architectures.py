@@ -23,11 +23,11 @@ class Architecture:
 
     @property
     def chiplets(self) -> int:
-        """Each has its own L2, and successive blocks go to them in turn."""
+        """How many dies it has. Each has its own L2, and successive blocks go to them in turn."""
         return 8 if self.family in ("cdna3", "cdna4") else 1
 
     def most_blocks(self, threads: int) -> int:
-        """HIP counts a grid's threads in 32 bits, and CUDA its blocks in 31."""
+        """The longest first axis of a grid. HIP counts threads in 32 bits, CUDA blocks in 31."""
         return (2**32 // threads if self.vendor == "amd" else 2**31) - 1
 
 

@@ -94,9 +94,10 @@ class Plan:
     scratch: tuple[Buffer, ...] = ()  # uninitialised; their indices follow the results'
     aliases: tuple[tuple[int, int], ...] = ()  # (operand, result) positions that share memory
     slower_than_xla: str | None = None  # why `auto` should not use this plan
-    unless_it_spills: bool = False  # the next plan is better if this one needs scratch memory
+    unless_it_spills: bool = False  # the next plan is better if this one's registers spill
     chosen_because: str | None = field(default=None, repr=False)  # if `explain` should say so
-    # (unread operand, another of its type to pass instead), so that XLA need not compute the first.
+    # Pairs of an operand that no launch reads, and another of its type to pass in its place. XLA
+    # then need not compute the first.
     stand_ins: tuple[tuple[int, int], ...] = field(default=(), repr=False)
 
 
@@ -128,7 +129,7 @@ def definition(
     members: str,
     nested: str = "",
 ) -> str:
-    """The C++ struct that `instantiate` describes, with no semicolon after it."""
+    """Returns a C++ struct, with no semicolon after it. The arguments are as in `instantiate`."""
     lines = [
         *nested.splitlines(),
         *(f"using {alias} = {value};" for alias, value in types.items()),

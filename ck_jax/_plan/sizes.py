@@ -69,10 +69,12 @@ def _combine(op: str, left: Size, right: Size) -> Size:
 
 
 def dimension(buffer: int, axis: int, typical: int) -> Formula:
+    """The size of one axis of the call's buffer with this index."""
     return Formula("dim", buffer, axis, typical)
 
 
 def typical(size: Size) -> int:
+    """The size if it is known, and otherwise a likely value of it."""
     return size.typical if isinstance(size, Formula) else size
 
 

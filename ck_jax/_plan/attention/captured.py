@@ -1,4 +1,7 @@
-"""Lays out the gradients of captured arrays for `kernels/attention/tiled/captured.h`."""
+"""Lays out the gradients of the arrays that a score function closes over, such as a bias.
+
+`kernels/attention/tiled/captured.h` computes them.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +30,11 @@ def gradient_members(matrices: Sequence[Matrix]) -> Members:
 
 @dataclass(frozen=True)
 class Fold:
-    """The matrix of sums that `tiled_score_sums` gives, over which `count` bands of queries lie."""
+    """The matrix into which `tiled_score_sums` adds a term for each score.
+
+    Where only the sums of diagonals are wanted, the queries are cut into `count` bands of `rows`.
+    Those are added onto each other, each shifted so that its diagonals line up.
+    """
 
     problem: AttentionProblem
     rows: int
@@ -44,12 +51,12 @@ class Fold:
 
     @property
     def kept(self) -> tuple[Size, ...]:
-        """The batch of these matrices."""
+        """The problem's batch, with 1 along the axes that are summed."""
         return self.problem.batch_of(self.problem.results)
 
     @property
     def sharers(self) -> Size:
-        """How many heads add to each."""
+        """How many heads add to each matrix."""
         return product(n for n, own in zip(self.problem.batch, self.kept, strict=True) if own == 1)
 
     def matrix(self, result: Matrix) -> Matrix:
@@ -75,6 +82,7 @@ class Fold:
         )
 
     def diagonal_sums(self, parts: Buffer, gradient: Buffer) -> Launch:
+        """Returns the launch that sums each diagonal of the folded matrices."""
         entries = product(gradient.shape)
         return instantiate(
             "attention_diagonals",

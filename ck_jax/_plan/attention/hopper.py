@@ -141,7 +141,10 @@ class _Builder:
             self._add_helper(small, "fifth_product.h", "round_query_gradient", blocks)
 
     def _saved_members(self, tiling: HopperTiling) -> Members:
-        """What a backward's small launches read. The first sums `d_out * out`, if that is delta."""
+        """Returns what the launches before and after a backward's passes read.
+
+        The first computes `delta` itself, where that is just the sum of `d_out * out`.
+        """
         problem, saved = self.problem, self.problem.saved
         assert saved
         finds_deltas = saved.out.dtype == problem.q.dtype and not problem.spec.moves_logsumexp
@@ -254,6 +257,7 @@ class _Builder:
         return sequences, ceil_div(length, tiling.tile_tokens)
 
     def _is_dynamic(self, tiling: HopperTiling) -> bool:
+        """Whether blocks take their work from a counter, since tiles differ in length."""
         sequences, tiles = self._work(tiling)
         is_uneven = self.problem.spec.mask is not None or (
             self.problem.spec.is_causal and tiles > 1 and not tiling.owns_heads
@@ -261,7 +265,10 @@ class _Builder:
         return is_uneven and typical(sequences) * tiles > self.arch.cores * tiling.blocks_per_core
 
     def _section(self, tiling: HopperTiling) -> int:
-        """How many sequences take turns. Even work needs no order, and shares most with 1."""
+        """Returns how many sequences have their tiles scheduled together.
+
+        Tiles of equal length need no sorting, and share the most in the L2 if that is 1.
+        """
         problem = self.problem
         if not (problem.spec.is_causal and self._is_dynamic(tiling)):
             return 1
@@ -336,7 +343,7 @@ def _writable(**buffers: Buffer) -> Members:
 
 
 def _with_sizes_compiled_in(members: Members) -> Members:
-    """The same members with their known sizes as constants, so that no kernel divides at run time.
+    """Makes constants of the known sizes, so that no kernel divides at run time.
 
     No index is divided by the first batch size, and so one kernel serves any.
     """

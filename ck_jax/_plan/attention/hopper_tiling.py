@@ -67,6 +67,7 @@ class HopperTiling:
 
     @property
     def has_fifth_product(self) -> bool:
+        """Whether it multiplies for dQ too, beside the scores, their cotangents, dK and dV."""
         return self.kind == "gradients"
 
     @property
@@ -76,7 +77,7 @@ class HopperTiling:
 
     @property
     def blocks_per_core(self) -> int:
-        """A lone consumer would leave the core idle whenever it waits.
+        """Two where a block has one consumer, which would leave the core idle whenever it waits.
 
         Two blocks start with 128 registers a thread, and the assembler fits each `wgmma` to those.
         """
@@ -143,7 +144,7 @@ def forward_tiling(
 def backward_tilings(
     problem: AttentionProblem, arch: Architecture, spare: int
 ) -> tuple[HopperTiling, ...] | None:
-    """Returns the two passes of a backward, as `forward_tiling` does."""
+    """Returns the tilings of a backward's two passes, with `spare` as in `forward_tiling`."""
     queries, keys = _over_queries("query_gradient", problem), _over_keys(problem)
 
     def with_step(tiling: HopperTiling, length: int, columns: int) -> HopperTiling | None:
@@ -212,7 +213,7 @@ def _gains_by_three_consumers(problem: AttentionProblem, arch: Architecture) -> 
 
 
 def _keys_seen(problem: AttentionProblem) -> int:
-    """By a query, on average."""
+    """Returns how many keys a query sees, on average."""
     return min(problem.m, problem.n) // 2 if problem.spec.is_causal else problem.n
 
 
@@ -221,7 +222,10 @@ def _widest(problem: AttentionProblem) -> int:
 
 
 def _over_queries(kind: PassKind, problem: AttentionProblem) -> HopperTiling:
-    """A tiling with resident queries, and no step yet. Few queries fill it with their group."""
+    """Returns a tiling with resident queries, and no step yet.
+
+    Where queries are few, those of several heads in a group share a tile.
+    """
     packed = 1
     shares_mask = not problem.spec.mask or problem.batch_of(problem.captured["mask"])[-1] == 1
     if problem.m <= CONSUMER_ROWS and shares_mask:
@@ -233,7 +237,7 @@ def _over_queries(kind: PassKind, problem: AttentionProblem) -> HopperTiling:
 
 
 def _over_keys(problem: AttentionProblem) -> HopperTiling:
-    """A tiling with resident keys, and no step yet."""
+    """Returns a tiling with resident keys, and no step yet."""
     qk, vo = _width(problem.head_dim), _width(problem.value_dim)
     if qk.columns + vo.columns > _MOST_SUMMED_COLUMNS:
         # Each consumer takes half of the columns, which must begin a box.

@@ -36,7 +36,10 @@ def is_relative(problem: AttentionProblem) -> bool:
 
 
 def with_inner_factor_in_scale(spec: AttentionSpec) -> AttentionSpec:
-    """Returns a spec with the same scores. Their cotangents are still those of the old scale."""
+    """Moves the constant inside a `tanh` into the spec's `scale`.
+
+    The scores stay the same, and their cotangents are still those of the old scale.
+    """
     if not (program := spec.score):
         return spec
     nodes = program.nodes
@@ -52,7 +55,7 @@ def with_inner_factor_in_scale(spec: AttentionSpec) -> AttentionSpec:
 
 
 def without_outer_factor(spec: AttentionSpec) -> tuple[AttentionSpec, float]:
-    """Returns a forward's spec, and a positive number by which to multiply its scores."""
+    """Takes the positive constant outside a forward's `tanh` off its scores, and returns both."""
     program = spec.score
     if program and spec.kind == "forward":
         (result,) = program.results

@@ -22,7 +22,7 @@ from ck_jax._plan.sizes import Size, ceil_div, product, typical
 A = TypeVar("A")
 B = TypeVar("B")
 
-_FEWEST_LINES = 256  # of a part that has a block to itself
+_FEWEST_LINES = 256  # that a block walks over, where several share out the queries or the keys
 _BLOCKS_PER_CORE = 2
 
 
@@ -98,7 +98,10 @@ class _Planner:
     def _with_key_gradients(
         self, plan: Plan, gives: str, footprint: Footprint, tiling: LineTiling
     ) -> Plan:
-        """With few keys, as in cross-attention, several blocks share the queries of each tile."""
+        """Adds the kernel for dK, dV or both, as `gives` says.
+
+        With few keys, as in cross-attention, several blocks share out the queries of each tile.
+        """
         problem = self.problem
         blocks = product(problem.batch[:-1]) * ceil_div(problem.n, tiling.own_lines(self.unit))
         parts = self._parts(blocks, problem.m)
@@ -230,7 +233,7 @@ class _Planner:
 
 
 def _combinations(first: Sequence[A], second: Sequence[B]) -> list[tuple[A, B]]:
-    """All pairs of two rankings, so that neither steps down further than it must."""
+    """Returns all pairs from two rankings, ordered by the sum of their ranks."""
     ranks = sorted(itertools.product(range(len(first)), range(len(second))), key=sum)
     return [(first[i], second[j]) for i, j in ranks]
 

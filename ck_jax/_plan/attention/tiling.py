@@ -1,4 +1,8 @@
-"""The tilings of the portable attention kernels, ranked by what fits the registers."""
+"""The tilings of the portable attention kernels, ranked by what fits the registers.
+
+A *line* is one query or one key. A block owns some lines of one side, and walks over the other's
+in tiles.
+"""
 
 import itertools
 from dataclasses import dataclass
@@ -20,16 +24,18 @@ _FUNCTION_REGISTERS = 8  # for each array that a function reads
 
 @dataclass(frozen=True)
 class Footprint:
-    """What one kernel keeps for each of its own lines."""
+    """What one kernel keeps in registers for each line that it owns."""
 
     own: tuple[int, ...]  # the widths of its left operands
     sums: tuple[int, ...]  # and of its accumulators
     tiles: int  # of scores, at once
-    owns_keys: bool = False
+    owns_keys: bool = False  # and walks over queries, rather than the reverse
 
 
 @dataclass(frozen=True)
 class LineTiling:
+    """How many lines a block owns, and how many of the other side it takes at once."""
+
     bands: int  # of a unit's rows, for each wave
     lines: int  # of a tile in shared memory
     stages: int

@@ -10,7 +10,7 @@ _FEWEST_TOKENS = 16
 
 
 def why_xla_is_faster(problem: AttentionProblem, arch: Architecture) -> str | None:
-    # There, a float32 step at the highest precision took 1899 us to XLA's 773.
+    # On an H200, a float32 step at the highest precision took 1899 us to XLA's 773.
     if not _has_fast_unit(problem, arch):
         return f"with no fast matrix unit for it on {arch.name}, XLA's products are faster"
     if is_timed(arch):

@@ -23,7 +23,7 @@ _MOST_REGISTERS = 224
 _OTHER_REGISTERS = 32  # for addresses, bounds and the epilogue's arithmetic
 _WIDEST_LINE = 8
 _LONGEST_WALK = 128  # lines of a tile. Longer ones save next to nothing, and finish unevenly
-_CUTS = (1, 2, 3, 4, 8, 16)
+_CUTS = (1, 2, 3, 4, 8, 16)  # of the longest walk, into shorter ones
 
 # Fitted to an H200's times for windows of 4, 3x3 and 7x7 taps.
 _MULTIPLY_ADD = 1.35  # its three operands often meet in the registers' two banks
@@ -133,7 +133,7 @@ class SlidingWindow:
 
     @cached_property
     def _turn(self) -> tuple[float, float, float]:
-        """A block's time to issue any turn, to issue a busy one's sums, and to move its bytes."""
+        """A block's cycles in one turn: to read its inputs, to sum, and to move its bytes."""
         gemm, (read, written) = self.problem.gemm, self._streamed
         axes = (self.depth, self.height, self.width)
         each = _MULTIPLY_ADD * math.prod(axis.taps / axis.up for axis in axes) + 1

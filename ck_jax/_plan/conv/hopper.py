@@ -56,7 +56,10 @@ def _why_xla_is_faster(gemm: GemmProblem) -> str | None:
 
 
 def hopper_gemms(problem: ConvProblem) -> list[GemmProblem]:
-    """Returns the GEMMs that TMA can feed: one loads for each tap, and in one taps share loads."""
+    """Returns the forms of the implicit GEMM that TMA can feed.
+
+    The first loads the pixels again for each tap. In the second, a row of taps shares one load.
+    """
     gemm = implicit_gemm(problem)
     assert gemm.windowing
     columns = round_up(gemm.windowing.channels, BLOCK_CHANNELS)

@@ -11,14 +11,14 @@ from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.geometry import Axis
 
-_VERDICT = "only the portable kernel takes this convolution, and the vendor's library is faster"
+_SLOWER = "only the portable kernel takes this convolution, and the vendor's library is faster"
 
 
 def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields the portable loop's plans, which serve any geometry on any GPU."""
     if is_supported(gemm := implicit_gemm(problem)):
         for plan in tiled_plans(gemm, arch):
-            yield replace(plan, slower_than_xla=_VERDICT)
+            yield replace(plan, slower_than_xla=_SLOWER)
 
 
 def implicit_gemm(problem: ConvProblem) -> GemmProblem:

@@ -27,8 +27,8 @@ from ck_jax._plan.members import Members, dynamic_bytes
 from ck_jax._plan.sizes import minimum, typical
 from ck_jax._programs.dtypes import bits
 
-_FEW_CHANNELS = 8  # of a lone group
-_SMALL_GROUP = 32
+_FEW_CHANNELS = 8  # at most, where there is one group
+_SMALL_GROUP = 32  # and where there are several
 _SECTOR_BYTES = 32
 
 

@@ -34,7 +34,7 @@ _PLANNERS: tuple[Callable[[ConvProblem, Architecture], Iterator[Plan]], ...] = (
 def conv_plans(problem: ConvProblem, arch: Architecture, *, rival_widens: bool) -> Iterator[Plan]:
     """Yields ways to run `problem`, best first.
 
-    A planner's verdict is against the library's convolution in the factors' own type. With
+    A planner compares its kernel with the library's convolution in the factors' own type. With
     `rival_widens`, XLA would have to convolve 16-bit factors in float32, which is far slower.
     """
     if problem.is_pointwise:

@@ -1,4 +1,4 @@
-"""Describes a pass along each axis as dense phases cut into tiles.
+"""Describes a pass to the depthwise and patch kernels: along each axis, dense phases in tiles.
 
 `kernels/conv/stencil.h` is the other side of this interface, and explains the terms.
 """
@@ -29,6 +29,12 @@ class Lattice(NamedTuple):
 
 @dataclass(frozen=True)
 class Stencil:
+    """One axis of a pass.
+
+    A dilated convolution is several dense ones, its `phases`. In each, input `i` reaches output `o`
+    by tap `i * up - o * down + shift`. A forward's stride is `down`, and an image gradient's `up`.
+    """
+
     inputs: Lattice
     outputs: Lattice
     taps: int
@@ -38,7 +44,7 @@ class Stencil:
     phases: int
     is_reversed: bool
     length: int  # the outputs of a phase
-    tile: int
+    tile: int  # the outputs of a tile
 
     def tiled(self, outputs: int) -> "Stencil":
         """Returns the same with tiles of at least this many outputs."""

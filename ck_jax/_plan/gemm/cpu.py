@@ -78,7 +78,7 @@ def _tile_columns(problem: GemmProblem) -> int:
 
 
 def _in_whole_periods(problem: GemmProblem, tile_n: int) -> int:
-    """Widens a tile so that it holds the partners of its columns, if there is room."""
+    """Widens a tile so that it holds each column's `Partner`, if there is room."""
     unit = math.lcm(_GRANULE, *(p.period for p in partners(problem.spec.epilogue).values()))
     return min(ceil_div(tile_n, unit), _MOST_COLUMNS // unit) * unit or tile_n
 

@@ -1,6 +1,6 @@
 """What the few-rows and portable GEMMs spend on the scales and zero points of `b`.
 
-`kernels/gemm/scaling.h` is the other side.
+`kernels/gemm/scaling.h` applies them.
 """
 
 from dataclasses import replace
@@ -13,11 +13,11 @@ from ck_jax._programs.dtypes import bits
 
 
 class PatchCost(NamedTuple):
-    """What one thread spends on the tables of a patch of `b`."""
+    """What one thread spends on the scales and zero points of a patch of `b`."""
 
     loads: float
     registers: float
-    entries: int  # of each table
+    entries: int  # scales, and as many zero points if there are any
 
 
 def dequantizes(spec: GemmSpec) -> bool:
@@ -26,7 +26,10 @@ def dequantizes(spec: GemmSpec) -> bool:
 
 
 def with_exact_scales_first(problem: GemmProblem, arch: Architecture) -> GemmProblem:
-    """Powers of two scale bfloat16 exactly, and NVIDIA does that faster than it scales sums."""
+    """Scales the weights and not their sums, where the scales are powers of two.
+
+    That is exact in bfloat16, and faster on NVIDIA.
+    """
     spec = problem.spec
     has_powers = any(scales.dtype == "float8_e8m0fnu" for scales in problem.b_scales)
     if has_powers and spec.multiply == "bfloat16" and arch.vendor == "nvidia":
@@ -35,7 +38,7 @@ def with_exact_scales_first(problem: GemmProblem, arch: Architecture) -> GemmPro
 
 
 def patch_cost(problem: GemmProblem, columns: int, depth: int) -> PatchCost:
-    """That of `columns` by `depth` elements of a `b` that has scales."""
+    """Returns the cost of `columns` by `depth` elements of a `b` that has scales."""
     spec, scales = problem.spec, problem.b_scales[0]
     sides = (columns, depth) if spec.transpose_b else (depth, columns)
     height, width = (

@@ -29,7 +29,10 @@ def epilogue_members(
     *,
     any_shape: bool = False,
 ) -> Members:
-    """`reduced_axes` has -2 or -1 for each reduced result, whose matrix holds partial results."""
+    """Returns the members that run `program` on the accumulators, and store it in `results`.
+
+    `reduced_axes` has -2 or -1 for each reduced result, whose matrix holds partial results.
+    """
     program = shortened(program)
     loaded = views.loaded_operands(program, operands)
     writer = _Writer(program, operands, rank=len(results[0].batch_strides))

@@ -11,7 +11,7 @@ from ck_jax._plan.members import Members, Prepass
 from ck_jax._plan.sizes import LONGEST_INT32_AXIS, Size, ceil_div, minimum, product, typical
 
 _SPAN_WORDS = 4  # of a `GroupSpan`
-_THREADS = 256  # each further group of a thread's adds 0.35 us on an H200
+_THREADS = 256  # each further group that a thread must take adds 0.35 us on an H200
 
 
 def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
@@ -25,7 +25,7 @@ def row_tiles(problem: GemmProblem, tile_m: int) -> Size:
 
 
 def used_groups(problem: GemmProblem) -> int:
-    """Estimates how many matrices a ragged M reads, if its rows choose them at random. Else 1."""
+    """Estimates how many groups along M have rows, if those choose at random. Otherwise 1."""
     if problem.spec.ragged != "m":
         return 1
     groups = typical(problem.groups)

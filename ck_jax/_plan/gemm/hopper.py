@@ -34,7 +34,7 @@ from ck_jax._plan.launch import Plan
 from ck_jax._plan.sizes import LONGEST_INT32_AXIS, typical
 from ck_jax._programs.dtypes import FOUR_BIT_TYPES, HALVES, bits
 
-RANKED_PLANS = 12
+RANKED_PLANS = 12  # for the tuner to race
 # The share of peak at which no other kernel can gain much. It is lower for a problem that is cut
 # into waves, whose last wave costs cuBLAS too.
 _NEAR_PEAK = (0.925, 0.88)
@@ -42,7 +42,7 @@ _FEW_ROWS_FOR_A_COPY = 512
 _FEW_COLUMNS_FOR_A_COPY = 128
 _HUGE = 1e9  # bytes. The logits of 8192 x 2048 x 128256 take 5.9 ms, and 5.5 in cuBLAS
 _TINY = 4.0  # microseconds
-_UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result
+_UNSPLIT_IN_XLA = 3 * 2**19  # elements of a result, from which on XLA does not split K
 
 
 def hopper_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -79,7 +79,7 @@ def _dequantizing_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Pl
 
 
 def _ranked_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
-    """Those of the main loop that reads its factors as they are, or from widened copies."""
+    """Yields the plans of the plain main loop, which reads the factors or widened copies."""
     if gathered := gather_first_if_faster(problem):
         copy, remainder = gathered
         yield from (preceded_by(copy, plan) for plan in _ranked_plans(remainder, arch))
@@ -154,7 +154,7 @@ def _can_promote(problem: GemmProblem) -> bool:
 
 
 def is_covered(problem: GemmProblem) -> bool:
-    """Whether the kernel takes the problem, if one of its loops takes the scales."""
+    """Whether the kernel takes the problem's types, sizes and groups. Scales are checked apart."""
     spec = problem.spec
     dtypes = {problem.a.dtype, problem.b[0].dtype}
     is_half = spec.multiply in HALVES

@@ -57,7 +57,7 @@ class Panel:
 
 @dataclass(frozen=True, kw_only=True)
 class DequantizingTiling(WarpgroupTiling):
-    """Both consumers multiply a tile. Its `rows` are those that each of a `team` then finishes."""
+    """Both consumer warpgroups multiply one tile. `team` of them then finish `rows` rows each."""
 
     team: int
     multiplied_rows: int  # fewer than the tile's, if the problem has no more

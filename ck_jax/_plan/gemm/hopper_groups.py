@@ -40,7 +40,7 @@ def covers_groups(problem: GemmProblem) -> bool:
 
 
 def gather_first_if_faster(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
-    """Returns what copies the gathered rows, and the problem that is left, if a copy pays."""
+    """As `gather_first`, but only where a copy beats gathering in the main loop."""
     width = problem.m if problem.spec.gathers == "b" else problem.n * problem.spec.accumulators
     pays = typical(width) >= _WIDE and rows_per_matrix(problem) >= _FEWEST_ROWS
     return gather_first(problem) if pays else None
@@ -53,7 +53,7 @@ def can_gather_first(problem: GemmProblem) -> bool:
 
 
 def gather_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
-    """Returns what `gather_first_if_faster` does, wherever a copy is possible."""
+    """Returns the launch that copies the gathered rows, and the problem that is then left."""
     spec, numbers = problem.spec, problem.gathered_rows
     if not numbers or not can_gather_first(problem):
         return None
@@ -77,7 +77,7 @@ def preceded_by(copy: Repacker, plan: Plan) -> Plan:
 def factor_map_members(
     problem: GemmProblem, name: str, factor: Factor, extent: int, *, sharers: int
 ) -> Members:
-    """Returns what `tma_members` does, for a problem that may have groups."""
+    """Returns the maps by which a factor is loaded: by TMA, in any groups, or by a gather."""
     spec, dense = problem.spec, tma_members(name, factor, extent, sharers=sharers)
     alias, k_major = f"{name.upper()}Map", str(factor.k_major).lower()
     tensors = {key: x for key, x in dense.arguments.items() if isinstance(x, TensorMap)}
@@ -110,7 +110,7 @@ def sliding(tensor: TensorMap, height: Size) -> TensorMap:
 
 
 def sliding_from_above(tensor: TensorMap) -> TensorMap:
-    """Returns one that is a box high, and starts with its lower edge at the first row.
+    """Returns a `sliding` tensor that is a box high, and starts just above the first row.
 
     Its address lies before the buffer. TMA allows that for stores, but a load may fault.
     """

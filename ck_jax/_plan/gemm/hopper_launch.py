@@ -141,7 +141,7 @@ def configured_plan(problem: GemmProblem, arch: Architecture, config: Configurat
 
 
 def _scale_members(problem: GemmProblem) -> Members:
-    """The scales, and if there are any, the constants of `ScaleLayout`."""
+    """The scales, and if there are any, the constants that say how they are stored."""
     spec, members = problem.spec, scale_members(problem)
     if not problem.is_scaled:
         return members

@@ -133,7 +133,7 @@ class Repacker:
 def tma_members(
     name: str, factor: Factor, extent: int, *, sharers: int, has_pitch: bool = False
 ) -> Members:
-    """Returns the index maps `name_map(which, batch)`, for tiles of `extent` values of M or N.
+    """Returns the tensor maps `name_map(which, batch)`, for tiles of `extent` values of M or N.
 
     Each of the `sharers` blocks that need the same tile loads a part of it for all. With a
     pitch, each matrix of the batch takes `name_pitch` places along the tensor's third axis.

@@ -26,6 +26,8 @@ _WIDE_IMAGE = 48
 
 @dataclass(frozen=True)
 class Staging:
+    """The slots of shared memory that one warp has for the epilogue's operands and results."""
+
     operand_sizes: tuple[int, ...]  # bytes for a column of each; 0 for one that the lanes read
     result_sizes: tuple[int, ...]
     reductions: int  # floats for each column, of the results that are reduced over rows
@@ -57,7 +59,7 @@ def stagings(problem: GemmProblem, tile_n: int, runs_epilogue: bool) -> Iterator
 
 
 def _of_parts(problem: GemmProblem, widths: Sequence[int]) -> Iterator[Staging]:
-    """Only the accumulators are stored, and the lanes add them if that is done atomically."""
+    """The stagings of a split's accumulators. Those that are added atomically need no slot."""
     is_aligned = divides(4, problem.n)
     sizes = (4 if is_aligned and problem.spec.deterministic else 0,) * problem.spec.accumulators
     return (Staging((), sizes, 0, columns, slots) for columns in widths for slots in (2, 1))
@@ -105,7 +107,10 @@ def _of_epilogue(problem: GemmProblem, tile_n: int, widths: Sequence[int]) -> It
 
 
 def _boxed_roles(problem: GemmProblem) -> tuple[str, ...]:
-    """With a halo, TMA can store the chunks that lie within one row of the image."""
+    """Returns which of the operands and the results TMA moves.
+
+    With a halo, it can still store the chunks that lie within one row of the image.
+    """
     windowing = problem.windowing
     if not (windowing and windowing.moves_rows):
         return "operand", "result"

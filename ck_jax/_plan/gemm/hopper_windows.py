@@ -22,11 +22,12 @@ _LONGEST_STRIDE = 8
 _COORDINATE_BITS = {1: 16, 2: 8, 3: 5}
 
 # On an H200, TMA fills a box's missing columns at 0.017 us for each column and step: 3 features
-# took 111 us, and 32 took 47. So many repay a launch that pads the kernel.
+# took 111 us, and 32 took 47. So many repay a launch that pads the weights.
 _MANY_ZEROS = 200
 
 
 def tma_takes_windows(problem: GemmProblem) -> bool:
+    """Whether the geometry is within the limits of TMA's im2col mode."""
     windowing = problem.windowing
     assert windowing
     limit = 1 << _COORDINATE_BITS[len(windowing.axes)]
@@ -57,7 +58,7 @@ def tma_takes_windows(problem: GemmProblem) -> bool:
 
 
 def kernel_padding(problem: GemmProblem, arch: Architecture, config: Configuration) -> int:
-    """Returns the columns to add to a copy of the kernel so that it fills its boxes, or else 0."""
+    """Returns the columns to add to a copy of the weights so that they fill their boxes, or 0."""
     windowing, kernel = problem.windowing, problem.b[0]
     if not windowing or windowing.kind != "forward" or problem.batch[-1] != 1:
         return 0
@@ -72,7 +73,7 @@ def kernel_padding(problem: GemmProblem, arch: Architecture, config: Configurati
 def window_tma_members(
     problem: GemmProblem, a: Factor, b: Factor, config: Configuration
 ) -> Members:
-    """Returns what `tma_members` does for both factors."""
+    """Returns the tensor maps of a convolution's two factors, and the geometry of its windows."""
     windowing = problem.windowing
     assert windowing
     members = window_members(problem, "int") | _image_members(problem, windowing, a, config)
@@ -126,7 +127,7 @@ def _image_members(
 
 
 def _kernel_members(problem: GemmProblem, b: Factor, dense: Members) -> Members:
-    """`dense` describes the kernel as one matrix, whose boxes serve for each tap's too."""
+    """Returns the weights' map, with one matrix for each tap. Its boxes are those of `dense`."""
     windowing, (kernel,), groups = problem.windowing, b.matrices, problem.batch[-1]
     whole = dense.arguments["b_tensor0"]
     assert windowing and isinstance(whole, TensorMap)
@@ -145,7 +146,7 @@ def _kernel_members(problem: GemmProblem, b: Factor, dense: Members) -> Members:
 
 
 def _matrices(matrix: Matrix) -> Size:
-    """How many its buffer holds, with all groups taken as one."""
+    """Counts the matrices in its buffer, with all groups taken as one."""
     return product(matrix.buffer.shape[:-3])
 
 
@@ -154,7 +155,7 @@ def _map_type(name: str, windowing: Windowing, factor: Factor) -> str:
 
 
 def _map_method(name: str, matrix: Matrix, groups: Size, count: Size, fields: str = "") -> Members:
-    """Each of the buffer's matrices takes `count` steps of the tensor's last axis."""
+    """Returns `name_map(Index<0>, batch)`. A matrix takes `count` places on the map's last axis."""
     number = matrix_number(matrix, layer="0")
     first, group = "number", "0"
     if groups != 1:

@@ -13,7 +13,7 @@ from ck_jax._programs.dtypes import CPP_TYPES, STORED_TYPES
 
 
 def shape_members(problem: GemmProblem) -> Members:
-    """`m`, `n`, `batch_size0`... and `Accumulator`, which every other part needs."""
+    """`m`, `n`, `batch_size0`... and `Accumulator`, which all the other members need."""
     sizes = {f"batch_size{axis}": size for axis, size in enumerate(problem.batch)}
     return Members(
         arguments={"m": problem.m, "n": problem.n, **sizes},
@@ -172,6 +172,6 @@ def layer_members(name: str, matrices: Sequence[Matrix]) -> Members:
 
 
 def batch_coordinate(axis: int, rank: int) -> str:
-    """The position along `axis` of the flat index `batch`."""
+    """Returns the C++ for the position along `axis` of the flat index `batch`."""
     inner = "".join(f" / batch_size{later}" for later in range(axis + 1, rank))
     return f"batch{inner}" + (f" % batch_size{axis}" if axis else "")

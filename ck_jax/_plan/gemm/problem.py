@@ -14,7 +14,7 @@ from ck_jax._plan.sizes import Size, product, typical
 from ck_jax._programs.dtypes import HALVES, bits
 from ck_jax._programs.program import Program
 
-_MANY_ROWS = 256
+_MANY_ROWS = 256  # in float32, they repay XLA's writing out the scaled matrices
 
 # Bias + exact GELU in tf32 at 32768xKx3072, on an H100's portable kernel: 398 us to XLA's 517 at
 # K = 256, but 925 to 781 at K = 768. With the bias alone, XLA won at every K from 128 on.
@@ -40,7 +40,7 @@ class Matrix:
 
     @cached_property
     def alignment(self) -> int:
-        """The longest aligned run, of 16 bytes at most, into which every row divides."""
+        """The elements of the longest aligned vector, up to 16 bytes, that divides every row."""
         if isinstance(self.columns, int) and isinstance(self.row_stride, int):
             # Offsets and batch strides are multiples of that too.
             return math.gcd(128 // bits(self.dtype), self.columns, self.row_stride)
@@ -104,11 +104,12 @@ class GemmProblem:
 
     @property
     def name(self) -> str:
-        """How its main launches' names begin."""
+        """The start of the name of its main kernel."""
         return f"conv_{self.windowing.kind}" if self.windowing else "gemm"
 
     @property
     def moves_rows(self) -> bool:
+        """Whether a row of the product is stored at another row of the results."""
         return bool(self.windowing and self.windowing.moves_rows)
 
     @cached_property
@@ -121,7 +122,7 @@ class GemmProblem:
 
     @cached_property
     def quantized_forms(self) -> frozenset[str]:
-        """What a main loop must know, beyond signed values with float32 scales along K."""
+        """The ways in which it differs from signed values with float32 scales along K."""
         spec, types = self.spec, {self.a.dtype, self.b[0].dtype}
         has = {
             "unsigned": bool(types & {"uint4", "uint8"}),
@@ -158,7 +159,7 @@ class GemmProblem:
 
     @property
     def epilogue_steps(self) -> int:
-        """Its operations, but for casts and comparisons."""
+        """Counts the epilogue's operations, other than casts and comparisons."""
         nodes = self.spec.epilogue.nodes
         return sum(bool(n.args) and n.op != "convert" and n.dtype != "bool" for n in nodes)
 
@@ -299,13 +300,14 @@ def _merge_axes(spec: GemmSpec, buffers: list[Buffer]) -> list[Buffer]:
 
 
 def dense_matrix(buffer: Buffer) -> Matrix:
+    """Describes a whole buffer, whose batch axes of size 1 broadcast."""
     *batch, rows, columns = shape = buffer.shape
     strides = tuple(0 if size == 1 else product(shape[i + 1 :]) for i, size in enumerate(batch))
     return Matrix(buffer, rows, columns, columns, strides)
 
 
 def _as_pair(spec: GemmSpec, roles: Operands[Matrix]) -> Operands[Matrix]:
-    """The operands with each that holds two halves as two."""
+    """Returns the operands with `b` and its scales cut into their halves along N."""
 
     def split(role: tuple[Matrix, ...], is_shared: bool = False) -> tuple[Matrix, ...]:
         return role * 2 if is_shared or not role else _halves(role[0], spec.transpose_b)

@@ -20,7 +20,7 @@ _GOOD_ROWS_EACH = 16
 
 
 def can_sort(problem: GemmProblem) -> bool:
-    """Whether one index picks among rows of `b` that lie apart, and sums can take the scales."""
+    """Whether `b` is stored (K, N) with one group index along K, in types that the sort takes."""
     spec, values = problem.spec, problem.b[0].dtype
     if spec.group_index != "k" or spec.transpose_a or spec.transpose_b or spec.ragged:
         return False
@@ -40,7 +40,7 @@ def can_sort(problem: GemmProblem) -> bool:
 
 
 def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, Prepass]:
-    """Returns the problem that the main loop sees, which has no index, and what precedes it."""
+    """Returns the problem that the main loop sees, which has no index, and the sort before it."""
     spec, k, blocks = problem.spec, typical(problem.k), typical(problem.b_scales[0].rows)
     piece = 2 * SCALE_STEP if k % (2 * SCALE_STEP * blocks) == 0 else SCALE_STEP
     length = (k + blocks * (piece - 1)) // piece * piece

@@ -16,12 +16,12 @@ SCALE_STEP = 32  # a sum changes its scale only after a multiple of this many va
 
 
 def cut(size: Any, leading: Sequence[Any]) -> tuple[Any, ...]:
-    """Returns the sizes of the axes into which one of `size` is cut, the first ones given."""
+    """Returns the sizes of the axes that merge into one of `size`, given all but the last."""
     return (*leading, size // math.prod(leading))
 
 
 def unmerged(shape: Sequence[Any], merged: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
-    """Returns the shape of a batch of matrices, with its rows and its columns cut likewise."""
+    """Returns the shape of a batch of matrices, with its rows and its columns each `cut` apart."""
     return (*shape[:-2], *cut(shape[-2], merged[0]), *cut(shape[-1], merged[1]))
 
 
@@ -58,12 +58,12 @@ class Operands(Generic[T]):
 
     @property
     def right(self) -> tuple[tuple[T, ...], ...]:
-        """Gives each role on the right that the call has, with one operand for each `b`."""
+        """Gives `b`, and those of its scales, zero points and group indices that the call has."""
         roles = self.b, self.b_scales, self.b_zero_points, self.b_group_indices
         return tuple(role for role in roles if role)
 
     def scaling(self, index: int) -> list[T]:
-        """Returns those that dequantize one `b`."""
+        """Returns the scales, zero points and group index that the `b` at `index` has."""
         return [role[index] for role in self.right[1:]]
 
 
@@ -132,8 +132,8 @@ class GemmSpec:
     ragged: Literal["m", "k"] | None = None
     gathers: Literal["a", "b"] | None = None  # whose rows the routing picks, clamped
 
-    # Such calls become others before they are planned. If one `scatters`, each row of its
-    # accumulator is the sum of the grouped rows that a row of the slots lists.
+    # A call with any of these is rewritten before it is planned. If it `scatters`, each row of its
+    # accumulator is the sum of the grouped rows that a row of `Routing.slots` lists.
     scatters: bool = False
     has_slots: bool = False
     has_positions: bool = False

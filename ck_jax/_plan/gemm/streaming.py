@@ -119,7 +119,10 @@ def _is_possible(stream: Stream) -> bool:
 
 
 def _most_rows(stream: Stream) -> int:
-    """Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored."""
+    """Returns the most rows for one matrix at which this kernel is the fastest.
+
+    Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored.
+    """
     b, spec = stream.problem.b[0], stream.problem.spec
     is_as_stored = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
     is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and spec.transpose_b)

@@ -80,7 +80,7 @@ def estimated_time(stream: Stream, layout: Layout) -> float:
 
 
 def _instructions(stream: Stream, layout: Layout) -> float:
-    """Of one step of one wave, weighted by how long each kind takes."""
+    """Counts the instructions of one wave's step, weighted by how long each kind takes."""
     problem, step, unit = stream.problem, layout.step, stream.unit
     b, lane_depth = problem.b[0], step.depth // stream.k_groups
     values, row_tiles = step.lane_columns * lane_depth, step.tile_m // unit.columns

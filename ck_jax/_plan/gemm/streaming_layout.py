@@ -52,10 +52,12 @@ class Step:
 
 @dataclass(frozen=True)
 class Layout:
+    """How a block's waves, and a cluster's blocks, share out N and K."""
+
     step: Step
-    strips: int  # of a block, counting those of both accumulators
-    waves_k: int
-    cluster: int = 1
+    strips: int  # waves side by side along N, counting those of both accumulators
+    waves_k: int  # waves that share a strip, and take turns along K
+    cluster: int = 1  # blocks that do so
     blocks_per_core: int = 1
     splits: int = 1  # of K across launches
 
@@ -71,7 +73,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Stream:
-    """A problem on one chip's matrix unit."""
+    """A problem for the streaming GEMM on one chip. It lists the layouts that fit."""
 
     problem: GemmProblem
     arch: Architecture
@@ -104,7 +106,7 @@ class Stream:
 
     @property
     def tables(self) -> int:
-        """How many apply to the weights themselves: their zero points, and perhaps their scales."""
+        """Counts what is applied to each weight itself: its zero point, and perhaps its scale."""
         return self.problem.spec.has_zero_points + self.problem.spec.scales_first
 
     def width(self, step: Step, strips: int) -> int:
@@ -112,7 +114,7 @@ class Stream:
         return strips // self.problem.spec.accumulators * self.slots * step.lane_columns
 
     def runs_epilogue(self, layout: Layout) -> bool:
-        """Whether the kernel does that itself, and needs no finishing launch."""
+        """Whether the kernel runs the epilogue itself, and so needs no finishing launch."""
         tile_n = self.width(layout.step, layout.strips) // layout.cluster
         return layout.splits == 1 and self.problem.holds_partners(tile_n)
 
@@ -122,7 +124,7 @@ class Stream:
         return typical(problem.batch_count * busy_row_tiles(problem, step.tile_m) * across)
 
     def layouts(self) -> Iterator[Layout]:
-        """Those that fit the chip, with all blocks running at once if they are few."""
+        """Yields the layouts that fit the chip, with all blocks running at once if they are few."""
         spec, cores = self.problem.spec, self.arch.cores
         clusters = (1, 2, 4, 8) if self.arch.family == "hopper" else (1,)
         for step, strips, cluster in itertools.product(self.steps(), (1, 2, 4), clusters):
@@ -143,7 +145,7 @@ class Stream:
                     yield layout
 
     def steps(self) -> Iterator[Step]:
-        """Those whose loads are 4 to 16 bytes wide, and that fit the registers."""
+        """Yields the steps whose loads are 4 to 16 bytes wide, and that fit the registers."""
         spec, unit, weight_bits = self.problem.spec, self.unit, self.weight_bits
         lines = unit.rows // self.slots
         # A step lies within one block of the scales that its sums take.
@@ -196,7 +198,10 @@ class Stream:
         return self._fixed_bytes(layout) + self.slab_rows(layout) * self._slab_row_bytes(layout)
 
     def _reading_ahead(self, step: Step) -> Iterator[Step]:
-        """The ways to do so, which pay where weights are widened. Only Hopper's were timed."""
+        """Yields the forms of `step` that prefetch the next.
+
+        They pay where weights are widened, and were timed only on Hopper.
+        """
         problem, b = self.problem, self.problem.b[0]
         if self.arch.family != "hopper" or b.dtype == self.unit.b or problem.spec.ragged:
             return
@@ -216,7 +221,7 @@ class Stream:
                 yield replace(ring, ring_stages=2)
 
     def _registers(self, step: Step) -> float:
-        """An estimate for one lane."""
+        """Estimates the registers of one lane."""
         problem, unit, b = self.problem, self.unit, self.problem.b[0]
         row_tiles, lane_depth = step.tile_m // unit.columns, step.depth // self.k_groups
         weights, activations = step.lane_columns * lane_depth, row_tiles * lane_depth
@@ -260,7 +265,7 @@ class Stream:
         return 4 * layout.waves_k * (layout.strips * self.slots * layout.step.lane_columns + 4)
 
     def _fixed_bytes(self, layout: Layout) -> int:
-        """The rings, the mailbox, the inbox, and the scratch of a summed result."""
+        """The shared memory beside the slab: rings, a cluster's exchange, and a sum's scratch."""
         inbox = 4 * layout.step.tile_m * layout.strips * self.slots * layout.step.lane_columns
         has_sums = self.problem.has_sums and self.runs_epilogue(layout)
         scratch = 8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16

@@ -16,7 +16,7 @@ from ck_jax._programs.dtypes import SMALL_INTEGERS, bits
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 128))
 # Those of CDNA's interleaved loop. Rows come in small steps, so that some tile fills the chip.
 _INTERLEAVED_TILES = (*((rows, 256) for rows in (256, 224, 192, 160, 128)), (256, 128), (128, 128))
-GENERAL_TILE = (64, 64)
+GENERAL_TILE = (64, 64)  # of the plan whose source serves any shape
 
 # Costs, in the time of one multiply-add on a matrix unit.
 _LOAD_COST = 64  # of one value's way into shared memory
@@ -152,7 +152,7 @@ def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: 
     """The shared memory for one tile of K."""
     spec = problem.spec
     if spec.transpose_a:
-        m = 1 << (m - 1).bit_length()  # `padded_lines` in kernels/gemm/tiled/loaders.h
+        m = 1 << (m - 1).bit_length()  # `padded_lines` in kernels/gemm/tiled/tile_walk.h
     sides = (m, *[n] * spec.accumulators)
     size = sum(sides) * k * bits(unit.a) // 8
     if spec.sum_blocks:
@@ -170,7 +170,7 @@ def _depth(unit: Unit, arch: Architecture) -> int:
 
 
 def _can_interleave(problem: GemmProblem, unit: Unit, arch: Architecture) -> bool:
-    """That loop needs buffer loads, and has no registers for float64 or for scaled sums."""
+    """The interleaved loop needs buffer loads, and has no registers for float64 or scaled sums."""
     return (
         unit.kind == "mfma"
         and bits(unit.a) <= 32
@@ -188,7 +188,7 @@ def _converts_cheaply(matrix: Matrix, dtype: str) -> bool:
 
 
 def _can_copy(matrix: Matrix, dtype: str, is_k_major: bool) -> bool:
-    """Whether tiles serve as they are stored. Fragments can be transposed only at 16 bits."""
+    """Whether tiles can go straight to shared memory. Only 16-bit fragments can be transposed."""
     return matrix.dtype == dtype and matrix.is_aligned and (is_k_major or bits(dtype) == 16)
 
 

@@ -25,7 +25,7 @@ class Unit:
     rows: int
     columns: int
     depth: int
-    k_per_lane: int
+    k_per_lane: int  # the values of K that a lane supplies
     drops_low_bits: bool = False  # long sums must be carried on in float32 outside the unit
 
 
@@ -45,7 +45,7 @@ _RDNA3_DPP_ROWS = 8
 
 
 def matrix_unit(problem: GemmProblem, arch: Architecture, *, any_shape: bool = False) -> Unit:
-    """The unit on which `arch` multiplies the problem's matrices; with `any_shape`, large ones."""
+    """Returns the unit for the problem's matrices. With `any_shape`, their sizes have no say."""
     spec = problem.spec
     kind = a = b = spec.multiply
     if kind == "float8":
@@ -64,9 +64,9 @@ def matrix_unit(problem: GemmProblem, arch: Architecture, *, any_shape: bool = F
 def unit_for(
     kind: str, a: str, b: str, arch: Architecture, *, tf32: bool, blocks: Sequence[int] = ()
 ) -> Unit:
-    """The unit for matrices of types `a` and `b`, which are of that `kind`, but never `Dpp`.
+    """Returns the unit, other than `Dpp`, for matrices of types `a` and `b`.
 
-    Its depth divides the `blocks` of any scales.
+    `kind` is as `GemmSpec.multiply`. The unit's depth divides the `blocks` of any scales.
     """
     if kind == "float32" and tf32 and (arch.vendor == "nvidia" or arch.family == "cdna3"):
         kind = "tf32"

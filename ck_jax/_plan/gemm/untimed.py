@@ -1,7 +1,7 @@
-"""When `auto` prefers a GEMM kernel whose speed on the chip is unknown to the vendor's library.
+"""Chooses between our GEMM and the vendor's library on a chip on which ours has not been timed.
 
-Only where the bytes or the passes that the kernel saves decide the matter, even if its main loop is
-much the slower. `python -m ck_jax tune` overrides this with a measurement.
+`auto` takes ours only where the bytes or the passes that the kernel saves decide the matter, even
+if its main loop is much the slower. `python -m ck_jax tune` overrides this with a measurement.
 """
 
 from ck_jax._plan.architectures import Architecture

@@ -1,4 +1,4 @@
-"""The epilogue's operands and results as it sees them: matrices, perhaps behind index maps.
+"""Describes the operands and results of a GEMM's epilogue: matrices, perhaps behind index maps.
 
 `kernels/gemm/mapped.h` is the other side of this interface.
 """
@@ -20,12 +20,14 @@ _STEADY_RUNS = (256, 128, 64, 32, *_RUNS)  # and those of a tile, or of a part o
 
 @dataclass(frozen=True)
 class MatrixView:
+    """A matrix, and the maps from the product's rows and columns to its own."""
+
     position: int  # among the program's inputs, or its results
     name: str  # of the method of `struct Problem` that gives the matrix
     matrix: Matrix
     rows: IndexMap | None = None
     columns: IndexMap | None = None
-    gathered_axis: int | None = None
+    gathered_axis: int | None = None  # along which the epilogue computes the index
 
     @property
     def is_mapped(self) -> bool:
@@ -130,7 +132,10 @@ def inside(index_map: IndexMap, position: str) -> str:
 
 
 def _rounded(index_map: IndexMap, position: str) -> str:
-    """Rounds down as far as being inside allows, so that neighbours share one test."""
+    """Rounds `position` down to the start of a run that is all inside the map or all outside.
+
+    Neighbours then share one test.
+    """
     return f"(u32({position}) & ~{_steady_run(index_map) - 1}u)"
 
 
@@ -153,7 +158,10 @@ def _map_type(name: str, index_map: IndexMap) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _has_runs(index_map: IndexMap, length: int, repeat: int) -> bool:
-    """Whether each aligned run is outside, or takes an aligned vector's elements `repeat` times."""
+    """Whether each aligned run of `length` positions is outside, or reads one aligned vector.
+
+    It must take that vector's elements in order, each `repeat` times.
+    """
     return index_map.pattern(length) == (
         length // repeat,
         tuple(i // repeat for i in range(length)),

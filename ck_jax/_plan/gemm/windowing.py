@@ -26,7 +26,7 @@ class Windowing:
     axes: tuple[Axis, ...]  # the forward's in every pass
     images: Size
     channels: int  # of `a`, in one group
-    tap_columns: int  # those and some more, which read as zeros or are not stored
+    tap_columns: int  # the channels with their padding, which reads as zeros or is not stored
     shares_pixels: bool = False  # the taps of a window's row take their pixels from one load
 
     @property
@@ -36,13 +36,14 @@ class Windowing:
 
     @property
     def multiplied_columns(self) -> int:
-        """Those of a tap that Hopper's kernel multiplies. It skips instructions on padding."""
+        """The columns of a tap that Hopper's kernel multiplies. It skips a `wgmma` on padding."""
         if not self.sums_taps:
             return self.tap_columns
         return round_up(self.channels, INSTRUCTION_DEPTH)
 
     @property
     def phases(self) -> int:
+        """A strided image gradient is this many dense ones, one for each offset within a stride."""
         return math.prod(axis.stride for axis in self.axes) if self.kind == "image_gradient" else 1
 
     @cached_property
@@ -57,7 +58,7 @@ class Windowing:
 
     @cached_property
     def walked(self) -> tuple[Axis, ...]:
-        """The windows over `a` of the first phase, with those that only `shares_pixels` needs."""
+        """The axes that the loader walks: the first phase's, with rows padded if taps share."""
         *outer, width = (phases[0] for phases in self.phase_axes)
         return (*outer, replace(width, windows=_row_pitch(width)) if self.shares_pixels else width)
 
@@ -71,7 +72,7 @@ class Windowing:
 
     @property
     def padded_rows(self) -> tuple[int, int] | None:
-        """The product's rows come in runs. Gives their length, and how many of each are stored."""
+        """If runs of the product's rows end in padding: their length, and how many are stored."""
         if self.sums_taps:
             pitch, kept = self.walked[-1].windows, self.phase_axes[-1][0].windows
         else:

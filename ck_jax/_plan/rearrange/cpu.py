@@ -93,14 +93,17 @@ def _why_xla_is_faster(problem: RearrangeProblem) -> str | None:
 
 
 def _run_length(problem: RearrangeProblem) -> int:
-    """Of the elements that adjoin in both a channels-last image and its columns."""
+    """Counts the elements that adjoin in both a channels-last image and its columns."""
     geometry = problem.geometry
     taps_adjoin = geometry.width.dilation == 1 and geometry.groups == 1
     return geometry.channels * (geometry.width.taps if taps_adjoin else 1)
 
 
 def _gathers_long_runs(problem: RearrangeProblem) -> bool:
-    """As for channels-last patches: 1.1 to 17x. Others that do not overlap reach down to 0.2x."""
+    """Whether it is like cutting a channels-last image into patches, which runs at 1.1 to 17x.
+
+    Other windows that do not overlap reach down to 0.2x.
+    """
     depth, height, width = problem.geometry.axes
     transposes = depth.taps * height.taps > 1 and width.windows > 1
     return transposes and not problem.geometry.taps_first and _run_length(problem) >= 8

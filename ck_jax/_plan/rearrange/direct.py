@@ -16,7 +16,7 @@ def vector_bytes(problem: RearrangeProblem) -> int:
 
 
 def _per_thread(problem: RearrangeProblem, access_bytes: int, generic: bool) -> int:
-    """Enough results that a thread has several loads in flight."""
+    """Returns a thread's results: enough that it has several loads in flight."""
     if problem.direction == "column_to_image" and (generic or problem.geometry.overlap > 2):
         return 1
     return 2 if access_bytes == VECTOR_BYTES else 4

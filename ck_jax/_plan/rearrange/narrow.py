@@ -1,4 +1,7 @@
-"""Launches of ffi/kernels/rearrange/narrow.h, for channels last with few or odd channels."""
+"""Launches of ffi/kernels/rearrange/narrow.h, for channels last with few or odd channels.
+
+A *strand* is one channel of one tap across one window, which a thread follows down the image.
+"""
 
 import math
 
@@ -71,7 +74,10 @@ def _image_tile(problem: RearrangeProblem, threads: int) -> tuple[int, int] | No
 
 
 def _keeps_tap(problem: RearrangeProblem, threads: int) -> bool:
-    """It pays where a strand is one element: 1-D signals went from 62-78% to 80-90%."""
+    """Whether each thread keeps to one tap.
+
+    That pays where a strand is one element: 1-D signals went from 62-78% to 80-90%.
+    """
     height = problem.geometry.height
     return height.taps == height.windows == 1 and _strands_per_window(problem) <= threads
 

@@ -23,7 +23,7 @@ _PART_THREADS = 256
 
 
 def plan(problem: RearrangeProblem) -> Plan | None:
-    """None if a row of the window does not fit a thread's registers."""
+    """Returns the plan, or None if a row of the window does not fit a thread's registers."""
     if problem.geometry.channels > 1 or problem.geometry.width.taps > _MAX_TAPS:
         return None
     return _unfold(problem) if problem.direction == "image_to_column" else _fold(problem)
@@ -92,7 +92,7 @@ def _unfold(problem: RearrangeProblem) -> Plan | None:
 
 
 def _unfold_in_parts(problem: RearrangeProblem, run: int, most_rows: int) -> Plan | None:
-    """None if the runs are long, or if too few fit shared memory or make up a plane."""
+    """Stages a part of a plane in each block. None if the runs are long, or too few of them fit."""
     geometry = problem.geometry
     _, height, width = geometry.axes
     fitting = _MAX_STAGED_BYTES // (run * width.taps * problem.element_bytes)  # for one row of taps

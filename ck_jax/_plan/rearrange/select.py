@@ -34,7 +34,7 @@ def _generic_keeps_up(problem: RearrangeProblem) -> bool:
 
 
 def _specialised(problem: RearrangeProblem) -> Plan | None:
-    """None where the direct kernel is the best, or the only one."""
+    """Returns the planar or the narrow kernel's plan, unless the direct one is the better."""
     if not problem.has_32_bit_offsets:
         return None
     if problem.geometry.taps_first:

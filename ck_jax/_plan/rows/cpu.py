@@ -79,7 +79,10 @@ def bypasses_caches(results: Sequence[Buffer]) -> bool:
 
 
 def _piece(sweep: Sweep) -> int:
-    """Shorter than `_PIECE` if that keeps each piece within one block, or one run of an operand."""
+    """Returns the columns of one vectorised loop.
+
+    That is less than `_PIECE` if it keeps each piece within one block, or one run of an operand.
+    """
     shapes = [sweep.task.shape, *(buffer.shape for buffer in sweep.operands)]
     runs = [sweep.run_length(shape) for shape in shapes if sweep.straddles(shape, _PIECE)]
     fitting = math.gcd(_PIECE, *runs)
@@ -97,7 +100,7 @@ def _moves_whole(sweep: Sweep, view: Buffer, piece: int) -> bool:
 
 
 def short_piece(tiling: RowTiling, fixed_width: int) -> int:
-    """The length of the pieces that follow the whole ones. One does, if the width is known."""
+    """The length of the pieces at a row's end. If the width is known, there is one at most."""
     return fixed_width % tiling.vector // _LANES * _LANES or min(_LANES, tiling.vector)
 
 

@@ -28,8 +28,9 @@ _LONG_IN_XLA = ("tanh", "erf", "erfc", "log", "log1p", "expm1", "index")
 
 
 def why_xla_is_faster(task: Task, arch: Architecture) -> str | None:
-    """XLA's loop over a simple function is as fast as ours, and fuses with its neighbours too.
+    """Returns why `auto` should leave the task to XLA, if it should.
 
+    XLA's loop over a simple function is as fast as ours, and fuses with its neighbours too.
     A norm is always a kernel: XLA takes several launches for one that is exact at any mean.
     """
     # XLA rounds a division correctly only by way of float64.
@@ -130,7 +131,7 @@ def side_by_side(
 
 
 def _with_loads_in_flight(sweep: Sweep, layout: RowTiling, arch: Architecture) -> RowTiling:
-    """`layout`, with the way in which whole rows get to its threads."""
+    """Chooses how many rows a thread of `layout` has in flight, and how they wait."""
     size = sweep.task.elements
     # Widening anew saves registers, which pays only where occupancy counts for more than latency.
     is_light = len(sweep.reductions) == 1 or size <= _LARGE
@@ -158,7 +159,7 @@ def _with_loads_in_flight(sweep: Sweep, layout: RowTiling, arch: Architecture) -
 
 
 def _generic_rows(sweep: Sweep, width: int, arch: Architecture) -> RowTiling | None:
-    """One of two forms that serve all widths, since they count their threads at run time."""
+    """Returns one of two tilings that serve all widths, since they count threads at run time."""
     if sweep.accumulated or sweep.groups or sweep.task.blocks:
         return None
     operands = sweep.task.operands_of(sweep.reductions)
@@ -288,7 +289,7 @@ def _row_layouts(sweep: Sweep, vectors: int, slots: int, arch: Architecture) -> 
 
 
 def _looking_ahead(tiling: RowTiling, arch: Architecture, turns: int) -> RowTiling:
-    """A block that loops must have its next rows on their way. AMD has no prefetch instruction."""
+    """Has a block that loops request its next rows early. AMD has no prefetch instruction."""
     if arch.vendor == "amd":
         return replace(tiling, double_buffers=True)
     return replace(tiling, prefetch=turns)

@@ -14,6 +14,8 @@ from ck_jax._programs.index_map import IndexMap
 
 @dataclass
 class Indexing:
+    """Writes those expressions, and collects the arguments and functions that they name."""
+
     sweep: Sweep
     slot_width: int  # the columns from one of a thread's vectors to its next
     generic: bool  # one text for any number of rows: every buffer has a row stride, if only of 0

@@ -1,4 +1,8 @@
-"""The tiling of ffi/kernels/rows/interleaved.h. The figures in the comments are an H100's."""
+"""Tiles a norm whose rows lie among each other in short runs, as in a channels-last group norm.
+
+`kernels/rows/interleaved.h` keeps several such rows in shared memory, its *stash*. The figures in
+the comments are an H100's.
+"""
 
 import math
 from dataclasses import replace

@@ -124,6 +124,7 @@ class Schedule:
         return buffers
 
     def _destination(self, sweep: Sweep, tiling: RowTiling, output: Output) -> Buffer:
+        """Returns the output's own buffer, or scratch if the launch leaves partial results."""
         sizes = {axis: sweep.task.shape[axis] for axis in output.axes}
         way = sweep.way(output)
         if way != "each":
@@ -137,6 +138,7 @@ class Schedule:
         return self._allocate(shape, sweep.task.program.nodes[output.node].dtype)
 
     def _run_in_parts(self, task: Task, outputs: Sequence[Output]) -> None:
+        """Plans rows that do not fit on chip: reduces parts, merges those, then runs the rest."""
         ready = _first_reductions(task)
         # A sum that needs no reduction is taken now, while its terms are being computed anyway.
         early = [g for g in outputs if g.axes and not _reductions_under(task, g.node)]
@@ -275,7 +277,7 @@ def _reductions_under(task: Task, node: int) -> set[int]:
 
 
 def _first_reductions(task: Task) -> list[int]:
-    """Those that wait for no other. The moments of a value do not wait for each other."""
+    """The reductions that depend on no other. A value's mean and variance are both among them."""
     nodes = task.program.nodes
     return [i for i in task.reductions if not _reductions_under(task, nodes[i].args[0])]
 
@@ -314,7 +316,7 @@ def _is_held_by(dtype: str, nodes: Sequence[Node], index: int) -> bool:
 
 
 def _settled_nodes(task: Task, ready: Sequence[int]) -> set[int]:
-    """The values, one for each row, that the `ready` reductions settle."""
+    """The nodes with one value for each row that are known once the `ready` reductions are."""
     settled, waiting = set(ready), set(task.reductions).difference(ready)
     for index, node in enumerate(task.program.nodes):
         if not waiting.isdisjoint(node.args):

@@ -23,6 +23,7 @@ _MAX_STAGES = 32  # an input's stages are the bits of a word
 
 
 def _load(sweep: Sweep, tiling: RowTiling, buffer: Buffer, generic: bool) -> str:
+    """Returns the `rows::Load` that says when the kernel reads `buffer`."""
     if is_table(buffer):
         return "looked_up"
     if sweep.places and buffer in interleaved.stashed(sweep):

@@ -51,7 +51,11 @@ class Output:
 
 @dataclass(frozen=True)
 class Sweep:
-    """Threads lie along `columns` and loop over `rows`. The other axes are groups."""
+    """Threads lie along `columns` and loop over `rows`. The other axes are groups.
+
+    In a channels-last group norm, memory holds (places, rows, run): a row is one run of columns at
+    each place. Only such a sweep has `places`, and `interleaved.py` tiles it.
+    """
 
     task: Task
     outputs: tuple[Output, ...]
@@ -76,6 +80,7 @@ class Sweep:
         return {"down": self.rows, "across": self.columns, "along": self.places, "each": ()}[way]
 
     def way(self, output: Output) -> Way:
+        """Returns the way to reduce `output` that leaves the fewest partial results."""
         if not output.axes:
             return "each"
         if self.places:
@@ -120,6 +125,7 @@ class Sweep:
 
     @property
     def accumulated(self) -> list[Output]:
+        """The outputs whose sums a thread keeps in registers until the sweep ends."""
         return [output for output in self.outputs if self.way(output) in ("down", "along")]
 
     def varies_by_row(self, buffer: Buffer) -> bool:
@@ -147,7 +153,7 @@ class Sweep:
         return run
 
     def run_length(self, shape: tuple[Size, ...]) -> int:
-        """How many columns such a run has; or a divisor of that, if it is not known."""
+        """How many columns are adjacent in a buffer of `shape`; a divisor, if that is unknown."""
         return known_size(self.task.shape, self._adjacent_columns(shape))
 
     def straddles(self, shape: tuple[Size, ...], vector: int) -> bool:

@@ -21,6 +21,8 @@ def counted_axes(node: Node) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Task:
+    """A program over a space of `shape`. A buffer broadcasts along its axes of size 1."""
+
     program: Program
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
@@ -37,7 +39,7 @@ class Task:
 
     @property
     def elements(self) -> int:
-        """How many the space is likely to have."""
+        """How many elements the space is likely to have."""
         return typical(self.size(self.axes))
 
     @cached_property
@@ -59,7 +61,7 @@ class Task:
 
     @property
     def row(self) -> Axes:
-        """The axes of the reductions, which all share them."""
+        """The axes over which all its reductions run; none if it has none."""
         axes = self.program.nodes[self.reductions[0]].param if self.reductions else ()
         assert isinstance(axes, tuple)
         return axes
@@ -73,7 +75,7 @@ class Task:
 
     @cached_property
     def varies(self) -> list[frozenset[int]]:
-        """For each node, the axes along which it does."""
+        """For each node, the axes along which its value varies."""
         varies: list[frozenset[int]] = []
         for node in self.program.nodes:
             axes = frozenset[int]().union(*(varies[arg] for arg in node.args))

@@ -15,14 +15,19 @@ _REGISTERS_PER_CORE = 65536
 
 @dataclass(frozen=True)
 class Target:
+    """The chip, and the terms on which one plan is made for it."""
+
     arch: Architecture
     spare_registers: int = 0  # beyond the estimate
-    generic: bool = False  # only the forms of the standard instances
+    generic: bool = False  # only the kernels that serve any width, which ship precompiled
 
 
 @dataclass(frozen=True)
 class RowTiling:
-    """In interleaved.h a turn takes `depth` slots, not rows, and `prefetch` fills the stash."""
+    """How a sweep's columns and rows are dealt out to threads and blocks, or to the CPU's tasks.
+
+    In `interleaved.h`, `depth` counts slots and not rows, and `prefetch` fills shared memory.
+    """
 
     vector: int
     slots: int  # vectors for each thread and row
@@ -101,7 +106,7 @@ def resident_blocks(threads: int, registers: int, arch: Architecture) -> int:
 
 
 def fitted(sweep: Sweep, tiling: RowTiling, target: Target) -> RowTiling | None:
-    """`tiling`, less what the registers do not allow, with the occupancy that they do.
+    """Returns `tiling` cut down to fit the registers, with its occupancy; None if it cannot fit.
 
     Spare registers never decide whether it fits, so they do not change the order of any row's sums.
     """

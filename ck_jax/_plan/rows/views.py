@@ -20,6 +20,7 @@ Axes = tuple[int, ...]  # counted from the end, in order, and none of size 1
 
 @functools.lru_cache(maxsize=1024)
 def spanned(shape: Shape) -> Axes:
+    """The axes whose size is not 1."""
     return tuple(axis for axis in range(-len(shape), 0) if shape[axis] != 1)
 
 
@@ -42,7 +43,7 @@ class View(Buffer):
 
     @property
     def indirect_axes(self) -> list[int]:
-        """Those along which an index is not the position in the space."""
+        """The axes along which an index is not the position in the space."""
         mapped = [axis for index_map in self.maps for axis in index_map.axes]
         return mapped if self.gathered is None else [*mapped, self.gathered]
 
