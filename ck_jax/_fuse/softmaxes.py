@@ -16,7 +16,6 @@ from ck_jax._errors import UnsupportedError
 from ck_jax._fuse.boundaries import is_pinned
 from ck_jax._ops.attention.operation import Attention
 from ck_jax._plan.architectures import architecture
-from ck_jax._plan.gemm.untimed import is_timed
 from ck_jax._programs.dtypes import HALVES
 from ck_jax._programs.function import Function, Step, Value
 from ck_jax._programs.softmax_rules import rewriting_inside
@@ -125,7 +124,7 @@ def _is_affine_by_class(logits: Logits, learnt: Sequence[Value]) -> bool:
 def _is_timed(backend: Backend) -> bool:
     try:
         if backend.arch is None:
-            return is_timed(chips.device_architecture(chips.default_device()))
-        return backend.arch != "cpu" and is_timed(architecture(backend.arch))
+            return chips.device_architecture(chips.default_device()).is_timed
+        return backend.arch != "cpu" and architecture(backend.arch).is_timed
     except UnsupportedError:
         return False

@@ -26,6 +26,11 @@ class Architecture:
         """How many dies it has. Each has its own L2, and successive blocks go to them in turn."""
         return 8 if self.family in ("cdna3", "cdna4") else 1
 
+    @property
+    def is_timed(self) -> bool:
+        """Whether the planners' comparisons with XLA and its libraries were measured on it."""
+        return self.family == "hopper"
+
     def most_blocks(self, threads: int) -> int:
         """The longest first axis of a grid. HIP counts threads in 32 bits, CUDA blocks in 31."""
         return (2**32 // threads if self.vendor == "amd" else 2**31) - 1

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.launch import Buffer, Plan
-from ck_jax._plan.rows import select
+from ck_jax._plan.rows.select import rows_plans
 from ck_jax._plan.rows.task import Task
 from ck_jax._programs import dtypes
 from ck_jax._programs.index_map import Maps, mapped_shape
@@ -112,7 +112,7 @@ class Elementwise(Operation):
         shape = tuple(self._space([buffer.shape for buffer in operands]))
         stored = tuple(results[k] for k in self.program.buffers)
         task = Task(self.program.on_shard(shape), tuple(operands), stored, shape)
-        return select.plans(self.name, task, arch)
+        return rows_plans(self.name, task, arch)
 
     def counts_positions(self) -> bool:
         return any(node.op == "index" for node in self.program.nodes)

@@ -2,7 +2,6 @@
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.gemm.untimed import is_timed
 from ck_jax._programs.dtypes import HALVES
 
 # On an H200, a step over 8 tokens took 673 us to XLA's 505, and one over 16 the same time.
@@ -13,7 +12,7 @@ def why_xla_is_faster(problem: AttentionProblem, arch: Architecture) -> str | No
     # On an H200, a float32 step at the highest precision took 1899 us to XLA's 773.
     if not _has_fast_unit(problem, arch):
         return f"with no fast matrix unit for it on {arch.name}, XLA's products are faster"
-    if is_timed(arch):
+    if arch.is_timed:
         is_short = max(problem.m, problem.n) < _FEWEST_TOKENS
         return "XLA is faster on sequences that fill so little of a tile" if is_short else None
     # Only where the traffic decides, even if our products are much the slower. XLA moves at least

@@ -11,7 +11,6 @@ from ck_jax._plan.conv.implicit import implicit_plans
 from ck_jax._plan.conv.patch import patch_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.select import gemm_plans
-from ck_jax._plan.gemm.untimed import is_timed
 from ck_jax._plan.launch import Plan
 
 _UNTIMED = (
@@ -40,14 +39,14 @@ def conv_plans(problem: ConvProblem, arch: Architecture, *, rival_widens: bool) 
     if problem.is_pointwise:
         plans = gemm_plans(problem.gemm, arch)
         # On an H200, 40x192x24x24 to 384 features with SiLU took 64 us, and 50 in XLA.
-        if problem.is_transposed_after and is_timed(arch) and problem.gemm.spec.tf32:
+        if problem.is_transposed_after and arch.is_timed and problem.gemm.spec.tf32:
             plans = (replace(plan, slower_than_xla=_SAVES_NO_PASS) for plan in plans)
     elif arch.vendor == "cpu":
         plans = cpu_conv_plans(problem, arch)
     else:
         plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
     for plan in plans:
-        if arch.vendor != "cpu" and not is_timed(arch):
+        if arch.vendor != "cpu" and not arch.is_timed:
             yield replace(plan, slower_than_xla=_UNTIMED.format(arch.name))
         else:
-            yield replace(plan, slower_than_xla=None) if rival_widens and is_timed(arch) else plan
+            yield replace(plan, slower_than_xla=None) if rival_widens and arch.is_timed else plan

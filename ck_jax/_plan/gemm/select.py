@@ -12,7 +12,7 @@ from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
-from ck_jax._plan.gemm.untimed import is_timed, why_xla_is_safer
+from ck_jax._plan.gemm.untimed import why_xla_is_safer
 from ck_jax._plan.launch import Plan
 
 # On an H200 at 4096x14336, XLA dequantizes in 78 us and the dense GEMM takes 40. The portable loop
@@ -35,7 +35,7 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         yield from cpu_plans(problem, arch)
         return
     plans: Iterator[Plan] = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    if not is_timed(arch):  # the planners' own reasons were measured on another chip
+    if not arch.is_timed:  # the planners' own reasons were measured on another chip
         verdict = why_xla_is_safer(problem, arch)
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)
     elif verdict := _why_dense_weights_are_faster(problem):

@@ -14,10 +14,6 @@ _FEW_ROWS = 32  # the time is that of reading the weights
 _MOST_ROWS_ON_NARROW_WEIGHTS = 256
 
 
-def is_timed(arch: Architecture) -> bool:
-    return arch.family == "hopper"
-
-
 def why_xla_is_safer(problem: GemmProblem, arch: Architecture) -> str | None:
     rows = typical(problem.m)
     has_narrow_weights = bits(problem.b[0].dtype) < min(bits(problem.a.dtype), 16)

@@ -14,7 +14,7 @@ from ck_jax._plan.rows.tiling import SPARE_REGISTERS, Target
 _ALL_REGISTERS = 256
 
 
-def plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
+def rows_plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
     """Yields ways to run `task`, best first. Their kernels are called after `name`."""
     first_scratch = task.results[-1].index + 1
     task = with_views(task)
