@@ -1,12 +1,16 @@
 """What a planner hands to the runtime: launches over the buffers of one custom call."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from ck_jax._plan.sizes import Size
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.sizes import Size, typical
 from ck_jax._programs.dtypes import STORED_TYPES
+
+MOST_BLOCKS_YZ = 65535  # along a grid's second and third axes
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,25 @@ class Plan:
     # Pairs of an operand that no launch reads, and another of its type to pass in its place. XLA
     # then need not compute the first.
     stand_ins: tuple[tuple[int, int], ...] = field(default=(), repr=False)
+
+
+def launchable(plans: Iterable[Plan], arch: Architecture) -> Iterator[Plan]:
+    """Yields the plans whose grids the GPU can hold, and raises if that leaves none of them.
+
+    The handler checks each grid again, since some sizes are known only at the launch.
+    """
+
+    def fits(launch: Launch) -> bool:
+        x, y, z = map(typical, launch.grid)
+        return x <= arch.most_blocks(launch.block) and max(y, z) <= MOST_BLOCKS_YZ
+
+    outcomes = set()
+    for plan in plans:
+        outcomes.add(is_held := arch.vendor == "cpu" or all(map(fits, plan.launches)))
+        if is_held:
+            yield plan
+    if outcomes == {False}:
+        raise UnsupportedError("there are more tiles than one launch can hold")
 
 
 def float_bits(value: float) -> int:

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from support import f64
 from support.gemm_cases import Case, problem_of
 
-from ck_jax import UnsupportedError
 from ck_jax._plan.architectures import architecture
 from ck_jax._plan.gemm.hopper_costs import CostModel
 from ck_jax._plan.gemm.hopper_search import ranked_configurations
@@ -136,9 +135,3 @@ def test_the_last_plan_is_compiled_once_for_all_shapes(arch):
 def test_k_is_split_only_to_fill_the_chip(m, k, is_split):
     plan = next(tiled_plans(problem_of(Case(m, k, m)), architecture("gfx942")))
     assert (plan.launches[0].grid[1] > 1) == is_split
-
-
-def test_more_tiles_than_a_grid_holds_are_refused():
-    problem = problem_of(Case(3, 3, 3, a_batch=(2**25,), b_batch=(2**25,)))
-    with pytest.raises(UnsupportedError, match="more tiles than one launch"):
-        next(tiled_plans(problem, architecture("gfx942")))

@@ -9,7 +9,7 @@ from ck_jax._plan.attention.hopper import hopper_attention_plans
 from ck_jax._plan.attention.problem import AttentionProblem
 from ck_jax._plan.attention.tiled import tiled_attention_plans
 from ck_jax._plan.attention.verdicts import why_xla_is_faster
-from ck_jax._plan.launch import Plan
+from ck_jax._plan.launch import Plan, launchable
 
 # In order of preference. A planner yields nothing for a problem that a later one serves better.
 _PLANNERS: tuple[Callable[[AttentionProblem, Architecture], Iterator[Plan]], ...] = (
@@ -22,6 +22,6 @@ def attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[P
     """Ways to run `problem`, best first."""
     if arch.vendor == "cpu":
         raise UnsupportedError("on the CPU, XLA runs it tile by tile")
-    plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
+    plans = launchable((plan for planner in _PLANNERS for plan in planner(problem, arch)), arch)
     verdict = why_xla_is_faster(problem, arch)
     return (replace(plan, slower_than_xla=verdict) for plan in plans) if verdict else plans

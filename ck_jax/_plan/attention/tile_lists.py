@@ -6,7 +6,6 @@
 from dataclasses import replace
 from typing import Literal
 
-from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.members import function_members, score_shape_members
 from ck_jax._plan.attention.problem import AttentionProblem
@@ -14,7 +13,7 @@ from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import dense_matrix
 from ck_jax._plan.launch import Buffer
 from ck_jax._plan.members import Members, Prepass
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div
 
 _HEADER = "kernels/attention/tile_lists.h"
 _THREADS = 256
@@ -52,8 +51,6 @@ def tile_lists(
         "lists", "Lists", [dense_matrix(lists)], writable=True, any_shape=True
     )
     count = problem.batch_count * owners
-    if typical(count * most) > arch.most_blocks(_THREADS):
-        raise UnsupportedError("the mask has more tiles than one launch can hold")
     launches = (
         classify.launch(
             "attention_classify", _HEADER, "classify_tile", grid=(count * most,), block=_THREADS

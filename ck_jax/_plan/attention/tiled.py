@@ -205,8 +205,6 @@ class _Planner:
     ) -> Launch:
         arch, own_lines = self.arch, tiling.own_lines(self.unit)
         threads = WAVES * arch.wave_size
-        if typical(grid[0]) > arch.most_blocks(threads):
-            raise UnsupportedError("there are more tiles than one launch can hold")
         shared_bytes = tiling.stages * stage_bytes(self.problem, footprint, tiling.lines)
         members |= Members(
             types={"Unit": self.unit.cpp_type},

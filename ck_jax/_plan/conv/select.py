@@ -11,7 +11,7 @@ from ck_jax._plan.conv.implicit import implicit_plans
 from ck_jax._plan.conv.patch import patch_plans
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.select import gemm_plans
-from ck_jax._plan.launch import Plan
+from ck_jax._plan.launch import Plan, launchable
 
 _UNTIMED = (
     "our convolution has not been timed on {}. `python -m ck_jax tune --script FILE` measures it "
@@ -45,7 +45,7 @@ def conv_plans(problem: ConvProblem, arch: Architecture, *, rival_widens: bool) 
         plans = cpu_conv_plans(problem, arch)
     else:
         plans = (plan for planner in _PLANNERS for plan in planner(problem, arch))
-    for plan in plans:
+    for plan in launchable(plans, arch):
         if arch.vendor != "cpu" and not arch.is_timed:
             yield replace(plan, slower_than_xla=_UNTIMED.format(arch.name))
         else:

@@ -13,7 +13,7 @@ from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.gemm.streaming import streaming_plans
 from ck_jax._plan.gemm.tiled import tiled_plans
 from ck_jax._plan.gemm.untimed import why_xla_is_safer
-from ck_jax._plan.launch import Plan
+from ck_jax._plan.launch import Plan, launchable
 
 # On an H200 at 4096x14336, XLA dequantizes in 78 us and the dense GEMM takes 40. The portable loop
 # takes 0.7 to 1 us for each row.
@@ -40,7 +40,7 @@ def gemm_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)
     elif verdict := _why_dense_weights_are_faster(problem):
         plans = (replace(plan, slower_than_xla=verdict) for plan in plans)
-    yield from plans
+    yield from launchable(plans, arch)
 
 
 def _why_dense_weights_are_faster(problem: GemmProblem) -> str | None:

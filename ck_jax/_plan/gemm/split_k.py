@@ -13,8 +13,6 @@ from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES
 from ck_jax._programs.program import identity
 
-MOST_SPLITS = 65535  # the longest second axis of a grid
-
 _THREADS = 256
 _FINISH_COLUMNS = 128  # at most, of a block that adds up the splits
 _FINISH_RUN = 4  # columns of one of its threads

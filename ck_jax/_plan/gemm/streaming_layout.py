@@ -15,8 +15,8 @@ from ck_jax._plan.gemm.dequantizing import (
 from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
-from ck_jax._plan.gemm.split_k import MOST_SPLITS
 from ck_jax._plan.gemm.units import Unit, matrix_unit
+from ck_jax._plan.launch import MOST_BLOCKS_YZ
 from ck_jax._plan.members import Prepass
 from ck_jax._plan.sizes import ceil_div, divides, typical
 from ck_jax._programs.dtypes import bits
@@ -134,7 +134,7 @@ class Stream:
             blocks = self.tiles(step, strips) * cluster
             steps = ceil_div(typical(self.problem.k), step.depth)
             if spec.split_k:
-                all_splits = {min(spec.split_k, steps, MOST_SPLITS)}
+                all_splits = {min(spec.split_k, steps, MOST_BLOCKS_YZ)}
             else:
                 all_splits = {1, max(min(cores // blocks, steps // 4), 1)}
             for splits, per_core in itertools.product(sorted(all_splits), (1, 2, 3, 4)):

@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
 from ck_jax._plan.gemm.dequantizing import dequantizes, with_exact_scales_first
 from ck_jax._plan.gemm.groups import group_table, row_tiles
 from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.gemm.split_k import MOST_SPLITS
 from ck_jax._plan.gemm.tiling import (
     GENERAL_TILE,
     WaveTiling,
@@ -21,7 +19,7 @@ from ck_jax._plan.gemm.tiling import (
 )
 from ck_jax._plan.gemm.units import Unit, matrix_unit
 from ck_jax._plan.gemm.window_members import window_integer, window_members
-from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.launch import MOST_BLOCKS_YZ, Launch, Plan
 from ck_jax._plan.members import Members, dynamic_bytes
 from ck_jax._plan.sizes import ceil_div, typical
 from ck_jax._programs.dtypes import bits
@@ -32,16 +30,12 @@ def tiled_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     problem = with_exact_scales_first(problem, arch)
     unit = matrix_unit(problem, arch)
     for ranked, splits in ranked_tilings(problem, unit, arch):
-        if plan := tiled_plan(problem, arch, unit, ranked, splits):
-            yield plan
+        yield tiled_plan(problem, arch, unit, ranked, splits)
 
     unit = matrix_unit(problem, arch, any_shape=True)
     general = wave_tiling(problem, unit, arch, GENERAL_TILE, any_shape=True)
     assert general, "The general tile suits every unit."
-    splits = problem.spec.split_k or 1
-    if not (plan := tiled_plan(problem, arch, unit, general, splits, any_shape=True)):
-        raise UnsupportedError("the GEMM has more tiles than one launch can hold")
-    yield plan
+    yield tiled_plan(problem, arch, unit, general, problem.spec.split_k or 1, any_shape=True)
 
 
 def tiled_plan(
@@ -52,11 +46,11 @@ def tiled_plan(
     splits: int = 1,
     *,
     any_shape: bool = False,
-) -> Plan | None:
-    """The plan for one choice of unit, tiling and number of splits, if a grid can hold it."""
+) -> Plan:
+    """The plan for one choice of unit, tiling and number of splits."""
     spec = problem.spec
     threads = tiling.waves_m * tiling.waves_n * arch.wave_size
-    split_depth = ceil_div(ceil_div(problem.k, tiling.k), min(splits, MOST_SPLITS)) * tiling.k
+    split_depth = ceil_div(ceil_div(problem.k, tiling.k), min(splits, MOST_BLOCKS_YZ)) * tiling.k
     # Whole tiles may cover K in fewer splits than were asked for.
     used_splits = ceil_div(problem.k, split_depth)
 
@@ -104,8 +98,6 @@ def tiled_plan(
         },
     )
     tiles = problem.batch_count * row_tiles(problem, tiling.m) * ceil_div(problem.n, tiling.n)
-    if typical(tiles) > arch.most_blocks(threads):
-        return None
 
     def main_loop(epilogue: Members, _: object) -> Launch:
         return (epilogue | members).launch(

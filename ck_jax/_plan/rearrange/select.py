@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.launch import Plan
+from ck_jax._plan.launch import Plan, launchable
 from ck_jax._plan.rearrange import cpu, direct, narrow, planar
 from ck_jax._plan.rearrange.problem import VECTOR_BYTES, RearrangeProblem
 
@@ -12,11 +12,16 @@ _SMALL_PER_CORE = 2048
 
 
 def rearrange_plans(problem: RearrangeProblem, arch: Architecture) -> Iterator[Plan]:
-    """A kernel compiled for the geometry where that is faster, then one that takes any."""
+    """Ways to run `problem`, best first."""
     problem = problem.simplified()
     if arch.vendor == "cpu":
         yield cpu.plan(problem)
-        return
+    else:
+        yield from launchable(_gpu_plans(problem, arch), arch)
+
+
+def _gpu_plans(problem: RearrangeProblem, arch: Architecture) -> Iterator[Plan]:
+    """A kernel compiled for the geometry where that is faster, then one that takes any."""
     if problem.typical_size > _SMALL_PER_CORE * arch.cores and not _generic_keeps_up(problem):
         yield _specialised(problem) or direct.plan(problem, arch, generic=False)
     yield direct.plan(problem, arch, generic=True)

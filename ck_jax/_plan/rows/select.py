@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.launch import Plan
+from ck_jax._plan.launch import Plan, launchable
 from ck_jax._plan.rows import cpu, gpu
 from ck_jax._plan.rows.joins import with_views
 from ck_jax._plan.rows.schedule import Schedule
@@ -18,13 +18,21 @@ def rows_plans(name: str, task: Task, arch: Architecture) -> Iterator[Plan]:
     """Yields ways to run `task`, best first. Their kernels are called after `name`."""
     first_scratch = task.results[-1].index + 1
     task = with_views(task)
+    if arch.vendor == "cpu":
+        return _cpu_plans(name, task, arch, first_scratch)
+    return launchable(_gpu_plans(name, task, arch, first_scratch), arch)
+
+
+def _cpu_plans(name: str, task: Task, arch: Architecture, first_scratch: int) -> Iterator[Plan]:
+    """The kernel that serves any width costs nothing there, unless rows are short."""
+    forms = (False, True) if cpu.has_many_short_rows(task) else (True,)
+    for generic in (False,) if task.is_indirect else forms:
+        plan = Schedule(name, Target(arch, generic=generic), first_scratch).plan(task)
+        yield replace(plan, slower_than_xla=cpu.why_xla_is_faster(task, plan))
+
+
+def _gpu_plans(name: str, task: Task, arch: Architecture, first_scratch: int) -> Iterator[Plan]:
     applies_statistics = name == "norm" and not task.row and task.elements > gpu.HUGE
-    if arch.vendor == "cpu":  # where the generic form costs nothing, unless rows are short
-        forms = (False, True) if cpu.has_many_short_rows(task) else (True,)
-        for generic in (False,) if task.is_indirect else forms:
-            plan = Schedule(name, Target(arch, generic=generic), first_scratch).plan(task)
-            yield replace(plan, slower_than_xla=cpu.why_xla_is_faster(task, plan))
-        return
     if applies_statistics:  # a convolution has just written its input
         task = replace(task, rereads=True)
     # XLA's loop applies given statistics to 200 MB in 63 us on an H200, and a kernel in 49.
