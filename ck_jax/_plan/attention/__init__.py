@@ -11,5 +11,6 @@ captured.py     their gradients of the arrays that a score function closes over
 parts.py        their partial sums, where several blocks share a gradient
 members.py      the C++ of the matrices, and of the score, mask and dropout functions
 tile_lists.py   the launches that list the tiles which a mask leaves visible
+filling.py      the launch that adds the hidden keys' share, where their score is not -inf
 merge.py        the launch that merges a forward which was split along the keys
 """
