@@ -32,7 +32,7 @@ class Members:
 
     def compiled_in(self, names: Iterable[str]) -> "Members":
         """Returns the same members, with these arguments as constants if their values are known."""
-        known = {name: x for name in names if isinstance(x := self.arguments[name], int)}
+        known = {name: x for name in names if isinstance(x := self.arguments.get(name), int)}
         rest = {name: x for name, x in self.arguments.items() if name not in known}
         return replace(self, arguments=rest, constants={**self.constants, **known})
 

@@ -1,12 +1,13 @@
 """Writes the `Problem` of one launch of a kernel in ffi/kernels/rows, or of ffi/cpu/rows.h."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 from ck_jax._errors import UnsupportedError
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.launch import Argument, Buffer, Launch, definition, instantiate
+from ck_jax._plan.launch import Argument, Buffer, Launch, definition
+from ck_jax._plan.members import Members
 from ck_jax._plan.rows import cpu, gpu, interleaved
 from ck_jax._plan.rows.compute import compute_function
 from ck_jax._plan.rows.indexing import Indexing
@@ -124,42 +125,10 @@ def _full_slots(sweep: Sweep, tiling: RowTiling) -> int:
     return max(sweep.width // slot_width - (tiling.segments - 1) * tiling.slots, 0)
 
 
-@dataclass
-class _Problem:
-    """The struct as it is put together: first what all kernels share, then what one needs."""
-
-    name: str
-    arguments: dict[str, Argument]
-    constants: dict[str, int]
-    types: dict[str, str]
-    members: str
-    grid: list[Size]
-    options: dict[str, Any] = field(default_factory=dict)  # of the launch
-
-    def compile_in(self, names: Sequence[str]) -> None:
-        """Turns these arguments into constants, if their values are known."""
-        for name in names:
-            if isinstance(value := self.arguments.get(name), int):
-                self.constants[name] = value
-                del self.arguments[name]
-
-    def launch(self, header: str, template: str, **options: Any) -> Launch:
-        parts = {key: value for key, value in vars(self).items() if key != "options"}
-        return instantiate(header=header, template=template, **parts, **self.options, **options)
-
-    def as_member(self, name: str) -> str:
-        struct = definition(name.title(), self.arguments, self.constants, self.types, self.members)
-        return f"{struct} {name};"
-
-
-def _problem_of(
-    name: str,
-    sweep: Sweep,
-    tiling: RowTiling,
-    buffers: Sequence[Buffer],
-    arch: Architecture,
-    generic: bool,
-) -> tuple[_Problem, Stages]:
+def _common_members(
+    sweep: Sweep, tiling: RowTiling, buffers: Sequence[Buffer], arch: Architecture, generic: bool
+) -> tuple[Members, Stages]:
+    """Returns the members that all three kernels read, and the stages that those compute."""
     task, indexing = sweep.task, Indexing(sweep, tiling.row_threads * tiling.vector, generic)
     # A thread of the interleaved kernel has its elements in shared memory, not in registers.
     room = 0 if sweep.places else tiling.segment_width or tiling.slots * tiling.vector
@@ -168,9 +137,8 @@ def _problem_of(
     )
     if stages.count > _MAX_STAGES:
         raise UnsupportedError(f"more than {_MAX_STAGES - 1} reductions follow one another")
-    members = [*_addresses(sweep, indexing, buffers), *compute_function(stages)]
-    problem = _Problem(
-        f"ck_{name}",
+    methods = [*_addresses(sweep, indexing, buffers), *compute_function(stages)]
+    members = Members(
         arguments={
             **indexing.pointers,
             **{f"constant{i}": value for i, value in stages.row_constants.items()},
@@ -181,15 +149,14 @@ def _problem_of(
         },
         constants={"vector": tiling.vector, "slots": tiling.slots},
         types=_descriptors(sweep, tiling, stages, buffers, generic),
-        members="\n".join([*indexing.functions.values(), *members]),
-        grid=[task.size(sweep.groups) * tiling.chunks * tiling.segments],
+        code="\n".join([*indexing.functions.values(), *methods]),
     )
     if task.is_indirect:  # its tables divide at every row, and many buffers share their strides
-        problem.compile_in(list(indexing.arguments))
+        members = members.compiled_in(indexing.arguments)
     if sweep.places:  # with the strides compiled in, a thread's slots share one address register
         inner = (key for key in indexing.arguments if "_group" not in key)
-        problem.compile_in(["width", "chunks", *inner])
-    return problem, stages
+        members = members.compiled_in(["width", "chunks", *inner])
+    return members, stages
 
 
 def launch_of(
@@ -201,127 +168,135 @@ def launch_of(
     generic: bool,
 ) -> Launch:
     """The launch that stores the sweep's outputs, or their partial results, in `buffers`."""
-    problem, stages = _problem_of(name, sweep, tiling, buffers, arch, generic)
+    members, stages = _common_members(sweep, tiling, buffers, arch, generic)
+    grid = (_blocks(sweep, tiling),)
     if arch.vendor == "cpu":
-        return _cpu_launch(problem, sweep, tiling, stages, buffers, generic)
+        members = _for_cpu(members, sweep, tiling, stages, buffers, generic)
+        return members.launch(f"ck_{name}", "cpu/rows.h", "cpu::sweep_rows", grid=grid, block=1)
     if sweep.places:
-        return _interleaved_launch(problem, sweep, tiling, arch)
-    _describe_sweep(problem, sweep, tiling, stages, arch, generic)
+        stash = interleaved.stash_bytes(sweep, tiling)
+        members |= _block_members(sweep, tiling, arch, generic=False)
+        members |= Members(constants={"run": sweep.run, "stash_bytes": stash})
+        return members.launch(
+            f"ck_{name}",
+            "kernels/rows/interleaved.h",
+            "rows::interleaved",
+            grid=grid,
+            shared_bytes=stash if arch.vendor == "nvidia" else 0,
+            **_launch_options(sweep, tiling, arch, generic=False),
+        )
+    members = _for_sweep(members, sweep, tiling, stages, arch, generic)
+    options = _launch_options(sweep, tiling, arch, generic)
+    launch = members.launch(f"ck_{name}", _SWEEP, "rows::sweep", grid=grid, **options)
     # A standard instance is compiled for the most threads, and launched with those that it needs.
-    return replace(problem.launch(_SWEEP, "rows::sweep"), block=tiling.threads(arch))
+    return replace(launch, block=tiling.threads(arch))
 
 
 def launch_of_pair(
     name: str, pair: Sequence[tuple[Sweep, RowTiling]], arch: Architecture
 ) -> Launch:
     """One GPU launch for two sweeps whose blocks are of one size, and store complete results."""
-    problems = []
-    for sweep, tiling in pair:
+    structs, arguments = "", list[Argument]()
+    for field, (sweep, tiling) in zip(("first", "second"), pair, strict=True):
         buffers = [output.buffer for output in sweep.outputs if output.buffer]
-        problem, stages = _problem_of(name, sweep, tiling, buffers, arch, generic=False)
-        _describe_sweep(problem, sweep, tiling, stages, arch, generic=False)
-        problems.append(problem)
-    first, second = problems
-    launch = instantiate(
-        first.name,
-        _SWEEP,
-        "rows::sweep_pair",
-        nested=f"{first.as_member('first')}\n{second.as_member('second')}",
-        arguments={"first_blocks": first.grid[0]},
-        grid=[first.grid[0] + second.grid[0]],
-        **first.options,
+        members, stages = _common_members(sweep, tiling, buffers, arch, generic=False)
+        own = _for_sweep(members, sweep, tiling, stages, arch, generic=False)
+        struct = definition(field.title(), own.arguments, own.constants, own.types, own.code)
+        structs += f"{struct} {field};\n"
+        arguments += own.arguments.values()
+    first, second = (_blocks(sweep, tiling) for sweep, tiling in pair)
+    options = _launch_options(*pair[0], arch, generic=False)
+    launch = Members({"first_blocks": first}, nested=structs).launch(
+        f"ck_{name}", _SWEEP, "rows::sweep_pair", grid=(first + second,), **options
     )
-    nested = (*first.arguments.values(), *second.arguments.values())
-    return replace(launch, arguments=(*nested, *launch.arguments))
+    return replace(launch, arguments=(*arguments, *launch.arguments))
 
 
-def _cpu_launch(
-    problem: _Problem,
+def _blocks(sweep: Sweep, tiling: RowTiling) -> Size:
+    return sweep.task.size(sweep.groups) * tiling.chunks * tiling.segments
+
+
+def _for_cpu(
+    members: Members,
     sweep: Sweep,
     tiling: RowTiling,
     stages: Stages,
     buffers: Sequence[Buffer],
     generic: bool,
-) -> Launch:
+) -> Members:
+    """Adds what only `cpu/rows.h` reads."""
     one_by_one = stages.count == 1 or stages.holds_one_row or sweep.task.finishing
     is_fixed = not generic and cpu.fixes_width(sweep)
-    problem.constants.update(
-        stages=stages.count,
-        keeps_gathered_rows=sweep.task.finishing,
-        batch=1 if one_by_one else cpu.BATCH_ROWS,
-        short_piece=cpu.short_piece(tiling, typical(sweep.width) if is_fixed else 0),
-        shortest_piece=2 if any(buffer.dtype == "int4" for buffer in buffers) else 1,
+    members |= Members(
+        arguments={
+            "streams": int(cpu.bypasses_caches(buffers)),
+            "segments": tiling.segments,
+            "segment_width": tiling.segment_width,
+        },
+        constants={
+            "stages": stages.count,
+            "keeps_gathered_rows": sweep.task.finishing,
+            "batch": 1 if one_by_one else cpu.BATCH_ROWS,
+            "short_piece": cpu.short_piece(tiling, typical(sweep.width) if is_fixed else 0),
+            "shortest_piece": 2 if any(buffer.dtype == "int4" for buffer in buffers) else 1,
+        },
     )
-    problem.arguments["streams"] = int(cpu.bypasses_caches(buffers))
-    sizes = {"segments": tiling.segments, "segment_width": tiling.segment_width}
-    if is_fixed:
-        del problem.arguments["width"]
-        problem.constants |= {k: typical(v) for k, v in {"width": sweep.width, **sizes}.items()}
-    else:
-        problem.arguments.update(sizes)
-    return problem.launch("cpu/rows.h", "cpu::sweep_rows", block=1)
+    return members.compiled_in(["width", "segments", "segment_width"]) if is_fixed else members
 
 
-def _describe_blocks(
-    problem: _Problem, sweep: Sweep, tiling: RowTiling, arch: Architecture, generic: bool
-) -> None:
-    """Adds what both GPU kernels know of their blocks."""
-    threads = GENERIC_THREADS if generic else tiling.threads(arch)
-    # A small launch is all latency, and hides some by starting while the previous one ends.
-    overlaps = arch.family == "hopper" and not generic and sweep.task.elements <= gpu.SMALL
-    problem.constants.update(
-        full_slots=0 if generic else _full_slots(sweep, tiling),
-        threads=threads,
-        cluster=tiling.cluster,
-        prefetch=tiling.prefetch,
-        depth=tiling.depth,
-        overlaps=overlaps,
-    )
-    (problem.arguments if generic else problem.constants).update(
-        row_threads=tiling.row_threads, block_rows=tiling.block_rows
-    )
-    problem.options.update(
-        block=threads,
-        blocks_per_core=tiling.blocks_per_core,
-        cluster=tiling.cluster,
-        overlaps=overlaps,
-    )
-
-
-def _interleaved_launch(
-    problem: _Problem, sweep: Sweep, tiling: RowTiling, arch: Architecture
-) -> Launch:
-    _describe_blocks(problem, sweep, tiling, arch, generic=False)
-    stash = interleaved.stash_bytes(sweep, tiling)
-    problem.constants.update(run=sweep.run, stash_bytes=stash)
-    dynamic = stash if arch.vendor == "nvidia" else 0
-    return problem.launch("kernels/rows/interleaved.h", "rows::interleaved", shared_bytes=dynamic)
-
-
-def _describe_sweep(
-    problem: _Problem,
+def _for_sweep(
+    members: Members,
     sweep: Sweep,
     tiling: RowTiling,
     stages: Stages,
     arch: Architecture,
     generic: bool,
-) -> None:
-    _describe_blocks(problem, sweep, tiling, arch, generic)
+) -> Members:
+    """Adds what `kernels/rows/sweep.h` reads."""
     has_fixed_sizes = not generic and gpu.fixes_sizes(sweep, arch)
     shares_with_others = tiling.block_rows > 1 and tiling.row_threads != arch.wave_size
-    problem.constants.update(
-        skips_missing_rows=not (stages.reductions and (generic or shares_with_others)),
-        grouped=bool(sweep.groups),
-        has_fixed_sizes=has_fixed_sizes,
-        loops=tiling.loops,
-        keeps_narrow=tiling.keeps_narrow,
-        double_buffers=tiling.double_buffers,
-        # What was read last is still in the cache.
-        backwards=sweep.task.rereads and tiling.cluster == 1,
+    members |= _block_members(sweep, tiling, arch, generic) | Members(
+        arguments={"segments": tiling.segments},
+        constants={
+            "skips_missing_rows": not (stages.reductions and (generic or shares_with_others)),
+            "grouped": bool(sweep.groups),
+            "has_fixed_sizes": has_fixed_sizes,
+            "loops": tiling.loops,
+            "keeps_narrow": tiling.keeps_narrow,
+            "double_buffers": tiling.double_buffers,
+            # What was read last is still in the cache.
+            "backwards": sweep.task.rereads and tiling.cluster == 1,
+        },
     )
     if tiling.segments == tiling.cluster:
-        problem.constants["segments"] = tiling.cluster
-    else:
-        problem.arguments["segments"] = tiling.segments
-    if has_fixed_sizes:
-        problem.compile_in(list(problem.arguments))
+        members = members.compiled_in(["segments"])
+    return members.compiled_in(members.arguments) if has_fixed_sizes else members
+
+
+def _block_members(sweep: Sweep, tiling: RowTiling, arch: Architecture, generic: bool) -> Members:
+    """Returns what both GPU kernels know of their blocks."""
+    options = _launch_options(sweep, tiling, arch, generic)
+    sizes = {"row_threads": tiling.row_threads, "block_rows": tiling.block_rows}
+    members = Members(
+        constants={
+            "full_slots": 0 if generic else _full_slots(sweep, tiling),
+            "threads": options["block"],
+            "cluster": tiling.cluster,
+            "prefetch": tiling.prefetch,
+            "depth": tiling.depth,
+            "overlaps": options["overlaps"],
+        }
+    )
+    return members | (Members(arguments=sizes) if generic else Members(constants=sizes))
+
+
+def _launch_options(
+    sweep: Sweep, tiling: RowTiling, arch: Architecture, generic: bool
+) -> dict[str, Any]:
+    return {
+        "block": GENERIC_THREADS if generic else tiling.threads(arch),
+        "blocks_per_core": tiling.blocks_per_core,
+        "cluster": tiling.cluster,
+        # A small launch is all latency, and hides some by starting while the previous one ends.
+        "overlaps": arch.family == "hopper" and not generic and sweep.task.elements <= gpu.SMALL,
+    }
