@@ -11,14 +11,14 @@ from ck_jax._plan.gemm.windowing import Windowing
 from ck_jax._plan.launch import Plan
 from ck_jax._plan.rearrange.geometry import Axis
 
-_VERDICT = "only the portable kernel takes this convolution, and the vendor's library is faster"
+_SLOWER = "only the portable kernel takes this convolution, and the vendor's library is faster"
 
 
 def implicit_plans(problem: ConvProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields the portable loop's plans, which serve any geometry on any GPU."""
     if is_supported(gemm := implicit_gemm(problem)):
         for plan in tiled_plans(gemm, arch):
-            yield replace(plan, slower_than_xla=_VERDICT)
+            yield replace(plan, slower_than_xla=_SLOWER)
 
 
 def implicit_gemm(problem: ConvProblem) -> GemmProblem:
@@ -29,7 +29,7 @@ def implicit_gemm(problem: ConvProblem) -> GemmProblem:
         geometry = geometry.with_widest_pixels()
         a = _with_rows_joined(a, geometry.channels // problem.geometry.channels)
     axes = list(geometry.axes)
-    while len(axes) > 1 and axes[0] == Axis(axes[0].size, axes[0].size):
+    while len(axes) > 1 and axes[0].is_pointwise:
         images *= axes.pop(0).size
     if problem.kind != "image_gradient" and axes[0].stride > 1 and _is_tiling(axes[0]):
         # Each row of patches is an image of its own, which frees it from TMA's limit on strides.

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from ck_jax._plan.gemm.groups import rows_per_matrix
 from ck_jax._plan.gemm.hopper_operands import Factor, Repacker, tma_members
-from ck_jax._plan.gemm.members import Members, matrix_members
-from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.gemm.members import matrix_members
+from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.launch import Plan, TensorMap
-from ck_jax._plan.sizes import Size, product, typical
+from ck_jax._plan.members import Members
+from ck_jax._plan.sizes import LONGEST_INT32_AXIS, Size, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, HALVES, bits
 
 # A row is gathered again for each column of tiles. With 16384 rows of 4096 and 28672 columns, that
@@ -27,7 +28,7 @@ def covers_groups(problem: GemmProblem) -> bool:
     matrices = (problem.a, *problem.b, *problem.results)
     # A sliding tensor counts all its rows in 32 bits, and a gather the 16-byte runs of a matrix.
     is_small = all(
-        typical(_layers(x) * product(x.buffer.shape[:-1])) < 2**31 - 1024
+        typical(x.buffer.layers * product(x.buffer.shape[:-1])) < LONGEST_INT32_AXIS
         and typical(product(x.buffer.shape[-2:])) < 2**34
         for x in matrices
     )
@@ -38,11 +39,11 @@ def covers_groups(problem: GemmProblem) -> bool:
     return is_small and keeps_rows and -2 not in spec.epilogue.mapped_axes
 
 
-def after_gathering(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
-    """Returns what copies the gathered rows, and the problem that is left, if a copy pays."""
+def gather_first_if_faster(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
+    """As `gather_first`, but only where a copy beats gathering in the main loop."""
     width = problem.m if problem.spec.gathers == "b" else problem.n * problem.spec.accumulators
     pays = typical(width) >= _WIDE and rows_per_matrix(problem) >= _FEWEST_ROWS
-    return gathering_first(problem) if pays else None
+    return gather_first(problem) if pays else None
 
 
 def can_gather_first(problem: GemmProblem) -> bool:
@@ -51,8 +52,8 @@ def can_gather_first(problem: GemmProblem) -> bool:
     return bool(is_one_list) and problem.spec.multiply in HALVES
 
 
-def gathering_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
-    """Returns what `after_gathering` does, wherever a copy is possible."""
+def gather_first(problem: GemmProblem) -> tuple[Repacker, GemmProblem] | None:
+    """Returns the launch that copies the gathered rows, and the problem that is then left."""
     spec, numbers = problem.spec, problem.gathered_rows
     if not numbers or not can_gather_first(problem):
         return None
@@ -73,10 +74,10 @@ def preceded_by(copy: Repacker, plan: Plan) -> Plan:
     return replace(plan, launches=launches, scratch=scratch)
 
 
-def factor_members(
+def factor_map_members(
     problem: GemmProblem, name: str, factor: Factor, extent: int, *, sharers: int
 ) -> Members:
-    """Returns what `tma_members` does, for a problem that may have groups."""
+    """Returns the maps by which a factor is loaded: by TMA, in any groups, or by a gather."""
     spec, dense = problem.spec, tma_members(name, factor, extent, sharers=sharers)
     alias, k_major = f"{name.upper()}Map", str(factor.k_major).lower()
     tensors = {key: x for key, x in dense.arguments.items() if isinstance(x, TensorMap)}
@@ -109,7 +110,7 @@ def sliding(tensor: TensorMap, height: Size) -> TensorMap:
 
 
 def sliding_from_above(tensor: TensorMap) -> TensorMap:
-    """Returns one that is a box high, and starts with its lower edge at the first row.
+    """Returns a `sliding` tensor that is a box high, and starts just above the first row.
 
     Its address lies before the buffer. TMA allows that for stores, but a load may fault.
     """
@@ -139,7 +140,3 @@ def _gather_members(problem: GemmProblem, name: str, factor: Factor, extent: int
     )
     picks = matrix_members("picks", "Picks", [problem.gathered_rows])
     return matrix_members("source", "Source", [matrix]) | picks | own
-
-
-def _layers(matrix: Matrix) -> int:
-    return matrix.buffer.stack.layers if matrix.buffer.stack else 1

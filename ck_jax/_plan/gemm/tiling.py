@@ -16,7 +16,7 @@ from ck_jax._programs.dtypes import SMALL_INTEGERS, bits
 _TILES = ((128, 128), (128, 64), (64, 128), (64, 64), (32, 128), (16, 128))
 # Those of CDNA's interleaved loop. Rows come in small steps, so that some tile fills the chip.
 _INTERLEAVED_TILES = (*((rows, 256) for rows in (256, 224, 192, 160, 128)), (256, 128), (128, 128))
-GENERAL_TILE = (64, 64)
+GENERAL_TILE = (64, 64)  # of the plan whose source serves any shape
 
 # Costs, in the time of one multiply-add on a matrix unit.
 _LOAD_COST = 64  # of one value's way into shared memory
@@ -51,7 +51,7 @@ def ranked_tilings(
         tiles += [tile for tile in _INTERLEAVED_TILES if tile not in tiles]
     if unit.kind == "dpp" and unit.rows < 16:
         tiles.append((unit.rows, 4 * unit.columns * problem.spec.accumulators))
-    found = [tiling(problem, unit, arch, tile) for tile in tiles]
+    found = [wave_tiling(problem, unit, arch, tile) for tile in tiles]
     options = [
         min(((one, s) for s in _splits(problem, one, arch)), key=lambda o: _cost(problem, arch, *o))
         for one in found
@@ -60,7 +60,7 @@ def ranked_tilings(
     return sorted(options, key=lambda option: _cost(problem, arch, *option))
 
 
-def tiling(
+def wave_tiling(
     problem: GemmProblem,
     unit: Unit,
     arch: Architecture,
@@ -132,7 +132,7 @@ def _interleaved_tiling(
     )
 
 
-def has_near_rows(problem: GemmProblem, arch: Architecture) -> bool:
+def has_32_bit_offsets(problem: GemmProblem, arch: Architecture) -> bool:
     """Whether 32 bits hold the distances within a tile, which has at most 256 rows.
 
     AMD's buffer loads count them in bytes, and in 31 bits. Gathered rows, and windows, may lie
@@ -152,7 +152,7 @@ def stage_bytes(problem: GemmProblem, unit: Unit, m: int, n: int, k: int, span: 
     """The shared memory for one tile of K."""
     spec = problem.spec
     if spec.transpose_a:
-        m = 1 << (m - 1).bit_length()  # `padded_lines` in kernels/gemm/tiled/loaders.h
+        m = 1 << (m - 1).bit_length()  # `padded_lines` in kernels/gemm/tiled/tile_walk.h
     sides = (m, *[n] * spec.accumulators)
     size = sum(sides) * k * bits(unit.a) // 8
     if spec.sum_blocks:
@@ -170,25 +170,25 @@ def _depth(unit: Unit, arch: Architecture) -> int:
 
 
 def _can_interleave(problem: GemmProblem, unit: Unit, arch: Architecture) -> bool:
-    """That loop needs buffer loads, and has no registers for float64 or for scaled sums."""
+    """The interleaved loop needs buffer loads, and has no registers for float64 or scaled sums."""
     return (
         unit.kind == "mfma"
         and bits(unit.a) <= 32
         and not problem.is_scaled
-        and has_near_rows(problem, arch)
-        and _is_light(problem.a, unit.a)
-        and _is_light(problem.b[0], unit.b)
+        and has_32_bit_offsets(problem, arch)
+        and _converts_cheaply(problem.a, unit.a)
+        and _converts_cheaply(problem.b[0], unit.b)
     )
 
 
-def _is_light(matrix: Matrix, dtype: str) -> bool:
+def _converts_cheaply(matrix: Matrix, dtype: str) -> bool:
     """Whether it is loaded in whole words, and takes few instructions to become `dtype`."""
     is_small_integer = matrix.dtype in SMALL_INTEGERS and bits(dtype) <= 16
     return matrix.is_aligned and (matrix.dtype == dtype or is_small_integer)
 
 
 def _can_copy(matrix: Matrix, dtype: str, is_k_major: bool) -> bool:
-    """Whether tiles serve as they are stored. Fragments can be transposed only at 16 bits."""
+    """Whether tiles can go straight to shared memory. Only 16-bit fragments can be transposed."""
     return matrix.dtype == dtype and matrix.is_aligned and (is_k_major or bits(dtype) == 16)
 
 

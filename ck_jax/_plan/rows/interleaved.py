@@ -1,4 +1,8 @@
-"""The tiling of ffi/kernels/rows/interleaved.h. The figures in the comments are an H100's."""
+"""Tiles a norm whose rows lie among each other in short runs, as in a channels-last group norm.
+
+`kernels/rows/interleaved.h` keeps several such rows in shared memory, its *stash*. The figures in
+the comments are an H100's.
+"""
 
 import math
 from dataclasses import replace
@@ -9,7 +13,7 @@ from ck_jax._plan.rows.gpu import HUGE
 from ck_jax._plan.rows.sweep import Sweep
 from ck_jax._plan.rows.tiling import RowTiling, Target, resident_blocks
 from ck_jax._plan.rows.views import Vectors, is_table
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, round_up, typical
 from ck_jax._programs.dtypes import bits
 
 _KIB = 1024
@@ -36,7 +40,7 @@ def stash_bytes(sweep: Sweep, tiling: RowTiling) -> int:
         (vectors if buffer in kept else 1) * tiling.vector * max(bits(buffer.dtype) // 8, 1)
         for buffer in sweep.operands
     )
-    return sum(ceil_div(size, _STASH_ALIGNMENT) * _STASH_ALIGNMENT for size in sizes)
+    return sum(round_up(size, _STASH_ALIGNMENT) for size in sizes)
 
 
 def is_copied(sweep: Sweep, tiling: RowTiling, buffer: Buffer) -> bool:
@@ -76,7 +80,7 @@ def tiling_of(sweep: Sweep, target: Target) -> RowTiling | None:
     if sweep.run == 1 and sweep.task.elements > HUGE:  # single sectors lose to three launches
         counts = [count for count in counts if count * run_bytes > _SECTOR]
     for count in sorted(counts, key=badness):
-        if tiling := _holding(sweep, count, count * row_bytes, target):
+        if tiling := _cluster_tiling(sweep, count, count * row_bytes, target):
             return replace(tiling, chunks=rows // count)
     return None
 
@@ -87,7 +91,7 @@ def _largest_cluster(arch: Architecture) -> int:
     return 16 if arch.cores > 8 * 15 else 8  # a cluster's cores share one of the chip's eight parts
 
 
-def _holding(sweep: Sweep, rows: int, size: int, target: Target) -> RowTiling | None:
+def _cluster_tiling(sweep: Sweep, rows: int, size: int, target: Target) -> RowTiling | None:
     """The tiling in which a cluster holds `rows` rows, of `size` bytes together."""
     arch, vector = target.arch, sweep.vector
     assert isinstance(sweep.width, int)

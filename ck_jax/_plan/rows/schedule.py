@@ -25,7 +25,7 @@ from ck_jax._programs.program import MOMENTS, Node, Result
 _SHORTEST_RUN_BYTES = 64  # of a row that lies in pieces; below this, most of each fetch is wasted
 
 
-def reducing(pairs: Sequence[tuple[Buffer, Buffer]], reducer: str) -> Task:
+def reduction_task(pairs: Sequence[tuple[Buffer, Buffer]], reducer: str) -> Task:
     """The task that reduces partial results of one shape into their results."""
     builder = TaskBuilder()
     for partials, result in pairs:
@@ -47,7 +47,7 @@ def _output(result: Result, buffer: Buffer) -> Output:
     )
 
 
-def _down(task: Task, output: Output) -> Sweep:
+def _column_sweep(task: Task, output: Output) -> Sweep:
     """The sweep whose rows are the axes that `output` reduces, wherever they lie."""
     return Sweep(task, (output,), tuple(a for a in task.axes if a not in output.axes), output.axes)
 
@@ -78,12 +78,14 @@ class Schedule:
             sweep = best_sweep(task, outputs, self._cost)
             # Segments of columns whose number is not known would never come down to one.
             is_endless = task.finishing and sweep.merges_across and not isinstance(sweep.width, int)
-            # With no scratch, a sum must be whole after one launch, which only `_down` ensures.
+            # With no scratch, one launch must finish each sum, which only `_column_sweep` does.
             needs_scratch = self._first_scratch is None and any(
                 (sweep.way(g), sweep.rows) != ("down", g.axes) for g in outputs if g.axes
             )
             for each in (
-                [_down(task, g) for g in outputs] if is_endless or needs_scratch else [sweep]
+                [_column_sweep(task, g) for g in outputs]
+                if is_endless or needs_scratch
+                else [sweep]
             ):
                 self._launch_segmented(each)
             return
@@ -118,10 +120,11 @@ class Schedule:
             if output.buffer not in (None, buffer):
                 unfinished[buffer.shape, output.op].append((buffer, output.buffer))
         for (_, reducer), pairs in unfinished.items():
-            self._run(reducing(pairs, reducer))
+            self._run(reduction_task(pairs, reducer))
         return buffers
 
     def _destination(self, sweep: Sweep, tiling: RowTiling, output: Output) -> Buffer:
+        """Returns the output's own buffer, or scratch if the launch leaves partial results."""
         sizes = {axis: sweep.task.shape[axis] for axis in output.axes}
         way = sweep.way(output)
         if way != "each":
@@ -135,6 +138,7 @@ class Schedule:
         return self._allocate(shape, sweep.task.program.nodes[output.node].dtype)
 
     def _run_in_parts(self, task: Task, outputs: Sequence[Output]) -> None:
+        """Plans rows that do not fit on chip: reduces parts, merges those, then runs the rest."""
         ready = _first_reductions(task)
         # A sum that needs no reduction is taken now, while its terms are being computed anyway.
         early = [g for g in outputs if g.axes and not _reductions_under(task, g.node)]
@@ -172,7 +176,7 @@ class Schedule:
         for result, buffer in remaining:
             rest.store(replace(result, node=rest.copy(task, result.node, loaded)), buffer)
         if remaining:
-            self._run(rest.finish(task.shape, repeats=True))
+            self._run(rest.finish(task.shape, rereads=True))
 
     def _reduce_parts(
         self, task: Task, ready: Sequence[int], early: Sequence[Output], merging: TaskBuilder
@@ -273,7 +277,7 @@ def _reductions_under(task: Task, node: int) -> set[int]:
 
 
 def _first_reductions(task: Task) -> list[int]:
-    """Those that wait for no other. The moments of a value do not wait for each other."""
+    """The reductions that depend on no other. A value's mean and variance are both among them."""
     nodes = task.program.nodes
     return [i for i in task.reductions if not _reductions_under(task, nodes[i].args[0])]
 
@@ -312,7 +316,7 @@ def _is_held_by(dtype: str, nodes: Sequence[Node], index: int) -> bool:
 
 
 def _settled_nodes(task: Task, ready: Sequence[int]) -> set[int]:
-    """The values, one for each row, that the `ready` reductions settle."""
+    """The nodes with one value for each row that are known once the `ready` reductions are."""
     settled, waiting = set(ready), set(task.reductions).difference(ready)
     for index, node in enumerate(task.program.nodes):
         if not waiting.isdisjoint(node.args):
