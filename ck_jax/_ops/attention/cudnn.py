@@ -30,7 +30,7 @@ def serves(spec: AttentionSpec, avals: Sequence[Any], arch: Architecture) -> boo
         return False
     m, n, width = q.shape[-3], k.shape[-3], q.shape[-1]
     # Its backward adds atomically, and fails on an odd length.
-    has_backward = not (spec.deterministic or spec.moves_logsumexp or m % 2 or n % 2)
+    has_backward = not (spec.deterministic or spec.has_d_logsumexp or m % 2 or n % 2)
     return (
         (spec.kind == "forward" or has_backward)
         and q.dtype.name == spec.out_dtype in HALVES

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import ceil_div, round_up, typical
 
 # "gradients" is the pass over the keys when it also gives dQ.
-Pass: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradients"]
+PassKind: TypeAlias = Literal["forward", "query_gradient", "key_gradients", "gradients"]
 
 CONSUMER_ROWS = 64
 STATISTICS = 3  # floats for each query, as in statistics.h
@@ -40,14 +40,14 @@ class Width(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        return 2 * _padded(self.columns, self.box)
+        return 2 * round_up(self.columns, self.box)
 
 
 @dataclass(frozen=True)
 class HopperTiling:
     """Holds the shape of one pass."""
 
-    kind: Pass
+    kind: PassKind
     qk: Width
     vo: Width
     consumers: int
@@ -67,6 +67,7 @@ class HopperTiling:
 
     @property
     def has_fifth_product(self) -> bool:
+        """Whether it multiplies for dQ too, beside the scores, their cotangents, dK and dV."""
         return self.kind == "gradients"
 
     @property
@@ -76,7 +77,7 @@ class HopperTiling:
 
     @property
     def blocks_per_core(self) -> int:
-        """A lone consumer would leave the core idle whenever it waits.
+        """Two where a block has one consumer, which would leave the core idle whenever it waits.
 
         Two blocks start with 128 registers a thread, and the assembler fits each `wgmma` to those.
         """
@@ -105,7 +106,7 @@ class HopperTiling:
     def shared_bytes(self) -> int:
         resident = self.qk.row_bytes + (self.kind != "forward") * self.vo.row_bytes
         statistics = 4 * STATISTICS * self.streams_queries
-        streamed_qk = _padded(self.step_rows * (self.qk.row_bytes + statistics), 1024)
+        streamed_qk = round_up(self.step_rows * (self.qk.row_bytes + statistics), 1024)
         return (
             self.resident_stages * self.tile_rows * resident
             + self.qk_stages * streamed_qk
@@ -143,7 +144,7 @@ def forward_tiling(
 def backward_tilings(
     problem: AttentionProblem, arch: Architecture, spare: int
 ) -> tuple[HopperTiling, ...] | None:
-    """Returns the two passes of a backward, as `forward_tiling` does."""
+    """Returns the tilings of a backward's two passes, with `spare` as in `forward_tiling`."""
     queries, keys = _over_queries("query_gradient", problem), _over_keys(problem)
 
     def with_step(tiling: HopperTiling, length: int, columns: int) -> HopperTiling | None:
@@ -181,7 +182,7 @@ def _gains_by_owning_heads(problem: AttentionProblem, arch: Architecture) -> boo
     128x198x12x64 takes 188 to 223, and that of 64x512x16x64 takes 460 to 483.
     """
     heads = typical(problem.batch_count) // problem.group
-    fills_waves = heads >= 0.85 * _padded(heads, arch.cores)
+    fills_waves = heads >= 0.85 * round_up(heads, arch.cores)
     is_small = problem.m * problem.group <= _SHORT and _widest(problem) <= _WIDEST_OWNED
     return fills_waves and is_small and not problem.spec.mask
 
@@ -212,7 +213,7 @@ def _gains_by_three_consumers(problem: AttentionProblem, arch: Architecture) -> 
 
 
 def _keys_seen(problem: AttentionProblem) -> int:
-    """By a query, on average."""
+    """Returns how many keys a query sees, on average."""
     return min(problem.m, problem.n) // 2 if problem.spec.is_causal else problem.n
 
 
@@ -220,8 +221,11 @@ def _widest(problem: AttentionProblem) -> int:
     return max(problem.head_dim, problem.value_dim)
 
 
-def _over_queries(kind: Pass, problem: AttentionProblem) -> HopperTiling:
-    """A tiling with resident queries, and no step yet. Few queries fill it with their group."""
+def _over_queries(kind: PassKind, problem: AttentionProblem) -> HopperTiling:
+    """Returns a tiling with resident queries, and no step yet.
+
+    Where queries are few, those of several heads in a group share a tile.
+    """
     packed = 1
     shares_mask = not problem.spec.mask or problem.batch_of(problem.captured["mask"])[-1] == 1
     if problem.m <= CONSUMER_ROWS and shares_mask:
@@ -233,11 +237,11 @@ def _over_queries(kind: Pass, problem: AttentionProblem) -> HopperTiling:
 
 
 def _over_keys(problem: AttentionProblem) -> HopperTiling:
-    """A tiling with resident keys, and no step yet."""
+    """Returns a tiling with resident keys, and no step yet."""
     qk, vo = _width(problem.head_dim), _width(problem.value_dim)
     if qk.columns + vo.columns > _MOST_SUMMED_COLUMNS:
         # Each consumer takes half of the columns, which must begin a box.
-        padded = (_padded(x.columns, 64) for x in (qk, vo))
+        padded = (round_up(x.columns, 64) for x in (qk, vo))
         qk, vo = (Width(columns, math.gcd(columns // 2, 64)) for columns in padded)
         return HopperTiling("key_gradients", qk, vo, 2, 0, CONSUMER_ROWS, CONSUMER_ROWS)
     consumers = 1 if problem.n <= CONSUMER_ROWS else 2
@@ -246,8 +250,8 @@ def _over_keys(problem: AttentionProblem) -> HopperTiling:
 
 
 def _width(values: int) -> Width:
-    columns = _padded(values, 16)
-    return Width(columns, 64 if _padded(columns, 32) % 64 == 0 else 32)
+    columns = round_up(values, 16)
+    return Width(columns, 64 if round_up(columns, 32) % 64 == 0 else 32)
 
 
 def _with_best_step(
@@ -304,7 +308,3 @@ def _with_splits(
         return waves * longest + _MERGE_STEPS * (splits > 1)
 
     return replace(tiling, splits=min(range(1, min(steps, blocks) + 1), key=time))
-
-
-def _padded(size: int, unit: int) -> int:
-    return ceil_div(size, unit) * unit

@@ -8,14 +8,15 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.conv.implicit import implicit_gemm, is_supported, with_windowing
 from ck_jax._plan.conv.problem import ConvProblem
-from ck_jax._plan.gemm.hopper import RANKED_PLANS, configured_plan, is_covered
+from ck_jax._plan.gemm.hopper import RANKED_PLANS, is_covered
 from ck_jax._plan.gemm.hopper_costs import CostModel
+from ck_jax._plan.gemm.hopper_launch import configured_plan
 from ck_jax._plan.gemm.hopper_search import ranked_configurations
 from ck_jax._plan.gemm.hopper_tiling import Configuration
 from ck_jax._plan.gemm.hopper_windows import BLOCK_CHANNELS, tma_takes_windows
 from ck_jax._plan.gemm.problem import GemmProblem
 from ck_jax._plan.launch import Plan
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.sizes import round_up, typical
 
 _FEWEST_CHANNELS = 32  # 113 us to cuDNN's 86 for 16 channels and features, but 72 to 78 for 32
 _LONGEST_HALO = 64  # pixels after a tile's own, which its last windows read
@@ -55,10 +56,13 @@ def _why_xla_is_faster(gemm: GemmProblem) -> str | None:
 
 
 def hopper_gemms(problem: ConvProblem) -> list[GemmProblem]:
-    """Returns the GEMMs that TMA can feed: one loads for each tap, and in one taps share loads."""
+    """Returns the forms of the implicit GEMM that TMA can feed.
+
+    The first loads the pixels again for each tap. In the second, a row of taps shares one load.
+    """
     gemm = implicit_gemm(problem)
     assert gemm.windowing
-    columns = ceil_div(gemm.windowing.channels, BLOCK_CHANNELS) * BLOCK_CHANNELS
+    columns = round_up(gemm.windowing.channels, BLOCK_CHANNELS)
     ways = [replace(gemm.windowing, tap_columns=columns)]
     width = ways[0].walked[-1]
     is_dense = ways[0].sums_taps and ways[0].phases == width.stride == 1

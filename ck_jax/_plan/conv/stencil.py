@@ -1,4 +1,4 @@
-"""Describes a pass along each axis as dense phases cut into tiles.
+"""Describes a pass to the depthwise and patch kernels: along each axis, dense phases in tiles.
 
 `kernels/conv/stencil.h` is the other side of this interface, and explains the terms.
 """
@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from ck_jax._plan.conv.problem import ConvProblem
 from ck_jax._plan.gemm.assemble import StoreTile
-from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.gemm.problem import GemmProblem, partners
+from ck_jax._plan.members import Members
 from ck_jax._plan.rearrange.geometry import Axis
-from ck_jax._plan.sizes import Size, ceil_div
+from ck_jax._plan.sizes import Size, ceil_div, round_up
 
 _LONGEST_AXIS = 2**29  # kernels count pixels along an axis in 32 bits
 
@@ -29,6 +29,12 @@ class Lattice(NamedTuple):
 
 @dataclass(frozen=True)
 class Stencil:
+    """One axis of a pass.
+
+    A dilated convolution is several dense ones, its `phases`. In each, input `i` reaches output `o`
+    by tap `i * up - o * down + shift`. A forward's stride is `down`, and an image gradient's `up`.
+    """
+
     inputs: Lattice
     outputs: Lattice
     taps: int
@@ -38,11 +44,11 @@ class Stencil:
     phases: int
     is_reversed: bool
     length: int  # the outputs of a phase
-    tile: int
+    tile: int  # the outputs of a tile
 
     def tiled(self, outputs: int) -> "Stencil":
         """Returns the same with tiles of at least this many outputs."""
-        return replace(self, tile=ceil_div(outputs, self.up) * self.up)
+        return replace(self, tile=round_up(outputs, self.up))
 
     def split(self, tiles: int) -> "Stencil":
         """Returns the same with each phase cut evenly, into at most this many tiles."""
@@ -87,7 +93,7 @@ def stencils(problem: ConvProblem) -> tuple[Stencil, ...] | None:
     depth, height, width = problem.geometry.axes
     ordered = (depth, width, height) if height == Axis() else (depth, height, width)
     axes = [replace(axis, dilation=1) if axis.taps == 1 else axis for axis in ordered]
-    if any(a.size + abs(a.padding) + a.span(a.windows + 1) > _LONGEST_AXIS for a in axes):
+    if any(axis.padded_size > _LONGEST_AXIS for axis in axes):
         return None
     if problem.kind != "image_gradient":
         return tuple(map(_forward, axes))
@@ -145,13 +151,9 @@ def stencil_members(problem: ConvProblem, axes: Sequence[Stencil]) -> Members:
 
 def with_constant_rows(members: Members) -> Members:
     """Compiles in the lengths of rows, so that a tile's pixels share one address register."""
-    fixed = {
-        name: value
-        for name, value in members.arguments.items()
-        if (name == "n" or name.endswith("_row_stride")) and isinstance(value, int)
-    }
-    arguments = {name: value for name, value in members.arguments.items() if name not in fixed}
-    return replace(members, arguments=arguments, constants={**members.constants, **fixed})
+    return members.compiled_in(
+        x for x in members.arguments if x == "n" or x.endswith("_row_stride")
+    )
 
 
 def pixel_tile(gemm: GemmProblem, parts: Size) -> StoreTile:

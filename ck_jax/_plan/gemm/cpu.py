@@ -10,9 +10,10 @@ from dataclasses import replace
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import StoreTile, assemble
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
-from ck_jax._plan.gemm.members import Members, factor_members, scale_members
+from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix, partners
 from ck_jax._plan.launch import Launch, Plan
+from ck_jax._plan.members import Members
 from ck_jax._plan.sizes import ceil_div, product, typical
 from ck_jax._programs.dtypes import CPP_TYPES, bits
 
@@ -62,7 +63,7 @@ def cpu_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     plan = assemble(
         problem, arch, main_loop, tile, before=table.launches, scratch=table.scratch, any_shape=True
     )
-    yield replace(plan, slower_than_xla=_why_slower(problem))
+    yield replace(plan, slower_than_xla=_why_xla_is_faster(problem))
 
 
 def _tile_columns(problem: GemmProblem) -> int:
@@ -77,7 +78,7 @@ def _tile_columns(problem: GemmProblem) -> int:
 
 
 def _in_whole_periods(problem: GemmProblem, tile_n: int) -> int:
-    """Widens a tile so that it holds the partners of its columns, if there is room."""
+    """Widens a tile so that it holds each column's `Partner`, if there is room."""
     unit = math.lcm(_GRANULE, *(p.period for p in partners(problem.spec.epilogue).values()))
     return min(ceil_div(tile_n, unit), _MOST_COLUMNS // unit) * unit or tile_n
 
@@ -90,7 +91,7 @@ def _factor_type(problem: GemmProblem, matrix: Matrix, is_dequantized: bool = Fa
     return CPP_TYPES[multiply if may_round else problem.spec.accumulate]
 
 
-def _why_slower(problem: GemmProblem) -> str | None:
+def _why_xla_is_faster(problem: GemmProblem) -> str | None:
     b, k, n = problem.b[0], typical(problem.k), typical(problem.n)
     if problem.spec.ragged:
         m = typical(problem.m)

@@ -8,13 +8,14 @@ from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.assemble import assemble, block_tile
 from ck_jax._plan.gemm.groups import group_table, row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.hopper_dequantizing import can_dequantize
-from ck_jax._plan.gemm.members import Members, dynamic_bytes, factor_members, scale_members
+from ck_jax._plan.gemm.members import factor_members, scale_members
 from ck_jax._plan.gemm.problem import GemmProblem
-from ck_jax._plan.gemm.streaming_costs import time
-from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream, divides
+from ck_jax._plan.gemm.streaming_costs import estimated_time
+from ck_jax._plan.gemm.streaming_layout import STORE_RUN, Layout, Step, Stream
 from ck_jax._plan.gemm.units import Unit
 from ck_jax._plan.launch import Launch, Plan
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.members import Members, dynamic_bytes
+from ck_jax._plan.sizes import ceil_div, divides, typical
 from ck_jax._programs.dtypes import CPP_TYPES, bits
 
 _MOST_ROWS = 64
@@ -23,7 +24,7 @@ _MOST_ROWS = 64
 _MOST_ON_NARROW_EXPERTS = 192
 _LARGE_MATRIX = 2**22  # 16x1024x1024 in int4 takes 2.9 us on an H200, and 3.6 in Hopper's own
 _MOST_DEPTH = 2**30  # the kernel counts K in 32 bits
-_RIVALS = 4  # plans for the tuner to race
+_CANDIDATES = 4  # plans for the tuner to race
 
 
 def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
@@ -32,7 +33,7 @@ def streaming_plans(problem: GemmProblem, arch: Architecture) -> Iterator[Plan]:
     if not _is_possible(stream) or rows_per_matrix(problem) > _most_rows(stream):
         return
     reason = _why_xla_is_faster(stream)
-    for layout in _rivals(stream):
+    for layout in _candidates(stream):
         yield replace(streaming_plan(stream, layout), slower_than_xla=reason, unless_it_spills=True)
 
 
@@ -43,7 +44,11 @@ def streaming_plan(stream: Stream, layout: Layout) -> Plan:
     tiles_m, tiles_n = row_tiles(problem, step.tile_m), ceil_div(problem.n, columns)
     shared_bytes = stream.shared_bytes(layout)
 
-    members = _with_fixed_stride(factor_members(problem), problem) | scale_members(problem)
+    members = factor_members(problem)
+    # Widening 4 bits is short of registers and instructions, and a constant stride saves both.
+    if stream.weight_bits == 4:
+        members = members.compiled_in(["b_row_stride"])
+    members |= scale_members(problem)
     table = stream.sorting or group_table(problem, arch, step.tile_m, problem.first_scratch)
     members |= table.members
     # A division before the first load would be felt in a kernel of a few microseconds.
@@ -114,7 +119,10 @@ def _is_possible(stream: Stream) -> bool:
 
 
 def _most_rows(stream: Stream) -> int:
-    """Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored."""
+    """Returns the most rows for one matrix at which this kernel is the fastest.
+
+    Hopper's own kernel wins from 33 rows on, if it can read `b` as it is stored.
+    """
     b, spec = stream.problem.b[0], stream.problem.spec
     is_as_stored = b.dtype == stream.unit.b and b.is_aligned and not stream.problem.is_scaled
     is_readable = bits(b.dtype) == 16 or (bits(b.dtype) == 8 and spec.transpose_b)
@@ -163,25 +171,16 @@ def _why_xla_is_faster(stream: Stream) -> str | None:
     return None
 
 
-def _rivals(stream: Stream) -> list[Layout]:
+def _candidates(stream: Stream) -> list[Layout]:
     """The best layout for each of the best steps, and then the next best of all.
 
     Layouts with one step need the same registers, so the first ones stand in if a kernel spills.
     """
-    ranked = sorted(stream.layouts(), key=partial(time, stream))
+    ranked = sorted(stream.layouts(), key=partial(estimated_time, stream))
     by_step: dict[Step, Layout] = {}
     for layout in ranked:
         by_step.setdefault(layout.step, layout)
-    return list(dict.fromkeys([*list(by_step.values())[:_RIVALS], *ranked[:_RIVALS]]))
-
-
-def _with_fixed_stride(members: Members, problem: GemmProblem) -> Members:
-    """Widening is short of registers and instructions, and a constant stride saves both."""
-    stride = problem.b[0].row_stride
-    if bits(problem.b[0].dtype) != 4 or not isinstance(stride, int):
-        return members
-    arguments = {name: x for name, x in members.arguments.items() if name != "b_row_stride"}
-    return replace(members, arguments=arguments) | Members(constants={"b_row_stride": stride})
+    return list(dict.fromkeys([*list(by_step.values())[:_CANDIDATES], *ranked[:_CANDIDATES]]))
 
 
 def _transposed(unit: Unit) -> str:

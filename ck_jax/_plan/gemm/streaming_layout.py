@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from ck_jax._plan.architectures import Architecture
-from ck_jax._plan.gemm.assemble import MOST_SPLITS
 from ck_jax._plan.gemm.dequantizing import (
     PatchCost,
     dequantizes,
     patch_cost,
     with_exact_scales_first,
 )
-from ck_jax._plan.gemm.groups import GroupTable, busy_row_tiles, rows_per_matrix
+from ck_jax._plan.gemm.groups import busy_row_tiles, rows_per_matrix
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.sorting import can_sort, sorted_by_index
 from ck_jax._plan.gemm.units import Unit, matrix_unit
-from ck_jax._plan.sizes import Size, ceil_div, typical
+from ck_jax._plan.launch import MOST_BLOCKS_YZ
+from ck_jax._plan.members import Prepass
+from ck_jax._plan.sizes import ceil_div, divides, typical
 from ck_jax._programs.dtypes import bits
 
 STORE_RUN = 4  # columns of a thread in the epilogue
@@ -51,10 +52,12 @@ class Step:
 
 @dataclass(frozen=True)
 class Layout:
+    """How a block's waves, and a cluster's blocks, share out N and K."""
+
     step: Step
-    strips: int  # of a block, counting those of both accumulators
-    waves_k: int
-    cluster: int = 1
+    strips: int  # waves side by side along N, counting those of both accumulators
+    waves_k: int  # waves that share a strip, and take turns along K
+    cluster: int = 1  # blocks that do so
     blocks_per_core: int = 1
     splits: int = 1  # of K across launches
 
@@ -70,12 +73,12 @@ class Layout:
 
 @dataclass(frozen=True)
 class Stream:
-    """A problem on one chip's matrix unit."""
+    """A problem for the streaming GEMM on one chip. It lists the layouts that fit."""
 
     problem: GemmProblem
     arch: Architecture
     unit: Unit
-    sorting: GroupTable | None = None  # what precedes the main loop, for a group index
+    sorting: Prepass | None = None  # what precedes the main loop, for a group index
 
     @classmethod
     def of(cls, problem: GemmProblem, arch: Architecture) -> "Stream":
@@ -103,7 +106,7 @@ class Stream:
 
     @property
     def tables(self) -> int:
-        """How many apply to the weights themselves: their zero points, and perhaps their scales."""
+        """Counts what is applied to each weight itself: its zero point, and perhaps its scale."""
         return self.problem.spec.has_zero_points + self.problem.spec.scales_first
 
     def width(self, step: Step, strips: int) -> int:
@@ -111,7 +114,7 @@ class Stream:
         return strips // self.problem.spec.accumulators * self.slots * step.lane_columns
 
     def runs_epilogue(self, layout: Layout) -> bool:
-        """Whether the kernel does that itself, and needs no finishing launch."""
+        """Whether the kernel runs the epilogue itself, and so needs no finishing launch."""
         tile_n = self.width(layout.step, layout.strips) // layout.cluster
         return layout.splits == 1 and self.problem.holds_partners(tile_n)
 
@@ -121,7 +124,7 @@ class Stream:
         return typical(problem.batch_count * busy_row_tiles(problem, step.tile_m) * across)
 
     def layouts(self) -> Iterator[Layout]:
-        """Those that fit the chip, with all blocks running at once if they are few."""
+        """Yields the layouts that fit the chip, with all blocks running at once if they are few."""
         spec, cores = self.problem.spec, self.arch.cores
         clusters = (1, 2, 4, 8) if self.arch.family == "hopper" else (1,)
         for step, strips, cluster in itertools.product(self.steps(), (1, 2, 4), clusters):
@@ -131,7 +134,7 @@ class Stream:
             blocks = self.tiles(step, strips) * cluster
             steps = ceil_div(typical(self.problem.k), step.depth)
             if spec.split_k:
-                all_splits = {min(spec.split_k, steps, MOST_SPLITS)}
+                all_splits = {min(spec.split_k, steps, MOST_BLOCKS_YZ)}
             else:
                 all_splits = {1, max(min(cores // blocks, steps // 4), 1)}
             for splits, per_core in itertools.product(sorted(all_splits), (1, 2, 3, 4)):
@@ -142,7 +145,7 @@ class Stream:
                     yield layout
 
     def steps(self) -> Iterator[Step]:
-        """Those whose loads are 4 to 16 bytes wide, and that fit the registers."""
+        """Yields the steps whose loads are 4 to 16 bytes wide, and that fit the registers."""
         spec, unit, weight_bits = self.problem.spec, self.unit, self.weight_bits
         lines = unit.rows // self.slots
         # A step lies within one block of the scales that its sums take.
@@ -195,7 +198,10 @@ class Stream:
         return self._fixed_bytes(layout) + self.slab_rows(layout) * self._slab_row_bytes(layout)
 
     def _reading_ahead(self, step: Step) -> Iterator[Step]:
-        """The ways to do so, which pay where weights are widened. Only Hopper's were timed."""
+        """Yields the forms of `step` that prefetch the next.
+
+        They pay where weights are widened, and were timed only on Hopper.
+        """
         problem, b = self.problem, self.problem.b[0]
         if self.arch.family != "hopper" or b.dtype == self.unit.b or problem.spec.ragged:
             return
@@ -215,7 +221,7 @@ class Stream:
                 yield replace(ring, ring_stages=2)
 
     def _registers(self, step: Step) -> float:
-        """An estimate for one lane."""
+        """Estimates the registers of one lane."""
         problem, unit, b = self.problem, self.unit, self.problem.b[0]
         row_tiles, lane_depth = step.tile_m // unit.columns, step.depth // self.k_groups
         weights, activations = step.lane_columns * lane_depth, row_tiles * lane_depth
@@ -259,16 +265,12 @@ class Stream:
         return 4 * layout.waves_k * (layout.strips * self.slots * layout.step.lane_columns + 4)
 
     def _fixed_bytes(self, layout: Layout) -> int:
-        """The rings, the mailbox, the inbox, and the scratch of a summed result."""
+        """The shared memory beside the slab: rings, a cluster's exchange, and a sum's scratch."""
         inbox = 4 * layout.step.tile_m * layout.strips * self.slots * layout.step.lane_columns
         has_sums = self.problem.has_sums and self.runs_epilogue(layout)
         scratch = 8 * STORE_RUN * layout.waves * self.arch.wave_size if has_sums else 16
         rings = layout.waves * layout.step.ring_stages * self.step_bytes(layout.step)
         return rings + 128 * bool(rings) + 16 + inbox + scratch
-
-
-def divides(divisor: int, size: Size) -> bool:
-    return isinstance(size, int) and size % divisor == 0
 
 
 def _held_bits(matrix: Matrix) -> int:

@@ -1,7 +1,7 @@
-"""When `auto` prefers a GEMM kernel whose speed on the chip is unknown to the vendor's library.
+"""Chooses between our GEMM and the vendor's library on a chip on which ours has not been timed.
 
-Only where the bytes or the passes that the kernel saves decide the matter, even if its main loop is
-much the slower. `python -m ck_jax tune` overrides this with a measurement.
+`auto` takes ours only where the bytes or the passes that the kernel saves decide the matter, even
+if its main loop is much the slower. `python -m ck_jax tune` overrides this with a measurement.
 """
 
 from ck_jax._plan.architectures import Architecture
@@ -12,10 +12,6 @@ from ck_jax._programs.dtypes import bits
 _FEW_ROWS = 32  # the time is that of reading the weights
 # XLA writes narrow weights out in the wider type first, which takes as long as some 400 rows do.
 _MOST_ROWS_ON_NARROW_WEIGHTS = 256
-
-
-def is_timed(arch: Architecture) -> bool:
-    return arch.family == "hopper"
 
 
 def why_xla_is_safer(problem: GemmProblem, arch: Architecture) -> str | None:

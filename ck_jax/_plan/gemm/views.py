@@ -1,4 +1,4 @@
-"""The epilogue's operands and results as it sees them: matrices, perhaps behind index maps.
+"""Describes the operands and results of a GEMM's epilogue: matrices, perhaps behind index maps.
 
 `kernels/gemm/mapped.h` is the other side of this interface.
 """
@@ -7,8 +7,9 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
+from ck_jax._plan.members import Members
 from ck_jax._programs import emit
 from ck_jax._programs.index_map import IndexMap, Maps
 from ck_jax._programs.program import Program
@@ -18,13 +19,15 @@ _STEADY_RUNS = (256, 128, 64, 32, *_RUNS)  # and those of a tile, or of a part o
 
 
 @dataclass(frozen=True)
-class View:
+class MatrixView:
+    """A matrix, and the maps from the product's rows and columns to its own."""
+
     position: int  # among the program's inputs, or its results
     name: str  # of the method of `struct Problem` that gives the matrix
     matrix: Matrix
     rows: IndexMap | None = None
     columns: IndexMap | None = None
-    gathered_axis: int | None = None
+    gathered_axis: int | None = None  # along which the epilogue computes the index
 
     @property
     def is_mapped(self) -> bool:
@@ -56,24 +59,24 @@ class View:
         return not self.gathered_axis and all(_has_runs(m, *run) for m, *run in sides if m)
 
 
-def operand_views(problem: GemmProblem) -> list[View]:
+def operand_views(problem: GemmProblem) -> list[MatrixView]:
     program, first = problem.spec.epilogue, problem.spec.accumulators
     return [
-        View(
+        MatrixView(
             k, f"operand{k - first}", matrix, *_by_axis(program.maps_of(k)), program.gathered.get(k)
         )
         for k, matrix in enumerate(problem.operands, first)
     ]
 
 
-def result_views(program: Program, matrices: Sequence[Matrix]) -> list[View]:
+def result_views(program: Program, matrices: Sequence[Matrix]) -> list[MatrixView]:
     return [
-        View(i, f"result{i}", matrix, *_by_axis(result.maps))
+        MatrixView(i, f"result{i}", matrix, *_by_axis(result.maps))
         for i, (result, matrix) in enumerate(zip(program.results, matrices, strict=True))
     ]
 
 
-def loaded_operands(program: Program, operands: Sequence[View]) -> list[View]:
+def loaded_operands(program: Program, operands: Sequence[MatrixView]) -> list[MatrixView]:
     """Returns the operands that are read in runs of columns, before the fused function is called.
 
     That function looks up the others itself, since its index may differ at every column.
@@ -103,7 +106,7 @@ def loaded_operands(program: Program, operands: Sequence[View]) -> list[View]:
     return [view for view in operands if view.position in positions]
 
 
-def view_members(view: View, *, gathers_rows: bool = False, **options: bool) -> Members:
+def view_members(view: MatrixView, *, gathers_rows: bool = False, **options: bool) -> Members:
     """The type and the method that `accessor` names. `options` are those of `matrix_members`."""
     stored = view.name.title()
     members = matrix_members(view.name, stored, [view.matrix], **options)
@@ -129,7 +132,10 @@ def inside(index_map: IndexMap, position: str) -> str:
 
 
 def _rounded(index_map: IndexMap, position: str) -> str:
-    """Rounds down as far as being inside allows, so that neighbours share one test."""
+    """Rounds `position` down to the start of a run that is all inside the map or all outside.
+
+    Neighbours then share one test.
+    """
     return f"(u32({position}) & ~{_steady_run(index_map) - 1}u)"
 
 
@@ -152,7 +158,10 @@ def _map_type(name: str, index_map: IndexMap) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _has_runs(index_map: IndexMap, length: int, repeat: int) -> bool:
-    """Whether each aligned run is outside, or takes an aligned vector's elements `repeat` times."""
+    """Whether each aligned run of `length` positions is outside, or reads one aligned vector.
+
+    It must take that vector's elements in order, each `repeat` times.
+    """
     return index_map.pattern(length) == (
         length // repeat,
         tuple(i // repeat for i in range(length)),

@@ -31,7 +31,7 @@ _LONGEST_COMPILE = 4.0  # seconds
 _COMPENSATED = ("mean", "offset")  # these also keep what their sums have rounded off
 
 
-def why_slower(task: Task, plan: Plan) -> str | None:
+def why_xla_is_faster(task: Task, plan: Plan) -> str | None:
     if task.elements < (_SMALL_WITH_REDUCTIONS if task.reductions else _SMALL):
         return "the problem is too small to repay compiling a CPU kernel"
     if _compile_seconds(task, plan) > _LONGEST_COMPILE:
@@ -73,13 +73,16 @@ def _is_worth_fixing(task: Task, width: Size) -> bool:
     return is_short and task.elements >= _FEW_SHORT_ROWS
 
 
-def streams(results: Sequence[Buffer]) -> bool:
+def bypasses_caches(results: Sequence[Buffer]) -> bool:
     """Whether to store past the caches, since the next op would not find the results there."""
     return sum(typical(product(b.shape)) * bits(b.dtype) // 8 for b in results) >= _STREAMED_BYTES
 
 
 def _piece(sweep: Sweep) -> int:
-    """Shorter than `_PIECE` if that keeps each piece within one block, or one run of an operand."""
+    """Returns the columns of one vectorised loop.
+
+    That is less than `_PIECE` if it keeps each piece within one block, or one run of an operand.
+    """
     shapes = [sweep.task.shape, *(buffer.shape for buffer in sweep.operands)]
     runs = [sweep.run_length(shape) for shape in shapes if sweep.straddles(shape, _PIECE)]
     fitting = math.gcd(_PIECE, *runs)
@@ -97,7 +100,7 @@ def _moves_whole(sweep: Sweep, view: Buffer, piece: int) -> bool:
 
 
 def short_piece(tiling: RowTiling, fixed_width: int) -> int:
-    """The length of the pieces that follow the whole ones. One does, if the width is known."""
+    """The length of the pieces at a row's end. If the width is known, there is one at most."""
     return fixed_width % tiling.vector // _LANES * _LANES or min(_LANES, tiling.vector)
 
 
