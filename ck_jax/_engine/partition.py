@@ -30,6 +30,8 @@ from ck_jax._programs.space import Space
 from ck_jax._programs.split import Split, split
 from ck_jax._rules.sharding import defers_sums, spans_devices
 
+_ANCHORS = frozenset({contract_p.name, *MARKERS})
+
 
 class Obstacle(NamedTuple):
     """Why some work that follows from `anchor` is left to XLA."""
@@ -59,8 +61,7 @@ def is_product(step: Step) -> bool:
 
 def _is_boundary(step: Step) -> bool:
     """Whether the step can be no part of an earlier anchor's kernel as it stands."""
-    is_anchor = is_product(step) or step.name in MARKERS
-    return is_anchor or isinstance(step, Call | Kernel)
+    return step.name in _ANCHORS or isinstance(step, (Call, Kernel))
 
 
 @dataclass
@@ -105,7 +106,7 @@ class _Partitioner:
 
     def _take_with_next_rows(self, product: Step) -> bool:
         """Runs a whole rows kernel in the epilogue, as an MLP's backward does its activation's."""
-        reached = {*product.outputs, *makers_of(_followers(product.outputs, self.pending))}
+        reached = {*product.outputs, *makers_of(_followers(product.outputs, _ready(self.pending)))}
         readers = [s for s in self.pending if _is_boundary(s) and not reached.isdisjoint(s.inputs)]
         if len(readers) != 1 or (anchor := readers[0]).name != rows_p.name:
             return False
@@ -165,21 +166,21 @@ class _Partitioner:
 
     def _offer(self, own: Sequence[Value], pending: Sequence[Step]) -> Function:
         """Returns the work around an anchor, as a function of its results, `own`, and more."""
-        followers = _followers(own, pending)
+        ready = _ready(pending)
+        followers = _followers(own, ready)
         outside = [step for step in pending if step not in followers]
         # A value that only later epilogues read is stored before it is widened or broadcast.
         read = {v for step in outside if _is_boundary(step) for v in step.inputs}
         read.update(self.function.outputs)
         for step in reversed(list(followers)):
             if read.isdisjoint(step.outputs) and _enlarges(step):
-                followers.remove(step)
+                del followers[step]
                 outside.append(step)
             else:
                 read.update(step.inputs)
         made = {*own, *makers_of(followers)}
         wanted = [*self.function.outputs, *(v for step in outside for v in step.inputs)]
         outputs = [value for value in dict.fromkeys(wanted) if value in made]
-        ready = _ready(pending)
         body = needed([s for s in ready if s in followers or made.isdisjoint(s.inputs)], outputs)
         others = [value for value in free_values(body, ()) if value not in own]
         order = {value: k for k, value in enumerate(self.function.inputs)}
@@ -206,8 +207,8 @@ class _Partitioner:
         A step that was sunk into a kernel stays pending while anything else needs it.
         """
         self.done += parts
-        made = {*makers_of(parts), *settled}
-        rest = [s for s in self.pending if s not in parts and made.isdisjoint(s.outputs)]
+        taken, made = set(parts), {*makers_of(parts), *settled}
+        rest = [s for s in self.pending if s not in taken and made.isdisjoint(s.outputs)]
         self.pending = needed(rest, self.function.outputs)
 
 
@@ -225,14 +226,14 @@ def _ready(pending: Sequence[Step]) -> list[Step]:
     return ready
 
 
-def _followers(sources: Sequence[Value], pending: Sequence[Step]) -> list[Step]:
-    """Returns the ready steps that depend on `sources`."""
+def _followers(sources: Sequence[Value], ready: Sequence[Step]) -> dict[Step, None]:
+    """Returns the steps that depend on `sources`, in order."""
     reached, followers = set(sources), []
-    for step in _ready(pending):
+    for step in ready:
         if not reached.isdisjoint(step.inputs):
             reached.update(step.outputs)
             followers.append(step)
-    return followers
+    return dict.fromkeys(followers)
 
 
 def _enlarges(step: Step) -> bool:

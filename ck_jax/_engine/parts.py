@@ -14,11 +14,9 @@ from ck_jax._programs.split import Region
 class Call(Step):
     """A step that runs `fn` as it is, and that no kernel takes in. Its `eqn` has no effects."""
 
-    fn: Callable[..., Sequence[Any]]
+    NAME = "call"
 
-    @property
-    def name(self) -> str:
-        return "call"
+    fn: Callable[..., Sequence[Any]]
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         return self.fn(*args)
@@ -45,13 +43,11 @@ class Kernel(Step):
     Its inputs are the factors of its products, then the leaves: the region's other inputs.
     """
 
+    NAME = "kernel"
+
     region: Region
     products: Sequence[Step] = ()  # none for a rows kernel; two that are only added; or else one
     overwrites: bool = False  # whether the first result may take the first leaf's buffer
-
-    @property
-    def name(self) -> str:
-        return "kernel"
 
     @property
     def windows(self) -> Windows | None:

@@ -30,10 +30,11 @@ def run(
     def launch(operation: Operation, operands: Sequence[jax.Array]) -> list[jax.Array]:
         return bind(operation, *operands, backend=backend)
 
-    stages, mesh = operation.stages(), mesh_of([accumulator, *map(jax.typeof, operands)])
-    assert stages is not None
+    mesh = mesh_of([accumulator, *map(jax.typeof, operands)])
     if not mesh.explicit_axes:
         return launch(operation, operands)
+    stages = operation.stages()
+    assert stages is not None
     factors, others = operands[: stages.factors], operands[stages.factors :]
     avals = [jax.typeof(x) for x in factors]
     targets, is_split = _choose(stages.product, avals, entries(accumulator))

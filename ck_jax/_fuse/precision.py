@@ -10,10 +10,9 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from ck_jax._engine.parts import Call
-from ck_jax._programs.dtypes import HALVES
+from ck_jax._programs.dtypes import HALVES, as_array
 from ck_jax._programs.function import Function, Step, Value, dependents
 
 # Steps whose results are elements of their operands, but for the sign and the type.
@@ -45,7 +44,7 @@ def without_roundings(function: Function, own: Sequence[Value]) -> Function:
     variable = dependents(function, function.inputs)
 
     def widened(step: Step) -> Step:
-        dtypes = [v.aval.dtype if v in rounded else _wide_type(v.aval.dtype) for v in step.outputs]
+        dtypes = [v.dtype if v in rounded else _wide_type(v.dtype) for v in step.outputs]
         by_constant = step.name == "div" and step.inputs[1] not in variable
         fn = partial(_in_float32, step, _times_reciprocal if by_constant else step.bind, dtypes)
         return Call(step.eqn, step.inputs, step.outputs, fn=fn)
@@ -77,8 +76,8 @@ def _can_widen(step: Step) -> bool:
     return is_plain and not set(types).isdisjoint(HALVES)
 
 
-def _wide_type(dtype: Any) -> Any:
-    return jnp.float32 if dtype.name in HALVES else dtype
+def _wide_type(dtype: str) -> str:
+    return "float32" if dtype in HALVES else dtype
 
 
 def _times_reciprocal(x: jax.Array, y: jax.Array) -> list[jax.Array]:
@@ -87,11 +86,9 @@ def _times_reciprocal(x: jax.Array, y: jax.Array) -> list[jax.Array]:
 
 
 def _in_float32(
-    step: Step, compute: Callable[..., Sequence[Any]], dtypes: Sequence[Any], *args: Any
+    step: Step, compute: Callable[..., Sequence[Any]], dtypes: Sequence[str], *args: Any
 ) -> list[jax.Array]:
     with step.source():
-        arrays = [
-            jnp.asarray(x, _wide_type(v.aval.dtype)) for x, v in zip(args, step.inputs, strict=True)
-        ]
+        arrays = [as_array(x, _wide_type(v.dtype)) for x, v in zip(args, step.inputs, strict=True)]
         results = arrays if step.name == "convert_element_type" else compute(*arrays)
-        return [y.astype(dtype) for y, dtype in zip(results, dtypes, strict=True)]
+        return [as_array(y, dtype) for y, dtype in zip(results, dtypes, strict=True)]

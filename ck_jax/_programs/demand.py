@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ck_jax._programs import moves, steps
 from ck_jax._programs.access import membership
@@ -14,26 +14,32 @@ from ck_jax._programs.space import joined
 _MOST_VIEWS = 64  # of one value; each is computed on its own
 
 
-def views_read(body: Sequence[Step], region: Region) -> dict[Value, dict[View, None]]:
-    """For each value, the views in which `body` needs it to give the region's results, in order."""
+class Demand(NamedTuple):
+    """What the steps of a region must compute, to give its results."""
+
+    wanted: dict[Value, dict[View, None]]  # the views of each value, in order
+    # For a step and a view of its output, the views in which it reads its inputs. None stands for
+    # an input that it does not read so: a table, or a piece that lies elsewhere.
+    reads: dict[tuple[Step, View], Sequence[View | None]]
+
+
+def demand_of(body: Sequence[Step], region: Region) -> Demand:
     wanted: dict[Value, dict[View, None]] = defaultdict(dict)
+    reads = {}
     for way in region.exits:
         wanted[way.source].update(dict.fromkeys(region.views_of(way)))
     for step in reversed(body):
         if len(wanted[step.outputs[0]]) > _MOST_VIEWS:
             raise NoKernelError(f"a value is needed in more than {_MOST_VIEWS} places")
         for view in list(wanted[step.outputs[0]]):
-            for value, before in zip(step.inputs, views_before(step, view, region), strict=True):
+            reads[step, view] = _views_read(step, view, region)
+            for value, before in zip(step.inputs, reads[step, view], strict=True):
                 if before is not None:
                     wanted[value][before] = None
-    return wanted
+    return Demand(wanted, reads)
 
 
-def views_before(step: Step, view: View, region: Region) -> Sequence[View | None]:
-    """The views in which the step reads its inputs, to give its output in `view`.
-
-    None stands for an input that it does not read so: a table, or a piece that lies elsewhere.
-    """
+def _views_read(step: Step, view: View, region: Region) -> Sequence[View | None]:
     views = zip(step.inputs, _views_before(step, view, region), strict=True)
     # A value that is needed in its own place is computed once, for all the windows on it.
     return [
@@ -51,7 +57,7 @@ def _is_placed(value: Value, view: View, region: Region) -> bool:
 
 def _views_before(step: Step, view: View, region: Region) -> Sequence[View | None]:
     params, layout = step.eqn.params, view.layout
-    if step.name in (*steps.REDUCTIONS, "ck_block_max"):
+    if step.name in steps.REDUCTIONS or step.name == "ck_block_max":
         if not _is_placed(step.outputs[0], view, region):
             raise NoKernelError("a reduction's result is needed in other rows")
         return [View(region.placed[value]) for value in step.inputs]
@@ -72,7 +78,8 @@ def _views_before(step: Step, view: View, region: Region) -> Sequence[View | Non
         layout = tuple(layout[permutation.index(dim)] for dim in range(len(layout)))
     elif steps.is_broadcast(step):
         layout = tuple(layout[dim] for dim in params["broadcast_dimensions"])
-    return [_broadcasting(value.shape, View(layout, view.windows)) for value in step.inputs]
+    view = view if layout is view.layout else View(layout, view.windows)
+    return [_broadcasting(value.shape, view) for value in step.inputs]
 
 
 def _broadcasting(shape: Sequence[Any], view: View) -> View:

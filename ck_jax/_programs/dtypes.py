@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,12 @@ name_of = functools.cache(str)  # NumPy takes microseconds to name a type
 def bits(dtype: str) -> int:
     """The width of one element in device memory, where XLA packs 4-bit ones two to a byte."""
     return 4 if dtype in FOUR_BIT_TYPES else 8 * jnp.dtype(dtype).itemsize
+
+
+def as_array(x: Any, dtype: str) -> jax.Array:
+    """`jnp.asarray(x, dtype)`, which takes as long as a traced step to find nothing to do."""
+    is_done = isinstance(x, jax.core.Tracer) and name_of(x.dtype) == dtype and not x.weak_type
+    return x if is_done else jnp.asarray(x, dtype)
 
 
 def needs_x64(types: Iterable[DTypeLike]) -> bool:

@@ -177,12 +177,10 @@ def translate(eqn: JaxprEqn) -> tuple[str, Param] | None:
     if name not in OPS:
         return None
     op = OPS[name]
-    types = (getattr(v.aval, "dtype", None) for v in (*eqn.invars, *eqn.outvars))
-    *arguments, result = map(name_of, types)
-    known_types = all(dtype in CPP_TYPES for dtype in (*arguments, result))
+    types = [name_of(getattr(v.aval, "dtype", None)) for v in (*eqn.invars, *eqn.outvars)]
     # A parameter that is new to us, or an `accuracy`, may change the meaning unless it is unset.
-    known_params = all(key in op.reads or value is None for key, value in eqn.params.items())
-    if not (known_types and known_params and op.accepts(arguments, result)):
+    unknown = [key for key, value in eqn.params.items() if not (value is None or key in op.reads)]
+    if unknown or not (CPP_TYPES.keys() >= {*types} and op.accepts(types[:-1], types[-1])):
         return None
     return name, op.param(eqn.params)
 

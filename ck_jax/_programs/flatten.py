@@ -9,7 +9,7 @@ import jax
 
 from ck_jax._programs import access, buffers, dtypes, elementwise, moves, steps
 from ck_jax._programs.coordinates import View, is_plain
-from ck_jax._programs.demand import views_before, views_read
+from ck_jax._programs.demand import demand_of
 from ck_jax._programs.function import Step, Value, expanded, makers_of
 from ck_jax._programs.index_map import IndexMap
 from ck_jax._programs.lookups import look_up
@@ -42,7 +42,7 @@ class Flat:
         """The region's outputs in their shapes and dtypes; the caller restores their sharding."""
         stored = zip(self.region.function.outputs, self.positions, self.unpackers, strict=True)
         return [
-            reshape(unpack(results[position]), value.shape).astype(value.aval.dtype)
+            dtypes.as_array(reshape(unpack(results[position]), value.shape), value.dtype)
             for value, position, unpack in stored
         ]
 
@@ -51,7 +51,7 @@ class _Flattener(Nodes):
     def __init__(self, region: Region, body: Sequence[Step]) -> None:
         super().__init__(region.frame)
         self.region = region
-        self.wanted = views_read(body, region)
+        self.wanted, self.reads = demand_of(body, region)
         self.makers = makers_of(body)
         self.nodes: dict[tuple[Value, View], int] = {}
 
@@ -105,8 +105,7 @@ class _Flattener(Nodes):
         return self.nodes[value, view]
 
     def compute(self, step: Step, view: View) -> int:
-        views = views_before(step, view, self.region)
-        dtype = step.outputs[0].dtype
+        views, dtype = self.reads[step, view], step.outputs[0].dtype
         read = [(x, own) for x, own in zip(step.inputs, views, strict=True) if own is not None]
         args = tuple(itertools.starmap(self.read, read))
         if steps.only_arranges(step) or step.name == moves.CUT:

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
 
 import jax
 from jax.extend import source_info_util
@@ -18,30 +17,31 @@ from ck_jax._programs.space import rough_size
 CUSTOM_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
 
 
-@dataclass(eq=False)
+# A model has tens of thousands of values and steps, which every pass reads. So they have slots.
+@dataclass(eq=False, slots=True)
 class Value:
     aval: Any
     constant: Any = None  # a literal, or an array that a nested call closes over
+    shape: tuple[Any, ...] = field(init=False, repr=False)
+    dtype: str = field(init=False, repr=False)
 
-    @cached_property
-    def shape(self) -> tuple[Any, ...]:
-        return getattr(self.aval, "shape", ())
-
-    @cached_property
-    def dtype(self) -> str:
-        return name_of(getattr(self.aval, "dtype", "token"))
+    def __post_init__(self) -> None:
+        self.shape = getattr(self.aval, "shape", ())
+        self.dtype = name_of(getattr(self.aval, "dtype", "token"))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Step:
+    NAME: ClassVar[str | None] = None  # for a subclass that must not pass for its primitive
+
     eqn: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
     body: "list[Step] | None" = None  # of a custom call: steps that give the same outputs
+    name: str = field(init=False, repr=False)
 
-    @cached_property
-    def name(self) -> str:
-        return self.eqn.primitive.name
+    def __post_init__(self) -> None:
+        self.name = self.NAME or self.eqn.primitive.name
 
     @property
     def is_custom_call(self) -> bool:
@@ -60,8 +60,8 @@ class Step:
     def source(self) -> AbstractContextManager[Any]:
         """Returns a context in which new equations have this step's line and named scopes."""
         names, traceback = source_info_util.current_name_stack(), self.eqn.source_info.traceback
-        for name in scopes(self.eqn):
-            names = names.extend(name)
+        if own := _scopes(self.eqn):
+            names = source_info_util.NameStack(names.stack + own)
         traceback = traceback if _source.line_of(traceback) else None
         return source_info_util.user_context(traceback, name_stack=names)
 
@@ -161,7 +161,12 @@ def expanded(steps: Iterable[Step]) -> list[Step]:
 
 def scopes(eqn: JaxprEqn) -> tuple[str, ...]:
     """Returns the named scopes around `eqn`, without those of transformations."""
-    return tuple(x.name for x in eqn.source_info.name_stack.stack if type(x).__name__ == "Scope")
+    return tuple(scope.name for scope in _scopes(eqn))
+
+
+def _scopes(eqn: JaxprEqn) -> tuple[Any, ...]:
+    stack = eqn.source_info.name_stack.stack
+    return stack and tuple(x for x in stack if type(x).__name__ == "Scope")
 
 
 def nested_equations(jaxprs: Iterable[Any]) -> Iterator[JaxprEqn]:

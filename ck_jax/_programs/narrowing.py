@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ck_jax._programs import dtypes, moves, steps
-from ck_jax._programs.function import Function, Step, Value
+from ck_jax._programs.function import Function, Step, Value, makers_of
 
 _CASTS = ("convert_element_type", "ck_convert", "ck_saturate")
 
@@ -75,6 +75,9 @@ def _without_sharding(step: Step, joins: Collection[Value]) -> Step:
 
 def _casts_ahead(function: Function, derived: Collection[Value]) -> dict[Step, Step]:
     """For each step that can move rounded values, the cast that rounds them."""
+    moved = makers_of(step for step in function.steps if step.name in _MOVES)
+    if not any(_narrows(step) and step.inputs[0] in moved for step in function.steps):
+        return {}
     readers: dict[Value, list[Step]] = defaultdict(list)
     exact = set(function.outputs)  # the values that are needed as they are
     casts: dict[Step, Step] = {}

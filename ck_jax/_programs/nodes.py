@@ -12,6 +12,7 @@ from jax import lax
 from ck_jax._programs import buffers
 from ck_jax._programs.access import Access
 from ck_jax._programs.coordinates import Coordinate, Shifted
+from ck_jax._programs.dtypes import as_array
 from ck_jax._programs.elementwise import OPS
 from ck_jax._programs.function import Value
 from ck_jax._programs.program import Builder, Node
@@ -23,9 +24,8 @@ Loader: TypeAlias = Callable[[dict[Value, Any]], Any]
 
 
 def loader_of(value: Value) -> Loader:
-    return lambda env: jnp.asarray(
-        env[value] if value.constant is None else value.constant, value.dtype
-    )
+    constant = value.constant
+    return lambda env: as_array(env[value] if constant is None else constant, value.dtype)
 
 
 class Nodes:

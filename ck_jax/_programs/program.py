@@ -198,6 +198,9 @@ class Program:
         live = self.ancestors(result.node for result in results)
         read = {self.nodes[i].operand for i in live}
         kept = [k for k in range(len(self.inputs)) if k < fixed or k in read]
+        maps = _unless_empty(map(self.maps_of, kept))
+        if len(live) == len(self.nodes) and len(kept) == len(self.inputs):
+            return Program(self.inputs, self.nodes, tuple(results), maps), kept
         renumbered = {old: new for new, old in enumerate(live)}
         nodes = []
         for node in (self.nodes[i] for i in live):
@@ -205,7 +208,6 @@ class Program:
                 node = node.reading(kept.index(node.operand))
             nodes.append(replace(node, args=tuple(renumbered[a] for a in node.args)))
         stored = tuple(replace(result, node=renumbered[result.node]) for result in results)
-        maps = _unless_empty(map(self.maps_of, kept))
         return Program(tuple(self.inputs[k] for k in kept), tuple(nodes), stored, maps), kept
 
 
@@ -219,10 +221,10 @@ class Builder:
         self._indices: dict[Node, int] = {}
 
     def add(self, node: Node) -> int:
-        if node not in self._indices:
-            self._indices[node] = len(self.nodes)
+        index = self._indices.setdefault(node, len(self.nodes))
+        if index == len(self.nodes):
             self.nodes.append(node)
-        return self._indices[node]
+        return index
 
     def input(self, dtype: str, maps: Maps = ()) -> int:
         return self.add(Node("input", dtype, param=self._operand(dtype, maps)))

@@ -153,11 +153,12 @@ class Sorter:
         self.late.update(step.outputs)
 
     def _reads_bulky(self, step: Step) -> bool:
-        return any(not self.bulky.isdisjoint(inner.inputs) for inner in expanded([step]))
+        reads = (not self.bulky.isdisjoint(inner.inputs) for inner in expanded([step]))
+        return bool(self.bulky) and any(reads)
 
     def _place(self, step: Step, reads_placed: bool) -> bool:
-        fills = any(self.space.filling(value.shape) is not None for value in step.outputs)
-        if not (reads_placed or fills) or self._reads_bulky(step):
+        fills = (self.space.filling(value.shape) is not None for value in step.outputs)
+        if not (reads_placed or any(fills)) or self._reads_bulky(step):
             return False
         found: dict[Value, Home] = {}
         if self._first_misfit(step, found) is not None:
@@ -202,13 +203,12 @@ class Sorter:
         layout = steps.layout_after(step, layouts, self.space)
         if layout is None:
             return None
-        row = self.space.uncut(self.space.row)
         if step.name == "ck_sum_exp":  # which only a store takes
             return None
-        if step.name in steps.REDUCTIONS and (
-            loaded or steps.reduced_parts(step, layouts[0] or ()) not in (row, ())
-        ):
-            return None
+        if step.name in steps.REDUCTIONS:
+            row = self.space.uncut(self.space.row)
+            if loaded or steps.reduced_parts(step, layouts[0] or ()) not in (row, ()):
+                return None
         return self._if_placed(layout)
 
     def _if_placed(self, layout: Layout) -> Home | None:

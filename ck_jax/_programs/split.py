@@ -13,7 +13,7 @@ from ck_jax._programs import dtypes, moves, steps
 from ck_jax._programs.access import is_in_place
 from ck_jax._programs.attempts import Attempt, attempts
 from ck_jax._programs.coordinates import View, axes_under, is_plain
-from ck_jax._programs.demand import views_read
+from ck_jax._programs.demand import demand_of
 from ck_jax._programs.exponentials import with_running_peaks
 from ck_jax._programs.flatten import flatten
 from ck_jax._programs.function import (
@@ -28,7 +28,7 @@ from ck_jax._programs.function import (
     size_in_bits,
 )
 from ck_jax._programs.narrowing import rounding_first
-from ck_jax._programs.region import SHARDED, NoKernelError, Region
+from ck_jax._programs.region import SHARDED, Frame, NoKernelError, Region
 from ck_jax._programs.shards import has_auto_axes, is_on_current_mesh
 from ck_jax._programs.softmax_rules import rewriting_inside
 from ck_jax._programs.sorter import Sorter, Transposition, closing_reductions
@@ -141,8 +141,9 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
         sorter = Sorter(space, set(own), dict(seeds), final, bulky, attempt.joins_in_place, closing)
         for step in function.steps:
             sorter.add(step)
-        sorter.postpone_last_steps(function.outputs, sorter.frame(is_gemm=produced))
-        return _assemble(function, sorter, inner, attempt)
+        frame = sorter.frame(is_gemm=produced)
+        sorter.postpone_last_steps(function.outputs, frame)
+        return _assemble(attempt, sorter, frame, inner)
 
     # An operand's layout shows only once it is known which steps sink into the kernel.
     parts = sort(set())
@@ -168,7 +169,7 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
     if attempt.moves:
         raise NoKernelError(excess)
     nothing = Sorter(space, set(), dict(seeds), after=list(function.steps), obstacles=[excess])
-    return _assemble(function, nothing, inner, attempt)
+    return _assemble(attempt, nothing, nothing.frame(is_gemm=produced), inner)
 
 
 def _seeds(arguments: Sequence[Value], space: Space) -> dict[Value, Layout]:
@@ -198,12 +199,12 @@ def _large_operands(region: Region) -> list[tuple[Value, View]]:
     """The arrays that the kernel reads, but for small ones, with their views."""
     body, space = expanded(region.function.steps), region.space
     made = {step.outputs[0] for step in body}
-    wanted = views_read(body, region)
+    wanted = demand_of(body, region).wanted
     read = [(value, view) for value in wanted if value not in made for view in wanted[value]]
     return [
         (v, view)
         for v, view in read
-        if not space.is_small(space.uncut(axes_under(parts_of(view.layout))))
+        if v.shape and not space.is_small(space.uncut(axes_under(parts_of(view.layout))))
     ]
 
 
@@ -231,10 +232,8 @@ def _transpositions(region: Region, large: Sequence[tuple[Value, View]]) -> list
     return list(dict.fromkeys(copies))
 
 
-def _assemble(
-    function: Function, sorter: Sorter, produced: Sequence[Value], attempt: Attempt
-) -> Split:
-    from_kernel = {*makers_of(sorter.fused), *produced}
+def _assemble(attempt: Attempt, sorter: Sorter, frame: Frame, produced: Sequence[Value]) -> Split:
+    function, from_kernel = attempt.function, {*makers_of(sorter.fused), *produced}
     late = free_values(sorter.after, function.outputs)
     stored = [value for value in late if value in from_kernel]
     passed = [value for value in late if value not in from_kernel]
@@ -251,7 +250,6 @@ def _assemble(
     leaves.sort(
         key=lambda value: function.inputs.index(value) if value in function.inputs else math.inf
     )
-    frame = sorter.frame(is_gemm=bool(produced))
     exits = [sorter.exit_of(value, frame) for value in stored]
     early = [*leaves, *passed]
     # The chain rule goes on after a gradient's sum. That is small work, and so are its factors.

@@ -18,6 +18,7 @@ from ck_jax._programs.space import (
 )
 
 IDENTITIES = frozenset({"copy", "stop_gradient", "pvary", "reshard", "name", "ck_keep"})
+_ARRANGING = IDENTITIES | {"transpose"}
 REDUCTIONS = {
     "reduce_sum": "sum",
     "reduce_max": "max",
@@ -37,8 +38,9 @@ def is_loadable(value: Value) -> bool:
 
 
 def is_reshape(step: Step) -> bool:
-    transposes = step.eqn.params.get("dimensions") is not None
-    return step.name == "squeeze" or (step.name == "reshape" and not transposes)
+    if step.name == "reshape":
+        return step.eqn.params.get("dimensions") is None  # or it transposes first
+    return step.name == "squeeze"
 
 
 def keeps_order(step: Step) -> bool:
@@ -48,8 +50,9 @@ def keeps_order(step: Step) -> bool:
 
 
 def is_pointwise(step: Step) -> bool:
-    known = all(value.dtype in dtypes.CPP_TYPES for value in (*step.inputs, *step.outputs))
-    return known and (step.name in IDENTITIES or elementwise.translate(step.eqn) is not None)
+    if step.name not in IDENTITIES and elementwise.translate(step.eqn) is None:
+        return False
+    return dtypes.CPP_TYPES.keys() >= {value.dtype for value in (*step.inputs, *step.outputs)}
 
 
 def is_broadcast(step: Step) -> bool:
@@ -61,7 +64,7 @@ def is_broadcast(step: Step) -> bool:
 
 def only_arranges(step: Step) -> bool:
     """Whether the step changes a value's layout, and so is no operation in a kernel."""
-    return step.name in (*IDENTITIES, "transpose") or is_reshape(step) or is_broadcast(step)
+    return step.name in _ARRANGING or is_reshape(step) or is_broadcast(step)
 
 
 def reduced_parts(step: Step, layout: Layout) -> Parts:

@@ -45,7 +45,7 @@ def reshaping_first(function: Function, arguments: Collection[Value]) -> Functio
     casts: dict[Value, Step] = {}  # by their results
     reordered = []
     for step in function.steps:
-        if steps.is_reshape(step) and not steps.can_sink(step) and step.inputs[0] in casts:
+        if steps.is_reshape(step) and step.inputs[0] in casts and not steps.can_sink(step):
             cast = casts[step.inputs[0]]
             reordered.append(_on_narrow(step, cast.inputs[0]))
             (reshaped,) = reordered[-1].outputs
@@ -88,5 +88,5 @@ def _widens(step: Step) -> bool:
     if step.name != "convert_element_type":
         return False
     before, after = step.inputs[0].aval.dtype, step.outputs[0].aval.dtype
-    is_float = jnp.issubdtype(before, jnp.floating)
-    return is_float and after in (jnp.float32, jnp.float64) and before.itemsize <= after.itemsize
+    is_wide = step.outputs[0].dtype in ("float32", "float64")
+    return is_wide and jnp.issubdtype(before, jnp.floating) and before.itemsize <= after.itemsize

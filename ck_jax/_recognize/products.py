@@ -165,4 +165,4 @@ KINDS = {
     ),
     ragged.NAME: _Kind(ragged.why_no_groups, ragged.on_stored_rows, ragged.multiply),
 }
-NAMES = (*KINDS, QuantizedProduct.name)
+NAMES = (*KINDS, QuantizedProduct.NAME)

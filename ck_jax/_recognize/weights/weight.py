@@ -95,7 +95,7 @@ class QuantizedProduct(Step):
     Under its own name, no pattern takes it for a product of arrays.
     """
 
-    name = "quantized_product"
+    NAME = "quantized_product"
 
     @classmethod
     def of(cls, plain: Step, weights: Sequence[Weight | None]) -> "QuantizedProduct":
