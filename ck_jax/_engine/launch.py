@@ -13,7 +13,6 @@ from ck_jax._engine.operations.gemm import Gemm
 from ck_jax._engine.operations.product_sum import ProductSum
 from ck_jax._engine.operations.rows import Elementwise, Norm
 from ck_jax._engine.parts import Kernel
-from ck_jax._programs.flatten import flatten
 from ck_jax._programs.function import Function
 from ck_jax._programs.program import Result
 from ck_jax._programs.trace import flat_trace
@@ -45,7 +44,7 @@ def calls_of(kernel: Kernel, backend: Backend) -> list[tuple[Any, tuple[Any, ...
 
 
 def _rows(kernel: Kernel, backend: Backend, leaves: Arrays) -> Arrays:
-    flat, space = flatten(kernel.region), kernel.region.space
+    flat, space = kernel.flat(), kernel.region.space
     operands = flat.operands(leaves)
     kind = Norm if space.row else Elementwise
     row = tuple((axis, space.shape[axis]) for axis in space.row)
@@ -56,7 +55,7 @@ def _rows(kernel: Kernel, backend: Backend, leaves: Arrays) -> Arrays:
 
 def _product(kernel: Kernel, backend: Backend, args: Arrays) -> Arrays:
     params, count = kernel.products[0].eqn.params, kernel.factor_count
-    flat = flatten(kernel.region, produced=params["spec"].accumulators)
+    flat = kernel.flat()
     program, operands = flat.program, flat.operands(args[count:])
     fits = kernel.overwrites and operands[0].dtype == program.results[0].dtype
     kind = Gemm

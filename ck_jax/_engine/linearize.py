@@ -52,11 +52,11 @@ def _run(function: Function, replays: bool, *args: jax.Array) -> Arrays:
     """Calls `function`, with the exits of its kernels marked."""
 
     def marked(kernel: Kernel, *xs: jax.Array) -> Arrays:
-        region = replace(kernel.region, function=_replaying(kernel.region.function, replays))
+        kernel = kernel.computing(_replaying(kernel.region.function, replays))
         # The results are in memory anyway, so a backward that needs one does not recompute it.
-        results = list(map(keep, replace(kernel, region=region)(*xs)))
+        results = list(map(keep, kernel(*xs)))
         with kernel.source():
-            return anchors.exits(replace(region.space, sums=True), *results)
+            return anchors.exits(replace(kernel.region.space, sums=True), *results)
 
     function = _replaying(function, replays)
     kernels: dict[Step, Any] = {

@@ -195,6 +195,7 @@ class _Partitioner:
             [*(value for product in products for value in product.inputs), *leaves],
             list(function.outputs),
             region=parts.region,
+            known_flat=parts.flat,
             products=products,
             overwrites=bool(products and leaves and leaves[0] in self.overwritable),
         )

@@ -1,13 +1,14 @@
 """The steps into which a function is partitioned, beside JAX's own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ck_jax._engine import anchors
 from ck_jax._plan.conv.windows import Windows
-from ck_jax._programs.function import Step
-from ck_jax._programs.split import Region
+from ck_jax._programs.flatten import Flat, flatten
+from ck_jax._programs.function import Function, Step
+from ck_jax._programs.region import Region
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,6 +49,7 @@ class Kernel(Step):
     region: Region
     products: Sequence[Step] = ()  # none for a rows kernel; two that are only added; or else one
     overwrites: bool = False  # whether the first result may take the first leaf's buffer
+    known_flat: Flat | None = None  # of this very region, if the partitioner has flattened it
 
     @property
     def windows(self) -> Windows | None:
@@ -57,6 +59,15 @@ class Kernel(Step):
     @property
     def factor_count(self) -> int:
         return sum(len(product.inputs) for product in self.products)
+
+    def flat(self) -> Flat:
+        """Returns the region's program, whose first inputs are the products' accumulators."""
+        accumulators = sum(len(product.outputs) for product in self.products)
+        return self.known_flat or flatten(self.region, accumulators)
+
+    def computing(self, function: Function) -> "Kernel":
+        """Returns the same anchor, followed by `function` in place of the region's own."""
+        return replace(self, region=replace(self.region, function=function), known_flat=None)
 
     def __call__(self, *args: Any) -> Sequence[Any]:
         if not self.products:

@@ -16,6 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 from ck_jax import _source
 from ck_jax._backend import Backend
 from ck_jax._programs.function import Function, Step, Value, dependents
+from ck_jax._programs.steps import passes_tangents
 from ck_jax._recognize.weights import folding
 from ck_jax._recognize.weights.weight import QuantizedProduct, Weight
 from ck_jax._rules.autodiff import Arrays, is_differentiable, of_active, zero_tangent
@@ -51,7 +52,6 @@ def with_any_derivative(
     products = [step for step in segment.steps if isinstance(step, QuantizedProduct)]
     if not products:
         return run(segment, backend, *args)
-    passing = replace(segment, steps=list(filter(_passes_tangents, segment.steps)))
 
     @jax.custom_jvp
     def on_narrow_weights(*args: jax.Array) -> Arrays:
@@ -60,7 +60,7 @@ def with_any_derivative(
     @partial(on_narrow_weights.defjvp, symbolic_zeros=True)
     def _(args: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, list[Any]]:
         active = [not isinstance(t, SymbolicZero) and is_differentiable(t) for t in tangents]
-        dependent = dependents(passing, itertools.compress(segment.inputs, active))
+        dependent = dependents(segment, itertools.compress(segment.inputs, active), passes_tangents)
         body = [new for step in segment.steps for new in _differentiable(step, dependent, backend)]
         fn = of_active(
             lambda *xs: list(run(replace(segment, steps=body), backend, *xs)), args, active
@@ -71,10 +71,6 @@ def with_any_derivative(
         return results, [t if value in dependent else zero_tangent(y) for value, y, t in outputs]
 
     return on_narrow_weights(*args)
-
-
-def _passes_tangents(step: Step) -> bool:
-    return step.name != "stop_gradient" and any(is_differentiable(y.aval) for y in step.outputs)
 
 
 def _differentiable(step: Step, dependent: set[Value], backend: Backend) -> list[Step]:

@@ -127,6 +127,5 @@ def _replay(kernel: Kernel, derived: set[Value], *args: jax.Array, is_launched: 
         own = [value for value in kernel.region.function.inputs if value in derived]
         own = [v for p in kernel.products for v in p.outputs] or own
         function = without_roundings(kernel.region.function, own)
-        function = function if kernel.products else norms.keeping_sums(function)
-        kernel = replace(kernel, region=replace(kernel.region, function=function))
+        kernel = kernel.computing(function if kernel.products else norms.keeping_sums(function))
     return kernel(*args)

@@ -128,11 +128,16 @@ def ancestors(steps: Iterable[Step], outputs: Iterable[Value]) -> list[Step]:
     return kept[::-1]
 
 
-def dependents(function: Function, sources: Iterable[Value]) -> set[Value]:
-    """The `sources`, and every value of `function` that is computed from one of them."""
+def dependents(
+    function: Function, sources: Iterable[Value], through: Callable[[Step], bool] | None = None
+) -> set[Value]:
+    """The `sources`, and every value of `function` that is computed from one of them.
+
+    With `through`, only the steps that it accepts are followed.
+    """
     found = set(sources)
     for step in function.steps:
-        if not found.isdisjoint(step.inputs):
+        if not found.isdisjoint(step.inputs) and (through is None or through(step)):
             found.update(step.outputs)
     return found
 

@@ -6,7 +6,7 @@ the kernel where that moves fewer bytes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ck_jax._programs import dtypes, moves, steps
@@ -15,7 +15,7 @@ from ck_jax._programs.attempts import Attempt, attempts
 from ck_jax._programs.coordinates import View, axes_under, is_plain
 from ck_jax._programs.demand import demand_of
 from ck_jax._programs.exponentials import with_running_peaks
-from ck_jax._programs.flatten import flatten
+from ck_jax._programs.flatten import Flat, flatten
 from ck_jax._programs.function import (
     Function,
     Step,
@@ -49,6 +49,7 @@ class Split:
     region: Region
     after: list[Step]
     obstacles: list[str]  # why work on the op's arguments is left to XLA
+    flat: Flat | None = None  # the region's, if it took flattening to tell that it has a program
 
 
 def _worth_sinking(before: Sequence[Step], shared: set[Step]) -> list[Step]:
@@ -155,7 +156,8 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
     region = parts.region.function
     size, buffers = len(expanded(region.steps)), len(region.inputs) + len(region.outputs)
     if attempt.moves and region.outputs:  # which may need a value, or an array, in many places
-        program = flatten(parts.region, len(inner)).program
+        flat = flatten(parts.region, len(inner))
+        parts, program = replace(parts, flat=flat), flat.program
         size, buffers = len(program.nodes), len(program.inputs) + len(program.results)
         sharded = parts.region.frame.sharded.union(space.merged_axes)
         if any(1 < program.period(axis) >= space.shape[axis] for axis in sharded):

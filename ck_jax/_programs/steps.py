@@ -4,6 +4,8 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
 from ck_jax._programs import dtypes, elementwise, moves
 from ck_jax._programs.function import Step, Value
 from ck_jax._programs.space import (
@@ -65,6 +67,14 @@ def is_broadcast(step: Step) -> bool:
 def only_arranges(step: Step) -> bool:
     """Whether the step changes a value's layout, and so is no operation in a kernel."""
     return step.name in _ARRANGING or is_reshape(step) or is_broadcast(step)
+
+
+def has_tangent(value: Value) -> bool:
+    return hasattr(value.aval, "dtype") and jnp.issubdtype(value.aval.dtype, jnp.inexact)
+
+
+def passes_tangents(step: Step) -> bool:
+    return step.name != "stop_gradient" and any(map(has_tangent, step.outputs))
 
 
 def reduced_parts(step: Step, layout: Layout) -> Parts:

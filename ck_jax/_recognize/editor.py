@@ -82,11 +82,8 @@ class Editor:
         return replace(self.function, steps=needed(body, self.function.outputs))
 
 
-def only_elementwise(function: Function) -> Function:
-    """Returns the function with only those steps that work element by element."""
-    return replace(
-        function, steps=[s for s in function.steps if steps.can_sink(s) or steps.is_reshape(s)]
-    )
+def is_elementwise(step: Step) -> bool:
+    return steps.is_reshape(step) or steps.can_sink(step)
 
 
 def is_arithmetic(step: Step) -> bool:

@@ -7,7 +7,7 @@ match is replaced: the same array, axes and count, and no `stop_gradient` on the
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -101,7 +101,7 @@ class _Matcher:
     total: Value
     space: Space
 
-    @property
+    @cached_property
     def rows(self) -> Parts:
         return self.space.uncut(set(self.space.axes).difference(self.space.row))
 

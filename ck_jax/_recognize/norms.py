@@ -6,6 +6,7 @@ computes what it says. `moments` and `statistics` only make that arithmetic chea
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from ck_jax._engine import anchors
 from ck_jax._engine.parts import Call
@@ -15,7 +16,7 @@ from ck_jax._programs.shards import is_on_current_mesh
 from ck_jax._programs.space import Space
 from ck_jax._programs.trace import closed_trace, splice
 from ck_jax._recognize import sums, transposes
-from ck_jax._recognize.editor import FLOATS, Editor, only_elementwise
+from ck_jax._recognize.editor import FLOATS, Editor, is_elementwise
 from ck_jax._recognize.found import Found
 from ck_jax._recognize.moments import factors, unwidened, with_moments
 from ck_jax._recognize.repeats import without_repeats
@@ -108,9 +109,9 @@ def _after_last_obstacle(function: Function, x: Value, args: list[Value]) -> int
     A squeeze-and-excite gate, for one, sums an argument over other axes before it scales it.
     """
     derived = dependents(function, args)
-    harmless = {*only_elementwise(function).steps, *needed(function.steps, args)}
+    earlier = set(needed(function.steps, args))
     readers = (step for step in needed(function.steps, [x]) if not derived.isdisjoint(step.inputs))
-    obstacles = [step for step in readers if step not in harmless]
+    obstacles = [step for step in readers if not (step in earlier or is_elementwise(step))]
     return function.steps.index(obstacles[-1]) + 1 if obstacles else 0
 
 
@@ -128,17 +129,17 @@ def _uncentred(value: Value, editor: Editor) -> Value:
 
 def _normalizes(function: Function, total: Value, x: Value) -> bool:
     """Whether a root of `total` meets an array of the size of `x` again."""
-    function = only_elementwise(function)
-    statistics = dependents(function, [total])
+    reached = partial(dependents, function, through=is_elementwise)
     roots = [s.outputs[0] for s in function.steps if s.name in _ROOTS]
-    both = dependents(function, statistics.intersection(roots)) & dependents(function, [x])
+    both = reached(reached([total]).intersection(roots)) & reached([x])
     return any(value.aval.size == x.aval.size for value in both)
 
 
 def _fused_already(found: Found) -> set[Value]:
     """Returns the values that an earlier anchor's kernel may compute."""
-    fusible = [s for s in found.function.steps if steps.can_sink(s) or steps.only_arranges(s)]
-    return dependents(replace(found.function, steps=fusible), found.anchored_values)
+    return dependents(
+        found.function, found.anchored_values, lambda s: steps.only_arranges(s) or steps.can_sink(s)
+    )
 
 
 def _prologue_inputs(x: Value, makers: dict[Value, Step], taken: set[Value]) -> Iterator[Value]:

@@ -15,7 +15,7 @@ from jax import lax
 from ck_jax._programs import dtypes, markers, shards, steps
 from ck_jax._programs.function import Function, Step, Value, dependents
 from ck_jax._programs.space import Parts, Space, joined, regroup
-from ck_jax._recognize.editor import FLOATS, Editor, is_float_cast, only_elementwise, operand_parts
+from ck_jax._recognize.editor import FLOATS, Editor, is_elementwise, is_float_cast, operand_parts
 from ck_jax._recognize.moments import scalar
 
 # These mean the same in any float type, and broadcast their operands.
@@ -25,15 +25,14 @@ _ARITHMETIC |= {"sqrt", "rsqrt", "pow", "integer_pow", "square"}
 
 def applied_by_rows(function: Function, x: Value, sums: Sequence[Value], space: Space) -> Function:
     """Returns the same function. `sums` are reductions of `x` over the rows of `space`."""
-    pointwise = only_elementwise(function)
-    elements = dependents(pointwise, [x])
-    statistics = dependents(pointwise, sums) - elements
+    elements = dependents(function, [x], is_elementwise)
+    statistics = dependents(function, sums, is_elementwise) - elements
     editor, everything = Editor(function), space.uncut(space.axes)
     builder = _Builder(editor, space, statistics, kept=set(sums))
     for step in filter(_is_arithmetic, function.steps):
         meets = not (statistics.isdisjoint(step.inputs) or elements.isdisjoint(step.inputs))
-        fills = regroup(everything, step.outputs[0].shape) is not None
-        if meets and fills and (result := builder.result(step, everything, at=step)):
+        fills = meets and regroup(everything, step.outputs[0].shape) is not None
+        if fills and (result := builder.result(step, everything, at=step)):
             editor.replace(step, lambda y: y, result)
     return editor.edited()
 

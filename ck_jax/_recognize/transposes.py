@@ -6,7 +6,6 @@ Once the two transposes are neighbours, they cancel.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,7 +15,7 @@ from jax import lax
 from ck_jax._programs import steps
 from ck_jax._programs.function import Function, Step, Value, dependents
 from ck_jax._programs.shards import entries
-from ck_jax._recognize.editor import Editor, only_elementwise
+from ck_jax._recognize.editor import Editor, is_elementwise
 from ck_jax._recognize.moments import factors, unwidened
 
 Permutation = tuple[int, ...]
@@ -27,17 +26,10 @@ def postponed(function: Function) -> tuple[Function, dict[Value, Step]]:
     editor = Editor(function)
     sums = [step for step in function.steps if step.name == "reduce_sum"]
     terms = [v for step in sums for v in (*step.inputs, *factors(step.inputs[0], editor))]
-    movable = {
-        *only_elementwise(function).steps,
-        *(s for s in function.steps if s.name == "transpose"),
-    }
-    elementwise = replace(function, steps=[step for step in function.steps if step in movable])
     sources = {unwidened(value, editor) for value in terms}
-    undone = [
-        step for value in sources if (step := _cancelled_transpose(value, editor, elementwise))
-    ]
-    elements = dependents(elementwise, [*sources, *(step.inputs[0] for step in undone)])
-    statistics = dependents(elementwise, (step.outputs[0] for step in sums)) - elements
+    undone = [step for value in sources if (step := _cancelled_transpose(value, editor))]
+    elements = dependents(function, [*sources, *(step.inputs[0] for step in undone)], _is_movable)
+    statistics = dependents(function, (step.outputs[0] for step in sums), _is_movable) - elements
     mover = _Mover(editor, statistics, moved={step.outputs[0] for step in undone})
     for step in function.steps:
         if not elements.isdisjoint(step.inputs) and _is_unsharded(step):
@@ -45,13 +37,18 @@ def postponed(function: Function) -> tuple[Function, dict[Value, Step]]:
     return editor.edited(), mover.origins
 
 
-def _cancelled_transpose(value: Value, editor: Editor, elementwise: Function) -> Step | None:
+def _is_movable(step: Step) -> bool:
+    return step.name == "transpose" or is_elementwise(step)
+
+
+def _cancelled_transpose(value: Value, editor: Editor) -> Step | None:
     """Returns the transpose that makes `value`, if a later one restores the order of its axes."""
     step = editor.maker(value)
     if not step or step.name != "transpose" or value.aval.weak_type or not _is_unsharded(step):
         return None
-    back, derived = _inverse(step.eqn.params["permutation"]), dependents(elementwise, [value])
-    later = (s for s in elementwise.steps if s.name == "transpose" and s.inputs[0] in derived)
+    back = _inverse(step.eqn.params["permutation"])
+    derived = dependents(editor.function, [value], _is_movable)
+    later = (s for s in editor.function.steps if s.name == "transpose" and s.inputs[0] in derived)
     return step if any(tuple(s.eqn.params["permutation"]) == back for s in later) else None
 
 

@@ -21,7 +21,6 @@ from ck_jax._programs.shards import reshape
 from ck_jax._programs.trace import splice
 from ck_jax._recognize.editor import is_float_cast
 from ck_jax._recognize.loss.rows import Statistics, keeps_order
-from ck_jax._rules.autodiff import is_differentiable
 from ck_jax._rules.sharding import conform
 
 _LINEAR = (
@@ -66,10 +65,6 @@ def with_squares(function: Function, rows: Statistics) -> Function | None:
     return None if any(map(terms.has_peak, leaving)) else replace(function, steps=body)
 
 
-def _has_tangent(value: Value) -> bool:
-    return hasattr(value.aval, "dtype") and is_differentiable(value.aval)
-
-
 def _as(value: Value, x: jax.Array) -> list[jax.Array]:
     return [conform(reshape(x.astype(value.aval.dtype), value.shape), value.aval)]
 
@@ -93,7 +88,7 @@ class _Terms:
         signs = self._signs(step)
         if signs is None:
             if step.name != "stop_gradient" and any(map(self.has_peak, step.inputs)):
-                self.through_peak.update(v for v in step.outputs if _has_tangent(v))
+                self.through_peak.update(v for v in step.outputs if steps.has_tangent(v))
             return
         total: Counter[Value] = Counter()
         for value, sign in zip(step.inputs, signs, strict=True):
@@ -150,10 +145,7 @@ def linear_sum(function: Function, rows: Statistics) -> Sum | None:
 
 def _with_gradient_by(body: Sequence[Step], sources: Sequence[Value]) -> set[Value]:
     """Returns the values that have a gradient by the `sources`."""
-    differentiable = [
-        s for s in body if s.name != "stop_gradient" and any(map(_has_tangent, s.outputs))
-    ]
-    return dependents(Function((), differentiable, ()), sources)
+    return dependents(Function((), body, ()), sources, steps.passes_tangents)
 
 
 def _is_linear(step: Step, late: set[Value]) -> bool:
