@@ -7,6 +7,7 @@ anchors, it occurs only in the engine's own traces.
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import jax
@@ -129,7 +130,7 @@ def _jvp(
         a = tangent.a.astype(spec.accumulate) if widens else tangent.a
         by_a = pushed(spec, "a", a, *itertools.chain(*primal.right))
         terms = [[term, *others] for term, others in zip(by_a, terms, strict=True)]
-    return results, [sum(t[1:], t[0]) if t else Zero(aval.to_tangent_aval()) for t in terms]
+    return results, [reduce(lax.add, t) if t else Zero(aval.to_tangent_aval()) for t in terms]
 
 
 def _transpose(cotangents: Any, *factors: Any, spec: GemmSpec, aval: Any, unrounded: Sides) -> Any:

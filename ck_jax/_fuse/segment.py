@@ -4,10 +4,11 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import jax
 from jax.extend import source_info_util
+from jax.extend.source_info_util import NameStack
 
 from ck_jax._backend import Backend
 from ck_jax._engine import fused
@@ -37,21 +38,22 @@ def run(segment: Function, backend: Backend, *args: jax.Array) -> Arrays:
     if backend.inquiry is not None:
         return _run(segment, backend, *args)
     # Like segments share their profile's names too, so the numbers of their layers become stars.
-    columns = zip(*(scopes(step.eqn) for step in segment.steps), strict=False)
+    paths = [scopes(step.eqn) for step in segment.steps]
+    columns = zip(*set(paths), strict=False)
     common = [names[0] for names in itertools.takewhile(lambda x: len(set(x)) == 1, columns)]
-    steps = [_scoped(step, scopes(step.eqn)[len(common) :]) for step in segment.steps]
-    names = tuple(scopes(step.eqn) for step in steps)
-    stack = source_info_util.current_name_stack()
-    for name in common:
-        stack = stack.extend(name)
-    with source_info_util.set_name_stack(stack):
+    starred = {p: tuple(re.sub(r"\d+", "*", name) for name in p[len(common) :]) for p in set(paths)}
+    stacks = {p: _extended(source_info_util.new_name_stack(), starred[p]) for p in starred}
+    steps = [_scoped(step, stacks[path]) for step, path in zip(segment.steps, paths, strict=True)]
+    names = tuple(starred[path] for path in paths)
+    with source_info_util.set_name_stack(_extended(source_info_util.current_name_stack(), common)):
         return fused.shared(_run, replace(segment, steps=steps), (backend,), args, names)
 
 
-def _scoped(step: Step, names: Sequence[str]) -> Step:
-    stack = source_info_util.new_name_stack()
-    for name in names:
-        stack = stack.extend(re.sub(r"\d+", "*", name))
+def _extended(stack: NameStack, names: Sequence[str]) -> NameStack:
+    return reduce(NameStack.extend, names, stack)
+
+
+def _scoped(step: Step, stack: NameStack) -> Step:
     source = step.eqn.source_info.replace(name_stack=stack)
     return replace(step, eqn=step.eqn.replace(source_info=source))
 

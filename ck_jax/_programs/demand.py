@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ck_jax._programs import moves, steps
 from ck_jax._programs.access import membership
 from ck_jax._programs.coordinates import Shifted, View
-from ck_jax._programs.function import Step, Value
+from ck_jax._programs.function import Step, Value, expanded
 from ck_jax._programs.region import NoKernelError, Region
 from ck_jax._programs.space import joined
 
@@ -17,13 +17,15 @@ _MOST_VIEWS = 64  # of one value; each is computed on its own
 class Demand(NamedTuple):
     """What the steps of a region must compute, to give its results."""
 
+    body: list[Step]  # the steps, with those of their bodies in place of custom calls
     wanted: dict[Value, dict[View, None]]  # the views of each value, in order
     # For a step and a view of its output, the views in which it reads its inputs. None stands for
     # an input that it does not read so: a table, or a piece that lies elsewhere.
     reads: dict[tuple[Step, View], Sequence[View | None]]
 
 
-def demand_of(body: Sequence[Step], region: Region) -> Demand:
+def demand_of(region: Region) -> Demand:
+    body = expanded(region.function.steps)
     wanted: dict[Value, dict[View, None]] = defaultdict(dict)
     reads = {}
     for way in region.exits:
@@ -36,7 +38,7 @@ def demand_of(body: Sequence[Step], region: Region) -> Demand:
             for value, before in zip(step.inputs, reads[step, view], strict=True):
                 if before is not None:
                     wanted[value][before] = None
-    return Demand(wanted, reads)
+    return Demand(body, wanted, reads)
 
 
 def _views_read(step: Step, view: View, region: Region) -> Sequence[View | None]:

@@ -9,8 +9,8 @@ import jax
 
 from ck_jax._programs import access, buffers, dtypes, elementwise, moves, steps
 from ck_jax._programs.coordinates import View, is_plain
-from ck_jax._programs.demand import demand_of
-from ck_jax._programs.function import Step, Value, expanded, makers_of
+from ck_jax._programs.demand import Demand, demand_of
+from ck_jax._programs.function import Step, Value, makers_of
 from ck_jax._programs.index_map import IndexMap
 from ck_jax._programs.lookups import look_up
 from ck_jax._programs.nodes import Loader, Nodes
@@ -48,11 +48,11 @@ class Flat:
 
 
 class _Flattener(Nodes):
-    def __init__(self, region: Region, body: Sequence[Step]) -> None:
+    def __init__(self, region: Region, demand: Demand) -> None:
         super().__init__(region.frame)
         self.region = region
-        self.wanted, self.reads = demand_of(body, region)
-        self.makers = makers_of(body)
+        self.wanted, self.reads = demand.wanted, demand.reads
+        self.makers = makers_of(demand.body)
         self.nodes: dict[tuple[Value, View], int] = {}
 
     def accumulator(self, value: Value) -> None:
@@ -206,15 +206,18 @@ class _Flattener(Nodes):
         return node, summed
 
 
-def flatten(region: Region, produced: int = 0) -> Flat:
-    """The program of `region`. Its first `produced` inputs are the region's own first ones."""
-    body = expanded(region.function.steps)
-    flattener = _Flattener(region, body)
+def flatten(region: Region, produced: int = 0, demand: Demand | None = None) -> Flat:
+    """The program of `region`. Its first `produced` inputs are the region's own first ones.
+
+    A caller that has worked out the region's `demand` may pass that on.
+    """
+    demand = demand or demand_of(region)
+    flattener = _Flattener(region, demand)
     for value in region.function.inputs[:produced]:
         flattener.accumulator(value)
     for value in region.function.inputs[produced:]:
         flattener.load(value)
-    for step in body:
+    for step in demand.body:
         for view in flattener.wanted[step.outputs[0]]:
             flattener.nodes[step.outputs[0], view] = flattener.compute(step, view)
 

@@ -13,7 +13,7 @@ from ck_jax._programs import dtypes, moves, steps
 from ck_jax._programs.access import is_in_place
 from ck_jax._programs.attempts import Attempt, attempts
 from ck_jax._programs.coordinates import View, axes_under, is_plain
-from ck_jax._programs.demand import demand_of
+from ck_jax._programs.demand import Demand, demand_of
 from ck_jax._programs.exponentials import with_running_peaks
 from ck_jax._programs.flatten import Flat, flatten
 from ck_jax._programs.function import (
@@ -148,15 +148,15 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
 
     # An operand's layout shows only once it is known which steps sink into the kernel.
     parts = sort(set())
-    large = _large_operands(parts.region)
+    large = _large_operands(demand := demand_of(parts.region), space)
     if bulky := {value for value, view in large if _is_repeated(view, parts.region)}:
         parts = sort(bulky)
-        large = _large_operands(parts.region)
+        large = _large_operands(demand := demand_of(parts.region), space)
     parts.obstacles.extend(_transpositions(parts.region, large))
     region = parts.region.function
-    size, buffers = len(expanded(region.steps)), len(region.inputs) + len(region.outputs)
+    size, buffers = len(demand.body), len(region.inputs) + len(region.outputs)
     if attempt.moves and region.outputs:  # which may need a value, or an array, in many places
-        flat = flatten(parts.region, len(inner))
+        flat = flatten(parts.region, len(inner), demand)
         parts, program = replace(parts, flat=flat), flat.program
         size, buffers = len(program.nodes), len(program.inputs) + len(program.results)
         sharded = parts.region.frame.sharded.union(space.merged_axes)
@@ -197,11 +197,9 @@ def _reshaped_shapes(
     return [v.shape for step in reshapes for v in (*step.inputs, *step.outputs) if v not in misfits]
 
 
-def _large_operands(region: Region) -> list[tuple[Value, View]]:
+def _large_operands(demand: Demand, space: Space) -> list[tuple[Value, View]]:
     """The arrays that the kernel reads, but for small ones, with their views."""
-    body, space = expanded(region.function.steps), region.space
-    made = {step.outputs[0] for step in body}
-    wanted = demand_of(body, region).wanted
+    made, wanted = {step.outputs[0] for step in demand.body}, demand.wanted
     read = [(value, view) for value in wanted if value not in made for view in wanted[value]]
     return [
         (v, view)

@@ -71,5 +71,5 @@ def _two_norms(function: Function, first: Step, second: Step) -> Step | None:
 
 def _meet(function: Function, first: Step, second: Step, passes: Callable[[Step], bool]) -> bool:
     """Whether some value follows from both, by steps that `passes` accepts."""
-    light = replace(function, steps=list(filter(passes, function.steps)))
-    return not dependents(light, first.outputs).isdisjoint(dependents(light, second.outputs))
+    own, other = (dependents(function, step.outputs, passes) for step in (first, second))
+    return not own.isdisjoint(other)
