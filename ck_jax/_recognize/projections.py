@@ -69,8 +69,7 @@ def _is_dense(step: Step) -> bool:
 def _are_independent(function: Function, group: Sequence[Step]) -> bool:
     """Whether none needs another's result, and no two meet in an epilogue, as a gate's do."""
     later = dependents(function, [step.outputs[0] for step in group])
-    light = replace(function, steps=list(filter(steps.can_sink, function.steps)))
-    epilogues = [dependents(light, step.outputs) for step in group]
+    epilogues = [dependents(function, step.outputs, steps.can_sink) for step in group]
     meet = any(a & b for a, b in itertools.combinations(epilogues, 2))
     is_alike = len({step.outputs[0].aval.manual_axis_type for step in group}) == 1
     return is_alike and not meet and later.isdisjoint(step.inputs[1] for step in group)

@@ -34,16 +34,20 @@ def replaced(function: Function, backend: Backend, takes: Takes) -> Function:
     """Returns the function, with a `Call` in place of each such loss that the caller `takes`."""
     if not any(step.name == "log" for step in function.steps):
         return function
+    makers = makers_of(function.steps)
     for step in function.steps:
-        if step.name == "exp" and step in function.steps:
-            function = _with_loss(function, step, backend, takes) or function
+        if step.name == "exp" and makers.get(step.outputs[0]) is step:  # unless a loss took it
+            logits = head.found(function, rows.unshifted(step.inputs[0], makers), makers)
+            if logits and (rewritten := _with_loss(function, logits, backend, takes)):
+                function, makers = rewritten, makers_of(rewritten.steps)
     return function
 
 
-def _with_loss(function: Function, power: Step, backend: Backend, takes: Takes) -> Function | None:
-    logits = head.found(function, rows.unshifted(power.inputs[0], makers_of(function.steps)))
-    reduced = logits and rows.reduced(function, logits.value)
-    if not logits or not reduced:
+def _with_loss(
+    function: Function, logits: Logits, backend: Backend, takes: Takes
+) -> Function | None:
+    reduced = rows.reduced(function, logits.value)
+    if not reduced:
         return None
     steps = [*logits.steps, *reduced.replaced]
     if len({step.outputs[0].dtype == "float64" for step in steps}) > 1:

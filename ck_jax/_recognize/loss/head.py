@@ -52,9 +52,8 @@ class Logits:
         return Head(self.spec, self.backward, self.epilogue, has_mean, backend)
 
 
-def found(function: Function, value: Value) -> Logits | None:
+def found(function: Function, value: Value, makers: dict[Value, Step]) -> Logits | None:
     """Returns how `value` comes from one dense product, if nothing else reads a step on the way."""
-    makers = makers_of(function.steps)
     is_static = all(isinstance(size, int) and size for size in value.shape)
     if not (is_static and value.shape[-1:] > (1,)) or defers_sums(value.aval):
         return None
