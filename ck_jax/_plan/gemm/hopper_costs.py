@@ -89,7 +89,9 @@ class CostModel:
             if self._is_sustained:
                 loads = 0.85 * _sustained_loads(tiling.stage_bytes, busy)
                 return max(1.1 * products * _sustained_idle_factor(busy, cores), loads)
-            return soft_max(products * _idle_factor(busy, cores), tiling.stage_bytes / _BLOCK_RATE)
+            return smooth_max(
+                products * _idle_factor(busy, cores), tiling.stage_bytes / _BLOCK_RATE
+            )
 
         return 0.999 * self._time(division, step_time, 0, division.cluster_k)  # for rounding
 
@@ -97,10 +99,10 @@ class CostModel:
         """The time of cuBLAS at its best, storing float32, and of a pass for the epilogue."""
         problem = self.problem
         accumulators = 4 * typical(problem.batch_count * problem.m * problem.n)
-        product = soft_max(least_time(problem, self.arch), self._factor_bytes / _MEMORY_RATE)
+        multiplying = smooth_max(least_time(problem, self.arch), self._factor_bytes / _MEMORY_RATE)
         # The pass reads them. Writing them costs time too, once they outgrow their share of the L2.
         rest = accumulators + max(accumulators - _CACHE_BYTES / 2, 0) + self._epilogue_bytes
-        return 2.5 * LAUNCH + product + rest / _MEMORY_RATE
+        return 2.5 * LAUNCH + multiplying + rest / _MEMORY_RATE
 
     def _time(
         self, division: Division, step_time: Callable[[int], float], staged: float, cluster: int
@@ -126,7 +128,7 @@ class CostModel:
         full, last = divmod(blocks - 1, self.arch.cores)
         waves = (full and full * wave(self.arch.cores)) + wave(last + 1)
         waves += tiling.ping_pong * (_TILE + stores + arithmetic)
-        total = LAUNCH + soft_max(waves, self.moved_bytes / _MEMORY_RATE)
+        total = LAUNCH + smooth_max(waves, self.moved_bytes / _MEMORY_RATE)
         tile_bytes = 4 * tiling.tile_m * tiling.width
         total += _CLUSTER_START * (cluster > 1)
         total += tile_bytes / _CLUSTER_RATE * (cluster_k > 1)
@@ -166,7 +168,7 @@ class CostModel:
         # Blocks that split K crowd into a part of the chip; and large factors miss the L2.
         delay = 1 + 0.11 * math.log2(config.cluster_k)
         delay *= 1 + 0.1 * min(self._factor_bytes / 150e6, 1)
-        return soft_max(
+        return smooth_max(
             products,
             delay * requests * _REQUEST,
             delay * lines * STAGE_DEPTH_BYTES * busy / _CACHE_RATE,
@@ -227,6 +229,6 @@ def _misalignment(matrix: Matrix) -> float:
     return 0 if pitch % 128 == 0 or not matrix.is_aligned else 0.37 if pitch % 32 == 0 else 1
 
 
-def soft_max(*limits: float) -> float:
+def smooth_max(*limits: float) -> float:
     """The time under several limits that overlap only in part."""
     return float(sum([limit**3 for limit in limits]) ** (1 / 3))

@@ -5,7 +5,7 @@ It is fitted to int4 weights on an H200. Other formats take longer, but rank the
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.gemm.groups import used_groups
-from ck_jax._plan.gemm.hopper_costs import CostModel, soft_max
+from ck_jax._plan.gemm.hopper_costs import CostModel, smooth_max
 from ck_jax._plan.gemm.hopper_dequantizing import DequantizingTiling, configurations
 from ck_jax._plan.gemm.hopper_tiling import STAGE_DEPTH_BYTES, Configuration, WarpgroupTiling
 from ck_jax._plan.gemm.problem import GemmProblem
@@ -37,7 +37,7 @@ class DequantizingCosts(CostModel):
         tiling, parts = config.tiling, config.splits * config.cluster_k
         assert isinstance(tiling, DequantizingTiling)
         is_narrow = tiling.width * tiling.k_parts < 256
-        step = _EXPOSED * tiling.width * _COLUMN + soft_max(
+        step = _EXPOSED * tiling.width * _COLUMN + smooth_max(
             tiling.multiplied_rows * tiling.width * _PRODUCTS,
             tiling.width * _COLUMN * (_NARROW if is_narrow else 1),
         )

@@ -48,7 +48,7 @@ _FEWEST_STEPS = 4  # in a split of K
 def ranked_configurations(
     costs: CostModel, limit: float = math.inf
 ) -> Iterator[tuple[float, Configuration]]:
-    """Those that can run the problem in less than `limit`, fastest first, with their times."""
+    """Yields each configuration whose time is under `limit`, with that time, fastest first."""
     problem, arch = costs.problem, costs.arch
     divisions = [
         divide(problem, tiling, *parts)
@@ -91,7 +91,10 @@ def fastest_first(
 
 
 def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
-    """fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply."""
+    """Returns the tilings that are worth costing for the problem.
+
+    fp8 and scales need registers for a stage's own sums, and another warpgroup to multiply.
+    """
     if problem.windowing:
         return _for_windows(problem.windowing)
     usable = _for_groups(problem) if problem.spec.ragged else _for_shape(problem)
@@ -103,8 +106,9 @@ def tilings(problem: GemmProblem) -> list[WarpgroupTiling]:
 
 
 def _for_shape(problem: GemmProblem) -> Sequence[WarpgroupTiling]:
-    """Where memory binds a tall product, the model rates all tiles alike, but the smallest lag.
+    """Returns the tilings for a dense product, without the smallest if it is tall.
 
+    Memory binds such a product, so the model rates all tiles alike, but the smallest lag.
     On an H200, 802816 x 64 x 256 with a residual took 292 us in tiles of 64 x 64, and 231 in
     64 x 128. 802816 x 256 x 64 with column sums took 134 us, and 124 in 128 x 64.
     """
@@ -115,8 +119,9 @@ def _for_shape(problem: GemmProblem) -> Sequence[WarpgroupTiling]:
 
 
 def _for_groups(problem: GemmProblem) -> list[WarpgroupTiling]:
-    """Warpgroups of 64 rows waste the least at a group's end, where they skip their products.
+    """Returns the tilings for a grouped product.
 
+    Warpgroups of 64 rows waste the least at a group's end, where they skip their products.
     At 128 groups of 512 x 2048 x 768 on an H200, 128 x 256 took 307 us, and ping-pong 318 to 322.
     A gathering producer takes registers from the consumers, and copies whole cache lines.
     """
@@ -174,7 +179,10 @@ def splits_of_k(
 def _sharings(
     problem: GemmProblem, arch: Architecture, config: Configuration
 ) -> list[tuple[int, int]]:
-    """Within one wave a cluster may not repay its start, and more than two blocks may share."""
+    """Returns the cluster shapes to cost, as blocks along M and N.
+
+    Within one wave a cluster may not repay its start, and more than two blocks may share.
+    """
     blocks = config.tiling.tiles(problem) * config.splits
     if config.cluster_k * config.splits > 1 or blocks > arch.cores or problem.spec.ragged:
         return [(config.cluster_m, config.cluster_n)]

@@ -51,14 +51,14 @@ _LONE_WIDTH = 64  # of a convolution's tile: 131 us alone, and 139 in pairs, at 
 # more groups.
 _TALL_GROUP = 1024
 
-_TALL_ROWS = 2**18
+_TALL_ROWS = 2**18  # as many as a batch of images has pixels
 
 
 @dataclass(frozen=True)
 class WarpgroupTiling:
     """How a block's warpgroups cover its tile."""
 
-    rows: int  # of one warpgroup: 64, 128 or 192
+    rows: int  # of one warpgroup: a multiple of 64
     width: int  # its columns, over all accumulators
     consumers: int = 2  # warpgroups
     ping_pong: bool = False  # each has its own tile; otherwise they lie above one another
@@ -77,12 +77,12 @@ class WarpgroupTiling:
 
     @property
     def warps(self) -> int:
-        """Those that multiply one tile."""
+        """The number of warps that multiply one tile."""
         return WARPGROUP_WARPS * (1 if self.ping_pong else self.consumers)
 
     @property
     def sums(self) -> int:
-        """Of one thread."""
+        """The number of accumulator registers in one thread."""
         return self.rows * self.width // 128
 
     @property
@@ -245,8 +245,8 @@ def depth_bytes(problem: GemmProblem) -> int:
 
 def is_tall(problem: GemmProblem) -> bool:
     """Whether it has as many rows as a batch of images has pixels, and a short K."""
-    is_plain = problem.spec.multiply in HALVES and not (problem.is_scaled or problem.spec.ragged)
-    return is_plain and typical(problem.m) >= _TALL_ROWS and problem.has_short_k
+    is_dense = problem.spec.multiply in HALVES and not (problem.is_scaled or problem.spec.ragged)
+    return is_dense and typical(problem.m) >= _TALL_ROWS and problem.has_short_k
 
 
 def _tile_order(problem: GemmProblem, division: Division) -> tuple[int, int, int]:

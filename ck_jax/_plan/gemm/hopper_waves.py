@@ -37,15 +37,15 @@ class Cut(NamedTuple):
     time: float
 
 
-class _Window(NamedTuple):
+class _Region(NamedTuple):
     rows: range
     columns: range
 
 
 class _Option(NamedTuple):
     tiling: WarpgroupTiling  # of the bulk
-    bulk: _Window
-    rest: _Window
+    bulk: _Region
+    rest: _Region
 
 
 def cut_into_waves(problem: GemmProblem, arch: Architecture, uncut_time: float) -> Cut | None:
@@ -60,10 +60,10 @@ def cut_into_waves(problem: GemmProblem, arch: Architecture, uncut_time: float) 
         return None
 
     @functools.cache  # many tilings leave the same bulk
-    def costs(bulk: _Window) -> CostModel:
+    def costs(bulk: _Region) -> CostModel:
         return CostModel(_narrowed_problem(problem, bulk), arch)
 
-    def least_of(rest: _Window) -> float:
+    def least_of(rest: _Region) -> float:
         return least * (len(rest.rows) * len(rest.columns) / typical(problem.m * problem.n))
 
     def lower_bound(option: _Option) -> float:
@@ -96,7 +96,7 @@ def cut_off_last_rows(problem: GemmProblem, arch: Architecture, uncut_time: floa
     parts: list[Part] = []
     time = 0.0
     for rows in (range(height), range(height, m)):
-        part = _narrowed_problem(problem, _Window(rows, columns))
+        part = _narrowed_problem(problem, _Region(rows, columns))
         costs = DequantizingCosts(part, arch)
         usable = (config for config in configurations(part, arch) if parts or config.runs_epilogue)
         if not part.a.is_aligned or not (best := min(usable, key=costs.time, default=None)):
@@ -109,7 +109,7 @@ def cut_off_last_rows(problem: GemmProblem, arch: Architecture, uncut_time: floa
 def _can_cut(problem: GemmProblem) -> bool:
     is_static = all(isinstance(size, int) for size in (*problem.batch, problem.m, problem.n))
     is_whole = problem.spec.split_k or problem.has_sums or problem.spec.ragged
-    # A window's rows and columns count from its own corner.
+    # A region's rows and columns count from its own corner.
     is_positional = problem.spec.epilogue.whole_axes or problem.spec.epilogue.gathered
     return is_static and not (is_whole or is_positional)
 
@@ -124,14 +124,14 @@ def _options(problem: GemmProblem, arch: Architecture) -> Iterator[_Option]:
         tiles = batch * down * across // arch.cores * arch.cores
         height, width = tiles // (batch * across) * tile_m, tiles // (batch * down) * tile_n
         if 0 < height < m:
-            yield _Option(tiling, _Window(rows[:height], columns), _Window(rows[height:], columns))
+            yield _Option(tiling, _Region(rows[:height], columns), _Region(rows[height:], columns))
         if 0 < width < n:
-            yield _Option(tiling, _Window(rows, columns[:width]), _Window(rows, columns[width:]))
+            yield _Option(tiling, _Region(rows, columns[:width]), _Region(rows, columns[width:]))
 
 
-def _narrowed_problem(problem: GemmProblem, window: _Window) -> GemmProblem:
+def _narrowed_problem(problem: GemmProblem, region: _Region) -> GemmProblem:
     """Returns the problem that gives these rows and columns of the results."""
-    spec, (rows, columns) = problem.spec, window
+    spec, (rows, columns) = problem.spec, region
 
     def within(matrix: Matrix) -> Matrix:
         return _narrowed(_narrowed(matrix, rows, of_rows=True), columns, of_rows=False)
