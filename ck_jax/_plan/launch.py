@@ -1,12 +1,16 @@
 """What a planner hands to the runtime: launches over the buffers of one custom call."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from ck_jax._plan.sizes import Size
+from ck_jax._errors import UnsupportedError
+from ck_jax._plan.architectures import Architecture
+from ck_jax._plan.sizes import Size, typical
 from ck_jax._programs.dtypes import STORED_TYPES
+
+MOST_BLOCKS_YZ = 65535  # along a grid's second and third axes
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,10 @@ class Buffer:
     shape: tuple[Size, ...]  # in a stack, of one layer
     dtype: str
     stack: Stack | None = field(default=None, repr=False)  # only a GEMM's operand has one
+
+    @property
+    def layers(self) -> int:
+        return self.stack.layers if self.stack else 1
 
 
 @dataclass(frozen=True)
@@ -90,10 +98,30 @@ class Plan:
     scratch: tuple[Buffer, ...] = ()  # uninitialised; their indices follow the results'
     aliases: tuple[tuple[int, int], ...] = ()  # (operand, result) positions that share memory
     slower_than_xla: str | None = None  # why `auto` should not use this plan
-    unless_it_spills: bool = False  # the next plan is better if this one needs scratch memory
+    unless_it_spills: bool = False  # the next plan is better if this one's registers spill
     chosen_because: str | None = field(default=None, repr=False)  # if `explain` should say so
-    # (unread operand, another of its type to pass instead), so that XLA need not compute the first.
+    # Pairs of an operand that no launch reads, and another of its type to pass in its place. XLA
+    # then need not compute the first.
     stand_ins: tuple[tuple[int, int], ...] = field(default=(), repr=False)
+
+
+def launchable(plans: Iterable[Plan], arch: Architecture) -> Iterator[Plan]:
+    """Yields the plans whose grids the GPU can hold, and raises if that leaves none of them.
+
+    The handler checks each grid again, since some sizes are known only at the launch.
+    """
+
+    def fits(launch: Launch) -> bool:
+        x, y, z = map(typical, launch.grid)
+        return x <= arch.most_blocks(launch.block) and max(y, z) <= MOST_BLOCKS_YZ
+
+    outcomes = set()
+    for plan in plans:
+        outcomes.add(is_held := arch.vendor == "cpu" or all(map(fits, plan.launches)))
+        if is_held:
+            yield plan
+    if outcomes == {False}:
+        raise UnsupportedError("there are more tiles than one launch can hold")
 
 
 def float_bits(value: float) -> int:
@@ -124,7 +152,7 @@ def definition(
     members: str,
     nested: str = "",
 ) -> str:
-    """The C++ struct that `instantiate` describes, with no semicolon after it."""
+    """Returns a C++ struct, with no semicolon after it. The arguments are as in `instantiate`."""
     lines = [
         *nested.splitlines(),
         *(f"using {alias} = {value};" for alias, value in types.items()),

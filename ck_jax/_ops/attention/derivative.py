@@ -63,7 +63,7 @@ class _Derivative(Derivative):
 
     def pull(self, residuals: Arrays, cotangents: Sequence[jax.Array | None]) -> Arrays:
         args, results = residuals[:-3], residuals[-3:]
-        spec = replace(self.call.spec, kind="backward", moves_logsumexp=cotangents[2] is not None)
+        spec = replace(self.call.spec, kind="backward", has_d_logsumexp=cotangents[2] is not None)
 
         @jax.custom_jvp
         def backward(args: Arrays, results: Arrays, cotangents: Arrays) -> Arrays:

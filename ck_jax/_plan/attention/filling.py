@@ -1,20 +1,17 @@
 """Plans `kernels/attention/filling.h`, which adds the hidden keys' share after a pass."""
 
 import math
-from dataclasses import replace
 
-from ck_jax._errors import UnsupportedError
-from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.members import attention_members
 from ck_jax._plan.attention.problem import AttentionProblem
-from ck_jax._plan.gemm.members import Members
 from ck_jax._plan.launch import Launch
-from ck_jax._plan.sizes import ceil_div, product, typical
+from ck_jax._plan.members import Members
+from ck_jax._plan.sizes import ceil_div, product
 
 _THREADS = 256
 
 
-def filling_launches(problem: AttentionProblem, arch: Architecture) -> tuple[Launch, ...]:
+def filling_launches(problem: AttentionProblem) -> tuple[Launch, ...]:
     """Returns what must follow a pass that gave the hidden keys no weight."""
     spec = problem.spec
     if spec.filling is None or spec.kind == "captured":
@@ -24,9 +21,7 @@ def filling_launches(problem: AttentionProblem, arch: Architecture) -> tuple[Lau
     else:
         template, heads, lines = "fill_value_gradient", product(problem.batch[:-1]), problem.n
     blocks = ceil_div(lines, _THREADS)
-    if typical(heads * blocks) > arch.most_blocks(_THREADS):
-        raise UnsupportedError("there are more heads than one launch can hold")
-    members = attention_members(replace(problem, spec=replace(spec, score=None))) | Members(
+    members = attention_members(problem.without("score")) | Members(
         arguments={"blocks_per_head": blocks},
         constants={"threads": _THREADS, "run": math.gcd(problem.value_dim, 8)},
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from ck_jax._plan.architectures import Architecture
 from ck_jax._plan.attention.hopper_tiling import (
@@ -23,11 +24,11 @@ from ck_jax._plan.attention.score_forms import (
     with_inner_factor_in_scale,
     without_outer_factor,
 )
-from ck_jax._plan.attention.tiles import tile_lists
-from ck_jax._plan.gemm.members import Members
+from ck_jax._plan.attention.tile_lists import tile_lists
 from ck_jax._plan.launch import Buffer, Launch, Plan, Pointer, TensorMap
-from ck_jax._plan.rows.select import reduce_partials
-from ck_jax._plan.sizes import Size, ceil_div, minimum, product, typical
+from ck_jax._plan.members import Members
+from ck_jax._plan.rows.partials import reduce_partials
+from ck_jax._plan.sizes import Size, ceil_div, minimum, product, round_up, typical
 from ck_jax._programs.dtypes import HALVES
 
 _FOLDER = "kernels/attention/hopper"
@@ -36,14 +37,9 @@ _SECTION_BYTES = 16 * 2**20  # of streamed tiles, which both halves of a 50 MB L
 _SPARE_REGISTERS = (0, 24, 48, 80)  # left to the user's functions, until they do not spill
 # A tenth of the instructions, and errors far below the rounding of the probabilities to 16 bits.
 _TANH = "hopper::quick_tanh"
-_TILING_CONSTANTS = """
-    consumers streams_queries has_fifth_product owns_heads step_rows tile_rows tile_tokens
-    packed_heads splits resident_stages qk_stages vo_stages shared_bytes consumer_registers
-    producer_registers blocks_per_core
-"""
 
 
-def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
+def hopper_attention_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan]:
     """Yields ever smaller tiles, until the user's functions fit; none if TMA cannot serve."""
     if arch.family != "hopper" or not _is_covered(problem):
         return
@@ -57,10 +53,10 @@ def hopper_plans(problem: AttentionProblem, arch: Architecture) -> Iterator[Plan
         choices += [tilings for tilings in backwards if tilings]
     distinct = list(dict.fromkeys(choices))
     for tilings in distinct:
-        plan = configured_plan(problem, arch, tilings)
+        plan = _plan_of(problem, arch, tilings)
         # Without such functions, the few words that may spill cost less than a shorter step.
-        may_spill = not problem.spec.programs or tilings == distinct[-1]
-        yield replace(plan, unless_it_spills=not may_spill)
+        tolerates_spills = not problem.spec.programs or tilings == distinct[-1]
+        yield replace(plan, unless_it_spills=not tolerates_spills)
 
 
 def _is_covered(problem: AttentionProblem) -> bool:
@@ -75,7 +71,7 @@ def _is_covered(problem: AttentionProblem) -> bool:
     )
 
 
-def configured_plan(
+def _plan_of(
     problem: AttentionProblem, arch: Architecture, tilings: Sequence[HopperTiling]
 ) -> Plan:
     """Returns the plan of a forward's one pass, or of a backward's passes."""
@@ -101,7 +97,7 @@ class _Builder:
         problem, members = self.problem, Members()
         if self._is_dynamic(tiling):
             members = _writable(counters=self._allocate((2,), "int32"))
-            self._add_small(members, "prepare.h", "clear_counters", blocks=1)
+            self._add_helper(members, "prepare.h", "clear_counters", blocks=1)
         stored = tuple(result.buffer for result in problem.results)
         if tiling.splits > 1:
             stored = part_buffers(problem, tiling.splits, self._next_scratch)
@@ -115,7 +111,7 @@ class _Builder:
     def add_backward(self, tilings: Sequence[HopperTiling]) -> None:
         problem, last = self.problem, tilings[-1]
         adds = last.has_fifth_product and not last.owns_heads
-        padded = ceil_div(problem.m, _WARPGROUP_THREADS) * _WARPGROUP_THREADS
+        padded = round_up(problem.m, _WARPGROUP_THREADS)
         shape = (*problem.q.buffer.shape[:-3], self._heads)
         statistics = self._allocate((*shape, STATISTICS, padded), "float32")
         dq, dk, dv = (result.buffer for result in problem.results)
@@ -130,7 +126,7 @@ class _Builder:
 
         small = members | self._saved_members(last)
         blocks = problem.batch_count * (padded // CONSUMER_ROWS)
-        self._add_small(small, "prepare.h", "prepare_backward", blocks)
+        self._add_helper(small, "prepare.h", "prepare_backward", blocks)
         for tiling in tilings:
             box = (tiling.step_rows, STATISTICS, 1, 1)
             maps = (
@@ -142,13 +138,16 @@ class _Builder:
         if adds:
             blocks *= last.qk.columns // last.dq_block_columns
             small |= _writable(dq=dq)
-            self._add_small(small, "fifth_product.h", "round_query_gradient", blocks)
+            self._add_helper(small, "fifth_product.h", "round_query_gradient", blocks)
 
     def _saved_members(self, tiling: HopperTiling) -> Members:
-        """What a backward's small launches read. The first sums `d_out * out`, if that is delta."""
+        """Returns what the launches before and after a backward's passes read.
+
+        The first computes `delta` itself, where that is just the sum of `d_out * out`.
+        """
         problem, saved = self.problem, self.problem.saved
         assert saved
-        finds_deltas = saved.out.dtype == problem.q.dtype and not problem.spec.moves_logsumexp
+        finds_deltas = saved.out.dtype == problem.q.dtype and not problem.spec.has_d_logsumexp
         if finds_deltas:
             self.stand_ins = ((saved.delta.buffer.index, saved.log_sum.buffer.index),)
         pointers = {name: Pointer(x.buffer) for name, x in saved._asdict().items()}
@@ -185,24 +184,15 @@ class _Builder:
 
     def _add_pass(self, tiling: HopperTiling, members: Members) -> None:
         problem = self.problem
-        if tiling.streams_queries:
-            listed = tile_lists(
-                problem,
-                self.arch,
-                "query",
-                tiling.step_rows,
-                tiling.tile_tokens,
-                self._next_scratch,
-            )
-        else:
-            listed = tile_lists(
-                problem, self.arch, "key", tiling.tile_tokens, tiling.step_rows, self._next_scratch
-            )
+        streamed: Literal["query", "key"] = "query" if tiling.streams_queries else "key"
+        listed = tile_lists(
+            problem, self.arch, streamed, tiling.tile_tokens, tiling.step_rows, self._next_scratch
+        )
         self.launches += listed.launches
         self.scratch += listed.scratch
 
         sequences, tiles = self._work(tiling)
-        members |= _compiled_in(_score_members(problem) | listed.members)
+        members |= _with_sizes_compiled_in(_score_members(problem) | listed.members)
         members |= self._tensor_maps(tiling) | Members(
             arguments={"sequences": sequences, "batches": product(problem.batch[:-2])},
             constants={
@@ -213,12 +203,7 @@ class _Builder:
                 "tiles": tiles,
                 "section": self._section(tiling),
                 "is_dynamic": self._is_dynamic(tiling),
-                "is_backward": tiling.kind != "forward",
-                "qk_columns": tiling.qk.columns,
-                "qk_box": tiling.qk.box,
-                "vo_columns": tiling.vo.columns,
-                "vo_box": tiling.vo.box,
-                **{name: getattr(tiling, name) for name in _TILING_CONSTANTS.split()},
+                **_tiling_constants(tiling),
             },
         )
         template = "key_gradients" if tiling.streams_queries else tiling.kind
@@ -236,7 +221,7 @@ class _Builder:
             )
         )
 
-    def _add_small(self, members: Members, header: str, template: str, blocks: Size) -> None:
+    def _add_helper(self, members: Members, header: str, template: str, blocks: Size) -> None:
         members |= Members(constants={"threads": _WARPGROUP_THREADS})
         self.launches.append(
             members.launch(
@@ -272,6 +257,7 @@ class _Builder:
         return sequences, ceil_div(length, tiling.tile_tokens)
 
     def _is_dynamic(self, tiling: HopperTiling) -> bool:
+        """Whether blocks take their work from a counter, since tiles differ in length."""
         sequences, tiles = self._work(tiling)
         is_uneven = self.problem.spec.mask is not None or (
             self.problem.spec.is_causal and tiles > 1 and not tiling.owns_heads
@@ -279,7 +265,10 @@ class _Builder:
         return is_uneven and typical(sequences) * tiles > self.arch.cores * tiling.blocks_per_core
 
     def _section(self, tiling: HopperTiling) -> int:
-        """How many sequences take turns. Even work needs no order, and shares most with 1."""
+        """Returns how many sequences have their tiles scheduled together.
+
+        Tiles of equal length need no sorting, and share the most in the L2 if that is 1.
+        """
         problem = self.problem
         if not (problem.spec.is_causal and self._is_dynamic(tiling)):
             return 1
@@ -302,6 +291,32 @@ class _Builder:
     def _allocate(self, shape: tuple[Size, ...], dtype: str) -> Buffer:
         self.scratch.append(Buffer(self._next_scratch, shape, dtype))
         return self.scratch[-1]
+
+
+def _tiling_constants(tiling: HopperTiling) -> dict[str, int]:
+    return {
+        "is_backward": tiling.kind != "forward",
+        "qk_columns": tiling.qk.columns,
+        "qk_box": tiling.qk.box,
+        "vo_columns": tiling.vo.columns,
+        "vo_box": tiling.vo.box,
+        "consumers": tiling.consumers,
+        "streams_queries": tiling.streams_queries,
+        "has_fifth_product": tiling.has_fifth_product,
+        "owns_heads": tiling.owns_heads,
+        "step_rows": tiling.step_rows,
+        "tile_rows": tiling.tile_rows,
+        "tile_tokens": tiling.tile_tokens,
+        "packed_heads": tiling.packed_heads,
+        "splits": tiling.splits,
+        "resident_stages": tiling.resident_stages,
+        "qk_stages": tiling.qk_stages,
+        "vo_stages": tiling.vo_stages,
+        "shared_bytes": tiling.shared_bytes,
+        "consumer_registers": tiling.consumer_registers,
+        "producer_registers": tiling.producer_registers,
+        "blocks_per_core": tiling.blocks_per_core,
+    }
 
 
 def _shifts_odd_heads(problem: AttentionProblem) -> bool:
@@ -327,15 +342,12 @@ def _writable(**buffers: Buffer) -> Members:
     return Members({name: Pointer(buffer, writable=True) for name, buffer in buffers.items()})
 
 
-def _compiled_in(members: Members) -> Members:
-    """The same members with their known sizes as constants, so that no kernel divides at run time.
+def _with_sizes_compiled_in(members: Members) -> Members:
+    """Makes constants of the known sizes, so that no kernel divides at run time.
 
     No index is divided by the first batch size, and so one kernel serves any.
     """
-    arguments = members.arguments
-    known = {k: x for k, x in arguments.items() if isinstance(x, int) and k != "batch_size0"}
-    rest = {name: x for name, x in arguments.items() if name not in known}
-    return replace(members, arguments=rest, constants={**members.constants, **known})
+    return members.compiled_in(name for name in members.arguments if name != "batch_size0")
 
 
 def _tensor_map(buffer: Buffer, box: tuple[int, ...], swizzle_bytes: int = 0) -> TensorMap:

@@ -45,15 +45,9 @@ class ConvProblem:
         return math.prod(axis.taps for axis in self.geometry.axes)
 
     @property
-    def pixels(self) -> int:
-        return math.prod(axis.size for axis in self.geometry.axes)
-
-    @property
     def is_pointwise(self) -> bool:
         """Whether each window is the pixel in its own place, so that `gemm` is the whole pass."""
-        axes = self.geometry.axes
-        is_same = all(axis == Axis(axis.size, axis.size) for axis in axes)
-        return is_same and self.geometry.groups == 1
+        return all(axis.is_pointwise for axis in self.geometry.axes) and self.geometry.groups == 1
 
 
 def conv_problem(
@@ -86,7 +80,7 @@ def conv_problem(
     depth, height, width = (Axis(), Axis(), *windows.axes)[-3:]
     return ConvProblem(
         windows.kind,
-        Geometry(depth, height, width, groups, channels // groups, False),
+        Geometry(depth, height, width, groups, channels // groups, taps_first=False),
         features // groups,
         images,
         replace(gemm, a=stored_a, b=(stored_b,)),

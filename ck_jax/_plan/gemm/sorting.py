@@ -6,12 +6,12 @@ where a product without an index takes 13. In sorted order, the few-rows loop ne
 
 from dataclasses import replace
 
-from ck_jax._plan.gemm.groups import GroupTable
-from ck_jax._plan.gemm.members import Members, matrix_members
+from ck_jax._plan.gemm.members import matrix_members
 from ck_jax._plan.gemm.problem import GemmProblem, Matrix
 from ck_jax._plan.gemm.spec import SCALE_STEP
 from ck_jax._plan.launch import Buffer, Pointer
-from ck_jax._plan.sizes import ceil_div, typical
+from ck_jax._plan.members import Members, Prepass
+from ck_jax._plan.sizes import round_up, typical
 from ck_jax._programs.dtypes import FOUR_BIT_TYPES, SMALL_INTEGERS, bits
 
 _THREADS = (256, 512, 1024)
@@ -20,7 +20,7 @@ _GOOD_ROWS_EACH = 16
 
 
 def can_sort(problem: GemmProblem) -> bool:
-    """Whether one index picks among rows of `b` that lie apart, and sums can take the scales."""
+    """Whether `b` is stored (K, N) with one group index along K, in types that the sort takes."""
     spec, values = problem.spec, problem.b[0].dtype
     if spec.group_index != "k" or spec.transpose_a or spec.transpose_b or spec.ragged:
         return False
@@ -39,12 +39,12 @@ def can_sort(problem: GemmProblem) -> bool:
     )
 
 
-def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, GroupTable]:
-    """Returns the problem that the main loop sees, which has no index, and what precedes it."""
+def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, Prepass]:
+    """Returns the problem that the main loop sees, which has no index, and the sort before it."""
     spec, k, blocks = problem.spec, typical(problem.k), typical(problem.b_scales[0].rows)
     piece = 2 * SCALE_STEP if k % (2 * SCALE_STEP * blocks) == 0 else SCALE_STEP
     length = (k + blocks * (piece - 1)) // piece * piece
-    words = 4 * ceil_div(length + length // piece + 1, 4)  # of an `Order`
+    words = round_up(length + length // piece + 1, 4)  # of an `Order`
     order = Buffer(problem.first_scratch, (spec.accumulators, words), "int32")
     copy = Buffer(order.index + 1, (spec.accumulators, problem.m, length), problem.a.dtype)
 
@@ -78,9 +78,9 @@ def sorted_by_index(problem: GemmProblem) -> tuple[GemmProblem, GroupTable]:
     remainder = replace(
         problem,
         spec=replace(spec, b_scale_block=piece, group_index=None, scales_first=False),
-        k=piece * ceil_div(k, piece),  # the least that the order may hold
+        k=round_up(k, piece),  # the least that the order may hold
         a=Matrix(copy, problem.m, length, length, problem.a.batch_strides),
         b_group_indices=(),
     )
     own = Members({"order": Pointer(order)}, {"order_length": length})
-    return remainder, GroupTable((launch,), (order, copy), own)
+    return remainder, Prepass((launch,), (order, copy), own)

@@ -37,7 +37,7 @@ _RING_GAIN = 0.075  # of the main loop's time
 _CLUSTER_CORES = 120 / 132  # the share of the cores that clusters of more than two blocks reach
 
 
-def time(stream: Stream, layout: Layout) -> float:
+def estimated_time(stream: Stream, layout: Layout) -> float:
     problem, step, cores = stream.problem, layout.step, stream.arch.cores
     rows, k = min(rows_per_matrix(problem), step.tile_m), typical(problem.k)
     strip_columns = stream.slots * step.lane_columns
@@ -80,7 +80,7 @@ def time(stream: Stream, layout: Layout) -> float:
 
 
 def _instructions(stream: Stream, layout: Layout) -> float:
-    """Of one step of one wave, weighted by how long each kind takes."""
+    """Counts the instructions of one wave's step, weighted by how long each kind takes."""
     problem, step, unit = stream.problem, layout.step, stream.unit
     b, lane_depth = problem.b[0], step.depth // stream.k_groups
     values, row_tiles = step.lane_columns * lane_depth, step.tile_m // unit.columns

@@ -21,12 +21,14 @@ def counted_axes(node: Node) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Task:
+    """A program over a space of `shape`. A buffer broadcasts along its axes of size 1."""
+
     program: Program
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     shape: tuple[Size, ...]  # of the space
     finishing: bool = False  # it merges another launch's partial results, which are few and cached
-    repeats: bool = False  # an earlier launch has just read its operands
+    rereads: bool = False  # an earlier launch has just read its operands
 
     @cached_property
     def axes(self) -> Axes:
@@ -37,7 +39,7 @@ class Task:
 
     @property
     def elements(self) -> int:
-        """How many the space is likely to have."""
+        """How many elements the space is likely to have."""
         return typical(self.size(self.axes))
 
     @cached_property
@@ -59,7 +61,7 @@ class Task:
 
     @property
     def row(self) -> Axes:
-        """The axes of the reductions, which all share them."""
+        """The axes over which all its reductions run; none if it has none."""
         axes = self.program.nodes[self.reductions[0]].param if self.reductions else ()
         assert isinstance(axes, tuple)
         return axes
@@ -73,7 +75,7 @@ class Task:
 
     @cached_property
     def varies(self) -> list[frozenset[int]]:
-        """For each node, the axes along which it does."""
+        """For each node, the axes along which its value varies."""
         varies: list[frozenset[int]] = []
         for node in self.program.nodes:
             axes = frozenset[int]().union(*(varies[arg] for arg in node.args))
@@ -137,10 +139,10 @@ class TaskBuilder:
         self._results.append((result, buffer))
 
     def finish(
-        self, shape: tuple[Size, ...], *, finishing: bool = False, repeats: bool = False
+        self, shape: tuple[Size, ...], *, finishing: bool = False, rereads: bool = False
     ) -> Task:
         results = [result for result, _ in self._results]
         program, kept = self._builder.finish(results).pruned(results)
         operands = list(self._operands)
         buffers = tuple(buffer for _, buffer in self._results)
-        return Task(program, tuple(operands[k] for k in kept), buffers, shape, finishing, repeats)
+        return Task(program, tuple(operands[k] for k in kept), buffers, shape, finishing, rereads)
