@@ -9,8 +9,8 @@ import jax
 
 from ck_jax._programs import access, buffers, dtypes, elementwise, moves, steps
 from ck_jax._programs.coordinates import View, is_plain
-from ck_jax._programs.demand import views_before, views_read
-from ck_jax._programs.function import Step, Value, expanded, makers_of
+from ck_jax._programs.demand import Demand, demand_of
+from ck_jax._programs.function import Step, Value, makers_of
 from ck_jax._programs.index_map import IndexMap
 from ck_jax._programs.lookups import look_up
 from ck_jax._programs.nodes import Loader, Nodes
@@ -42,17 +42,17 @@ class Flat:
         """The region's outputs in their shapes and dtypes; the caller restores their sharding."""
         stored = zip(self.region.function.outputs, self.positions, self.unpackers, strict=True)
         return [
-            reshape(unpack(results[position]), value.shape).astype(value.aval.dtype)
+            dtypes.as_array(reshape(unpack(results[position]), value.shape), value.dtype)
             for value, position, unpack in stored
         ]
 
 
 class _Flattener(Nodes):
-    def __init__(self, region: Region, body: Sequence[Step]) -> None:
+    def __init__(self, region: Region, demand: Demand) -> None:
         super().__init__(region.frame)
         self.region = region
-        self.wanted = views_read(body, region)
-        self.makers = makers_of(body)
+        self.wanted, self.reads = demand.wanted, demand.reads
+        self.makers = makers_of(demand.body)
         self.nodes: dict[tuple[Value, View], int] = {}
 
     def accumulator(self, value: Value) -> None:
@@ -105,8 +105,7 @@ class _Flattener(Nodes):
         return self.nodes[value, view]
 
     def compute(self, step: Step, view: View) -> int:
-        views = views_before(step, view, self.region)
-        dtype = step.outputs[0].dtype
+        views, dtype = self.reads[step, view], step.outputs[0].dtype
         read = [(x, own) for x, own in zip(step.inputs, views, strict=True) if own is not None]
         args = tuple(itertools.starmap(self.read, read))
         if steps.only_arranges(step) or step.name == moves.CUT:
@@ -207,15 +206,18 @@ class _Flattener(Nodes):
         return node, summed
 
 
-def flatten(region: Region, produced: int = 0) -> Flat:
-    """The program of `region`. Its first `produced` inputs are the region's own first ones."""
-    body = expanded(region.function.steps)
-    flattener = _Flattener(region, body)
+def flatten(region: Region, produced: int = 0, demand: Demand | None = None) -> Flat:
+    """The program of `region`. Its first `produced` inputs are the region's own first ones.
+
+    A caller that has worked out the region's `demand` may pass that on.
+    """
+    demand = demand or demand_of(region)
+    flattener = _Flattener(region, demand)
     for value in region.function.inputs[:produced]:
         flattener.accumulator(value)
     for value in region.function.inputs[produced:]:
         flattener.load(value)
-    for step in body:
+    for step in demand.body:
         for view in flattener.wanted[step.outputs[0]]:
             flattener.nodes[step.outputs[0], view] = flattener.compute(step, view)
 

@@ -6,16 +6,16 @@ the kernel where that moves fewer bytes.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ck_jax._programs import dtypes, moves, steps
 from ck_jax._programs.access import is_in_place
 from ck_jax._programs.attempts import Attempt, attempts
 from ck_jax._programs.coordinates import View, axes_under, is_plain
-from ck_jax._programs.demand import views_read
+from ck_jax._programs.demand import Demand, demand_of
 from ck_jax._programs.exponentials import with_running_peaks
-from ck_jax._programs.flatten import flatten
+from ck_jax._programs.flatten import Flat, flatten
 from ck_jax._programs.function import (
     Function,
     Step,
@@ -28,7 +28,7 @@ from ck_jax._programs.function import (
     size_in_bits,
 )
 from ck_jax._programs.narrowing import rounding_first
-from ck_jax._programs.region import SHARDED, NoKernelError, Region
+from ck_jax._programs.region import SHARDED, Frame, NoKernelError, Region
 from ck_jax._programs.shards import has_auto_axes, is_on_current_mesh
 from ck_jax._programs.softmax_rules import rewriting_inside
 from ck_jax._programs.sorter import Sorter, Transposition, closing_reductions
@@ -49,6 +49,7 @@ class Split:
     region: Region
     after: list[Step]
     obstacles: list[str]  # why work on the op's arguments is left to XLA
+    flat: Flat | None = None  # the region's, if it took flattening to tell that it has a program
 
 
 def _worth_sinking(before: Sequence[Step], shared: set[Step]) -> list[Step]:
@@ -141,20 +142,22 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
         sorter = Sorter(space, set(own), dict(seeds), final, bulky, attempt.joins_in_place, closing)
         for step in function.steps:
             sorter.add(step)
-        sorter.postpone_last_steps(function.outputs, sorter.frame(is_gemm=produced))
-        return _assemble(function, sorter, inner, attempt)
+        frame = sorter.frame(is_gemm=produced)
+        sorter.postpone_last_steps(function.outputs, frame)
+        return _assemble(attempt, sorter, frame, inner)
 
     # An operand's layout shows only once it is known which steps sink into the kernel.
     parts = sort(set())
-    large = _large_operands(parts.region)
+    large = _large_operands(demand := demand_of(parts.region), space)
     if bulky := {value for value, view in large if _is_repeated(view, parts.region)}:
         parts = sort(bulky)
-        large = _large_operands(parts.region)
+        large = _large_operands(demand := demand_of(parts.region), space)
     parts.obstacles.extend(_transpositions(parts.region, large))
     region = parts.region.function
-    size, buffers = len(expanded(region.steps)), len(region.inputs) + len(region.outputs)
+    size, buffers = len(demand.body), len(region.inputs) + len(region.outputs)
     if attempt.moves and region.outputs:  # which may need a value, or an array, in many places
-        program = flatten(parts.region, len(inner)).program
+        flat = flatten(parts.region, len(inner), demand)
+        parts, program = replace(parts, flat=flat), flat.program
         size, buffers = len(program.nodes), len(program.inputs) + len(program.results)
         sharded = parts.region.frame.sharded.union(space.merged_axes)
         if any(1 < program.period(axis) >= space.shape[axis] for axis in sharded):
@@ -168,7 +171,7 @@ def _attempted(attempt: Attempt, own: Sequence[Value], produced: bool) -> Split:
     if attempt.moves:
         raise NoKernelError(excess)
     nothing = Sorter(space, set(), dict(seeds), after=list(function.steps), obstacles=[excess])
-    return _assemble(function, nothing, inner, attempt)
+    return _assemble(attempt, nothing, nothing.frame(is_gemm=produced), inner)
 
 
 def _seeds(arguments: Sequence[Value], space: Space) -> dict[Value, Layout]:
@@ -194,16 +197,14 @@ def _reshaped_shapes(
     return [v.shape for step in reshapes for v in (*step.inputs, *step.outputs) if v not in misfits]
 
 
-def _large_operands(region: Region) -> list[tuple[Value, View]]:
+def _large_operands(demand: Demand, space: Space) -> list[tuple[Value, View]]:
     """The arrays that the kernel reads, but for small ones, with their views."""
-    body, space = expanded(region.function.steps), region.space
-    made = {step.outputs[0] for step in body}
-    wanted = views_read(body, region)
+    made, wanted = {step.outputs[0] for step in demand.body}, demand.wanted
     read = [(value, view) for value in wanted if value not in made for view in wanted[value]]
     return [
         (v, view)
         for v, view in read
-        if not space.is_small(space.uncut(axes_under(parts_of(view.layout))))
+        if v.shape and not space.is_small(space.uncut(axes_under(parts_of(view.layout))))
     ]
 
 
@@ -231,10 +232,8 @@ def _transpositions(region: Region, large: Sequence[tuple[Value, View]]) -> list
     return list(dict.fromkeys(copies))
 
 
-def _assemble(
-    function: Function, sorter: Sorter, produced: Sequence[Value], attempt: Attempt
-) -> Split:
-    from_kernel = {*makers_of(sorter.fused), *produced}
+def _assemble(attempt: Attempt, sorter: Sorter, frame: Frame, produced: Sequence[Value]) -> Split:
+    function, from_kernel = attempt.function, {*makers_of(sorter.fused), *produced}
     late = free_values(sorter.after, function.outputs)
     stored = [value for value in late if value in from_kernel]
     passed = [value for value in late if value not in from_kernel]
@@ -251,7 +250,6 @@ def _assemble(
     leaves.sort(
         key=lambda value: function.inputs.index(value) if value in function.inputs else math.inf
     )
-    frame = sorter.frame(is_gemm=bool(produced))
     exits = [sorter.exit_of(value, frame) for value in stored]
     early = [*leaves, *passed]
     # The chain rule goes on after a gradient's sum. That is small work, and so are its factors.

@@ -4,6 +4,8 @@ import itertools
 import operator
 from collections.abc import Sequence
 
+import jax.numpy as jnp
+
 from ck_jax._programs import dtypes, elementwise, moves
 from ck_jax._programs.function import Step, Value
 from ck_jax._programs.space import (
@@ -18,6 +20,7 @@ from ck_jax._programs.space import (
 )
 
 IDENTITIES = frozenset({"copy", "stop_gradient", "pvary", "reshard", "name", "ck_keep"})
+_ARRANGING = IDENTITIES | {"transpose"}
 REDUCTIONS = {
     "reduce_sum": "sum",
     "reduce_max": "max",
@@ -37,8 +40,9 @@ def is_loadable(value: Value) -> bool:
 
 
 def is_reshape(step: Step) -> bool:
-    transposes = step.eqn.params.get("dimensions") is not None
-    return step.name == "squeeze" or (step.name == "reshape" and not transposes)
+    if step.name == "reshape":
+        return step.eqn.params.get("dimensions") is None  # or it transposes first
+    return step.name == "squeeze"
 
 
 def keeps_order(step: Step) -> bool:
@@ -48,8 +52,9 @@ def keeps_order(step: Step) -> bool:
 
 
 def is_pointwise(step: Step) -> bool:
-    known = all(value.dtype in dtypes.CPP_TYPES for value in (*step.inputs, *step.outputs))
-    return known and (step.name in IDENTITIES or elementwise.translate(step.eqn) is not None)
+    if step.name not in IDENTITIES and elementwise.translate(step.eqn) is None:
+        return False
+    return dtypes.CPP_TYPES.keys() >= {value.dtype for value in (*step.inputs, *step.outputs)}
 
 
 def is_broadcast(step: Step) -> bool:
@@ -61,7 +66,15 @@ def is_broadcast(step: Step) -> bool:
 
 def only_arranges(step: Step) -> bool:
     """Whether the step changes a value's layout, and so is no operation in a kernel."""
-    return step.name in (*IDENTITIES, "transpose") or is_reshape(step) or is_broadcast(step)
+    return step.name in _ARRANGING or is_reshape(step) or is_broadcast(step)
+
+
+def has_tangent(value: Value) -> bool:
+    return hasattr(value.aval, "dtype") and jnp.issubdtype(value.aval.dtype, jnp.inexact)
+
+
+def passes_tangents(step: Step) -> bool:
+    return step.name != "stop_gradient" and any(map(has_tangent, step.outputs))
 
 
 def reduced_parts(step: Step, layout: Layout) -> Parts:
