@@ -115,6 +115,7 @@ def test_values_and_gradients(name, cores, monkeypatch):
     check(case, actual, cotangents=(d_out, d_lse * has_both))
 
 
+@pytest.mark.gpu
 def test_gradients_repeat_whichever_block_takes_a_tile():
     case = Case(batch=4, queries=2048, keys=2048, heads=8, groups=2, width=128, options=CAUSAL)
     args = case.cotangents(), *case.inputs()
