@@ -262,18 +262,19 @@ def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -
     """The results of the "backward" pass, which have these shapes."""
     roles = spec.by_role(operands)
     wide, groups = accumulate_type(roles.q.dtype.name), roles.k.shape[-2]
+    assert roles.saved
+    d_outs, maxima = roles.saved.d_out, roles.saved.maximum
 
     def step(tile: Tile, totals: list[jax.Array]) -> list[jax.Array]:
         spans = tile.rows, tile.columns, tile.columns
         empty = [jnp.zeros_like(span.of(y, _TOKENS)) for span, y in zip(spans, totals, strict=True)]
 
         def terms() -> list[jax.Array]:
-            assert roles.saved
             scaled = tile.scaled_products()
             p, d_scores = tile.cotangents(scaled)
             if spec.score:
                 d_scores = jnp.where(tile.visible, tile.evaluate("score", scaled, d_scores)[1], 0)
-            q, d_out = (tile.rows.of(x, _TOKENS) for x in (roles.q, roles.saved.d_out))
+            q, d_out = (tile.rows.of(x, _TOKENS) for x in (roles.q, d_outs))
             found = (
                 over_keys(spec, d_scores, tile.columns.of(roles.k, _TOKENS)),
                 _over_queries(spec, d_scores, q, groups),
@@ -281,9 +282,8 @@ def backward(spec: AttentionSpec, shapes: Sequence[Any], *operands: jax.Array) -
             )
             return [jnp.broadcast_to(y, zero.shape) for y, zero in zip(found, empty, strict=True)]
 
-        assert roles.saved
-        found = tile.unless_hidden(terms, empty, tile.rows.of(roles.saved.maximum, -2))
-        parts = zip(spans, totals, found, strict=True)
+        added = tile.unless_hidden(terms, empty, tile.rows.of(maxima, -2))
+        parts = zip(spans, totals, added, strict=True)
         return [span.added(total, term, _TOKENS) for span, total, term in parts]
 
     totals = for_each_tile(spec, operands, step, [zeros(shape, wide, roles.q) for shape in shapes])

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/attention/scores.h"
+#include "kernels/prefix_sum.h"
 
 namespace ck::filling {
 
@@ -48,16 +49,6 @@ CK_DEVICE Vec<T, N> read_as(const Matrix& matrix, int row, int column = 0) {
 template <class Matrix, class T, int N>
 CK_DEVICE void write_rounded(const Matrix& matrix, int row, int column, const Vec<T, N>& run) {
   matrix.write(matrix.index(row, column), convert<typename Matrix::Element>(run));
-}
-
-// Whether `condition` holds in any thread of this block. Every thread must make the call.
-template <int threads>
-CK_DEVICE bool any_thread(bool condition) {
-  auto& of_waves = shared<Vec<u32, threads / wave_size>>();
-  condition = any_lane(condition);
-  if (lane_index() == 0) store(&of_waves[thread_index() / wave_size], condition);
-  sync_block();
-  return any_lane(load(&of_waves[lane_index() % (threads / wave_size)]));
 }
 
 // After a forward. A thread for each query.
@@ -127,7 +118,7 @@ CK_DEVICE void fill_value_gradient(const Problem& problem) {
       }
     }
   }
-  if (!any_thread<Problem::threads>(is_needed) || key >= problem.n) return;
+  if (block_prefix_sum<Problem::threads>(is_needed).all == 0 || key >= problem.n) return;
 
   const auto d_v = problem.d_v(first_head);
   for (int column = 0; column < Problem::value_dim; column += run) {
